@@ -1,0 +1,88 @@
+"""Where, and in which precision, one side of a comparison runs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from gradlab.backend.devices import as_device, best_device
+from gradlab.backend.dtypes import as_float
+
+
+@dataclass(frozen=True)
+class Config:
+    """A device and a precision. It only describes a run, so it may name a GPU that this machine lacks.
+
+    autocast: the half type of PyTorch's autocast; the weights stay in `dtype`.
+    tf32: whether float32 products on the GPU may use TF32. None leaves the framework's own setting.
+    loss_scale: multiplies the loss before backward. Gradients are reported unscaled.
+    layers: layers that run in another dtype, by name. Their results are cast back to `dtype`...
+    keep_wide: ...except for these layers, whose results would not fit.
+    """
+
+    device: str = "cpu"
+    dtype: str = "float32"
+    _: KW_ONLY
+    autocast: str | None = None
+    tf32: bool | None = None
+    loss_scale: float = 1.0
+    layers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    keep_wide: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        clean: dict[str, Any] = {
+            "device": as_device(self.device),
+            "dtype": as_float(self.dtype).name,
+            "loss_scale": 1.0 if self.loss_scale is None else float(self.loss_scale),
+            "layers": {str(name): as_float(dtype).name for name, dtype in self.layers.items()},
+            "keep_wide": tuple(sorted(self.keep_wide)),
+            "autocast": None,
+        }
+        if self.autocast is True:
+            # As people write it: Config("cuda", "bfloat16", autocast=True) keeps float32 weights.
+            default = "bfloat16" if clean["device"] == "cpu" else "float16"
+            half = clean["dtype"] if clean["dtype"].endswith("16") else default
+            clean |= {"autocast": half, "dtype": "float32"}
+        elif self.autocast:
+            clean["autocast"] = as_float(self.autocast).name
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+
+        if self.autocast not in (None, "float16", "bfloat16"):
+            raise ValueError(f"autocast must be 'float16' or 'bfloat16', not {self.autocast!r}.")
+        if self.autocast and self.dtype == "float64":
+            raise ValueError("Autocast leaves float64 untouched. Use dtype='float32' with autocast.")
+        if not 0 < self.loss_scale < math.inf:
+            raise ValueError(f"loss_scale must be a positive number, such as 1024, not {self.loss_scale}.")
+        if strays := set(self.keep_wide) - set(self.layers):
+            raise ValueError(f"keep_wide names {sorted(strays)}. Give each a dtype in `layers` too.")
+
+    @classmethod
+    def parse(cls, spec: "Config | str", *, device: str | None = None, dtype: str = "float32") -> "Config":
+        """Read "cuda/float16". In "cuda" or "float16" alone, `device` and `dtype` fill in the rest."""
+        if isinstance(spec, Config):
+            return spec
+        if not isinstance(spec, str):
+            raise TypeError(f"Expected a gl.Config or a string such as 'cuda/float16', not {spec!r}.")
+        first, slash, second = spec.partition("/")
+        if slash:
+            return cls(first, second)
+        if first.strip().lower().startswith(("cpu", "cuda", "gpu")):
+            return cls(first, dtype)
+        try:
+            dtype = as_float(first).name
+        except ValueError:
+            raise ValueError(
+                f"Cannot read {spec!r} as a device or a dtype. Write 'cpu/float32' or 'cuda/float16'."
+            ) from None
+        return cls(device or best_device(), dtype)
+
+    def __str__(self) -> str:
+        extras = [
+            f"autocast {self.autocast}" if self.autocast else "",
+            "TF32" if self.tf32 else "",
+            f"loss scale {self.loss_scale:g}" if self.loss_scale != 1 else "",
+            f"{len(self.layers)} layer(s) in another dtype" if self.layers else "",
+        ]
+        details = ", ".join(filter(None, extras))
+        return f"{self.device}/{self.dtype}" + (f" ({details})" if details else "")

@@ -1,0 +1,125 @@
+"""Devices, and the choice between NumPy and CuPy. CuPy is imported only once a GPU is asked about."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+
+
+class DeviceError(RuntimeError):
+    """A device is absent, or values on two devices met."""
+
+
+def as_device(spec: Any) -> str:
+    """The one spelling of a device: "cpu", "cuda" for the first GPU, "cuda:1" for the second."""
+    match = re.fullmatch(r"cpu(?::0)?|(cuda|gpu)(?::(\d+))?", str(spec).strip().lower())
+    if match is None:
+        raise ValueError(f"Unknown device {spec!r}. Use 'cpu', 'cuda' or 'cuda:1'.")
+    if match[1] is None:
+        return "cpu"
+    index = int(match[2] or 0)
+    return f"cuda:{index}" if index else "cuda"
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+@cache
+def _probe() -> tuple[int, str]:
+    try:
+        import cupy
+    except ImportError:
+        return 0, (
+            "CuPy is not installed. On a machine with an NVIDIA GPU, run "
+            "`pip install '.[cuda13]'` (or '.[cuda12]', for an older driver) in gradlab's checkout."
+        )
+    try:
+        # Importing CuPy succeeds with no driver; only counting devices tells.
+        return cupy.cuda.runtime.getDeviceCount(), "CUDA sees no device."
+    except RuntimeError as error:
+        return 0, f"CuPy finds no working NVIDIA driver or card ({error})."
+
+
+def gpu_count() -> int:
+    return _probe()[0]
+
+
+def why_no_gpu() -> str | None:
+    count, reason = _probe()
+    return None if count else reason
+
+
+def best_device() -> str:
+    return "cuda" if gpu_count() else "cpu"
+
+
+def require_device(spec: Any) -> str:
+    device = as_device(spec)
+    if device != "cpu" and gpu_index(device) >= gpu_count():
+        reason = why_no_gpu() or f"This machine has {gpu_count()} GPU(s), numbered from 0."
+        raise DeviceError(f"Cannot run on {device!r}: there is no such GPU. {reason} Or use 'cpu'.")
+    return device
+
+
+def device_name(device: str) -> str:
+    if device == "cpu":
+        return "CPU"
+    properties = namespace_of(device).cuda.runtime.getDeviceProperties(gpu_index(device))
+    return properties["name"].decode()
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or any(
+        base.__module__.partition(".")[0] == "cupy" and base.__name__ == "ndarray"
+        for base in type(value).__mro__
+    )
+
+
+def device_of(array: Array) -> str:
+    if isinstance(array, np.ndarray | np.generic):
+        return "cpu"
+    index = array.device.id
+    return f"cuda:{index}" if index else "cuda"
+
+
+def namespace_of(device: str) -> Any:
+    """The array module of a device: NumPy or CuPy."""
+    if device == "cpu":
+        return np
+    import cupy
+
+    return cupy
+
+
+def namespace(array: Array) -> Any:
+    """The array module of an array: NumPy or CuPy."""
+    return namespace_of(device_of(array))
+
+
+def on_device(device: str) -> AbstractContextManager[Any]:
+    """Make `device` the one that CuPy allocates and launches on."""
+    return nullcontext() if device == "cpu" else namespace_of(device).cuda.Device(gpu_index(device))
+
+
+def to_device(array: Array, device: str) -> Array:
+    """`array` itself if it is there already, and otherwise a copy with its axes in the same memory order."""
+    source = device_of(array)
+    if source == device:
+        return array
+    require_device(device)
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    host = array.transpose(order)
+    if source != "cpu":
+        with on_device(source):
+            host = host.get()
+    with on_device(device):
+        return namespace_of(device).asarray(host).transpose([order.index(i) for i in range(array.ndim)])
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return to_device(array, "cpu")

@@ -1,0 +1,70 @@
+"""A verdict on one step: the cause, the evidence and the fix."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradlab.trace.steps import Phase
+
+Severity = Literal["error", "warning"]
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "cancellation",
+    "accumulation",
+    "saturation",
+    "singularity",
+    "precision_loss",
+    "wrong_backward",
+    "mismatch",
+    "mutation",
+    "nondeterminism",
+    "crash",
+    "host_transfer",
+    "dtype_leak",
+    "tf32",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A fix that was run, and whether it worked.
+
+    kind        value
+    dtype       the wider dtype for the finding's layer
+    loss_scale  the scale
+    tf32        "off"
+    epsilon     the larger value for the layer's `eps`
+    builtin     the stable layer that computes the same function, as in "LayerNorm(64, eps=1e-05)"
+    """
+
+    kind: Literal["dtype", "loss_scale", "tf32", "epsilon", "builtin"]
+    value: str | float
+    worked: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    layer: str
+    phase: Phase
+    severity: Severity
+    cause: Cause
+    evidence: str
+    fix: str
+    call: int = 0  # which call of the layer
+    op: str | None = None  # the op that fails
+    source: str | None = None  # the user's line, as "model.py:12"
+    remedies: tuple[Remedy, ...] = ()
+    traceback: str | None = None
+    accepted: bool = False  # the user knows of it; it is then only a warning
+
+    @property
+    def place(self) -> str:
+        return {"": "The model's own code", "loss": "The loss"}.get(self.layer, f"Layer {self.layer}")
+
+    def __str__(self) -> str:
+        label = "accepted" if self.accepted else self.severity
+        where = f" ({self.source})" if self.source else ""
+        return (
+            f"{self.place}, {self.phase}: {self.cause} [{label}]{where}\n  {self.evidence}\n  Fix: {self.fix}"
+        )

@@ -1,0 +1,120 @@
+"""What a report keeps of each step: summaries, never the tensors themselves."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Phase = Literal["forward", "backward"]
+Role = Literal["output", "buffer", "input_grad", "param_grad"]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One side's values. `rms`, `largest` and the histogram cover the finite ones."""
+
+    dtype: str
+    rms: float
+    largest: float
+    nans: int
+    infs: int
+    zeros: int
+    lowest_exponent: int  # histogram[i] counts 2**(lowest_exponent + i) <= |value| < twice that
+    histogram: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    tested: float
+    exact: float | None
+    reference: float | None
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """The largest own error in each cell of a coarse grid that has the tensor's axes.
+
+    Inf marks a cell where the two results disagree about a NaN or an Inf.
+    """
+
+    shape: tuple[int, ...]
+    cell: tuple[int, ...]  # how many elements a cell spans along each axis
+    values: tuple[float, ...]  # in C order
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """One tensor of a step, on both sides.
+
+    Errors and the budget are root mean squares, relative to the size of the values. An error is Inf where
+    the two results disagree about a NaN or an Inf, and None where there was nothing to compare with.
+    """
+
+    name: str  # "output", "input", "weight", "running_var"; in a parent also "attention.input"
+    role: Role
+    shape: tuple[int, ...]
+    tested: Summary
+    reference: Summary | None = None
+    total: float | None = None  # tested against the reference run
+    own: float | None = None  # tested against the exact replay of this layer
+    inherited: float | None = None  # the exact replay against the reference run
+    budget: float | None = None  # what rounding alone may cost this layer
+    gain: float | None = None  # inherited error over the error that the layer was handed
+    worst: tuple[Element, ...] = ()
+    error_map: ErrorMap | None = None
+
+    @property
+    def score(self) -> float | None:
+        """Own error in budgets."""
+        return None if self.own is None or not self.budget else self.own / self.budget
+
+
+@dataclass(frozen=True)
+class OpStats:
+    """One op inside a layer."""
+
+    name: str
+    phase: Phase
+    code: str  # the user's expression, such as "x * x", where it is known
+    source: str  # "model.py:12"
+    dtype: str
+    shape: tuple[int, ...]
+    largest: float
+    exact_largest: float | None
+    error: float | None  # relative, against the same op in the exact replay
+    nonfinite: int
+    guilty: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of one layer, in one direction. A parent's step is its own code, between its children."""
+
+    layer: str  # "" is the model itself
+    phase: Phase
+    kind: str  # the layer's class
+    call: int = 0  # counts the calls of a layer that runs more than once
+    dtype: str = ""  # the type that the layer computes in
+    tensors: tuple[TensorStats, ...] = ()
+    ops: tuple[OpStats, ...] = field(default=(), repr=False)  # kept for steps that have a finding
+    unjudged: str | None = None  # why this step has no verdict
+
+    @property
+    def output(self) -> TensorStats | None:
+        return next((t for t in self.tensors if t.role == "output"), None)
+
+    @property
+    def input_grad(self) -> TensorStats | None:
+        return next((t for t in self.tensors if t.role == "input_grad"), None)
+
+    @property
+    def param_grads(self) -> dict[str, TensorStats]:
+        return {t.name: t for t in self.tensors if t.role == "param_grad"}
+
+    @property
+    def buffers(self) -> dict[str, TensorStats]:
+        return {t.name: t for t in self.tensors if t.role == "buffer"}
+
+    @property
+    def worst(self) -> TensorStats | None:
+        """The tensor whose own error takes the most budgets."""
+        return max(self.tensors, key=lambda t: t.score or 0.0, default=None)
