@@ -1,0 +1,49 @@
+"""Errors for values that do not go together. A module that one passes through adds the layer's name to it."""
+
+from collections.abc import Iterable
+
+from gradlab.backend.devices import Array, DeviceError, device_of
+from gradlab.backend.dtypes import is_float
+
+
+class DTypeError(TypeError):
+    """Values of two dtypes met where they must agree."""
+
+
+class ShapeError(ValueError):
+    """A value has a shape that the op cannot take."""
+
+
+def common_device(op: str, arrays: Iterable[Array]) -> str:
+    first, *others = dict.fromkeys(map(device_of, arrays)) or ["cpu"]
+    if others:
+        target = others[0] if first == "cpu" else first
+        raise DeviceError(
+            f"`{op}` got values on two devices, {first} and {others[0]}. Move them to one, with "
+            f"model.to({target!r}) and x.to({target!r}). A layer's constant moves with the model only if "
+            "it is registered: self.register_buffer(name, value)."
+        )
+    return first
+
+
+def require_float(op: str, x: Array) -> None:
+    if not is_float(x.dtype):
+        raise DTypeError(f"`{op}` needs a float input, not {x.dtype}. Cast it with x.astype('float32').")
+
+
+def require_same_dtype(op: str, x: Array, *weights: Array | None) -> None:
+    require_float(op, x)
+    for weight in weights:
+        if weight is not None and weight.dtype != x.dtype:
+            raise DTypeError(
+                f"`{op}` got a {x.dtype} input but {weight.dtype} weights. Cast the input with "
+                f"x.astype('{weight.dtype}'), or the model with model.to(dtype='{x.dtype}')."
+            )
+
+
+def require_indices(op: str, what: str, indices: Array, count: int) -> None:
+    if indices.dtype.kind not in "iu":
+        raise DTypeError(f"`{op}` needs integer {what}, not {indices.dtype}. Cast them with astype('int64').")
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not 0 <= index < count:
+            raise IndexError(f"`{op}` needs {what} from 0 to {count - 1}, but got {index}.")

@@ -1,0 +1,190 @@
+"""`Function`: an op as a forward and a backward rule on raw arrays, and how a call of it joins the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from gradlab.autograd import observe, tensors
+from gradlab.autograd.checks import ShapeError, common_device
+from gradlab.autograd.engine import Node, Slot, is_grad_enabled, no_grad
+from gradlab.backend.devices import Array, DeviceError, device_of, is_array, namespace_of, on_device
+from gradlab.backend.dtypes import is_float
+from gradlab.kernels.cast import cast
+from gradlab.kernels.reductions import sum_to
+
+
+class Context:
+    """What an op keeps for its backward. It takes any attribute."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *values: Any) -> None:
+        self.saved_tensors = tuple(map(unwrap, values))
+
+
+class Function:
+    """Subclass with a static `forward(ctx, *args)` and `backward(ctx, *grads)`, and call `.apply(*args)`.
+
+    Both rules get NumPy or CuPy arrays in place of tensors. `backward` returns one gradient for each
+    positional argument of `forward`: None for those that have none.
+    """
+
+    forward: ClassVar[Callable[..., Any]]
+    backward: ClassVar[Callable[..., Any]]
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        builtin = issubclass(cls, Builtin)
+        name = cls.label(*args) if issubclass(cls, Builtin) else cls.__name__
+        tracking = is_grad_enabled()
+        slots = [arg._slot if tracking and isinstance(arg, tensors.Tensor) else None for arg in args]
+        ctx = Context(tuple(slot is not None for slot in slots))
+        if not builtin and tracking:
+            _refuse_hidden_tensors(name, args, kwargs)
+        arrays, options = tuple(map(unwrap, args)), {key: unwrap(value) for key, value in kwargs.items()}
+        result = observe.run(
+            name, partial(_forward, cls, name, ctx), arrays, options, node=ctx, builtin=builtin
+        )
+
+        results = result if isinstance(result, tuple) else (result,)
+        wrapped = [tensors.Tensor(value) if is_array(value) else value for value in results]
+        if any(ctx.needs_input_grad):
+            node = _Call(cls, name, ctx, slots, arrays, results)
+            for index, spec in enumerate(node.results):
+                if spec is not None:
+                    wrapped[index]._slot = Slot(node, index)
+        return tuple(wrapped) if isinstance(result, tuple) else wrapped[0]
+
+
+class Builtin(Function):
+    """One of gradlab's own ops. Its backward may leave out trailing Nones, and leaves rounding to `_Call`."""
+
+    name: ClassVar[str]
+    mixes_devices: ClassVar[bool] = False
+
+    @classmethod
+    def label(cls, *args: Any) -> str:
+        return cls.name
+
+
+def unwrap(value: Any) -> Any:
+    return value.data if isinstance(value, tensors.Tensor) else value
+
+
+def _as_result(value: Any) -> Any:
+    """NumPy turns a 0-d result into a scalar."""
+    return np.asarray(value) if isinstance(value, np.generic) else unwrap(value)
+
+
+def _refuse_hidden_tensors(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    hidden = [*kwargs.values(), *(item for arg in args if isinstance(arg, list | tuple) for item in arg)]
+    if any(isinstance(value, tensors.Tensor) and value.requires_grad for value in hidden):
+        raise TypeError(
+            f"{name}.apply got a tensor that needs a gradient in a list or by keyword, where it would get "
+            "none. Pass it as a positional argument of its own."
+        )
+
+
+@np.errstate(all="ignore")
+def _forward(function: type[Function], name: str, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    arrays = [arg for arg in args if is_array(arg)]
+    if issubclass(function, Builtin):
+        with on_device(common_device(name, arrays[:1] if function.mixes_devices else arrays)):
+            result = function.forward(ctx, *args, **kwargs)
+    else:
+        with on_device(common_device(name, arrays[:1])), no_grad():
+            result = function.forward(ctx, *args, **kwargs)
+    results = tuple(map(_as_result, result if isinstance(result, tuple | list) else [result]))
+    if not any(map(is_array, results)):
+        raise TypeError(f"{name}.forward must return an array or a tuple of arrays, not {result!r}.")
+    return results if isinstance(result, tuple | list) else results[0]
+
+
+class _Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    device: str
+
+    @classmethod
+    def of(cls, value: Any) -> _Spec | None:
+        """None for a value that can have no gradient."""
+        if is_array(value) and is_float(value.dtype):
+            return cls(value.shape, value.dtype, device_of(value))
+        return None
+
+    def zeros(self) -> Array:
+        with on_device(self.device):
+            return namespace_of(self.device).zeros(self.shape, self.dtype)
+
+
+class _Call(Node):
+    def __init__(
+        self,
+        function: type[Function],
+        name: str,
+        ctx: Context,
+        slots: list[Slot | None],
+        args: tuple[Any, ...],
+        results: tuple[Any, ...],
+    ) -> None:
+        super().__init__(slots)
+        self.function, self.name, self.ctx = function, name, ctx
+        self.builtin = issubclass(function, Builtin)
+        self.arguments = [slot and _Spec.of(arg) for slot, arg in zip(slots, args, strict=True)]
+        self.results = [_Spec.of(result) for result in results]
+
+    def backward(self, gradients: dict[int, Array]) -> tuple[Array | None, ...]:
+        grads = tuple(
+            gradients[index] if index in gradients else spec and spec.zeros()
+            for index, spec in enumerate(self.results)
+        )
+        return observe.run(
+            self.name, self._rule, grads, phase="backward", node=self.ctx, builtin=self.builtin
+        )
+
+    @np.errstate(all="ignore")
+    def _rule(self, *grads: Array | None) -> tuple[Array | None, ...]:
+        if not hasattr(self.function, "backward"):
+            raise NotImplementedError(f"{self.name} has no gradient. Give it a static backward(ctx, grad).")
+        with on_device(next(device_of(grad) for grad in grads if grad is not None)), no_grad():
+            result = self.function.backward(self.ctx, *grads)
+            results = list(result) if isinstance(result, tuple | list) else [result]
+            expected = len(self.arguments)
+            if self.builtin:
+                results += [None] * (expected - len(results))
+            if len(results) < expected or any(extra is not None for extra in results[expected:]):
+                raise ValueError(
+                    f"{self.name}.backward returned {len(results)} gradient(s), but its forward took "
+                    f"{expected} argument(s). Return one for each: None for those that have no gradient."
+                )
+            return tuple(
+                None if spec is None or gradient is None else self._fit(_as_result(gradient), spec, position)
+                for position, (gradient, spec) in enumerate(zip(results, self.arguments, strict=False))
+            )
+
+    def _fit(self, gradient: Array, spec: _Spec, position: int) -> Array:
+        """Undo broadcasting, and round to the argument's dtype."""
+        if not is_array(gradient):
+            raise TypeError(
+                f"{self.name}.backward must return arrays or None, not {type(gradient).__name__}."
+            )
+        if device_of(gradient) != spec.device:
+            raise DeviceError(
+                f"{self.name}.backward returned a gradient on {device_of(gradient)} for argument {position}, "
+                f"which is on {spec.device}. Compute it with the array module of the incoming gradient."
+            )
+        if gradient.shape != spec.shape:
+            sizes = zip(reversed(spec.shape), reversed(gradient.shape), strict=False)
+            if gradient.ndim < len(spec.shape) or any(own not in (1, got) for own, got in sizes):
+                raise ShapeError(
+                    f"{self.name}.backward returned a gradient of shape {gradient.shape} for argument "
+                    f"{position}, which has shape {spec.shape}. Return the gradients in the order of "
+                    "forward's arguments, each in its argument's shape."
+                )
+        return cast(sum_to(gradient, spec.shape), spec.dtype)

@@ -1,0 +1,301 @@
+"""Broadcasting arithmetic and math. Each op is one formula for its value and one for each gradient."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from gradlab.autograd.checks import DTypeError, ShapeError
+from gradlab.autograd.function import Builtin, unwrap
+from gradlab.backend.devices import Array, is_array, namespace
+from gradlab.backend.dtypes import float32, is_float, promote, widened
+from gradlab.kernels import special
+from gradlab.kernels.cast import cast, widen
+
+if TYPE_CHECKING:
+    from gradlab.autograd.tensors import Tensor
+
+Formula = Callable[..., Any]
+
+
+def operand(value: Any) -> Any:
+    """An array, a tensor or a Python scalar. A NumPy scalar, such as `np.sqrt(2)`, counts as a Python one."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, int | float) or is_array(unwrap(value)):
+        return value
+    if isinstance(value, list | tuple):
+        array = np.asarray(value)
+        return array.astype(float32) if is_float(array.dtype) else array
+    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    raise DTypeError(
+        f"Expected a tensor, an array or a number, not {kind}. Convert it with gl.tensor(value)."
+    )
+
+
+def result_dtype(*operands: Any) -> np.dtype:
+    """PyTorch's rule: a scalar or a 0-d array counts only if it is of a higher kind (bool, int, float)."""
+
+    def kind(dtype: np.dtype) -> int:
+        return 2 if is_float(dtype) else int(dtype.kind != "b")
+
+    ranked = [
+        (kind(x.dtype), 1 + (x.ndim > 0), x.dtype)
+        if is_array(x)
+        else (kind(dtype := float32 if isinstance(x, float) else np.dtype(type(x))), 0, dtype)
+        for x in operands
+    ]
+    top = max(rank[:2] for rank in ranked)
+    return reduce(promote, [rank[2] for rank in ranked if rank[:2] == top])
+
+
+def _module(values: Any) -> Any:
+    return next((namespace(value) for value in values if is_array(value)), np)
+
+
+def _working(values: Any, dtype: np.dtype) -> list[Any]:
+    return [cast(value, widened(dtype)) if is_array(value) else value for value in values]
+
+
+def _check_shapes(name: str, values: Any) -> None:
+    shapes = [value.shape for value in values if is_array(value)]
+    try:
+        np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"`{name}` cannot broadcast shapes {' and '.join(map(str, shapes))} together."
+        ) from None
+
+
+class Elementwise(Builtin):
+    value: ClassVar[Formula]  # of the array module and the operands
+    gradients: ClassVar[tuple[Formula, ...]]  # of the array module, the incoming gradient and the operands
+    returns: ClassVar[str]  # "same", "float" (for integers too) or "bool"
+
+    @classmethod
+    def of(cls, *operands: Any) -> Tensor:
+        return cls.apply(*map(operand, operands))
+
+    @classmethod
+    def forward(cls, ctx: Any, *operands: Any) -> Array:
+        _check_shapes(cls.name, operands)
+        xp, dtype = _module(operands), result_dtype(*operands)
+        if cls.returns == "float" and not is_float(dtype):
+            dtype = float32
+        ctx.save_for_backward(*operands)
+        ctx.dtype = dtype
+        y = xp.asarray(cls.value(xp, *_working(operands, dtype)))
+        return y if cls.returns == "bool" else cast(y, dtype)
+
+    @classmethod
+    def backward(cls, ctx: Any, dy: Array) -> list[Array | None]:
+        xp, dy, operands = namespace(dy), widen(dy), _working(ctx.saved_tensors, ctx.dtype)
+        rules = zip(cls.gradients, ctx.needs_input_grad, strict=False)
+        return [gradient(xp, dy, *operands) if needed else None for gradient, needed in rules]
+
+
+def _op(name: str, value: Formula, *gradients: Formula, returns: str = "same") -> type[Elementwise]:
+    members = {"name": name, "value": value, "gradients": gradients, "returns": returns}
+    return type(name.title(), (Elementwise,), members)
+
+
+def _unary(name: str, gradient: Formula, value: Formula | None = None, returns: str = "float") -> Formula:
+    """The function, of a tensor. Its value is NumPy's function of the same name, unless given."""
+    op = _op(name, value or (lambda xp, x: getattr(xp, name)(x)), gradient, returns=returns)
+
+    def function(x: Any) -> Tensor:
+        return op.of(x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _flat(xp: Any, dy: Array, *operands: Any) -> Array:
+    return xp.zeros(dy.shape, dy.dtype)
+
+
+def _predicate(name: str, test: Formula) -> type[Elementwise]:
+    return _op(name, lambda xp, *operands: test(*operands), returns="bool")
+
+
+def _power_by_base(xp: Any, dy: Array, x: Array, p: Any) -> Array:
+    if not is_array(p):
+        return dy * (p * x ** (p - 1)) if p else _flat(xp, dy)
+    return xp.where(p == 0, 0, dy * (p * x ** (p - 1)))
+
+
+def _power_by_exponent(xp: Any, dy: Array, x: Any, p: Array) -> Array:
+    x = xp.asarray(x, p.dtype)
+    return dy * xp.where((x == 0) & (p >= 0), 0, x**p * xp.log(x))
+
+
+def _share(xp: Any, dy: Array, loses: Array, ties: Array) -> Array:
+    return xp.where(loses, 0, xp.where(ties, dy / 2, dy))
+
+
+def _over_squared_radius(xp: Any, top: Any, a: Any, b: Any) -> Array:
+    radius = xp.hypot(a, b)
+    return xp.where(radius == 0, 0, top / radius / radius)
+
+
+class Add(_op("add", lambda xp, a, b: a + b)):  # type: ignore[misc]
+    @classmethod
+    def forward(cls, ctx: Any, *operands: Any) -> Array:
+        y = super().forward(ctx, *operands)
+        ctx.save_for_backward()
+        return y
+
+    @classmethod
+    def backward(cls, ctx: Any, dy: Array) -> list[Array | None]:
+        return [dy, dy]
+
+
+Sub = _op("sub", lambda xp, a, b: a - b, lambda xp, dy, a, b: dy, lambda xp, dy, a, b: -dy)
+Mul = _op("mul", lambda xp, a, b: a * b, lambda xp, dy, a, b: dy * b, lambda xp, dy, a, b: dy * a)
+Div = _op(
+    "div",
+    lambda xp, a, b: a / b,
+    lambda xp, dy, a, b: dy / b,
+    lambda xp, dy, a, b: -dy * (a / b / b),
+    returns="float",
+)
+Pow = _op("pow", lambda xp, x, p: x**p, _power_by_base, _power_by_exponent)
+FloorDiv = _op("floor_div", lambda xp, a, b: a // b, _flat, _flat)
+Mod = _op("mod", lambda xp, a, b: a % b, lambda xp, dy, a, b: dy, lambda xp, dy, a, b: -dy * (a // b))
+Maximum = _op(
+    "maximum",
+    lambda xp, a, b: xp.maximum(a, b),
+    lambda xp, dy, a, b: _share(xp, dy, a < b, a == b),
+    lambda xp, dy, a, b: _share(xp, dy, b < a, a == b),
+)
+Minimum = _op(
+    "minimum",
+    lambda xp, a, b: xp.minimum(a, b),
+    lambda xp, dy, a, b: _share(xp, dy, a > b, a == b),
+    lambda xp, dy, a, b: _share(xp, dy, b > a, a == b),
+)
+Atan2 = _op(
+    "atan2",
+    lambda xp, a, b: xp.arctan2(a, b),
+    lambda xp, dy, a, b: dy * _over_squared_radius(xp, b, a, b),
+    lambda xp, dy, a, b: dy * _over_squared_radius(xp, -a, a, b),
+    returns="float",
+)
+Dropout = _op(
+    "dropout", lambda xp, x, keep, scale: x * keep * scale, lambda xp, dy, x, keep, scale: dy * keep * scale
+)
+
+Equal, NotEqual = _predicate("eq", operator.eq), _predicate("ne", operator.ne)
+Less, LessEqual = _predicate("lt", operator.lt), _predicate("le", operator.le)
+Greater, GreaterEqual = _predicate("gt", operator.gt), _predicate("ge", operator.ge)
+And, Or, Xor = (
+    _predicate("and", operator.and_),
+    _predicate("or", operator.or_),
+    _predicate("xor", operator.xor),
+)
+
+neg = _unary("neg", lambda xp, dy, x: -dy, lambda xp, x: -x, returns="same")
+absolute = _unary("abs", lambda xp, dy, x: dy * xp.sign(x), returns="same")
+square = _unary("square", lambda xp, dy, x: dy * (2 * x), returns="same")
+sqrt = _unary("sqrt", lambda xp, dy, x: dy / (2 * xp.sqrt(x)))
+rsqrt = _unary("rsqrt", lambda xp, dy, x: -0.5 * dy / xp.sqrt(x) / x, lambda xp, x: 1 / xp.sqrt(x))
+reciprocal = _unary("reciprocal", lambda xp, dy, x: -dy / x / x)
+exp = _unary("exp", lambda xp, dy, x: dy * xp.exp(x))
+expm1 = _unary("expm1", lambda xp, dy, x: dy * xp.exp(x))
+log = _unary("log", lambda xp, dy, x: dy / x)
+log2 = _unary("log2", lambda xp, dy, x: dy / (x * math.log(2)))
+log10 = _unary("log10", lambda xp, dy, x: dy / (x * math.log(10)))
+log1p = _unary("log1p", lambda xp, dy, x: dy / (1 + x))
+sin = _unary("sin", lambda xp, dy, x: dy * xp.cos(x))
+cos = _unary("cos", lambda xp, dy, x: -dy * xp.sin(x))
+tan = _unary("tan", lambda xp, dy, x: dy / xp.cos(x) ** 2)
+sinh = _unary("sinh", lambda xp, dy, x: dy * xp.cosh(x))
+cosh = _unary("cosh", lambda xp, dy, x: dy * xp.sinh(x))
+arcsin = _unary("arcsin", lambda xp, dy, x: dy / xp.sqrt((1 - x) * (1 + x)))
+arccos = _unary("arccos", lambda xp, dy, x: -dy / xp.sqrt((1 - x) * (1 + x)))
+arctan = _unary("arctan", lambda xp, dy, x: dy / (1 + x * x))
+erf = _unary("erf", lambda xp, dy, x: dy * xp.exp(-x * x) * (2 / math.pi**0.5), lambda xp, x: special.erf(x))
+sign = _unary("sign", _flat, returns="same")
+floor = _unary("floor", _flat, returns="same")
+ceil = _unary("ceil", _flat, returns="same")
+rint = _unary("round", _flat, lambda xp, x: xp.rint(x), returns="same")
+isnan = _unary("isnan", _flat, returns="bool")
+isinf = _unary("isinf", _flat, returns="bool")
+isfinite = _unary("isfinite", _flat, returns="bool")
+invert = _unary("invert", _flat, returns="bool")
+
+
+class Where(Builtin):
+    name = "where"
+
+    @staticmethod
+    def forward(ctx: Any, condition: Array, a: Any, b: Any) -> Array:
+        _check_shapes("where", (condition, a, b))
+        xp, dtype = _module((condition, a, b)), result_dtype(a, b)
+        ctx.condition = cast(xp.asarray(condition), bool)
+        return cast(xp.where(ctx.condition, *_working((a, b), dtype)), dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Array) -> tuple[Array | None, ...]:
+        xp, dy = namespace(dy), widen(dy)
+        _, needs_a, needs_b = ctx.needs_input_grad
+        return (
+            None,
+            xp.where(ctx.condition, dy, 0) if needs_a else None,
+            xp.where(ctx.condition, 0, dy) if needs_b else None,
+        )
+
+
+class Clamp(Builtin):
+    name = "clamp"
+
+    @staticmethod
+    def forward(ctx: Any, x: Array, low: float | None, high: float | None) -> Array:
+        ctx.save_for_backward(x, -math.inf if low is None else low, math.inf if high is None else high)
+        xp, dtype = namespace(x), result_dtype(*(value for value in (x, low, high) if value is not None))
+        y = cast(x, widened(dtype))
+        y = y if low is None else xp.maximum(y, low)
+        y = y if high is None else xp.minimum(y, high)
+        return cast(xp.asarray(y), dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Array) -> Array:
+        x, low, high = ctx.saved_tensors
+        x = widen(x)
+        return namespace(x).where((x >= low) & (x <= high), widen(dy), 0)
+
+
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    return Where.apply(operand(condition), operand(a), operand(b))
+
+
+def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
+    if min is None and max is None:
+        raise ValueError("clamp needs `min`, `max` or both.")
+    low, high = (None if bound is None else operand(bound) for bound in (min, max))
+    if not any(is_array(unwrap(bound)) for bound in (low, high)):
+        return Clamp.apply(x, low, high)
+    x = x if low is None else where(Less.of(x, low), low, x)
+    return x if high is None else where(Greater.of(x, high), high, x)
+
+
+def power(x: Any, exponent: Any) -> Tensor:
+    return Pow.of(x, exponent)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    """Where `a` and `b` are equal, each gets half of the gradient."""
+    return Maximum.of(a, b)
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    return Minimum.of(a, b)
+
+
+def atan2(a: Any, b: Any) -> Tensor:
+    return Atan2.of(a, b)

@@ -1,0 +1,29 @@
+"""All of gradlab's randomness. It is drawn on the host, so it does not depend on the device or the dtype."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+_shared = np.random.default_rng()
+_override: ContextVar[np.random.Generator | None] = ContextVar("generator", default=None)
+
+
+def generator() -> np.random.Generator:
+    return _override.get() or _shared
+
+
+def manual_seed(seed: int) -> None:
+    """Seed initial weights, dropout masks, `rand` and `randn`."""
+    bits = generator().bit_generator
+    bits.state = type(bits)(seed).state
+
+
+@contextmanager
+def using_generator(source: np.random.Generator) -> Iterator[None]:
+    token = _override.set(source)
+    try:
+        yield
+    finally:
+        _override.reset(token)

@@ -1,0 +1,77 @@
+"""Real images that ship with scikit-learn, so that nothing is downloaded.
+
+The digits are the UCI "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak (CC BY 4.0).
+The photographs are china.jpg and flower.jpg, from the Flickr users danielbuechele and vultilion (CC BY 2.0).
+"""
+
+from functools import cache
+
+import numpy as np
+
+from gradlab.nn.arguments import whole
+
+
+def digits(
+    size: int = 8, channels: int = 1, batch: int = 16, seed: int = 0, classes: int = 10
+) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 images in [0, 1], of shape (batch, channels, size, size), and their labels."""
+    _check(size, channels, batch)
+    if whole("classes", classes) > 10:
+        raise ValueError(f"There are 10 classes of digits, not {classes}.")
+    images, labels = _digits()
+    random = np.random.default_rng(seed)
+    wanted = np.resize(random.permutation(classes), batch)  # as balanced as the batch allows
+    chosen = np.empty(batch, int)
+    for label in range(classes):
+        pool = random.permutation(np.flatnonzero(labels == label))
+        chosen[wanted == label] = np.resize(pool, np.count_nonzero(wanted == label))
+    planes = np.stack([_resized(images[index], size) for index in chosen])
+    return np.repeat(planes[:, None], channels, axis=1), labels[chosen]
+
+
+def photographs(
+    size: int = 32, channels: int = 3, batch: int = 8, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Random crops, as `digits` gives its images, and their photograph: 0 (temple) or 1 (flower).
+
+    One channel is grey; more repeat red, green and blue.
+    """
+    _check(size, channels, batch)
+    random, labels, crops = np.random.default_rng(seed), np.arange(batch) % 2, []
+    for label in labels:
+        photograph = _photographs()[label]
+        side = random.integers(min(photograph.shape[1:]) // 2, min(photograph.shape[1:]))
+        top, left = (random.integers(length - side) for length in photograph.shape[1:])
+        crop = photograph[:, top : top + side, left : left + side]
+        planes = [_resized(plane, size) for plane in (crop if channels > 1 else [crop.mean(0)])]
+        crops.append([planes[channel % 3] for channel in range(channels)])
+    return np.array(crops), labels
+
+
+def _check(size: int, channels: int, batch: int) -> None:
+    values = whole("batch", batch) * whole("channels", channels) * whole("size", size) ** 2
+    if values > 2**28:
+        raise ValueError(
+            f"That is {values:,} values, above the limit of {2**28:,}. Use a smaller size or batch."
+        )
+
+
+def _resized(plane: np.ndarray, size: int) -> np.ndarray:
+    from PIL import Image
+
+    return np.asarray(Image.fromarray(plane).resize((size, size), Image.Resampling.BILINEAR)).clip(0, 1)
+
+
+@cache
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    return (data.images / 16).astype(np.float32), data.target.astype(np.int64)
+
+
+@cache
+def _photographs() -> list[np.ndarray]:
+    from sklearn.datasets import load_sample_images
+
+    return [image.transpose(2, 0, 1).astype(np.float32) / 255 for image in load_sample_images().images]

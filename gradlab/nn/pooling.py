@@ -1,0 +1,132 @@
+"""Pooling and upsampling, over every axis after the batch and the channels."""
+
+import math
+
+from gradlab.autograd import Tensor, mean
+from gradlab.autograd.checks import ShapeError
+from gradlab.autograd.ops import pooling
+from gradlab.kernels import resampling
+from gradlab.kernels.windows import Window
+from gradlab.nn.arguments import one_of, per_axis, sizes, within
+from gradlab.nn.module import Module
+
+Sizes = int | tuple[int, ...]
+
+
+def _rank(x: Tensor) -> int:
+    if x.ndim < 3:
+        raise ShapeError(f"It needs an input of shape (N, C, ...) with at least three axes, not {x.shape}.")
+    return x.ndim - 2
+
+
+class _Pool(Module):
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool) -> None:
+        super().__init__()
+        self.kernel_size = sizes("kernel_size", kernel_size)
+        self.stride = self.kernel_size if stride is None else sizes("stride", stride)
+        self.padding, self.ceil_mode = sizes("padding", padding, 0), ceil_mode
+        rank = max(
+            len(v) if isinstance(v, tuple) else 1 for v in (self.kernel_size, self.stride, self.padding)
+        )
+        window = self._window(rank)
+        if any(2 * width > size for (width, _), size in zip(window.padding, window.kernel, strict=True)):
+            raise ValueError(f"padding ({padding}) must be at most half of kernel_size ({kernel_size}).")
+
+    def _window(self, rank: int, dilation: Sizes = 1) -> Window:
+        return Window(
+            per_axis("kernel_size", self.kernel_size, rank),
+            per_axis("stride", self.stride, rank),
+            tuple((width, width) for width in per_axis("padding", self.padding, rank)),
+            per_axis("dilation", dilation, rank),
+            bool(self.ceil_mode),
+        )
+
+
+class MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.dilation = sizes("dilation", dilation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pooling.MaxPool.apply(x, self._window(_rank(x), self.dilation))
+
+
+class AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pooling.AvgPool.apply(x, self._window(_rank(x)), self.count_include_pad)
+
+
+class AdaptiveAvgPool(Module):
+    """None, in place of an axis's size, keeps that axis."""
+
+    def __init__(self, output_size: int | tuple[int | None, ...]) -> None:
+        super().__init__()
+        for size in output_size if isinstance(output_size, list | tuple) else [output_size]:
+            sizes("output_size", 1 if size is None else size)
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        wanted = per_axis("output_size", self.output_size, _rank(x))
+        if set(wanted) == {1}:
+            return mean(x, tuple(range(2, x.ndim)), keepdims=True)
+        plans = [resampling.area(size, new or size) for size, new in zip(x.shape[2:], wanted, strict=True)]
+        return pooling.Resample.apply(x, plans)
+
+
+class Upsample(Module):
+    """The modes "linear", "bilinear" and "trilinear" all interpolate along every spatial axis."""
+
+    def __init__(
+        self,
+        size: Sizes | None = None,
+        scale_factor: float | tuple[float, ...] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if (size is None) == (scale_factor is None):
+            raise ValueError("Give Upsample either size or scale_factor, such as Upsample(scale_factor=2).")
+        for factor in scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor]:
+            within("scale_factor", 1 if factor is None else factor, 0)
+        self.size, self.scale_factor = None if size is None else sizes("size", size), scale_factor
+        self.mode = one_of("mode", mode, ("nearest", "linear", "bilinear", "trilinear"))
+        self.align_corners = align_corners
+
+    def forward(self, x: Tensor) -> Tensor:
+        rank, plans = _rank(x), []
+        wanted, scales = per_axis("size", self.size, rank), per_axis("scale_factor", self.scale_factor, rank)
+        for size, new_size, scale in zip(x.shape[2:], wanted, scales, strict=True):
+            new_size = new_size or math.floor(size * scale)
+            if min(size, new_size) < 1:
+                raise ShapeError(
+                    f"It leaves nothing of an input of shape {x.shape}. Use a larger scale_factor."
+                )
+            if self.mode == "nearest":
+                plans.append(resampling.nearest(size, new_size, scale))
+            else:
+                plans.append(resampling.linear(size, new_size, scale, bool(self.align_corners)))
+        return pooling.Resample.apply(x, plans)
+
+
+MaxPool1d = MaxPool2d = MaxPool3d = MaxPool
+AvgPool1d = AvgPool2d = AvgPool3d = AvgPool
+AdaptiveAvgPool1d = AdaptiveAvgPool2d = AdaptiveAvgPool3d = AdaptiveAvgPool
