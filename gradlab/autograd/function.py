@@ -136,7 +136,7 @@ class _Call(Node):
         super().__init__(slots)
         self.function, self.name, self.ctx = function, name, ctx
         self.builtin = issubclass(function, Builtin)
-        self.arguments = [slot and _Spec.of(arg) for slot, arg in zip(slots, args, strict=True)]
+        self.arguments = [_Spec.of(arg) if slot else None for slot, arg in zip(slots, args, strict=True)]
         self.results = [_Spec.of(result) for result in results]
 
     def backward(self, gradients: dict[int, Array]) -> tuple[Array | None, ...]:

@@ -1,5 +1,8 @@
 """`Tensor`: an array with a place in the graph, and NumPy's operators and names."""
 
+# The ops import this module in turn, so mypy has not yet inferred their types when it reads Tensor.
+# mypy: disable-error-code="has-type"
+
 from __future__ import annotations
 
 import builtins

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradlab.autograd.checks import ShapeError
 from gradlab.autograd.random import generator
 from gradlab.nn.module import Parameter
 
@@ -40,7 +41,7 @@ def sizes(name: str, value: Any, least: int = 1) -> Any:
 def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
     if len(values) != rank:
-        raise ValueError(f"{name} must be one number, or one for each of {rank} axes, not {value!r}.")
+        raise ShapeError(f"{name} must be one number, or one for each of {rank} axes, not {value!r}.")
     return values
 
 

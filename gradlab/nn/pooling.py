@@ -1,6 +1,7 @@
 """Pooling and upsampling, over every axis after the batch and the channels."""
 
 import math
+from typing import ClassVar
 
 from gradlab.autograd import Tensor, mean
 from gradlab.autograd.checks import ShapeError
@@ -13,13 +14,19 @@ from gradlab.nn.module import Module
 Sizes = int | tuple[int, ...]
 
 
-def _rank(x: Tensor) -> int:
-    if x.ndim < 3:
-        raise ShapeError(f"It needs an input of shape (N, C, ...) with at least three axes, not {x.shape}.")
-    return x.ndim - 2
+class _Spatial(Module):
+    rank: ClassVar[int | None] = None  # fixed only for PyTorch's names, which may leave out the batch axis
+
+    def _rank(self, x: Tensor) -> int:
+        least = self.rank + 1 if self.rank else 3
+        if x.ndim < least:
+            raise ShapeError(
+                f"It needs an input of shape (N, C, ...) with at least {least} axes, not {x.shape}."
+            )
+        return self.rank or x.ndim - 2
 
 
-class _Pool(Module):
+class _Pool(_Spatial):
     def __init__(self, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool) -> None:
         super().__init__()
         self.kernel_size = sizes("kernel_size", kernel_size)
@@ -56,7 +63,7 @@ class MaxPool(_Pool):
         self.dilation = sizes("dilation", dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return pooling.MaxPool.apply(x, self._window(_rank(x), self.dilation))
+        return pooling.MaxPool.apply(x, self._window(self._rank(x), self.dilation))
 
 
 class AvgPool(_Pool):
@@ -72,10 +79,10 @@ class AvgPool(_Pool):
         self.count_include_pad = count_include_pad
 
     def forward(self, x: Tensor) -> Tensor:
-        return pooling.AvgPool.apply(x, self._window(_rank(x)), self.count_include_pad)
+        return pooling.AvgPool.apply(x, self._window(self._rank(x)), self.count_include_pad)
 
 
-class AdaptiveAvgPool(Module):
+class AdaptiveAvgPool(_Spatial):
     """None, in place of an axis's size, keeps that axis."""
 
     def __init__(self, output_size: int | tuple[int | None, ...]) -> None:
@@ -85,14 +92,17 @@ class AdaptiveAvgPool(Module):
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
-        wanted = per_axis("output_size", self.output_size, _rank(x))
+        wanted = per_axis("output_size", self.output_size, self._rank(x))
         if set(wanted) == {1}:
-            return mean(x, tuple(range(2, x.ndim)), keepdims=True)
-        plans = [resampling.area(size, new or size) for size, new in zip(x.shape[2:], wanted, strict=True)]
+            return mean(x, tuple(range(-len(wanted), 0)), keepdims=True)
+        plans = [
+            resampling.area(size, new or size)
+            for size, new in zip(x.shape[-len(wanted) :], wanted, strict=True)
+        ]
         return pooling.Resample.apply(x, plans)
 
 
-class Upsample(Module):
+class Upsample(_Spatial):
     """The modes "linear", "bilinear" and "trilinear" all interpolate along every spatial axis."""
 
     def __init__(
@@ -112,7 +122,7 @@ class Upsample(Module):
         self.align_corners = align_corners
 
     def forward(self, x: Tensor) -> Tensor:
-        rank, plans = _rank(x), []
+        rank, plans = self._rank(x), []
         wanted, scales = per_axis("size", self.size, rank), per_axis("scale_factor", self.scale_factor, rank)
         for size, new_size, scale in zip(x.shape[2:], wanted, scales, strict=True):
             new_size = new_size or math.floor(size * scale)
@@ -127,6 +137,37 @@ class Upsample(Module):
         return pooling.Resample.apply(x, plans)
 
 
-MaxPool1d = MaxPool2d = MaxPool3d = MaxPool
-AvgPool1d = AvgPool2d = AvgPool3d = AvgPool
-AdaptiveAvgPool1d = AdaptiveAvgPool2d = AdaptiveAvgPool3d = AdaptiveAvgPool
+class MaxPool1d(MaxPool):
+    rank = 1
+
+
+class MaxPool2d(MaxPool):
+    rank = 2
+
+
+class MaxPool3d(MaxPool):
+    rank = 3
+
+
+class AvgPool1d(AvgPool):
+    rank = 1
+
+
+class AvgPool2d(AvgPool):
+    rank = 2
+
+
+class AvgPool3d(AvgPool):
+    rank = 3
+
+
+class AdaptiveAvgPool1d(AdaptiveAvgPool):
+    rank = 1
+
+
+class AdaptiveAvgPool2d(AdaptiveAvgPool):
+    rank = 2
+
+
+class AdaptiveAvgPool3d(AdaptiveAvgPool):
+    rank = 3

@@ -58,10 +58,10 @@ class PairLoss(Builtin):
                 "Give the target the prediction's shape."
             )
         wide = widen(x)
-        target, ctx.weight, *extras = (
+        target, ctx.weight, *rest = (
             a if a is None else cast(a, wide.dtype) for a in (target, weight, *extras)
         )
-        ctx.save_for_backward(wide, target, *extras)
+        ctx.save_for_backward(wide, target, *rest)
         ctx.options = options
         losses = cls.terms(namespace(x), *ctx.saved_tensors, **options)
         return cast(
@@ -180,7 +180,8 @@ class ClassLoss(Builtin):
         per_class = (classes, *[1] * (x.ndim - ctx.axis - 1))
         weight = 1 if weight is None else cast(weight, wide.dtype).reshape(per_class)
         if target.shape == x.shape:
-            mass, kept, count = cast(target, wide.dtype), 1, x.size // classes
+            kept: Any = True
+            mass, count = cast(target, wide.dtype), x.size // classes
         else:
             target = xp.expand_dims(target, ctx.axis)
             kept = None if is_float(target.dtype) else target != ignore_index

@@ -50,7 +50,7 @@ class MatMul(Builtin):
 
     @staticmethod
     def backward(ctx: Any, dy: Array) -> Gradients:
-        a, b = _as_matrices(*ctx.saved_tensors, dy.dtype)
+        a, b = _as_matrices(ctx.saved_tensors[0], ctx.saved_tensors[1], dy.dtype)
         dy, da, db = widen(dy).reshape(ctx.shape), None, None
         if ctx.needs_input_grad[0]:
             da = linalg.matmul(dy, b.swapaxes(-1, -2))
