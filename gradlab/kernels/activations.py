@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradlab.backend.devices import Array
+from gradlab.backend.dtypes import widened
 from gradlab.kernels.cast import cast, widen
+from gradlab.kernels.gpu import C_TYPES, elementwise, on_gpu
+from gradlab.kernels.operands import check_operands
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Formula:
 
 
 def _keep(values: Array, mask: Array) -> Array:
-    """`where(mask, values, 0)` on the bits: several times faster, and unlike a product it drops infinities."""
+    """`where(mask, values, 0)` on the bits: much faster, and unlike a product it drops infinities."""
     return (values.view(f"i{values.itemsize}") * mask).view(values.dtype)
 
 
@@ -115,14 +118,26 @@ class Activation:
 IDENTITY = Activation("identity")
 
 
-@np.errstate(all="ignore")
 def activate(x: Array, activation: Activation) -> Array:
-    y = FORMULAS[activation.name].forward(widen(x), activation.parameter)
+    check_operands(activation.name, x)
+    if on_gpu(x):
+        return _launch(x, None, activation)
+    with np.errstate(all="ignore"):
+        y = FORMULAS[activation.name].forward(widen(x), activation.parameter)
     return cast(np.asarray(y), x.dtype)
 
 
-@np.errstate(all="ignore")
 def activate_backward(x: Array, dy: Array, activation: Activation) -> Array:
     """The gradient at the input `x`."""
-    dx = FORMULAS[activation.name].backward(widen(x), widen(dy), activation.parameter)
+    check_operands(activation.name, x, gradient=(dy, x.shape))
+    if on_gpu(x):
+        return _launch(x, cast(dy, x.dtype), activation)
+    with np.errstate(all="ignore"):
+        dx = FORMULAS[activation.name].backward(widen(x), widen(dy), activation.parameter)
     return cast(np.asarray(dx), x.dtype)
+
+
+def _launch(x: Array, dy: Array | None, activation: Activation) -> Array:
+    parameter = widened(x.dtype).type(activation.parameter)
+    settings = {"T": C_TYPES[x.dtype], "ACTIVATION": activation.name, "BACKWARD": dy is not None}
+    return elementwise("activate", [x, dy], x.dtype, parameter, **settings)

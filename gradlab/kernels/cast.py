@@ -6,6 +6,7 @@ import numpy as np
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import as_dtype, bfloat16, float32, float64, widened
+from gradlab.kernels.gpu import C_TYPES, elementwise, on_gpu
 
 
 def cast(x: Array, dtype: Any) -> Array:
@@ -13,6 +14,10 @@ def cast(x: Array, dtype: Any) -> Array:
     dtype = dtype if isinstance(dtype, np.dtype) else as_dtype(dtype)
     if x.dtype == dtype:
         return x
+    if on_gpu(x):
+        if x.dtype not in C_TYPES or dtype not in C_TYPES:
+            raise TypeError(f"Cannot cast {x.dtype} to {dtype}. Use floats, integers or booleans.")
+        return elementwise("cast", [x], dtype, FROM=C_TYPES[x.dtype], TO=C_TYPES[dtype])
     with np.errstate(all="ignore"):
         if dtype == bfloat16 and not np.can_cast(x.dtype, float32):
             x = _round_to_odd(np.asarray(x, float64))

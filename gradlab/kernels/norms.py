@@ -6,10 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gradlab.backend.devices import Array
-from gradlab.backend.dtypes import widened
+from gradlab.backend.devices import Array, device_of, namespace, on_device
+from gradlab.backend.dtypes import float64, widened
+from gradlab.kernels import norms_gpu
 from gradlab.kernels.activations import IDENTITY, Activation, activate, activate_backward
 from gradlab.kernels.cast import cast, widen
+from gradlab.kernels.gpu import on_gpu
+from gradlab.kernels.operands import check_operands
 from gradlab.kernels.sums import long_sum
 
 
@@ -56,39 +59,117 @@ class Stats:
     fixed: bool = False  # given, not measured, so no gradient flows through them
 
 
-@np.errstate(all="ignore")
 def normalize(
     x: Array, weight: Array | None, bias: Array | None, norm: Norm, fixed: tuple[Array, Array] | None = None
 ) -> tuple[Array, Stats]:
-    """`fixed` is the running mean and variance of a batch or instance norm in eval mode."""
-    layout = norm.layout(x.shape)
-    wide = widen(x).reshape(layout)
-    axes = _axes(norm)
-    count = math.prod(layout[axis] for axis in axes)
+    """`fixed` is the running mean and variance of a batch or instance norm in eval mode.
+
+    The weight and bias share one dtype: that of `x`, or float32 for a 16-bit `x`.
+    """
+    _check(x, weight, bias, norm, fixed=fixed)
+    layout, wide, xp = norm.layout(x.shape), widened(x.dtype), namespace(x)
+    count = math.prod(layout[axis] for axis in _axes(norm))
     shape = layout[1:2] if norm.kind == "batch" else layout[:2]
-    if fixed is not None:
-        # Copies: training may update the running statistics before this call's backward.
-        mean, var = (moment.astype(wide.dtype) for moment in fixed)
-        y = wide - _spread(mean)
-    else:
-        if norm.kind == "rms":
-            mean = np.zeros(shape, wide.dtype)
+    with on_device(device_of(x)):
+        if fixed is not None:
+            # Copies: training may update the running statistics before this call's backward.
+            mean, var = (cast(moment, wide).copy() for moment in fixed)
         else:
-            mean = (long_sum(wide, axes) / count).astype(wide.dtype).reshape(shape)
-        y = wide - _spread(mean)
-        var = (long_sum(np.square(y), axes) / count).astype(wide.dtype).reshape(shape)
-    y *= _spread(1 / np.sqrt(var + norm.eps))
-    y = _affine(y, weight, bias, out=y)
-    if norm.activation != IDENTITY:
-        y = activate(y, norm.activation)
-    return cast(y, x.dtype).reshape(x.shape), Stats(mean, var, count, fixed is not None)
+            mean, var = (xp.empty(shape, wide) if x.size else xp.zeros(shape, wide) for _ in range(2))
+        stats = Stats(mean, var, count, fixed is not None)
+        if x.size == 0:
+            return xp.empty(x.shape, x.dtype), stats
+        return (norms_gpu.forward if on_gpu(x) else _forward)(x, weight, bias, norm, stats), stats
 
 
-@np.errstate(all="ignore")
 def normalize_backward(
     x: Array, dy: Array, weight: Array | None, bias: Array | None, norm: Norm, stats: Stats
 ) -> tuple[Array, Array | None, Array | None]:
     """The gradients of `x`, `weight` and `bias`."""
+    _check(x, weight, bias, norm, dy=dy)
+    with on_device(device_of(x)):
+        if x.size == 0:
+            dx, dweight, dbias = (
+                None if like is None else namespace(x).zeros(like.shape, like.dtype)
+                for like in (x, weight, bias)
+            )
+            return dx, dweight, dbias
+        return (norms_gpu.backward if on_gpu(x) else _backward)(
+            x, cast(dy, x.dtype), weight, bias, norm, stats
+        )
+
+
+@np.errstate(all="ignore")
+def update_running(running_mean: Array, running_var: Array, stats: Stats, momentum: float) -> None:
+    """Move the running statistics, in place, towards this batch's mean and unbiased variance."""
+    channels = stats.mean.shape[-1:]
+    check_operands(
+        "norm", stats.mean, running_mean=(running_mean, channels), running_var=(running_var, channels)
+    )
+    if running_mean.dtype != running_var.dtype:
+        raise TypeError(
+            f"running_mean is {running_mean.dtype} and running_var {running_var.dtype}. Cast one."
+        )
+    if stats.fixed or stats.count == 0 or stats.mean.size == 0:
+        return
+    unbias = stats.count / (stats.count - 1) if stats.count > 1 else math.nan
+    if on_gpu(running_mean):
+        with on_device(device_of(running_mean)):
+            norms_gpu.update_running(running_mean, running_var, stats, momentum, unbias)
+        return
+    for running, moments, factor in ((running_mean, stats.mean, 1.0), (running_var, stats.var, unbias)):
+        batch = np.atleast_2d(moments).mean(0, dtype=float64)
+        running[...] = cast(
+            (1 - momentum) * cast(running, float64) + momentum * factor * batch, running.dtype
+        )
+
+
+def _check(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    norm: Norm,
+    dy: Array = None,
+    fixed: tuple[Array, Array] | None = None,
+) -> None:
+    op = f"{norm.kind} norm"
+    if fixed is not None and norm.kind not in ("batch", "instance"):
+        raise ValueError(f"A {op} has no running statistics.")
+    norm.layout(x.shape)
+    shape = x.shape[x.ndim - norm.size :] if norm.kind in ("layer", "rms") else x.shape[1:2]
+    mean, var = fixed or (None, None)
+    operands = {"weight": weight, "bias": bias, "running_mean": mean, "running_var": var}
+    check_operands(op, x, gradient=(dy, x.shape), **{name: (a, shape) for name, a in operands.items()})
+    dtypes = {array.dtype for array in (weight, bias) if array is not None}
+    if len(dtypes) > 1 or not dtypes <= {x.dtype, widened(x.dtype)}:
+        names = " and ".join(sorted(map(str, dtypes)))
+        raise TypeError(
+            f"The {op}'s input is {x.dtype} and its parameters are {names}. Cast them to one dtype."
+        )
+
+
+@np.errstate(all="ignore")
+def _forward(x: Array, weight: Array, bias: Array, norm: Norm, stats: Stats) -> Array:
+    """The NumPy twin of norm_forward.cu. It fills in `stats`, unless they are fixed."""
+    wide = widen(x).reshape(norm.layout(x.shape))
+    mean, var = _spread(stats.mean), _spread(stats.var)
+    if not stats.fixed:
+        mean[...] = 0 if norm.kind == "rms" else long_sum(wide, _axes(norm)) / stats.count
+    y = wide - mean
+    if not stats.fixed:
+        var[...] = long_sum(np.square(y), _axes(norm)) / stats.count
+    y *= 1 / np.sqrt(var + norm.eps)
+    y = _affine(y, weight, bias, out=y)
+    if norm.activation != IDENTITY:
+        y = activate(y, norm.activation)
+    return cast(y, x.dtype).reshape(x.shape)
+
+
+@np.errstate(all="ignore")
+def _backward(
+    x: Array, dy: Array, weight: Array, bias: Array, norm: Norm, stats: Stats
+) -> tuple[Array, Array, Array]:
+    """The NumPy twin of norm_backward.cu."""
     layout = norm.layout(x.shape)
     scale = _spread(1 / np.sqrt(stats.var + norm.eps))
     unit = widen(x).reshape(layout) - _spread(stats.mean)
@@ -110,17 +191,6 @@ def normalize_backward(
             unit += (long_sum(_affine(plain, weight, None), _axes(norm)) / stats.count).astype(unit.dtype)
         dx = np.subtract(dx, unit, out=unit)
     return cast(np.multiply(dx, scale, out=unit), x.dtype).reshape(x.shape), dweight, dbias
-
-
-@np.errstate(all="ignore")
-def update_running(running_mean: Array, running_var: Array, stats: Stats, momentum: float) -> None:
-    """Move the running statistics, in place, towards this batch's mean and unbiased variance."""
-    if stats.fixed or stats.count == 0 or stats.mean.size == 0:
-        return
-    unbias = stats.count / (stats.count - 1) if stats.count > 1 else math.nan
-    for running, moments, factor in ((running_mean, stats.mean, 1.0), (running_var, stats.var, unbias)):
-        batch = np.atleast_2d(moments).mean(0, dtype=np.float64).astype(widened(running.dtype))
-        running[...] = cast((1 - momentum) * widen(running) + momentum * factor * batch, running.dtype)
 
 
 def _axes(norm: Norm) -> tuple[int, ...]:

@@ -3,9 +3,13 @@
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradlab.backend.devices import Array
+from gradlab.backend import cuda
+from gradlab.backend.devices import Array, device_of, namespace, on_device
 from gradlab.kernels.cast import cast, widen
+from gradlab.kernels.gpu import on_gpu, packed
+from gradlab.kernels.operands import check_operands
 from gradlab.kernels.sums import long_sum
+from gradlab.kernels.tiling import Sets, plan
 
 
 @np.errstate(all="ignore")
@@ -14,6 +18,9 @@ def softmax(x: Array, axis: int, log: bool = False) -> Array:
     if x.ndim == 0:
         return softmax(x.reshape(1), axis, log).reshape(())
     axis = normalize_axis_index(axis, x.ndim)
+    check_operands("softmax", x)
+    if on_gpu(x):
+        return _launch(x, None, axis, log)
     wide = widen(x)
     y = wide - wide.max(axis, keepdims=True, initial=-np.inf)
     if log:
@@ -30,6 +37,9 @@ def softmax_backward(y: Array, dy: Array, axis: int, log: bool = False) -> Array
     if y.ndim == 0:
         return softmax_backward(y.reshape(1), dy.reshape(1), axis, log).reshape(())
     axis = normalize_axis_index(axis, y.ndim)
+    check_operands("softmax", y, gradient=(dy, y.shape))
+    if on_gpu(y):
+        return _launch(y, cast(dy, y.dtype), axis, log)
     wide, dy = widen(y), widen(dy)
     if log:
         dx = dy - np.exp(wide) * long_sum(dy, (axis,)).astype(dy.dtype)
@@ -37,3 +47,15 @@ def softmax_backward(y: Array, dy: Array, axis: int, log: bool = False) -> Array
         dx = dy - long_sum(dy * wide, (axis,)).astype(dy.dtype)
         dx *= wide
     return cast(dx, y.dtype)
+
+
+def _launch(x: Array, dy: Array | None, axis: int, log: bool) -> Array:
+    """The kernel works on rows, so any other axis is first made the last, by a copy."""
+    with on_device(device_of(x)):
+        x, dy = (None if array is None else packed(array.swapaxes(axis, -1)) for array in (x, dy))
+        out = namespace(x).empty(x.shape, x.dtype)
+        if x.size:
+            rows = Sets("ROWS", x.size // x.shape[-1], x.shape[-1])
+            tiles = plan(rows, x.dtype, cuda.current_card(), 1 if dy is None else 2)
+            tiles.launch("softmax", out, x, dy, LOG=log, BACKWARD=dy is not None)
+    return out.swapaxes(axis, -1)

@@ -1,0 +1,108 @@
+"""Drop-in norms. PyTorch's own classes supply the arguments, parameters and state; only `forward` differs."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradlab.fused import functions
+from gradlab.fused.activations import as_activation
+from gradlab.kernels.activations import IDENTITY
+from gradlab.kernels.norms import Norm
+
+
+class _Fused(nn.Module):
+    def __init__(self, *args: Any, activation: str | nn.Module | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = as_activation(activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation.name}" * (self.activation != IDENTITY))
+
+    def _normalize(
+        self,
+        x: Tensor,
+        kind: Any,
+        eps: float,
+        size: int = 1,
+        running: Any = None,
+        momentum: float | None = None,
+    ) -> Tensor:
+        norm = Norm(kind, eps, size, self.activation)
+        weight, bias = self.weight, getattr(self, "bias", None)
+        return functions.apply(functions.Normalize, x, weight, bias, norm, running, momentum)
+
+
+class _Trailing(_Fused):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        shape = tuple(self.normalized_shape)
+        if input.shape[input.ndim - len(shape) :] != shape:
+            raise ValueError(f"Expected an input whose shape ends in {shape}, not {tuple(input.shape)}.")
+        wide = torch.promote_types(input.dtype, torch.float32)
+        eps = torch.finfo(wide).eps if self.eps is None else self.eps
+        return self._normalize(input, "rms" if isinstance(self, nn.RMSNorm) else "layer", eps, len(shape))
+
+
+class LayerNorm(_Trailing, nn.LayerNorm): ...
+
+
+class RMSNorm(_Trailing, nn.RMSNorm): ...
+
+
+class GroupNorm(_Fused, nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._normalize(input, "group", self.eps, self.num_groups)
+
+
+class _Batch(_Fused):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        running = None if self.running_mean is None else (self.running_mean, self.running_var)
+        if running and not self.training:
+            return self._normalize(input, "batch", self.eps, running=running)
+        _require_several(input.shape[0] * math.prod(input.shape[2:]), input)
+        if not (running and self.track_running_stats):
+            return self._normalize(input, "batch", self.eps)
+        momentum = 1 / (int(self.num_batches_tracked) + 1) if self.momentum is None else self.momentum
+        output = self._normalize(input, "batch", self.eps, running=running, momentum=momentum)
+        self.num_batches_tracked.add_(1)
+        return output
+
+
+class BatchNorm1d(_Batch, nn.BatchNorm1d): ...
+
+
+class BatchNorm2d(_Batch, nn.BatchNorm2d): ...
+
+
+class BatchNorm3d(_Batch, nn.BatchNorm3d): ...
+
+
+class _Instance(_Fused):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        if input.ndim == self._get_no_batch_dim():
+            return self.forward(input.unsqueeze(0)).squeeze(0)
+        running = None if self.running_mean is None else (self.running_mean, self.running_var)
+        if self.track_running_stats and not self.training:
+            return self._normalize(input, "instance", self.eps, running=running)
+        _require_several(math.prod(input.shape[2:]), input)
+        return self._normalize(input, "instance", self.eps, running=running, momentum=self.momentum or 0.0)
+
+
+class InstanceNorm1d(_Instance, nn.InstanceNorm1d): ...
+
+
+class InstanceNorm2d(_Instance, nn.InstanceNorm2d): ...
+
+
+class InstanceNorm3d(_Instance, nn.InstanceNorm3d): ...
+
+
+def _require_several(count: int, input: Tensor) -> None:
+    if count == 1:
+        raise ValueError(
+            f"An input of shape {tuple(input.shape)} has one value to normalise in each channel. "
+            "Use a larger input, or running statistics in eval mode."
+        )

@@ -1,0 +1,21 @@
+// out[i] = formula(in[i]...). Settings: THREADS in a block, PACKS for each thread, VEC elements in a pack.
+#pragma once
+#include "numbers.cuh"
+
+template <class Out, class Formula, class... In>
+INLINE void elementwise(Index size, Formula formula, Out* __restrict__ out, const In* __restrict__... in) {
+    constexpr int STEP = THREADS * VEC;
+    Index start = Index(blockIdx.x) * (PACKS * STEP);
+    if (start + PACKS * STEP > size) {  // the last block
+        _Pragma("unroll 1") for (Index i = start + threadIdx.x; i < size; i += THREADS)
+            out[i] = convert<Out>(formula(widen(in[i])...));
+        return;
+    }
+    start += threadIdx.x * VEC;
+    decltype(formula(widen(*in)...)) results[PACKS][VEC];
+    UNROLL for (int j = 0; j < PACKS; ++j)
+        [&](auto... packs) {
+            UNROLL for (int i = 0; i < VEC; ++i) results[j][i] = formula(packs[i]...);
+        }(load<VEC>(in + start + j * STEP)...);
+    UNROLL for (int j = 0; j < PACKS; ++j) store(out + start + j * STEP, results[j]);
+}

@@ -1,0 +1,36 @@
+// Each block summarises its share of a tensor, in float64. Settings: its type VALUE, THREADS, VEC.
+#define T double
+#include "gather.cuh"
+
+constexpr int EXPONENTS = 2048;
+
+struct Values { double squares = 0, largest = 0, nans = 0; };
+
+INLINE Values merge(Values a, Values b) { return {a.squares + b.squares, fmax(a.largest, b.largest), a.nans + b.nans}; }
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+value_statistics(Index size, Values* of_block, const VALUE* values, unsigned long long* exponents) {
+    __shared__ unsigned counts[EXPONENTS];  // integers add up alike in any order
+    for (int i = threadIdx.x; i < EXPONENTS; i += THREADS) counts[i] = 0;
+    __syncthreads();
+
+    Values mine;
+    auto add = [&](auto x) {
+        double magnitude = fabs(double(x));
+        int exponent = __double_as_longlong(magnitude) >> 52 & (EXPONENTS - 1);
+        atomicAdd(counts + exponent, 1);
+        if (exponent == EXPONENTS - 1) {
+            mine.nans += x != x;
+            return;
+        }
+        mine.squares += magnitude * magnitude;
+        if (magnitude > mine.largest) mine.largest = magnitude;
+    };
+    gather(size, add, values);
+    mine = BlockReducer()(mine, THREADS);
+    if (threadIdx.x == 0) of_block[blockIdx.x] = mine;
+
+    __syncthreads();
+    for (int i = threadIdx.x; i < EXPONENTS; i += THREADS)
+        if (counts[i]) atomicAdd(exponents + i, (unsigned long long)counts[i]);
+}

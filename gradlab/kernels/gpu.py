@@ -1,0 +1,65 @@
+"""What the launchers share: the CUDA sources, their type names, and arrays in the form that they read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import cuda
+from gradlab.backend.devices import Array, device_of, namespace, on_device
+from gradlab.backend.dtypes import bfloat16, float16, float32, float64
+
+SOURCES = Path(__file__).with_name("cuda")
+
+C_TYPES = {float64: "double", float32: "float", float16: "Half", bfloat16: "Bfloat", np.dtype(bool): "bool"}
+for _size, _name in {1: "char", 2: "short", 4: "int", 8: "long long"}.items():
+    C_TYPES |= {np.dtype(f"i{_size}"): f"signed {_name}", np.dtype(f"u{_size}"): f"unsigned {_name}"}
+
+ELEMENTWISE = {"THREADS": 128, "PACKS": 2}
+
+
+def on_gpu(array: Array) -> bool:
+    return not isinstance(array, np.ndarray | np.generic)
+
+
+def packed(array: Array) -> Array:
+    """`array`, or a copy if it is strided or unaligned. So results never depend on where the input lay."""
+    if array is None or cuda.is_packed(array):
+        return array
+    return array.view(f"u{array.itemsize}").copy().view(array.dtype)
+
+
+def memory_order(array: Array) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def untranspose(array: Array, order: Sequence[int]) -> Array:
+    return array.transpose([order.index(axis) for axis in range(array.ndim)])
+
+
+def filled(like: Array, shape: Sequence[int], dtype: np.dtype, byte: int) -> Array:
+    """A new array with every byte set, by a memset, so that CuPy has nothing to compile."""
+    array = namespace(like).empty(shape, dtype)
+    if array.size:
+        array.data.memset_async(byte, array.nbytes)
+    return array
+
+
+def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: Any, **settings: Any) -> Array:
+    """Launch a kernel built on elementwise.cuh. The result's axes lie in memory as the first input's do."""
+    x = inputs[0]
+    if not x.flags.c_contiguous:
+        order = memory_order(x)
+        with on_device(device_of(x)):
+            inputs = [None if array is None else packed(array.transpose(order)) for array in inputs]
+        return untranspose(elementwise(name, inputs, dtype, *scalars, **settings), order)
+    vec = min(8, cuda.ALIGNMENT // max(x.itemsize, dtype.itemsize))
+    kernel = cuda.kernel(SOURCES / f"{name}.cu", VEC=vec, **ELEMENTWISE, **settings)
+    threads = ELEMENTWISE["THREADS"]
+    blocks = -(-x.size // (threads * ELEMENTWISE["PACKS"] * vec))
+    with on_device(device_of(x)):
+        out = namespace(x).empty(x.shape, dtype)
+        cuda.launch(kernel, blocks, threads, np.int64(x.size), out, *map(packed, inputs), *scalars)
+    return out

@@ -1,0 +1,96 @@
+"""Every CUDA source compiles for the oldest and for a recent card. This needs NVRTC, but no GPU."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gradlab
+from gradlab.backend import cuda
+from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
+from gradlab.kernels.activations import FORMULAS
+from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
+from gradlab.kernels.tiling import Sets, plan
+
+pytest.importorskip("cuda.core")
+pytestmark = pytest.mark.nvrtc
+
+CARDS = [cuda.Card(75, 4, 65536), cuda.Card(90, 132, 233472)]
+SETS = [
+    Sets("ROWS", 99, 7),
+    Sets("ROWS", 2, 1 << 24),
+    Sets("GROUPS", 8, 4096, 10, groups=4),
+    Sets("PLANES", 3, 49, 5, interleaved=True, groups=3),
+    Sets("COLUMNS", 1, 1024, 65536),
+]
+TYPES = [C_TYPES[dtype] for dtype in FLOATS]
+
+
+def norms(card, inputs):
+    """Each layout, dtype and switch at least once, but not every combination."""
+    for index, (sets, dtype) in enumerate(zip(SETS * 2, itertools.cycle(FLOATS))):
+        flags = {name: index % period != 1 for name, period in {"WEIGHT": 4, "BIAS": 3, "CENTRED": 5}.items()}
+        flags |= {"FIXED": index in (3, 9), "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype]}
+        yield plan(sets, dtype, card, inputs).settings | flags | {"ACTIVATION": list(FORMULAS)[index]}
+
+
+def instantiations(card):
+    return {
+        "norm_forward": norms(card, 1),
+        "norm_backward": norms(card, 2),
+        "softmax": (
+            plan(SETS[index % 2], dtype, card, 1 + backward).settings
+            | {"LOG": index < 2, "BACKWARD": backward}
+            for index, dtype in enumerate(FLOATS)
+            for backward in (False, True)
+        ),
+        "activate": (
+            ELEMENTWISE | {"T": kind, "VEC": 2, "ACTIVATION": name, "BACKWARD": backward}
+            for (name, backward), kind in zip(itertools.product(FORMULAS, (0, 1)), itertools.cycle(TYPES[1:]))
+        ),
+        "cast": (
+            ELEMENTWISE | {"FROM": source, "TO": target, "VEC": 2}
+            for source, target in zip(C_TYPES.values(), [*C_TYPES.values()][::-1], strict=True)
+        ),
+        "sum_partials": [{"T": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
+        "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
+        "pair_statistics": ({"LEFT": kind, "RIGHT": "float", "THREADS": 256, "VEC": 8} for kind in TYPES),
+        "value_statistics": ({"VALUE": kind, "THREADS": 256, "VEC": 8} for kind in TYPES),
+    }
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADLAB_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+@pytest.mark.parametrize(
+    "path", sorted(Path(gradlab.__file__).parent.rglob("*.cu")), ids=lambda path: path.stem
+)
+def test_compiles(path, card):
+    # A file with no row in the table must compile with no settings.
+    for settings in instantiations(card).get(path.stem, [{}]):
+        binary = cuda.compile_kernel(cuda.kernel(path, **settings), card.arch).read_bytes()
+        assert binary.startswith(b"\x7fELF") and f".text.{path.stem}".encode() in binary
+
+
+def test_the_cache_is_reused_until_a_header_changes(tmp_path):
+    folder = shutil.copytree(SOURCES, tmp_path / "a folder")
+    kernel = cuda.kernel(folder / "update_running.cu", RUNNING="float", MEASURED="float")
+    first = cuda.compile_kernel(kernel, 75)
+    inode = first.stat().st_ino
+    assert cuda.compile_kernel(kernel, 75).stat().st_ino == inode
+    assert cuda.compile_kernel(kernel, 80) != first
+
+    with (folder / "numbers.cuh").open("a") as header:
+        header.write("\n")
+    cuda._toolchain.cache_clear()  # as in a new process
+    assert cuda.compile_kernel(kernel, 75) != first
+
+
+def test_an_unwritable_cache_is_explained(tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    with pytest.raises(OSError, match="Set GRADLAB_CACHE_DIR"):
+        cuda.compile_kernel(cuda.kernel(SOURCES / "update_running.cu", RUNNING="float", MEASURED="float"), 75)

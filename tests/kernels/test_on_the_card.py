@@ -1,0 +1,103 @@
+"""What only a GPU can show."""
+
+import numpy as np
+import pytest
+
+from gradlab.backend import cuda
+from gradlab.backend.dtypes import bfloat16, float16, float32
+from gradlab.backend.tf32 import use_tf32
+from gradlab.kernels.activations import Activation, activate, activate_backward
+from gradlab.kernels.cast import cast
+from gradlab.kernels.gpu import SOURCES
+from gradlab.kernels.norms import Norm
+from gradlab.kernels.softmax import softmax, softmax_backward
+from tests.kernels.reference import check_norm, draw, host, norm_operands, run_norm, send
+
+pytestmark = pytest.mark.gpu
+
+MISH = Activation("mish")
+LARGE = [
+    (Norm("layer", 1e-5, 1, MISH), (9001, 520)),
+    (Norm("layer", 1e-5, 1, MISH), (2, 3_000_008)),
+    (Norm("group", 1e-5, 4, MISH), (40, 16, 96, 96)),
+    (Norm("batch", 1e-5, 1, MISH), (64, 30, 56, 56)),
+    (Norm("batch", 1e-5, 1, MISH), (20_001, 264)),
+]
+
+
+@pytest.mark.parametrize(("norm", "shape"), LARGE, ids=[f"{norm.kind}{shape}" for norm, shape in LARGE])
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_a_full_card_is_right_and_gives_the_same_bits(norm, shape, dtype):
+    operands = send("cuda", *norm_operands(norm, shape, dtype))
+    check_norm(norm, *operands)
+    runs = [[result.get().tobytes() for result in run_norm(norm, *operands)] for _ in range(4)]
+    assert all(run == runs[0] for run in runs)
+
+
+def test_more_than_2_to_the_31_elements():
+    """Many copies of one batch have its statistics, so the last copy must give that batch's results."""
+    import cupy
+
+    if cupy.cuda.Device().mem_info[0] < 24 << 30:
+        pytest.skip("needs 24 GB of free GPU memory")
+    small = send("cuda", draw((4, 8, 2048), float16), draw((4, 8, 2048), float16, 1))
+    x, dy = (cupy.tile(array, (2**15 + 1, 1, 1)) for array in small)
+    assert x.size > 2**31
+
+    def norm(kind, size=1, shape=(-1, 8, 2048)):
+        def run(x, dy):
+            weight = cupy.ones(shape[-1] if kind == "layer" else shape[1], float16)
+            return run_norm(Norm(kind, 1e-5, size), x.reshape(shape), dy.reshape(shape), weight, None)[:2]
+
+        return run
+
+    for function in [
+        lambda x, dy: (activate(x, MISH), activate_backward(x, dy, MISH)),
+        lambda x, dy: (cast(x, bfloat16),),
+        lambda x, dy: (y := softmax(x, -1), softmax_backward(y, dy, -1)),
+        *(norm("layer"), norm("group", 2), norm("batch"), norm("batch", shape=(-1, 64))),
+    ]:
+        for got, want in zip(function(x, dy), function(*small), strict=True):
+            assert np.allclose(host(got[-len(want) :]), host(want), rtol=2e-3, atol=1e-5)
+        del got
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def test_kernels_run_on_the_current_stream():
+    import cupy
+
+    norm, shape = LARGE[3]
+    operands = send("cuda", *norm_operands(norm, shape, float32))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        want = [result.get() for result in run_norm(norm, *operands)]
+        with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+            run_norm(norm, *operands)  # fills the pool: nothing may be allocated during a capture
+            stream.begin_capture()
+            results = run_norm(norm, *operands)
+            graph = stream.end_capture()
+        for result in results:
+            result.fill(0)
+        graph.launch()
+        assert all(np.array_equal(got.get(), answer) for got, answer in zip(results, want, strict=True))
+
+
+def test_the_launcher_refuses_what_a_kernel_would_misread():
+    kernel = cuda.kernel(SOURCES / "cast.cu", FROM="float", TO="float", THREADS=32, PACKS=1, VEC=4)
+    (x,) = send("cuda", np.ones(8, float32))
+    for view in (x[::2], x[1:]):
+        with pytest.raises(ValueError, match="contiguous, aligned"):
+            cuda.launch(kernel, 1, 32, np.int64(4), x, view)
+    with pytest.raises(TypeError, match="NumPy type"):
+        cuda.launch(kernel, 1, 32, 4, x, x)
+    with pytest.raises(RuntimeError, match="blocks at once"):
+        cuda.launch(kernel, 10**6, 32, np.int64(4), x, x, together=True)
+
+
+def test_tf32_is_switched_on_and_off():
+    x, identity = send("cuda", np.full((256, 256), 1024.75, float32), np.eye(256, dtype=float32))
+    with use_tf32(True):
+        assert set(host(x @ identity).flat) in ({1024.0}, {1025.0})
+        with use_tf32(False):
+            assert set(host(x @ identity).flat) == {1024.75}
+    assert set(host(x @ identity).flat) == {1024.75}
