@@ -58,7 +58,12 @@ def compile_kernel(kernel: Kernel, arch: int, form: str = "cubin") -> Path:
     if not path.exists():
         from cuda.core import Program, ProgramOptions
 
-        options = ProgramOptions(arch=f"sm_{arch}", std="c++17", include_path=str(kernel.path.parent))
+        options = ProgramOptions(
+            arch=f"sm_{arch}",
+            std="c++17",
+            include_path=str(kernel.path.parent),
+            device_as_default_execution_space=True,
+        )
         _store(path, bytes(Program(kernel.source, "c++", options).compile(form).code))
     return path
 
