@@ -125,9 +125,8 @@ def main():
     for name, options in MODELS:
         theirs, ours, half, brain = measure(name, options, rounds).values()
         label = ", ".join([f"`{name}`", *(f"{key} {value}" for key, value in options.items())])
-        print(
-            f"| {label} | {theirs:.2f} | {ours:.2f} | {ours / theirs:.1f} | {half / ours:.1f} | {brain / ours:.1f} |"
-        )
+        ratios = " | ".join(f"{ratio:.1f}" for ratio in (ours / theirs, half / ours, brain / ours))
+        print(f"| {label} | {theirs:.2f} | {ours:.2f} | {ratios} |")
 
 
 if __name__ == "__main__":

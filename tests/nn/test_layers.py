@@ -76,6 +76,7 @@ OTHERS = [
     case("Conv2d", IMAGE, 4, 5, 1, bias=False),
     case("Conv2d", IMAGE, 4, 8, (3, 2), stride=(2, 3), padding=(3, 1), dilation=(1, 2), groups=4),
     case("Conv2d", IMAGE, 4, 3, 3, padding=1, padding_mode="replicate"),
+    case("Conv2d", (2, 32, 41, 37), 32, 2, 3, padding=1),  # unfolded in several blocks
     case("Conv2d", (0, 4, 3, 3), 4, 3, 3),
     case("Conv3d", VOLUME, 4, 2, (2, 3, 3), padding="valid", groups=2),
     case("ConvTranspose1d", LINE, 4, 6, 3, stride=3, padding=1, output_padding=2, groups=2),
