@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import builtins
 import copy
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -223,7 +222,9 @@ class Tensor:
         return int(self.item())
 
     def __index__(self) -> int:
-        return operator.index(self.item())
+        if self.ndim or is_float(self.dtype):
+            raise TypeError("Only a 0-d integer tensor can stand for an index.")
+        return int(self)
 
     def __float__(self) -> builtins.float:
         return float(self.item())

@@ -2,7 +2,9 @@
 
 import math
 
-from gradlab.backend.devices import Array, namespace
+import numpy as np
+
+from gradlab.backend.devices import Array
 
 
 def rows(x: Array) -> Array:
@@ -14,5 +16,14 @@ def matmul(a: Array, b: Array) -> Array:
     """The product of matrices, or of stacks of them."""
     if all(size == 1 for size in b.shape[:-2]):
         leading = (1,) * (b.ndim - a.ndim) + a.shape[:-1]
-        return (rows(a) @ b.reshape(b.shape[-2:])).reshape(*leading, b.shape[-1])
-    return namespace(a).matmul(a, b)
+        return _product(rows(a), b.reshape(b.shape[-2:])).reshape(*leading, b.shape[-1])
+    return _product(a, b)
+
+
+def _product(a: Array, b: Array) -> Array:
+    (height, depth), width = a.shape[-2:], b.shape[-1]
+    thin = height * width <= 256 or min(height, width) == 1
+    if thin and depth >= 1024 and isinstance(a, np.ndarray) and a.dtype == np.float32:
+        # The CPU's BLAS adds up such a product in a few long chains, which lose digits.
+        return np.matmul(a, b, dtype=np.float64).astype(np.float32)
+    return a @ b

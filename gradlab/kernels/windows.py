@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace, to_device
+from gradlab.backend.dtypes import float64
 
 Shape = tuple[int, ...]
 Tap = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -65,15 +66,15 @@ def _taps_between(window: Window, x: Array, y: Array) -> list[Tap]:
     return taps(window, x.shape[-window.rank :], y.shape[-window.rank :])
 
 
-def _pool(x: Array, window: Window, combine: Any, initial: float) -> Array:
-    y = namespace(x).full(x.shape[: -window.rank] + window.counts(x.shape), initial, x.dtype)
+def _pool(x: Array, window: Window, combine: Any, initial: float, dtype: np.dtype) -> Array:
+    y = namespace(x).full(x.shape[: -window.rank] + window.counts(x.shape), initial, dtype)
     for outputs, inputs in _taps_between(window, x, y):
         combine(y[outputs], x[inputs], out=y[outputs])
     return y
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    return _pool(x, window, namespace(x).maximum, -math.inf)
+    return _pool(x, window, namespace(x).maximum, -math.inf, x.dtype)
 
 
 def max_pool_backward(x: Array, y: Array, dy: Array, window: Window) -> Array:
@@ -90,17 +91,22 @@ def max_pool_backward(x: Array, y: Array, dy: Array, window: Window) -> Array:
 
 
 def avg_pool(x: Array, window: Window, count_padding: bool) -> Array:
-    y = _pool(x, window, namespace(x).add, 0)
+    y = _pool(x, window, namespace(x).add, 0, _sum_dtype(x, window))
     y /= _divisors(x, window, count_padding)
     return y
 
 
 def avg_pool_backward(dy: Array, shape: Shape, window: Window, count_padding: bool) -> Array:
-    dx = namespace(dy).zeros(shape, dy.dtype)
+    dx = namespace(dy).zeros(shape, _sum_dtype(dy, window))
     shares = dy / _divisors(dx, window, count_padding)
     for outputs, inputs in _taps_between(window, dx, dy):
         dx[inputs] += shares[outputs]
     return dx
+
+
+def _sum_dtype(x: Array, window: Window) -> np.dtype:
+    """A window's terms are added one by one, so a large one needs float64."""
+    return float64 if math.prod(window.kernel) > 16 else x.dtype
 
 
 def _divisors(x: Array, window: Window, count_padding: bool) -> Array:

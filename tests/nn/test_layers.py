@@ -164,6 +164,19 @@ def test_rmsnorm_takes_pytorchs_default_epsilon(dtype, device):
     assert_near(y, torch.nn.functional.rms_norm(x, (4,)).double(), dtype, roundings=2)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.AvgPool(48), (2, 3, 48, 48)), (nn.Linear(2**16, 3), (2, 2**16))]
+)
+def test_long_float32_sums_stay_accurate(layer, shape, device):
+    layer, x = (
+        copy.deepcopy(layer).to(device),
+        gl.tensor(np.abs(normal(*shape)), device=device, dtype="float32"),
+    )
+    for parameter in layer.parameters():
+        parameter.data = abs(parameter.data)
+    np.testing.assert_allclose(layer(x).numpy(), layer.double()(x.double()).numpy(), rtol=4e-7)
+
+
 @st.composite
 def geometries(draw):
     rank = draw(st.integers(1, 3))

@@ -78,7 +78,7 @@ class Linear(Builtin):
                 f"{x.shape}. Change in_features, or flatten the input first."
             )
         ctx.save_for_backward(x, weight)
-        y = linalg.rows(widen(x)) @ widen(weight).T
+        y = linalg.matmul(linalg.rows(widen(x)), widen(weight).T)
         if bias is not None:
             y += widen(bias)
         return cast(y, x.dtype).reshape(*x.shape[:-1], len(weight))
@@ -88,8 +88,8 @@ class Linear(Builtin):
         (x, weight), dy = ctx.saved_tensors, linalg.rows(widen(dy))
         needs_x, needs_weight, _ = ctx.needs_input_grad
         return (
-            (dy @ widen(weight)).reshape(x.shape) if needs_x else None,
-            dy.T @ linalg.rows(widen(x)) if needs_weight else None,
+            linalg.matmul(dy, widen(weight)).reshape(x.shape) if needs_x else None,
+            linalg.matmul(dy.T, linalg.rows(widen(x))) if needs_weight else None,
             dy,
         )
 
