@@ -1,8 +1,26 @@
 """Find the layer where a model goes wrong on the GPU or in half precision."""
 
+from importlib import import_module
+from typing import Any
+
 from gradlab import autograd, examples, nn, optim
 from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
+from gradlab.diagnose import assert_close, compare
+from gradlab.trace import Finding, Report, Step
 
-__all__ = ["Config", "examples", "nn", "optim"]
+__all__ = ["Config", "Finding", "Report", "Step", "assert_close", "compare", "examples", "nn", "optim"]
 __all__ += autograd.__all__
+
+# Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.
+_LAZY = {"Lab": "gradlab.ui", "load": "gradlab.trace.file"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gradlab' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]

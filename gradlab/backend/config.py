@@ -15,7 +15,7 @@ class Config:
 
     autocast: the half type of PyTorch's autocast; the weights stay in `dtype`.
     tf32: whether float32 products on the GPU may use TF32. None leaves the framework's own setting.
-    loss_scale: multiplies the loss before backward. Gradients are reported unscaled.
+    loss_scale: multiplies the loss before backward. A report shows gradients as stored, scaled.
     layers: layers that run in another dtype, by name. Their results are cast back to `dtype`...
     keep_wide: ...except for these layers, whose results would not fit.
     """

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from gradlab.backend import Config
+from gradlab.trace import text
 from gradlab.trace.findings import Finding
 from gradlab.trace.steps import OpStats, Step
 
@@ -51,6 +52,17 @@ class Report:
     @property
     def unjudged(self) -> list[Step]:
         return [step for step in self.steps if step.unjudged]
+
+    @property
+    def verdict(self) -> str:
+        return text.verdict(self)
+
+    @property
+    def diagnosis(self) -> str:
+        return text.diagnosis(self)
+
+    def __repr__(self) -> str:
+        return f"{self.diagnosis}\n\n{text.table(self)}"
 
     def findings_at(self, step: Step) -> list[Finding]:
         return [f for f in self.findings if (f.layer, f.call, f.phase) == (step.layer, step.call, step.phase)]

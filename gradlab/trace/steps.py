@@ -49,7 +49,7 @@ class TensorStats:
     the two results disagree about a NaN or an Inf, and None where there was nothing to compare with.
     """
 
-    name: str  # "output", "input", "weight", "running_var"; in a parent also "attention.input"
+    name: str  # "output", "input", "weight", "running_var"; in a parent also "attention:input"
     role: Role
     shape: tuple[int, ...]
     tested: Summary

@@ -1,0 +1,115 @@
+"""Small questions about arrays, on whichever device holds them."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of, namespace, to_device
+from gradlab.backend.dtypes import float64, is_float, limits
+from gradlab.engines.layout import converted
+from gradlab.kernels.statistics import PairStatistics, pair_statistics, value_statistics
+
+_NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
+_MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
+
+
+def wide(array: Array, device: str | None = None) -> Array:
+    return converted(array, device, float64)
+
+
+def compare_arrays(a: Array, b: Array) -> PairStatistics:
+    """`a` against `b`, on the GPU if either is there."""
+    device = max(device_of(a), device_of(b))
+    return pair_statistics(to_device(a, device), to_device(b, device))
+
+
+def relative_error(a: Array, b: Array) -> float:
+    pair = compare_arrays(a, b)
+    if pair.disagreements:
+        return math.inf
+    return pair.error_rms / pair.rms if pair.rms else math.inf if pair.error_rms else 0.0
+
+
+def rms(array: Array) -> float:
+    return pair_statistics(array, array).rms
+
+
+def is_finite(array: Array) -> bool:
+    if not is_float(array.dtype):
+        return True
+    # By its bits: quick in every float type, on both devices.
+    bits, infinity = array.view(f"u{array.itemsize}"), _infinity_bits(array.dtype)
+    return not bool(((bits & infinity) == infinity).any())
+
+
+@cache
+def _infinity_bits(dtype: np.dtype) -> np.generic:
+    return np.array(np.inf, dtype).view(f"u{dtype.itemsize}")[()]
+
+
+def has_nan(array: Array) -> bool:
+    return not is_finite(array) and bool(namespace(array).isnan(wide(array)).any())
+
+
+def largest(array: Array) -> float:
+    """The largest finite magnitude."""
+    return value_statistics(array).largest
+
+
+def position(mask: Array) -> tuple[int, ...]:
+    """The index of the first largest element."""
+    return tuple(int(i) for i in np.unravel_index(int(mask.argmax()), mask.shape))
+
+
+def finite_part(array: Array) -> Array:
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0.0)
+
+
+def mask_level(dtype: np.dtype) -> float:
+    return max(_MASK_VALUE, -0.49 * limits(dtype).largest)
+
+
+def holds_mask(array: Array) -> bool:
+    """Whether it has values like those of an additive mask: −inf, or nearly its type's lowest number."""
+    if not is_float(array.dtype) or not array.size:
+        return False
+    return bool((wide(array) <= mask_level(array.dtype)).any())
+
+
+def with_masks_alike(tested: Array, other: Array, given_mask: bool) -> Array:
+    """`other`, with the tested values wherever both stand for minus infinity.
+
+    Each dtype spells a mask in its own way. In float16, −40,000 may also be a plain number, so there it
+    counts only if `other` is beyond doubt, or the layer was given a mask.
+    """
+    lowest = mask_level(tested.dtype)
+    tested, other = wide(tested, device_of(other)), wide(other)
+    masked = (tested <= lowest) & (other <= (lowest if given_mask else _MASK_VALUE))
+    return namespace(other).where(masked, tested, other)
+
+
+@cache
+def _noise_table(device: str) -> Array:
+    values = np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, _NOISE_LENGTH)
+    return to_device(np.concatenate([values, values]), device)
+
+
+def noise(like: Array, generator: np.random.Generator) -> Array:
+    """Fresh float64 noise with mean 0 and variance 1. Tiling one table is many times quicker than drawing."""
+    start = int(generator.integers(_NOISE_LENGTH))
+    table = _noise_table(device_of(like))[start : start + min(like.size, _NOISE_LENGTH)]
+    tiled = (
+        namespace(like).tile(table, -(-like.size // _NOISE_LENGTH))
+        if like.size > table.size
+        else table.copy()
+    )
+    return tiled[: like.size].reshape(like.shape)
+
+
+def number(value: float) -> str:
+    """A number as one would say it: 90,000 and 1.58 and 3e-07."""
+    if not math.isfinite(value):
+        return str(value).replace("nan", "NaN").replace("inf", "Inf")
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

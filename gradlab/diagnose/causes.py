@@ -1,0 +1,194 @@
+"""Name the cause of a fault from the ops inside the layer, or from experiments where none can be seen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gradlab.backend.devices import Array, namespace
+from gradlab.backend.dtypes import float32, float64, limits
+from gradlab.diagnose import symptoms
+from gradlab.diagnose.arrays import compare_arrays, has_nan, is_finite, largest, number, relative_error, wide
+from gradlab.diagnose.budget import LIMIT
+from gradlab.diagnose.tracing import Opening, TracedOp
+from gradlab.diagnose.trial import Trial
+from gradlab.engines.layout import converted
+from gradlab.engines.protocol import Outcome
+from gradlab.trace.findings import Cause
+from gradlab.trace.steps import Phase
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause
+    sentence: str
+    op: TracedOp | None = None
+
+
+def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Explanation:
+    return Explanation("mismatch" if phase == "forward" else "wrong_backward", why, op)
+
+
+def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | None:
+    """Why a tensor differs from its exact value. None if it is rounding after all."""
+    trial = opening.trial
+    if persistent := _persists_when_wide(trial, phase):
+        return another_function(
+            phase, persistent, next((it for it in opening.ops if not it.op.builtin), None)
+        )
+    suspects = opening.suspects(_spoiled_test(trial, phase, name)) if opening.exact_ops else opening.ops
+    for traced in suspects:
+        if explanation := _plain_symptom(opening, traced):
+            return explanation
+    if opening.takes_another_branch:
+        branch = next((it for it in suspects if it.written), None)
+        return another_function(
+            phase, f"In {trial.dtype(phase)} the layer runs other code than in float64", branch
+        )
+    guilty = next((it for it in suspects if it.op.name == "cast"), suspects[-1] if suspects else None)
+    if guilty is None or not guilty.op.builtin or guilty.exact_result is None:
+        return _by_experiment(trial, phase, guilty)
+    return _amplified_rounding(opening, guilty, phase)
+
+
+def explain_nonfinite(opening: Opening) -> Explanation | None:
+    """Why the exact replay is not finite either. None if an infinity was put there on purpose."""
+    makers = [traced for traced in opening.ops if symptoms.makes_nonfinite(traced)]
+    for traced in makers:
+        if sentence := symptoms.overflow(traced):
+            return Explanation("overflow", sentence, traced)
+    # An infinity may be harmless until a later op makes a NaN of it.
+    guilty = next((it for it in makers if has_nan(it.result)), makers[0] if makers else None)
+    return guilty and Explanation("singularity", symptoms.singularity(guilty), guilty)
+
+
+def _spoiled_test(trial: Trial, phase: Phase, name: str) -> Callable[[Outcome], bool]:
+    exact = trial.counterpart(trial.exact, phase, name)
+    observed = compare_arrays(trial.tested(phase)[name], exact)
+
+    def is_spoiled(outcome: Outcome) -> bool:
+        value = trial.counterpart(outcome, phase, name)
+        if value is None:
+            return True
+        pair = compare_arrays(value, exact)
+        return bool(pair.disagreements) or (
+            not observed.disagreements and pair.error_rms > observed.error_rms / 3
+        )
+
+    return is_spoiled
+
+
+def _persists_when_wide(trial: Trial, phase: Phase) -> str | None:
+    """Rounding shrinks in a wider type. Another function does not."""
+    assert trial.oracle is not None
+    if not trial.oracle.foreign and trial.oracle.setting.device == trial.device:
+        return None
+    tested = trial.budgets_of(trial.replayed, phase)
+    for dtype in (float64, float32):
+        if limits(dtype).roundoff >= trial.roundoff(phase) and dtype != float64:
+            break
+        outcome = trial.rerun(dtype=dtype, lifted=dtype == float64, like=trial.survey, tf32=False)
+        if outcome.crash is None:
+            if not tested / 2 < trial.budgets_of(outcome, phase) < 2 * tested:
+                return None
+            other = "the reference model's layer" if trial.oracle.foreign else f"its own on {trial.home}"
+            return f"Even in {dtype}, its result on {trial.device} differs from {other}"
+    return None
+
+
+def _after(opening: Opening, traced: TracedOp) -> list[TracedOp]:
+    return opening.ops[opening.ops.index(traced) :]
+
+
+def _plain_symptom(opening: Opening, traced: TracedOp) -> Explanation | None:
+    narrowing = (
+        traced.op.name == "cast"
+        and traced.result is not None
+        and (limits(traced.result.dtype).roundoff > opening.trial.roundoff("backward"))
+    )
+    readings: list[tuple[Cause, Callable[[], str | None]]] = [
+        ("overflow", lambda: symptoms.overflow(traced)),
+        ("accumulation", lambda: symptoms.accumulation(traced, opening.ops)),
+        ("underflow", lambda: symptoms.underflow(traced)),
+        ("precision_loss", lambda: symptoms.precision_loss(traced) if narrowing else None),
+        ("saturation", lambda: symptoms.saturation(traced, _after(opening, traced))),
+    ]
+    if not traced.op.builtin:
+        readings = readings[:1]
+    for cause, read in readings:
+        if sentence := read():
+            return Explanation(cause, sentence, traced)
+    return None
+
+
+def _error_of(traced: TracedOp) -> float:
+    exact = traced.exact_result
+    return (
+        0.0
+        if exact is None or traced.result is None or exact.shape != traced.result.shape
+        else relative_error(traced.result, exact)
+    )
+
+
+def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Explanation | None:
+    """The guilty op may only have rounded. Find the op that made much of that."""
+    trial = opening.trial
+    roundoff = trial.roundoff(phase) + trial.summing(phase)
+    later = [
+        it for it in _after(opening, guilty) if it.result is not None and phase in ("backward", it.op.phase)
+    ]
+    jump = next((it for it in later if _error_of(it) > LIMIT * roundoff), None)
+    subtractions = [it for it in later if it.written and symptoms.cancelled_share(it) > 0]
+    # Some elements of any sum cancel by chance.
+    strong = [it for it in subtractions if it is jump or symptoms.cancelled_share(it) > 0.1]
+    stored = guilty.op.name == "cast" or not guilty.operands
+    if cancelling := strong or ([] if stored or jump is guilty else subtractions):
+        worst = max(cancelling, key=symptoms.cancelled_share)
+        return Explanation("cancellation", symptoms.cancellation(worst), worst)
+    if not symptoms.only_vanishes(guilty, roundoff):
+        return _by_experiment(trial, phase, guilty)
+    # In backward, autograd's own rules subtract too. That is no choice of the user's.
+    by_library = (jump or guilty).op.phase == "backward" and not (jump or guilty).written
+    if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):
+        return None
+    sentence = symptoms.precision_loss(guilty)
+    magnified = f", and {jump.label} magnifies that" if jump else ""
+    return Explanation("precision_loss", f"{sentence}{magnified}", guilty)
+
+
+def _by_experiment(trial: Trial, phase: Phase, op: TracedOp | None) -> Explanation:
+    """The fault is inside one op. See which change to its input cures it."""
+    what = op.label if op else "The layer"
+    inputs = [array for name, array in trial.feed.inputs.items() if name in trial.call.differentiable]
+    size = number(max(map(largest, inputs), default=0.0))
+
+    def centred(values: Array) -> Array:
+        return values - values.mean()
+
+    experiments: list[tuple[Cause, Callable[[Array], Array], str]] = [
+        ("cancellation", centred, "is right once the input's mean is taken away"),
+        (
+            "overflow",
+            lambda values: values / max(largest(values), 1.0),
+            f"fails on inputs up to {size}, and is right on small ones",
+        ),
+        (
+            "underflow",
+            lambda values: values / min(largest(values) or 1.0, 1.0),
+            f"fails on inputs up to {size}, and is right on larger ones",
+        ),
+    ]
+    tested = trial.tested(phase).values()
+    if not all(map(is_finite, tested)):
+        experiments.insert(0, experiments.pop(1))
+    for cause, change, sentence in experiments:
+        changed = {
+            name: converted(namespace(array).asarray(change(wide(array))), None, array.dtype)
+            for name, array in trial.feed.inputs.items()
+            if name in trial.call.differentiable and array.size
+        }
+        variant = trial.with_feed(replace(trial.feed, inputs=trial.feed.inputs | changed))
+        sound = variant.oracle and variant.budgets_of(variant.replayed, phase) <= LIMIT / 2
+        if sound and trial.budgets_of(trial.replayed, phase) > LIMIT:
+            return Explanation(cause, f"{what} {sentence}", op)
+    if trial.oracle and trial.oracle.foreign and not isinstance(trial.own, tuple):
+        return another_function(phase, f"{what} differs from the reference model's layer", op)
+    return Explanation("unknown", f"{what} is wrong, and its ops show no reason", op)

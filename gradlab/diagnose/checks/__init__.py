@@ -1,0 +1,42 @@
+"""One check a file. Each has `check(trial, explained)`, which yields alarms.
+
+`explained` holds the phases of this layer that have an error already, so the order matters: checks that
+need no tolerance come first.
+"""
+
+from gradlab.diagnose.checks import (
+    backward_rule,
+    gain,
+    headroom,
+    host_transfer,
+    leak,
+    mutation,
+    nonfinite,
+    own_error,
+    reference_model,
+    repeat,
+    saturation,
+    slope,
+    tf32,
+    underflow,
+)
+
+CHECKS = [
+    module.check
+    for module in (
+        mutation,
+        repeat,
+        leak,
+        reference_model,
+        backward_rule,
+        nonfinite,
+        own_error,
+        slope,
+        saturation,
+        underflow,
+        gain,
+        host_transfer,
+        tf32,
+        headroom,
+    )
+]

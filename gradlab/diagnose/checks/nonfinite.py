@@ -1,0 +1,108 @@
+"""NaN and Inf, blamed on the step that made them and not on those that pass them on."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose.alarm import Alarm, alarm, describe, explained_alarm
+from gradlab.diagnose.arrays import (
+    compare_arrays,
+    has_nan,
+    is_finite,
+    largest,
+    number,
+    wide,
+    with_masks_alike,
+)
+from gradlab.diagnose.causes import Explanation, explain_error, explain_nonfinite
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.trace.steps import Phase
+
+
+def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    for phase in PHASES:
+        for name, array in trial.tested(phase).items():
+            if explained & {"forward", phase} or is_finite(array):
+                continue
+            if raised := _blame(trial, phase, name, array):
+                yield raised
+
+
+def _count(array: Array) -> str:
+    xp, values = namespace(array), wide(array)
+    counts = {"NaN": int(xp.isnan(values).sum()), "Inf": int(xp.isinf(values).sum())}
+    return (
+        " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        + f" among {array.size:,}"
+    )
+
+
+def _blame(trial: Trial, phase: Phase, name: str, array: Array) -> Alarm | None:
+    sources = trial.nonfinite_sources(phase, name)
+    if spoiled := trial.spoiled_sources(phase, name):
+        return _arrived(trial, phase, name, spoiled[0])
+
+    exact = trial.counterpart(trial.exact, phase, name)
+    if exact is not None and _only_in_the_test(array, exact):
+        opening = Opening(trial)
+        why = explain_error(opening, phase, name) or explain_nonfinite(opening)
+    elif sources and not has_nan(array):
+        return None  # a mask passing through
+    else:
+        opening = Opening(trial)
+        why = explain_nonfinite(opening)
+        if not has_nan(array) and phase == "forward" and (why is None or _harmless(trial, array, why)):
+            return None
+        why = _handed_a_pole(trial, phase, name, why) or why
+    why = why or Explanation("unknown", "no op that can be seen makes it")
+    effect = f"So {describe(phase, name)} holds {_count(array)}"
+    effect += ", in float64 too." if exact is not None and has_nan(exact) else "."
+    return explained_alarm(opening, phase, name, why, effect, may_be_inherited=bool(sources))
+
+
+def _only_in_the_test(tested: Array, exact: Array) -> bool:
+    """Whether the exact result is finite in some place where the tested one is not."""
+    xp = namespace(exact)
+    return bool((xp.isfinite(exact) & ~xp.isfinite(wide(tested, device_of(exact)))).any())
+
+
+def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
+    """Stands only if no earlier step is to blame: the weights or the data were bad from the start."""
+    values, theirs = trial.nonfinite_feed[source], trial.reference[0].arguments.get(source[1])
+    what, state = describe(*source), source[1] in trial.feed.params | trial.feed.buffers
+    if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
+        evidence = f"The cast to {values.dtype} overflows {what}: it reaches {number(largest(theirs))}, above {number(limits(values.dtype).largest)}."
+        fix = "Scale those values down, or use bfloat16, which has float32's range."
+        return alarm(trial, phase, "overflow", evidence, fix, name, may_be_inherited=not state)
+    evidence = f"Before this layer runs, {what} holds {_count(values)}."
+    fix = "Check the data and the weights, and any layer before this one that was left out."
+    return alarm(
+        trial, phase, "unknown", evidence, fix, name, may_be_inherited=not state or trial.call.index > 0
+    )
+
+
+def _harmless(trial: Trial, array: Array, why: Explanation) -> bool:
+    """log(0) is one way to write a mask."""
+    final = trial.sides.tested.calls[-1].outputs
+    ends_finite = not trial.sides.tested.crash and all(
+        is_finite(a) for name, a in final.items() if ":" not in name
+    )
+    return why.cause == "singularity" and ends_finite and not bool((wide(array) == float("inf")).any())
+
+
+def _handed_a_pole(trial: Trial, phase: Phase, name: str, why: Explanation | None) -> Explanation | None:
+    """The layer is singular only because its input was rounded to exactly 0 or 1."""
+    reference = trial.counterpart(trial.reference[1], phase, name)
+    if why is None or why.cause != "singularity" or reference is None or not is_finite(reference):
+        return None
+    for source, mine in trial.feed.inputs.items():
+        theirs = trial.reference[0].inputs.get(source)
+        if theirs is None or theirs.shape != mine.shape or source not in trial.call.differentiable:
+            continue
+        mine, theirs = wide(mine, "cpu"), wide(theirs, "cpu")
+        for cause, pole in (("saturation", 1), ("underflow", 0)):
+            if (rounded := (mine == pole) & (theirs != pole)).any():
+                sentence = f"{describe('forward', source)} was rounded from {theirs[rounded][0]:.10g} to exactly {pole}, so {why.sentence}"
+                return Explanation(cause, sentence, why.op)  # type: ignore[arg-type]
+    return None

@@ -1,0 +1,153 @@
+"""A layer's own error against its budget, over the whole tensor and element by element."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
+from gradlab.diagnose.arrays import finite_part, largest, noise, number, position, rms, wide
+from gradlab.diagnose.budget import ELEMENT_LIMIT, LIMIT, Score
+from gradlab.diagnose.causes import explain_error
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.engines.protocol import Op, Outcome
+from gradlab.trace.steps import Phase
+
+_MORE_SHAKES = 5
+_KINK_PROBES = 3
+
+
+def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    for phase in PHASES:
+        for name in trial.tested(phase):
+            if explained & {"forward", phase} or phase in trial.unjudged:
+                break
+            score = trial.score(phase, name)
+            if score is None or trial.is_tainted(phase, name):
+                continue
+            excess = Excess(trial, phase, name, score)
+            if not excess.stands():
+                continue
+            opening = Opening(trial)
+            if why := explain_error(opening, phase, name):
+                yield explained_alarm(opening, phase, name, why, excess.sentence())
+            else:  # the rounding of one op's operands accounts for all of it
+                trial.scores[phase, name] = replace(score, budget=max(score.budget, score.pair.error_rms))
+
+
+@dataclass
+class Excess:
+    trial: Trial
+    phase: Phase
+    name: str
+    score: Score
+
+    def stands(self) -> bool:
+        """Whether the error is still too large once chance has been ruled out."""
+        trial, pair = self.trial, self.score.pair
+        if (
+            pair.error_rms <= LIMIT * self.score.budget
+            and pair.largest_error <= ELEMENT_LIMIT * self.score.budget
+        ):
+            return False
+        self.sensitivity, self.jump = self._moved(trial.shaken), 0.0
+        if not self._too_large():
+            return False
+
+        # One shake may have missed what rounding can do: to a small tensor, or to a value at a kink.
+        xp, roundoff = namespace(self.exact), trial.roundoff(self.phase)
+        for draw in range(1, 1 + _MORE_SHAKES):
+            listener = partial(_shake_constants, np.random.default_rng(draw))
+            self.sensitivity = xp.maximum(
+                self.sensitivity, self._moved(trial.shake(roundoff, draw, listener=listener))
+            )
+        self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
+        for draw in range(_KINK_PROBES):
+            if not self._too_large():
+                break
+            # Opposite shakes cancel where the layer is smooth, and leave its jumps.
+            there, back = (trial.shake(size, draw, cotangents=False) for size in (reach, -reach))
+            jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
+            self.jump = max(self.jump, largest(jumps))
+            self._widen(rms(jumps) * 2 / LIMIT)
+        return self._too_large()
+
+    def _widen(self, budget: float) -> None:
+        self.score = replace(self.score, budget=max(self.score.budget, budget))
+        self.trial.scores[self.phase, self.name] = self.score
+
+    @cached_property
+    def exact(self) -> Array:
+        return wide(self.trial.counterpart(self.trial.exact, self.phase, self.name))
+
+    @cached_property
+    def tested(self) -> Array:
+        return wide(self.trial.tested(self.phase)[self.name], device_of(self.exact))
+
+    def _moved(self, outcome: Outcome, signed: bool = False) -> Array:
+        moved = self.trial.counterpart(outcome, self.phase, self.name)
+        change = finite_part(
+            (self.exact if moved is None else wide(moved, device_of(self.exact))) - self.exact
+        )
+        return change if signed else abs(change)
+
+    def _element_scores(self) -> Array:
+        roundoff = self.trial.roundoff(self.phase)
+        growth = 1 + self.trial.summing(self.phase) / roundoff
+        # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
+        budget = growth * (roundoff * abs(self.exact) + self.sensitivity) + self.score.budget + self.jump / 8
+        return finite_part(abs(self.tested - self.exact) / budget)
+
+    def _too_large(self) -> bool:
+        return (
+            self.score.pair.error_rms > LIMIT * self.score.budget
+            or float(self._element_scores().max()) > ELEMENT_LIMIT
+        )
+
+    def sentence(self) -> str:
+        scores = self._element_scores()
+        index = position(scores)
+        budgets = max(self.score.pair.error_rms / self.score.budget, 0.0)
+        size = (
+            f"{number(budgets)} budgets"
+            if budgets > LIMIT
+            else f"{number(float(scores[index]))} budgets in that element"
+        )
+        at = f" at {list(index)}" if index else ""
+        return (
+            f"So {describe(self.phase, self.name)}{at} is {number(float(self.tested[index]))} in place of "
+            f"{number(float(self.exact[index]))}: an error of {size}{_whereabouts(scores > LIMIT)}."
+        )
+
+
+def _shake_constants(generator: np.random.Generator, op: Op) -> None:
+    """Floats that a layer makes from integers, such as positions, are its inputs too. Float32 is fair for them."""
+    if not (op.random or op.view or any(is_float(array.dtype) for array in op.operands)):
+        for array in op.results:
+            if is_float(array.dtype):
+                array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)
+
+
+def _whereabouts(wrong: Array) -> str:
+    """Where the wrong elements lie, if they keep to a part of the tensor."""
+    count = int(wrong.sum())
+    if not 0 < count <= wrong.size // 2:
+        return ""
+    slices = []
+    for axis, length in enumerate(wrong.shape):
+        hit = namespace(wrong).flatnonzero(wrong.any(axis=tuple(set(range(wrong.ndim)) - {axis})))
+        first, last = int(hit[0]), int(hit[-1])
+        slices.append(
+            ":"
+            if last - first + 1 > length // 2 and last > first
+            else str(first)
+            if first == last
+            else f"{first}:{last + 1}"
+        )
+    inside = f", all in [{', '.join(slices)}]" if set(slices) != {":"} and count > 1 else ""
+    return f". {count:,} of {wrong.size:,} elements {'is' if count == 1 else 'are'} wrong{inside}"

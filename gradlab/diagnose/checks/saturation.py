@@ -1,0 +1,63 @@
+"""An output that was rounded to exactly 1, in front of a layer that needs its distance from 1."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.devices import namespace
+from gradlab.diagnose.alarm import Alarm, explained_alarm
+from gradlab.diagnose.arrays import number, position, wide
+from gradlab.diagnose.causes import Explanation
+from gradlab.diagnose.symptoms import SQUASHING, saturation
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import Trial
+from gradlab.trace.steps import Phase
+
+
+def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    if (
+        "backward" in explained
+        or not trial.recorded
+        or not any(op.name in SQUASHING for op in trial.survey.ops)
+    ):
+        return
+    feed, reference = trial.reference
+    arrays = [
+        trial.call.outputs.get("output"),
+        reference.outputs.get("output"),
+        trial.feed.cotangents.get("output"),
+        feed.cotangents.get("output"),
+        trial.replayed.input_grads.get("input"),
+        reference.input_grads.get("input"),
+    ]
+    if (
+        any(array is None for array in arrays)
+        or len({array.shape for array in arrays if array is not None}) > 1
+    ):
+        return
+    if not bool((abs(wide(arrays[0])) == 1).any()):
+        return
+    y, true_y, dy, true_dy, dx, true_dx = (wide(array, trial.home) for array in arrays)
+    # Where the next layer saw 1 and sent back another gradient, which this layer could not undo.
+    lost = (
+        (abs(y) == 1)
+        & (abs(true_y) != 1)
+        & (abs(dy - true_dy) > abs(true_dy) / 2)
+        & (abs(dx - true_dx) > abs(true_dx) / 2)
+    )
+    lost &= abs(true_dx) > 0.1 * abs(true_dx).max()
+    if not bool(lost.any()):
+        return
+    opening = Opening(trial)
+    guilty = next(
+        (it for it in reversed(opening.ops) if it.op.name in SQUASHING and it.op.phase == "forward"), None
+    )
+    if guilty and (sentence := saturation(guilty, [])):
+        index = position(namespace(y).where(lost, abs(true_dx), 0))
+        effect = f"So the gradient of the input at {list(index)} is {number(float(dx[index]))} in place of {number(float(true_dx[index]))}."
+        yield explained_alarm(
+            opening,
+            "backward",
+            "input",
+            Explanation("saturation", sentence, guilty),
+            effect,
+            may_be_inherited=True,
+        )

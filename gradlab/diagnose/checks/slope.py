@@ -1,0 +1,77 @@
+"""A constant factor that is too small for the budget, but the same in every element."""
+
+import math
+from collections.abc import Iterator
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
+from gradlab.diagnose.arrays import finite_part, wide
+from gradlab.diagnose.causes import another_function
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.engines.layout import converted
+from gradlab.trace.steps import Phase
+
+_SMALLEST = 0.05  # roundings
+_SIGNIFICANT = 8.0  # standard errors
+_FEWEST_GROUPS = 4
+
+
+def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    if trial.call.stock and not trial.sides.separate_models:
+        return
+    for phase in PHASES:
+        for name, tested in trial.tested(phase).items():
+            if explained & {"forward", phase} or phase in trial.unjudged:
+                break
+            score = trial.score(phase, name)
+            if score is None or not score.pair.squares or trial.is_tainted(phase, name):
+                continue
+            # In float32, a constant that is right to the last digit but one already has a slope.
+            least = max(_SMALLEST * trial.roundoff(phase), 1e-6 + 8 * trial.summing(phase))
+            if abs(score.pair.error_dot / score.pair.squares) < least or score.budget > score.pair.rms / 8:
+                continue
+            exact = wide(trial.counterpart(trial.exact, phase, name))
+            slope, error = _fit(tested, exact)
+            if abs(slope) < max(least, _SIGNIFICANT * error):
+                continue
+            # The same code rounds its constants, and that gives a slope too.
+            opening = Opening(trial)
+            hidden = next((it for it in opening.ops if not it.op.builtin and it.op.phase == phase), None)
+            foreign = (
+                trial.oracle is not None
+                and trial.oracle.foreign
+                and not (isinstance(trial.own, tuple) and trial.own[0].precise)
+            )
+            if (
+                foreign
+                or opening.takes_another_branch
+                or (hidden and abs(slope) * score.pair.rms > score.budget)
+            ):
+                why = another_function(
+                    phase,
+                    f"{describe(phase, name)} is {1 + slope:.6g} times the exact value throughout",
+                    hidden,
+                )
+                effect = f"That is {abs(slope) / max(error, 1e-300):.0f} standard errors from 1; rounding has no such bias."
+                yield explained_alarm(opening, phase, name, why, effect)
+
+
+def _fit(tested: Array, exact: Array) -> tuple[float, float]:
+    """The slope of error on value, and its standard error.
+
+    A row or a channel shares its rounded statistics, so the error is the largest over groupings by each axis.
+    """
+    # Against the rounded value: data with few distinct values rounds with a bias.
+    error = finite_part(wide(tested, device_of(exact)) - wide(converted(exact, None, tested.dtype)))
+    exact = finite_part(exact)
+    squares = float((exact * exact).sum())
+    slope = float((error * exact).sum()) / squares
+    residual = (error - slope * exact) * exact
+    axes = range(exact.ndim)
+    groupings = [residual] + [residual.sum(axis=axis) for axis in axes]
+    groupings += [residual.sum(axis=tuple(set(axes) - {axis})) for axis in axes]
+    spreads = [
+        float((it * it).sum()) * it.size / (it.size - 1) for it in groupings if it.size >= _FEWEST_GROUPS
+    ]
+    return slope, math.sqrt(max(spreads)) / squares if exact.size >= 32 else math.inf

@@ -1,0 +1,273 @@
+"""Compare one model under pairs of configurations, reusing a side that did not change."""
+
+import math
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.devices import best_device, device_name, on_device, require_device
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose.alarm import Alarm
+from gradlab.diagnose.arrays import relative_error
+from gradlab.diagnose.checks import underflow
+from gradlab.diagnose.inspector import LiveInspector
+from gradlab.diagnose.judge import crash_alarm, judge, weigh
+from gradlab.diagnose.measure import measure
+from gradlab.diagnose.selection import Accept, Patterns, Selection
+from gradlab.diagnose.trial import Sides, Trial
+from gradlab.engines import engine_for
+from gradlab.engines.protocol import Run
+from gradlab.trace import Finding, Report, Step
+from gradlab.trace.findings import Remedy
+
+Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Both sides after one more optimizer step."""
+
+    tested_loss: float
+    reference_loss: float
+    weights: float  # the largest relative difference of any parameter
+    by_parameter: dict[str, float] = field(default_factory=dict)
+
+
+class Comparer:
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any,
+        *,
+        loss: Any = None,
+        target: Any = None,
+        reference_model: Any = None,
+        seed: int = 0,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        accept: Accept = None,
+    ) -> None:
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+        self.seed = int(seed)
+        self.engine = engine_for(model, inputs, loss, target, self.seed)
+        self.separate_models = reference_model is not None
+        self.reference_engine = (
+            engine_for(reference_model, inputs, loss, target, self.seed)
+            if self.separate_models
+            else self.engine
+        )
+        self.selection = Selection(self.engine.layer_names(), include, exclude, accept)
+        self._tested: Run | None = None
+        self._reference: Run | None = None
+        self._shared: set[str] | None = None
+        if self.separate_models:
+            self._shared = set(self.engine.layer_names()) & set(self.reference_engine.layer_names())
+
+    def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
+        dtype = self.engine.dtype.name
+        on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
+        against = Config.parse(against, device="cpu", dtype="float64")
+        for config in (on, against):
+            require_device(config.device)
+            self.selection.require_layers(config.layers)
+            if config.autocast and self.engine.name != "torch":
+                raise ValueError(
+                    "Autocast is PyTorch's. For a gradlab model, use Config(layers={name: dtype})."
+                )
+        return on, against
+
+    def sides(self, on: Config, against: Config) -> Sides:
+        """Both runs. The last of each is kept, so a toggle records only the side that changed."""
+        if self._tested is None or self._tested.config != on:
+            self._tested = None  # free it first
+            self._tested = self.engine.record(on, self._shared)
+        tested, reference = self._tested, self._reference
+        if reference is None or reference.config != against or not reference.reusable or tested.crash:
+            self._reference = reference = None
+            reference = self.reference_engine.record_reference(against, tested, self._shared)
+            if self._shared is not None and not (tested.crash or reference.crash):
+                # A layer that only one model calls counts as its parent's code in both.
+                called = [{call.layer for call in run.calls} for run in (tested, reference)]
+                if called[0] != called[1]:
+                    self._shared, self._tested = called[0] & called[1], None
+                    return self.sides(on, against)
+        self._reference = reference
+        return Sides(tested, reference, self.separate_models, self.seed)
+
+    def forget(self) -> None:
+        self._tested = self._reference = None
+
+    def report(
+        self,
+        on: Config | str | None = None,
+        against: Config | str = "cpu/float64",
+        progress: Progress | None = None,
+        *,
+        try_fixes: bool = True,
+    ) -> Report:
+        on, against = self.configs(on, against)
+        try:
+            with np.errstate(all="ignore"), on_device(max(on.device, against.device)):
+                return self._report(on, against, progress or (lambda done, total: None), try_fixes)
+        except MemoryError as error:
+            self.forget()
+            raise MemoryError(
+                f"There is not enough memory to compare {on} against {against} ({str(error).partition(chr(10))[0]}). "
+                "A comparison keeps each layer's input and gradient on both sides. Use a smaller batch, "
+                "or put the reference on the device that has more memory."
+            ) from None
+
+    def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
+        progress(0, 1)
+        sides = replace(self.sides(on, against), try_fixes=try_fixes)
+        twins = {call.key: call for call in sides.reference.calls}
+        calls = [
+            call for call in sides.tested.calls if not call.only_routes and self.selection.judges(call.layer)
+        ]
+        forward: list[Step] = []
+        backward: list[Step] = []
+        alarms: list[Alarm] = []
+        notes: list[str] = []
+        for done, call in enumerate(calls):
+            progress(done, len(calls))
+            trial = Trial.of(sides, call, twins.get(call.key))
+            raised = judge(trial)
+            alarms += raised
+            notes += [f"{call.layer or 'The model'}: {remark}." for remark in trial.remarks]
+            forward.append(measure(trial, "forward"))
+            if trial.tested("backward") or any(alarm.finding.phase == "backward" for alarm in raised):
+                backward.append(measure(trial, "backward"))
+        progress(len(calls), len(calls))
+
+        steps = forward + backward[::-1]
+        alarms += _run_alarms(sides, alarms, notes)
+        findings = [self._settle(alarm, steps, sides) for alarm in weigh(alarms)]
+        _add_missing_steps(steps, findings, sides)
+        if left_out := {call.layer for call in sides.tested.calls if not self.selection.judges(call.layer)}:
+            notes.append(f"{len(left_out)} layer(s) were left out by name, and are not judged.")
+        environment = {
+            "engine": f"{self.engine.name} {self.engine.version}",
+            "python": platform.python_version(),
+        }
+        if gpus := [config.device for config in (on, against) if config.device != "cpu"]:
+            environment["gpu"] = device_name(gpus[0])
+        findings = [self.selection.mark(finding) for finding in findings]
+        inspector = LiveInspector(lambda: self.sides(on, against))
+        return Report(
+            self.engine.kind, on, against, steps, findings, self.seed, notes, environment, inspector
+        )
+
+    def _settle(self, alarm: Alarm, steps: list[Step], sides: Sides) -> Finding:
+        """Lost gradients are a matter of the whole run, and so is their fix."""
+        finding = alarm.finding
+        if alarm.group != underflow.GROUP:
+            return finding
+        grads = [tensor for step in steps if step.phase == "backward" for tensor in step.tensors]
+        weights = [tensor for tensor in grads if tensor.role == "param_grad"]
+        emptied = [it for it in weights if underflow.is_lost(it)]
+        if weights and not emptied:
+            finding = replace(finding, severity="warning")
+        if emptied:
+            finding = replace(
+                finding,
+                evidence=f"{finding.evidence} {len(emptied)} of {len(weights)} parameter gradients are lost.",
+            )
+        if not sides.try_fixes or finding.severity != "error":
+            return finding
+        on, against = sides.tested.config, sides.reference.config
+        peak = max((it.reference.largest for it in grads if it.reference), default=0.0)
+        room = limits(on.autocast or on.dtype).largest / 16 / max(peak, 1e-30)
+        scale = on.loss_scale * 2.0 ** min(max(math.floor(math.log2(room)), 1), 24)
+        # One that float16 itself can hold is the easiest to use.
+        for scale in dict.fromkeys([min(scale, max(2.0**15, 2 * on.loss_scale)), scale]):  # noqa: B020
+            retry = self.report(replace(on, loss_scale=scale), against, try_fixes=False)
+            worked = not any(
+                f.cause in ("underflow", "overflow") and f.phase == "backward" and f.severity == "error"
+                for f in retry.findings
+            )
+            if worked:
+                fix = f"Use loss scaling: tried with loss_scale={scale:.0f}, and the gradients then survive."
+                return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, True),))
+        fix = f"Use bfloat16, which has float32's range. A loss scale of {scale:.0f} was tried, and does not help."
+        return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, False),))
+
+    def drift(
+        self,
+        on: Config | str | None,
+        against: Config | str,
+        steps: int,
+        optimizer: str = "SGD",
+        rate: float = 0.01,
+    ) -> Iterator[Drift]:
+        """Train a copy on each side, on this one batch."""
+        if optimizer not in ("SGD", "Adam", "RAdam"):
+            raise ValueError(f"Unknown optimizer {optimizer!r}. Use 'SGD', 'Adam' or 'RAdam'.")
+        on, against = self.configs(on, against)
+        tested = self.engine.train(on, optimizer, rate, tested=True)
+        reference = self.reference_engine.train(against, optimizer, rate, tested=False)
+        for _, (loss, mine), (true_loss, theirs) in zip(range(steps), tested, reference, strict=False):
+            gaps = {name: relative_error(mine[name], theirs[name]) for name in mine if name in theirs}
+            yield Drift(loss, true_loss, max(gaps.values(), default=0.0), gaps)
+
+
+def _run_alarms(sides: Sides, alarms: Iterable[Alarm], notes: list[str]) -> list[Alarm]:
+    """What shows only in the runs as a whole: crashes, and paths that part."""
+    tested, reference, raised = sides.tested, sides.reference, []
+    located = any(alarm.finding.cause == "crash" for alarm in alarms)
+    crashed = [run.crash and run.crash.call and run.crash.call.layer for run in (tested, reference)]
+    for run in (tested, reference):
+        if run.crash and run.crash.call is None:
+            raise run.crash.error
+    if tested.crash and not located:
+        both = reference.crash is not None and crashed[0] == crashed[1]
+        raised.append(crash_alarm(tested.crash, "on both sides" if both else f"on {tested.config} only"))
+    if reference.crash and (not tested.crash or crashed[0] != crashed[1]):
+        raised.append(crash_alarm(reference.crash, f"on the reference side, {reference.config}"))
+    for name, (crash, place) in reference.fallbacks.items():
+        notes.append(
+            f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); the reference ran it on {place}."
+        )
+
+    paths = [
+        [call.key for call in sorted(run.calls, key=lambda call: call.started)] for run in (tested, reference)
+    ]
+    if paths[0] != paths[1] and not (tested.crash or reference.crash):
+        fork = next(
+            i
+            for i, keys in enumerate(zip([*paths[0], None], [*paths[1], None], strict=False))
+            if keys[0] != keys[1]
+        )
+        mine, theirs = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
+        evidence = f"The two runs part after `{paths[0][fork - 1][0]}`: the tested run calls {mine}, and the reference calls {theirs}."
+        notes.append(evidence)
+        call = next(call for call in tested.calls if call.key == paths[0][min(fork, len(paths[0]) - 1)])
+        fix = "Look for a branch on a value or a dtype. Layers that line up are still compared, and every layer is still replayed."
+        raised.append(
+            Alarm(
+                Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index),
+                call.started,
+                True,
+            )
+        )
+    return raised
+
+
+def _add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
+    """A layer that crashed never returned, but a finding needs a step to stand at."""
+    crashed = [run.crash.call for run in (sides.tested, sides.reference) if run.crash and run.crash.call]
+    kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
+    for finding in findings:
+        if not any(
+            (step.layer, step.call, step.phase) == (finding.layer, finding.call, finding.phase)
+            for step in steps
+        ):
+            step = Step(finding.layer, finding.phase, kinds[finding.layer, finding.call], finding.call)
+            steps.insert(
+                len(steps) if finding.phase == "backward" else sum(it.phase == "forward" for it in steps),
+                step,
+            )

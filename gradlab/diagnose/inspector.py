@@ -1,0 +1,55 @@
+"""Recompute, for one step, what a report does not keep."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gradlab.diagnose.arrays import wide
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import Sides, Trial
+from gradlab.trace import Step
+from gradlab.trace.report import Values
+from gradlab.trace.steps import OpStats
+
+
+class LiveInspector:
+    def __init__(self, sides: Callable[[], Sides]) -> None:
+        self._sides = sides
+
+    def _trial(self, step: Step) -> Trial:
+        sides, key = self._sides(), (step.layer, step.call)
+        call, twin = (
+            next((it for it in run.calls if it.key == key), None) for run in (sides.tested, sides.reference)
+        )
+        trial = Trial.of(sides, call, twin) if call else None
+        largest = (
+            {name: trial.values(step.phase, name).largest for name in trial.tested(step.phase)}
+            if trial
+            else {}
+        )
+        # Atomic sums may differ in their last bits from run to run.
+        if trial is None or not all(
+            np.isclose(largest.get(it.name, -1), it.tested.largest, rtol=0.02, atol=0) for it in step.tensors
+        ):
+            raise ValueError(
+                "This step comes out differently now: the model or its inputs have changed since the report, "
+                "or the layer is not deterministic. Run gl.compare again."
+            )
+        return trial
+
+    @np.errstate(all="ignore")
+    def tensors(self, step: Step) -> dict[str, Values]:
+        if not step.tensors:
+            return {}
+        trial, found = self._trial(step), {}
+        for name, tested in trial.tested(step.phase).items():
+            others = (
+                trial.counterpart(outcome, step.phase, name) for outcome in (trial.exact, trial.reference[1])
+            )
+            exact, reference = (None if other is None else wide(other, "cpu").copy() for other in others)
+            found[name] = Values(wide(tested, "cpu").copy(), exact, reference)
+        return found
+
+    @np.errstate(all="ignore")
+    def ops(self, step: Step) -> tuple[OpStats, ...]:
+        return Opening(self._trial(step)).statistics(step.phase) if step.tensors else ()

@@ -1,0 +1,147 @@
+"""Run the checks on one call, and weigh the alarms of all calls against each other."""
+
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.diagnose.alarm import Alarm
+from gradlab.diagnose.arrays import is_finite, noise
+from gradlab.diagnose.checks import CHECKS, gain
+from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.engines.layout import converted, laid_out_as
+from gradlab.engines.protocol import Crash
+from gradlab.trace import Finding
+from gradlab.trace.steps import Phase
+
+_FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, not this layer's usual work
+
+
+def judge(trial: Trial) -> list[Alarm]:
+    """A layer behind a fault is also tried on the reference run's feed, so that a second fault cannot hide."""
+    if crash := trial.replayed.crash:
+        run_crash = trial.sides.tested.crash
+        if run_crash and run_crash.phase == crash.phase == "backward":
+            return [crash_alarm(crash, f"on {trial.sides.tested.config}"), *_run_checks(trial)]
+        reason = f"a replay of it fails ({crash.summary})"
+        trial.unjudged |= dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
+    alarms = _run_checks(trial)
+    errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
+    spoiled = trial.handed_error("forward") > _FAR or any(trial.is_tainted(phase, "") for phase in PHASES)
+    spoiled |= trial.handed_error("backward") > _FAR and (bool(errors) or trial.handed_error("backward") >= 1)
+    if not spoiled:
+        return alarms
+
+    alarms = [replace(alarm, may_be_inherited=True) if alarm in errors else alarm for alarm in alarms]
+    if (second := _on_reference_feed(trial)) is None:
+        for phase in PHASES:
+            if trial.is_tainted(phase, "") and not trial.call.children:
+                trial.unjudged.setdefault(phase, "it was handed NaN or Inf")
+        return alarms
+    solid = [alarm for alarm in _run_checks(second) if alarm.finding.severity == "error"]
+    trial.ops |= second.ops
+    phases = {alarm.finding.phase for alarm in solid}
+    return solid + [alarm for alarm in alarms if alarm.finding.phase not in phases]
+
+
+def _run_checks(trial: Trial) -> list[Alarm]:
+    alarms: list[Alarm] = []
+    explained: set[Phase] = set()
+    for check in CHECKS:
+        for alarm in check(trial, explained):
+            finding = alarm.finding
+            # Wrong values need one explanation a phase. A slow or leaky layer may be wrong as well.
+            incidental = finding.severity == "warning" or finding.cause in ("host_transfer", "dtype_leak")
+            if incidental or finding.phase not in explained:
+                alarms.append(alarm)
+            if not incidental:
+                explained.add(finding.phase)
+            trial.varies |= finding.cause == "nondeterminism"
+    return alarms
+
+
+def _on_reference_feed(trial: Trial) -> Trial | None:
+    theirs, generator = trial.reference[0], np.random.default_rng(trial.sides.seed)
+
+    def rounded(value: Array | None, like: Array) -> Array:
+        if value is None or value.shape != like.shape:
+            return like
+        return laid_out_as(like, converted(value, device_of(like), like.dtype))
+
+    inputs = {name: rounded(theirs.inputs.get(name), array) for name, array in trial.feed.inputs.items()}
+    cotangents = {}
+    for name, array in trial.feed.cotangents.items():
+        value = rounded(theirs.cotangents.get(name), array)
+        cotangents[name] = value if is_finite(value) else rounded(noise(array, generator) / 16, array)
+    second = trial.with_feed(replace(trial.feed, inputs=inputs, cotangents=cotangents))
+    return None if second.replayed.crash or second.is_tainted("forward", "") else second
+
+
+def crash_alarm(crash: Crash, where: str) -> Alarm:
+    assert crash.call is not None
+    call, frames = crash.call, traceback.extract_tb(crash.error.__traceback__)
+    libraries = ("/gradlab/", "/torch/", "/numpy/", "/cupy/", "/contextlib.py")
+    users = [
+        it
+        for it in frames
+        if "/gradlab/examples/" in it.filename
+        or not any(part in it.filename.replace("\\", "/") for part in libraries)
+    ]
+    strays = [
+        f"`{name}` is on {device_of(array)} in {array.dtype}"
+        for name, array in call.feed.inputs.items()
+        if name.startswith("self.")
+        and any(
+            (device_of(array), array.dtype) != (device_of(x), x.dtype)
+            for x in list(call.feed.inputs.values())[:1]
+        )
+    ]
+    evidence = f"It raised {crash.summary.rstrip('.')}, {where}."
+    fix = "See the traceback."
+    if strays:
+        evidence += f" {strays[0]}: a plain attribute does not move with the model."
+        fix = "Register that tensor as a buffer, so that `.to()` moves it."
+    finding = Finding(
+        call.layer,
+        crash.phase,
+        "error",
+        "crash",
+        evidence,
+        fix,
+        call.index,
+        source=f"{users[-1].filename.replace(chr(92), '/').rpartition('/')[2]}:{users[-1].lineno}"
+        if users
+        else None,
+        traceback="".join(traceback.format_exception(crash.error)),
+    )
+    return Alarm(finding, call.ended or 2**62, numeric=False)
+
+
+def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
+    """In running order, without those that only inherit, and with one for each group."""
+    causes = {alarm.finding.cause for alarm in alarms if alarm.finding.severity == "error"}
+    errors_so_far = False
+    groups: dict[str | None, list[Alarm]] = {}
+    for alarm in alarms:
+        groups.setdefault(alarm.group, []).append(alarm)
+    for alarm in sorted(alarms, key=lambda alarm: alarm.order):
+        finding = alarm.finding
+        follows = finding.cause == "crash" and bool(
+            causes & ({"dtype_leak"} if finding.phase == "forward" else {"mutation"})
+        )
+        if (
+            follows
+            or (alarm.may_be_inherited and errors_so_far)
+            or (alarm.group == gain.GROUP and "saturation" in causes)
+        ):
+            continue
+        if alarm.group:
+            group = groups[alarm.group]
+            if alarm is not min(group, key=lambda it: (it.finding.severity, it.order)):
+                continue
+            if others := len({it.finding.layer for it in group}) - 1:
+                alarm = alarm.but(evidence=f"{finding.evidence} The same goes for {others} more layer(s).")
+        errors_so_far |= finding.severity == "error" and finding.cause != "host_transfer"
+        yield alarm

@@ -1,0 +1,192 @@
+"""Open a layer: its ops in both precisions, side by side, each with the user's line that asked for it."""
+
+import itertools
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import is_float
+from gradlab.diagnose.arrays import largest, relative_error, wide
+from gradlab.diagnose.trial import Trial
+from gradlab.engines.layout import copy_of
+from gradlab.engines.protocol import Op, Outcome
+from gradlab.trace.steps import OpStats, Phase
+
+_MOST_OPS = 200  # that a report keeps for one step
+_LIBRARIES = ("gradlab", "torch", "numpy", "cupy", "contextlib")
+
+
+@dataclass(eq=False)
+class TracedOp:
+    op: Op
+    code: str = ""
+    source: str = ""
+    site: object = None  # the exact place in the user's code
+    written: bool = False  # the user wrote this very op; it is not part of a library's rule
+    exact: "TracedOp | None" = None
+
+    @property
+    def result(self) -> Array | None:
+        return next((array for array in self.op.results if is_float(array.dtype) and array.size), None)
+
+    @property
+    def operands(self) -> list[Array]:
+        return [array for array in self.op.operands if is_float(array.dtype) and array.size]
+
+    @property
+    def exact_result(self) -> Array | None:
+        """The exact replay's result, beside the tested one. For a cast, its operand will do."""
+        result = self.exact.result if self.exact else None
+        if result is None and self.op.name == "cast" and self.operands:
+            result = self.operands[0]
+        return None if result is None or self.result is None else wide(result, device_of(self.result))
+
+    @property
+    def label(self) -> str:
+        what = f"`{self.code or self.op.name}`"
+        return what if self.op.phase == "forward" or self.written else f"the gradient of {what}"
+
+
+def _users_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module == "gradlab.engines.replaying" or module.startswith("threading"):
+            return None
+        if module.partition(".")[0] not in _LIBRARIES or module.startswith("gradlab.examples"):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _locate(frame: FrameType) -> tuple[str, str, object]:
+    """The expression that a frame is evaluating, its "file:line", and a key for that place."""
+    code = frame.f_code
+    first, last, start, end = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+    line = linecache.getline(code.co_filename, first or frame.f_lineno, frame.f_globals)
+    # Columns count bytes.
+    text = line.encode()[start : end if first == last else None].decode(errors="replace").strip()
+    return text[:100], f"{Path(code.co_filename).name}:{first}", (code.co_filename, first, start, end)
+
+
+def _trace(replay: Callable[..., Outcome]) -> list[TracedOp]:
+    traced: list[TracedOp] = []
+    origins: dict[Any, TracedOp] = {}
+
+    def listen(op: Op) -> None:
+        kept = TracedOp(
+            replace(op, operands=[copy_of(a) for a in op.operands], results=[copy_of(a) for a in op.results])
+        )
+        frame = _users_frame()
+        if frame is not None:
+            (kept.code, kept.source, kept.site), kept.written = _locate(frame), True
+        elif op.phase == "backward" and (origin := origins.get(op.node)):
+            kept.code, kept.source, kept.site = origin.code or origin.op.name, origin.source, origin.site
+        if op.phase == "forward" and op.node is not None and not op.view:
+            origins.setdefault(op.node, kept)
+        traced.append(kept)
+
+    replay(listener=listen, poison=0.0)
+    return traced
+
+
+class Opening:
+    """A layer's ops as tested, each paired with the same op of the exact replay where there is one."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.oracle = trial.own[0] if isinstance(trial.own, tuple) else trial.oracle
+        self.all_ops = _trace(trial.rerun)
+        self.ops = [traced for traced in self.all_ops if not traced.op.view]
+        oracle = self.oracle
+        self.exact_ops = _trace(lambda **changes: oracle(trial.feed, **changes)) if oracle else []
+        partners = dict(zip(_keys(self.exact_ops), self.exact_ops, strict=True))
+        for key, traced in zip(_keys(self.all_ops), self.all_ops, strict=True):
+            traced.exact = partners.get(key)
+
+    @property
+    def takes_another_branch(self) -> bool:
+        """Whether the user's code ran other lines, or with other constants, than in the exact replay."""
+
+        def lines(ops: list[TracedOp]) -> set[object]:
+            return {
+                it.site
+                for it in ops
+                if it.written and not it.op.view and it.op.name not in ("cast", "to_device")
+            }
+
+        constants = any(it.written and it.exact and it.op.scalars != it.exact.op.scalars for it in self.ops)
+        return bool(self.exact_ops) and (constants or lines(self.ops) != lines(self.exact_ops))
+
+    def suspects(self, is_spoiled: Callable[[Outcome], bool]) -> list[TracedOp]:
+        """The ops whose own rounding spoils the result.
+
+        Bisects on how many of the tested ops' results must be put into the exact replay to spoil it too.
+        """
+        paired = [
+            index for index, traced in enumerate(self.ops) if traced.exact and traced.result is not None
+        ]
+        low, high = 0, len(paired)
+        while low < high:
+            middle = (low + high) // 2
+            if is_spoiled(self._exact_with(self.ops[: paired[middle] + 1])):
+                high = middle
+            else:
+                low = middle + 1
+        start = paired[low - 1] + 1 if low else 0
+        stop = paired[low] + 1 if low < len(paired) else None
+        return [traced for traced in self.ops[start:stop] if traced.result is not None]
+
+    def _exact_with(self, ops: list[TracedOp]) -> Outcome:
+        assert self.oracle is not None
+        planted, originals = {id(traced.exact): traced for traced in ops}, iter(self.exact_ops)
+
+        def plant(op: Op) -> None:
+            traced = planted.get(id(next(originals, self)))
+            if traced is None or op.view or op.name != traced.op.name:
+                return
+            for target, value in zip(op.results, traced.op.results, strict=False):
+                if is_float(target.dtype) and target.shape == value.shape:
+                    target[...] = wide(value, device_of(target))
+
+        return self.oracle(self.trial.feed, listener=plant)
+
+    def statistics(self, phase: Phase, guilty: TracedOp | None = None) -> tuple[OpStats, ...]:
+        shown = [it for it in self.ops if it.result is not None and (it.op.phase == phase or it is guilty)]
+        start = max(shown.index(guilty) - _MOST_OPS // 2, 0) if guilty in shown else 0
+        return tuple(_summarise(traced, traced is guilty) for traced in shown[start : start + _MOST_OPS])
+
+
+def _keys(ops: list[TracedOp]) -> list[object]:
+    seen: Counter[object] = Counter()
+    keys: list[object] = []
+    for traced in ops:
+        key = traced.op.phase, traced.op.name, traced.site, tuple(a.shape for a in traced.op.results[:1])
+        keys.append((key, seen[key]))
+        seen[key] += 1
+    return keys
+
+
+def _summarise(traced: TracedOp, guilty: bool) -> OpStats:
+    result, exact = traced.result, traced.exact_result
+    assert result is not None
+    comparable = exact is not None and exact.shape == result.shape
+    return OpStats(
+        traced.op.name,
+        traced.op.phase,
+        traced.code,
+        traced.source,
+        result.dtype.name,
+        result.shape,
+        largest(result),
+        largest(exact) if comparable else None,
+        relative_error(result, exact) if comparable else None,
+        int((~namespace(result).isfinite(wide(result))).sum()),
+        guilty,
+    )

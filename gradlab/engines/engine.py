@@ -1,0 +1,100 @@
+"""The engine protocol, for any framework whose models are trees of modules."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
+from gradlab.engines.framework import Watch
+from gradlab.engines.instrument import Instrument, Problem
+from gradlab.engines.layout import converted
+from gradlab.engines.modules import Placement, main_dtype, walk
+from gradlab.engines.protocol import LOSS, Arrays, Crash, Run
+from gradlab.engines.run import RecordedRun
+from gradlab.engines.tree import arrays_in
+
+
+class ModuleEngine:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.name, self.version = problem.framework.name, problem.framework.version
+        self.kind = problem.framework.kind(problem.model)
+
+    @property
+    def dtype(self) -> np.dtype:
+        problem = self._problem
+        given = (array.dtype for array in arrays_in((problem.args, problem.kwargs)) if is_float(array.dtype))
+        return main_dtype(problem.framework, problem.model) or next(given, float32)
+
+    def layer_names(self) -> list[str]:
+        is_compiled = self._problem.framework.is_compiled
+        layers = walk(self._problem.model, enter=lambda parent, _: not is_compiled(parent))
+        return [name for name, _ in layers] + [LOSS] * (self._problem.loss is not None)
+
+    def record(self, config: Config, only: set[str] | None = None) -> Run:
+        return RecordedRun(Instrument(self._problem, config, only=only))
+
+    def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
+        like = {call.key: tested.survey(call) for call in tested.calls if call.random}
+        like = {key: survey for key, survey in like.items() if survey.draws}
+        failed = tested.crash.call if tested.crash else None
+        home, there = (
+            (config.device, as_dtype(config.dtype)),
+            (tested.config.device, as_dtype(tested.config.dtype)),
+        )
+        nearest = itertools.product((home[1], float32, there[1]), (home[0], there[0]))
+        ladder = [
+            place for place in dict.fromkeys((device, dtype) for dtype, device in nearest) if place != home
+        ]
+
+        exceptions: dict[str, Placement] = {}
+        rungs: dict[str, int] = {}
+        reasons: dict[str, Crash] = {}
+        while True:
+            instrument = Instrument(
+                self._problem, config, only=only, lifted=home[1] == float64, exceptions=exceptions
+            )
+            run = RecordedRun(instrument, like)
+            stuck = run.crash.call if run.crash else None
+            if (
+                run.crash is None
+                or stuck is None
+                or (failed and failed.layer == stuck.layer)
+                or rungs.get(stuck.layer, 0) == len(ladder)
+            ):
+                run.fallbacks = {name: (crash, run.departures[name]) for name, crash in reasons.items()}
+                return run
+            # Layers of one class share their kernels, so trying them one by one would only take longer.
+            alike = {call.layer for call in tested.calls if call.kind == stuck.kind != "Lambda"}
+            reasons.setdefault(stuck.layer, run.crash)
+            rung = rungs.get(stuck.layer, 0)
+            for name in alike | {stuck.layer}:
+                exceptions[name], rungs[name] = ladder[rung], rung + 1
+
+    def train(
+        self, config: Config, optimizer: str, rate: float, tested: bool
+    ) -> Iterator[tuple[float, Arrays]]:
+        lifted = not tested and config.dtype == "float64"
+        instrument = Instrument(self._problem, config, only=set(config.layers), lifted=lifted)
+        framework, parameters = instrument.framework, instrument.parameters()
+        if not parameters:
+            raise ValueError("This model has no parameters to train. Add a layer that has weights.")
+        stepper = framework.optimizer(optimizer, list(parameters.values()), rate)
+        for seed in itertools.count(self._problem.seed):
+            watch = Watch(lifted=lifted)
+            with instrument.running(
+                watch, device=config.device, tf32=config.tf32, eager=not tested, seed=seed
+            ):
+                outputs, cotangents = instrument.starting_points(instrument.forward(*instrument.inputs()[:3]))
+                if len(outputs) != 1 or cotangents[0].size != 1:
+                    raise ValueError("Training needs a loss that is one number. Pass `loss` and `target`.")
+                grads = framework.gradients(outputs, cotangents, list(parameters.values()))
+                for parameter, grad in zip(parameters.values(), grads, strict=True):
+                    if grad is not None and config.loss_scale != 1:
+                        grad = converted(converted(grad, None, float64) / config.loss_scale, None, grad.dtype)
+                    framework.set_grad(parameter, grad)
+                stepper.step()
+                loss = float(converted(framework.array(outputs[0]), "cpu", float64).sum())
+            yield loss, {name: framework.array(parameter) for name, parameter in parameters.items()}

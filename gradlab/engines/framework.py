@@ -1,0 +1,102 @@
+"""The little that differs between frameworks. Recording and replay are written once, on top of this."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gradlab.backend.devices import Array
+from gradlab.engines.protocol import Listener
+from gradlab.trace.steps import Phase
+
+Module = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
+Tensor = Any
+
+
+class Modes(NamedTuple):
+    grad: bool = True
+    autocast: np.dtype | None = None
+
+
+@dataclass
+class Watch:
+    """What to do with each op. The run changes these fields as it goes."""
+
+    lifted: bool = False
+    listeners: list[Listener] = field(default_factory=list)
+    constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
+    poison: float | None = None  # fills uninitialised memory
+    phase: Phase = "forward"
+    paused: bool = False
+
+    @property
+    def needed(self) -> bool:
+        return self.lifted or bool(self.listeners)
+
+
+class Framework(Protocol):
+    name: str
+    version: str
+    module_type: type
+    tensor_type: type
+    draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
+
+    def array(self, tensor: Tensor) -> Array | None:
+        """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
+
+    def leaf(self, array: Array, requires_grad: bool) -> Tensor: ...
+
+    def parameter(self, array: Array, like: Tensor) -> Tensor: ...
+
+    def writable(self, leaf: Tensor, copy: bool = False) -> Tensor:
+        """The leaf as an activation, which a layer may change in place."""
+
+    def freeze(self, tensor: Tensor) -> Tensor:
+        """The tensor's present value and history, safe from later changes in place."""
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """Do to `tensor` what an in-place layer with the result `value` did."""
+
+    def history(self, tensor: Tensor) -> object:
+        """Something that changes when autograd is told of a change in place."""
+
+    def convert(self, tensor: Tensor, device: str, dtype: np.dtype | None) -> Tensor: ...
+
+    def relocate(self, value: Any, device: str) -> Any:
+        """A device object becomes `device`; other values stay."""
+
+    def gradients(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
+    ) -> list[Array | None]: ...
+
+    def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None: ...
+
+    def as_module(self, function: Callable[..., Any]) -> Module: ...
+
+    def kind(self, module: Module) -> str: ...
+
+    def is_stock(self, module: Module) -> bool: ...
+
+    def is_compiled(self, module: Module) -> bool: ...
+
+    def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
+
+    def set_grad(self, parameter: Tensor, grad: Array | None) -> None: ...
+
+    def modes(self, device: str) -> Modes: ...
+
+    def in_modes(self, modes: Modes, device: str) -> AbstractContextManager[Any]: ...
+
+    def running(self, device: str, tf32: bool | None, eager: bool) -> AbstractContextManager[Any]: ...
+
+    def seeded(self, seed: int, device: str) -> AbstractContextManager[Any]:
+        """Seed the framework's generators, and put them back afterwards."""
+
+    def random_state(self, device: str) -> Any:
+        """A value that can be compared with ==."""
+
+    def set_random_state(self, state: Any, device: str) -> None: ...
+
+    def watching(self, watch: Watch) -> AbstractContextManager[Any]: ...

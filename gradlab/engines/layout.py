@@ -1,0 +1,56 @@
+"""Copies that keep an array's memory layout, because some faults show only in one layout."""
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of, namespace, on_device, to_device
+from gradlab.backend.dtypes import is_float
+from gradlab.kernels.cast import cast
+
+_WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
+
+
+def laid_out_as(model: Array, values: Array) -> Array:
+    """A copy of `values` with the strides of `model`, gaps and broadcast axes included."""
+    xp = namespace(values)
+    steps = [stride // model.itemsize for stride in model.strides]
+    span = 1 + sum(step * (length - 1) for step, length in zip(steps, model.shape, strict=True))
+    with on_device(device_of(values)):
+        if not model.size or min(steps, default=0) < 0 or span > _WIDEST_SPAN * model.size:
+            return xp.array(values, order="K")
+        # Bits, not floats: a GPU may flush subnormals in a float copy.
+        bits = _bits(xp.asarray(values))
+        strides = [step * bits.itemsize for step in steps]
+        copy = xp.lib.stride_tricks.as_strided(xp.zeros(span, bits.dtype), model.shape, strides)
+        distinct = tuple(slice(None) if step else slice(1) for step in steps)
+        copy[distinct] = bits[distinct]
+        return copy.view(values.dtype)
+
+
+def copy_of(array: Array) -> Array:
+    return laid_out_as(array, array)
+
+
+def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy: bool = False) -> Array:
+    """`array` on `device` and, if it holds floats, in `dtype`. None keeps either as it is."""
+    result = to_device(array, device) if device else array
+    if dtype is not None and is_float(array.dtype):
+        with on_device(device_of(result)):
+            result = cast(result, dtype)
+    if result is array:
+        return copy_of(array) if copy else array
+    same_layout = all(
+        length == 1 or a * result.itemsize == b * array.itemsize
+        for length, a, b in zip(array.shape, array.strides, result.strides, strict=True)
+    )
+    return result if same_layout else laid_out_as(array, result)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype or device_of(a) != device_of(b):
+        return False
+    with on_device(device_of(a)):
+        return a is b or bool((_bits(a) == _bits(b)).all())
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}") if is_float(array.dtype) else array

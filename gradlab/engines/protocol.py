@@ -1,0 +1,236 @@
+"""What the debugger asks of an engine: record a run, replay one layer of it, and show the ops inside.
+
+Everything that crosses this boundary is a NumPy or CuPy array, under a name.
+
+A call of a layer that has children stands for that layer's own code. What it hands to a child is one of its
+outputs ("attention:input"), and what the child returns is one of its inputs ("attention:output"). In a
+replay the children do not run, so a parent is never blamed for them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.devices import Array
+from gradlab.backend.dtypes import is_float
+from gradlab.trace.steps import Phase
+
+Arrays = dict[str, Array]
+CallKey = tuple[str, int]
+LOSS = "loss"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Everything that one call was given."""
+
+    inputs: Arrays = field(default_factory=dict)
+    params: Arrays = field(default_factory=dict)
+    buffers: Arrays = field(default_factory=dict)
+    cotangents: Arrays = field(default_factory=dict)  # by output
+
+    @property
+    def arguments(self) -> Arrays:
+        """What forward reads."""
+        return self.inputs | self.params | self.buffers
+
+    def map(self, change: Callable[[str, Array], Array], *, cotangents: bool = True) -> "Feed":
+        """Apply `change(name, array)` to every float array."""
+
+        def each(arrays: Arrays) -> Arrays:
+            return {name: change(name, a) if is_float(a.dtype) else a for name, a in arrays.items()}
+
+        flowing = each(self.cotangents) if cotangents else self.cotangents
+        return Feed(each(self.inputs), each(self.params), each(self.buffers), flowing)
+
+    def updated(self, other: "Feed") -> "Feed":
+        """This feed with the values of `other`, where names and shapes agree, and with its cotangents."""
+
+        def merge(mine: Arrays, theirs: Arrays) -> Arrays:
+            return mine | {n: a for n, a in theirs.items() if n in mine and a.shape == mine[n].shape}
+
+        return replace(
+            other,
+            inputs=merge(self.inputs, other.inputs),
+            params=merge(self.params, other.params),
+            buffers=merge(self.buffers, other.buffers),
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    """One recorded call of one layer. A value that was passed on unchanged is the same array in each call."""
+
+    layer: str
+    index: int  # counts the calls of this layer
+    kind: str
+    training: bool
+    stock: bool  # one of the framework's own layers, with nothing of the user's in it
+    compiled: bool  # watching its ops would switch the compiler off
+    tracked: bool = True  # gradients were switched on
+    autocast: np.dtype | None = None
+    feed: Feed = field(default_factory=Feed)
+    outputs: Arrays = field(default_factory=dict)
+    differentiable: set[str] = field(default_factory=set)  # inputs and parameters that take a gradient
+    children: dict[str, "Call"] = field(default_factory=dict)
+    random: bool = False  # it drew random numbers
+    counts: bool = False  # it changed a number among its attributes, and no tensor
+    is_loss: bool = False
+    times: dict[str, int] = field(default_factory=dict)  # when each input and output appeared
+    started: int = 0
+    ended: int = 0
+    context: Any = None  # the engine's own notes
+
+    @property
+    def key(self) -> CallKey:
+        return self.layer, self.index
+
+    @property
+    def made(self) -> list[str]:
+        """The float outputs that this call's own code computed."""
+        given = {id(array) for array in self.feed.inputs.values()} if self.children else set()
+        return [name for name, a in self.outputs.items() if is_float(a.dtype) and id(a) not in given]
+
+    @property
+    def only_routes(self) -> bool:
+        """True of a container that only hands each value to one child after another."""
+        watched = {id(self.feed.inputs[name]) for name in self.differentiable & self.feed.inputs.keys()}
+        uses = [id(array) for array in self.outputs.values() if id(array) in watched]
+        return bool(self.children) and not self.made and len(uses) == len(set(uses))
+
+
+@dataclass(frozen=True)
+class Crash:
+    phase: Phase
+    error: Exception
+    call: Call | None = None
+
+    @property
+    def summary(self) -> str:
+        message = str(self.error).strip().partition("\n")[0]
+        return f"{type(self.error).__name__}: {message[:300]}"
+
+
+@dataclass
+class Op:
+    """An op that has just run. A listener may write into its results."""
+
+    name: str
+    phase: Phase
+    operands: list[Array]
+    results: list[Array]
+    scalars: list[float]
+    node: object = None  # equal for a forward op and the ops of its backward rule
+    builtin: bool = True  # False for a kernel of the user's, whose inside cannot be seen
+    random: bool = False
+    view: bool = False  # its result shares memory with an operand
+
+
+Listener = Callable[[Op], None]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a replay differs from the recorded call."""
+
+    device: str | None = None
+    dtype: np.dtype | None = None  # for every float that the call is given
+    lifted: bool = False  # casts and constants inside the layer become float64 too
+    backward: bool = True
+    tf32: bool | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # set on the layer, such as `eps`
+    again: bool = False  # as a second call would run: later random state, and attributes as they were left
+    like: "Survey | None" = None  # draw the random numbers, and use the epsilons, of another run's call
+    listener: Listener | None = None
+    guard: bool = False  # look for writes into the feed
+    poison: float | None = None  # fills the memory that the layer allocates without initialising it
+
+
+@dataclass
+class Outcome:
+    outputs: Arrays = field(default_factory=dict)
+    buffers: Arrays = field(default_factory=dict)
+    input_grads: Arrays = field(default_factory=dict)
+    param_grads: Arrays = field(default_factory=dict)
+    connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
+    # Parts of the feed that were written to behind autograd's back: when, and the largest change.
+    overwritten: dict[str, tuple[Phase, float]] = field(default_factory=dict)
+    crash: Crash | None = None
+
+    @property
+    def grads(self) -> Arrays:
+        return self.input_grads | self.param_grads
+
+    def of(self, phase: Phase) -> Arrays:
+        return self.outputs | self.buffers if phase == "forward" else self.grads
+
+
+@dataclass(frozen=True)
+class OpNote:
+    """What a survey keeps of an op: no values."""
+
+    name: str
+    phase: Phase
+    dtypes: tuple[np.dtype, ...]  # of its float results
+    terms: int  # the length of its longest sum; for a read by the host, the elements read
+    builtin: bool
+    host_read: str | None  # the device that the host read a value from
+
+
+@dataclass
+class Survey:
+    """What a call's ops did when it was replayed as it ran."""
+
+    ops: list[OpNote] = field(default_factory=list)
+    draws: list[Array] = field(default_factory=list)
+    scalars: set[float] = field(default_factory=set)
+    hidden_draws: bool = False  # a fused op drew numbers that it does not show
+
+
+class Run(Protocol):
+    """A recorded run of a private copy of the model."""
+
+    config: Config
+    calls: list[Call]  # finished calls, in the order in which they returned
+    crash: Crash | None
+    training: bool  # the whole model's mode
+    departures: dict[str, str]  # layers that ran elsewhere than on the config's device and dtype, and where
+    fallbacks: dict[str, tuple[Crash, str]]  # those of them that had to, and why
+    reusable: bool  # as a reference, it owes nothing to the tested run
+
+    def observe(self, call: Call) -> tuple[Feed, Outcome]:
+        """The call as it ran, backward included: its whole feed, and what came of it."""
+
+    def survey(self, call: Call) -> Survey: ...
+
+    def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome: ...
+
+    def attributes(self, call: Call) -> Mapping[str, Any]:
+        """The layer's plain attributes."""
+
+
+class Engine(Protocol):
+    """A model, its inputs and its loss, in one framework."""
+
+    name: str
+    version: str
+    kind: str  # the model's class
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def layer_names(self) -> list[str]: ...
+
+    def record(self, config: Config, only: set[str] | None = None) -> Run:
+        """Run under exactly `config`. Layers outside `only` count as their parent's code."""
+
+    def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
+        """Run with the random numbers of `tested`, each layer as close to `config` as it can go."""
+
+    def train(
+        self, config: Config, optimizer: str, rate: float, tested: bool
+    ) -> Iterator[tuple[float, Arrays]]:
+        """Take optimizer steps on a copy. Yields each step's loss and the weights after it."""

@@ -1,0 +1,227 @@
+"""Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float, limits
+from gradlab.engines.framework import Modes, Tensor, Watch
+from gradlab.engines.instrument import Instrument, Layer
+from gradlab.engines.layout import converted, copy_of, same_bits
+from gradlab.engines.modules import plain_attributes
+from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
+from gradlab.engines.randomness import impose, set_random_state
+from gradlab.engines.recording import Context, paused, repeated_call
+from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
+from gradlab.kernels.statistics import pair_statistics
+from gradlab.trace.steps import Phase
+
+
+class Diverged(Exception):
+    """The replay did not do what the recorded call did."""
+
+
+def reraise_if_out_of_memory(error: Exception) -> None:
+    """A full device is no fault of the layer that happened to fill it."""
+    if (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or "can't allocate memory" in str(error)
+    ):
+        raise MemoryError(str(error)) from None
+
+
+def stand_in_constants(scalars: set[float]) -> dict[float, float]:
+    """Code that takes its epsilon from its input's dtype must keep that epsilon when it is lifted."""
+    wide = limits(float64)
+    tables = [
+        {2 * wide.roundoff: 2 * it.roundoff, 1 - 2 * wide.roundoff: 1 - 2 * it.roundoff}
+        | {wide.smallest_normal: it.smallest_normal}
+        for it in map(limits, (float64, float32, float16, bfloat16))
+    ]
+    return next((table for table in tables if scalars & set(table.values())), tables[1])
+
+
+class Replay:
+    def __init__(self, instrument: Instrument, call: Call, feed: Feed, setting: Setting, eager: bool) -> None:
+        self.instrument, self.framework = instrument, instrument.framework
+        self.call, self.feed, self.setting, self.eager = call, feed, setting, eager
+        self.context: Context = call.context
+        self.as_it_ran = setting.dtype is None and setting.device is None
+        self.device = (
+            setting.device or (instrument.exception_for(call.layer) or (instrument.config.device,))[0]
+        )
+        self.watch = Watch(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
+        self.watch.poison = setting.poison
+        self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
+        if setting.like and setting.like.draws:
+            self._draws = iter(setting.like.draws)
+            self.watch.listeners.insert(0, self._impose)
+        self.outcome = Outcome()
+        self._pending = iter(call.children.items())
+        self._ports: dict[str, Tensor] = {}
+        self._leaves: dict[str, Tensor] = {}
+        self._handed: dict[str, tuple[Tensor, object]] = {}
+
+    def run(self) -> Outcome:
+        config, setting = self.instrument.config, self.setting
+        tf32 = config.tf32 if setting.tf32 is None else setting.tf32
+        seed = self.instrument.problem.seed + 1 + self.call.started
+        try:
+            with self.instrument.running(
+                self.watch, device=self.device, tf32=tf32, eager=self.eager, seed=seed
+            ):
+                self.instrument.handler = self._stand_in
+                with self._state_swapped() as tensors:
+                    self._forward(tensors)
+                    if setting.backward:
+                        self._backward()
+        except Exception as error:
+            reraise_if_out_of_memory(error)
+            self.outcome.crash = Crash(self.watch.phase, error, self.call)
+        return self.outcome
+
+    def _impose(self, op: Op) -> None:
+        if op.random and not impose(self._draws, op):
+            raise Diverged("it draws other random numbers when it is run again")
+
+    def _hand_out(self, name: str) -> Tensor:
+        """A fresh activation for the layer, which it may change in place."""
+        if self.watch.phase == "backward":
+            return self.framework.writable(self._leaves[name], copy=True)
+        tensor = self.framework.writable(self._leaves[name], copy=bool(self.call.children))
+        self._handed[name] = tensor, self.framework.history(tensor)
+        return tensor
+
+    def _rebuild(self, template: Any, fill: Any, objects: bool = True) -> Any:
+        def relocate(value: Any) -> Any:
+            return self.framework.relocate(value, self.device) if self.setting.device else value
+
+        return map_leaves(template, Slot, lambda _, slot: fill(slot.name), objects=objects, other=relocate)
+
+    @contextmanager
+    def _state_swapped(self) -> Iterator[dict[str, Tensor]]:
+        context, feed, setting = self.context, self.feed, self.setting
+        modules = [module for module, _ in context.attributes]
+        modules += [home[0] for name in feed.params | feed.buffers for home in context.homes[name]]
+        saved = {id(module): (module, dict(vars(module))) for module in modules}
+        try:
+            with paused(self.watch):
+                for name, array in feed.arguments.items():
+                    # Weights are large and seldom written to. Only a first look checks that, on copies.
+                    guarded = name not in feed.params or (setting.guard and name not in context.spare)
+                    array = converted(array, setting.device, setting.dtype, copy=guarded)
+                    wanted = name in self.call.differentiable and is_float(array.dtype)
+                    self._leaves[name] = self.framework.leaf(array, wanted)
+                tensors = self._leaves | {
+                    name: self._hand_out(name) for name in feed.inputs if ":" not in name
+                }
+                for module, _ in saved.values():
+                    vars(module).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+                for name in feed.params | feed.buffers:
+                    for module, table, key in context.homes[name]:
+                        getattr(module, table)[key] = tensors[name]
+                for module, template in context.attributes:
+                    for key in plain_attributes(module):
+                        del vars(module)[key]
+                    vars(module).update(self._rebuild(template, tensors.__getitem__, objects=False))
+                later = context.attributes_after if setting.again else {}
+                vars(context.layer.module).update(later | dict(setting.attributes))
+            yield tensors
+        finally:
+            for module, attributes in saved.values():
+                vars(module).clear()
+                vars(module).update(attributes)
+
+    def _forward(self, tensors: dict[str, Tensor]) -> None:
+        context, framework = self.context, self.framework
+        values = list(self._rebuild(context.arguments, tensors.__getitem__).values())
+        split = len(values) - len(context.keywords)
+        self._restore_random_state(context.random_state)
+        function = context.layer.placed if self.as_it_ran else context.layer.plain
+        with framework.in_modes(
+            Modes(self.call.tracked, self.call.autocast if self.as_it_ran else None), self.device
+        ):
+            result = function(*values[:split], **dict(zip(context.keywords, values[split:], strict=True)))
+        if next(self._pending, None):
+            raise Diverged("it calls other layers when it is run again")
+        with paused(self.watch):
+            self._ports |= leaves(result, framework.tensor_type, "output")
+            self._ports = {name: t for name, t in self._ports.items() if name in self.call.outputs}
+            # A backward rule may write into what forward saved.
+            self.outcome.outputs = {name: self._read(tensor) for name, tensor in self._ports.items()}
+            self.outcome.connected = {name for name, tensor in self._ports.items() if tensor.requires_grad}
+            for name in self.feed.buffers:
+                module, _, key = context.homes[name][0]
+                if module._buffers[key] is not None:
+                    self.outcome.buffers[name] = self._read(module._buffers[key])
+            self._note_overwritten("forward", {})
+
+    def _read(self, tensor: Tensor) -> Array:
+        array = self.framework.array(tensor)
+        return array if self.call.stock else copy_of(array)
+
+    def _backward(self) -> None:
+        self.watch.phase = "backward"
+        outputs = self.outcome.outputs
+        cotangents = {
+            name: converted(array, device_of(outputs[name]), outputs[name].dtype, copy=True)
+            for name, array in self.feed.cotangents.items()
+            if name in self.outcome.connected and array.shape == outputs[name].shape
+        }
+        wanted = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad}
+        if not (cotangents and wanted):
+            return
+        ports = [self._ports[name] for name in cotangents]
+        grads = self.framework.gradients(ports, list(cotangents.values()), list(wanted.values()))
+        for name, grad in zip(wanted, grads, strict=True):
+            if grad is not None:
+                (self.outcome.input_grads if name in self.feed.inputs else self.outcome.param_grads)[name] = (
+                    grad
+                )
+        with paused(self.watch):
+            self._note_overwritten("backward", cotangents)
+
+    def _note_overwritten(self, phase: Phase, cotangents: Arrays) -> None:
+        if not self.setting.guard:
+            return
+        framework, feed = self.framework, self.feed
+        pairs = {
+            name: (framework.array(tensor), feed.inputs[name])
+            for name, (tensor, history) in self._handed.items()
+            if not name.startswith("self.") and framework.history(tensor) == history
+        }
+        pairs |= {name: (framework.array(self._leaves[name]), array) for name, array in feed.params.items()}
+        for name, array in cotangents.items():
+            before = converted(feed.cotangents[name], device_of(array), array.dtype)
+            pairs[f"gradient of {name}"] = array, before
+        for name, (now, before) in pairs.items():
+            if name not in self.context.spare and now.shape == before.shape and not same_bits(now, before):
+                change = pair_statistics(
+                    converted(now, None, float64), converted(before, device_of(now), float64)
+                )
+                self.outcome.overwritten.setdefault(name, (phase, change.largest_error))
+
+    def _restore_random_state(self, state: Any) -> None:
+        if not self.setting.again:
+            set_random_state(self.framework, self.instrument.config.device, state)
+
+    def _stand_in(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        framework, arguments = self.framework, named_arguments(args, kwargs)
+        with paused(self.watch):
+            given = leaves(arguments, framework.tensor_type)
+            if self.watch.phase == "backward":
+                child = repeated_call(self.instrument, list(self.call.children.values()), layer, arguments)
+                tag = next((tag for tag, it in self.call.children.items() if it is child), "")
+            else:
+                tag, child = next(self._pending, ("", None))
+                self._ports |= {f"{tag}:{name}": framework.freeze(tensor) for name, tensor in given.items()}
+            if child is None or child.context.layer is not layer:
+                raise Diverged("it calls other layers when it is run again")
+            self._restore_random_state(child.context.random_state_after)
+            results = {name: self._hand_out(f"{tag}:{name}") for name in child.context.result_names}
+            for name, argument in child.context.in_place.items():
+                if argument in given:
+                    results[name] = framework.overwrite(given[argument], results[name])
+            return self._rebuild(child.context.result, results.__getitem__)

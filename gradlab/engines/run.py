@@ -1,0 +1,118 @@
+"""A recorded run, whose calls can be replayed."""
+
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gradlab.engines.framework import Watch
+from gradlab.engines.instrument import Instrument
+from gradlab.engines.modules import plain_attributes
+from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
+from gradlab.engines.recording import Recorder, paused
+from gradlab.engines.replaying import Replay, reraise_if_out_of_memory, stand_in_constants
+from gradlab.engines.survey import note
+from gradlab.engines.tree import map_leaves
+
+
+class RecordedRun:
+    """The run is a plain one: hooks only look on. Each layer's own gradients come from replaying it."""
+
+    def __init__(self, instrument: Instrument, like: dict[CallKey, Survey] | None = None) -> None:
+        """`like` makes this a reference run, which draws what those calls drew."""
+        self.config, self._instrument, self._like = instrument.config, instrument, like
+        self.crash: Crash | None = None
+        self.training: bool = instrument.model.training
+        self.departures = {
+            name: f"{device}/{dtype}" for name, (device, dtype) in instrument.exceptions.items()
+        }
+        self.fallbacks: dict[str, tuple[Crash, str]] = {}
+        self.reusable = not like and not instrument.exceptions
+        self._surveys: dict[Call, Survey] = {}
+        self._input_grads: dict[Call, Arrays] = {}
+        weakref.finalize(self, instrument.release)
+
+        recorder = Recorder(instrument, like or {})
+        watch = Watch(lifted=instrument.lifted, constants=stand_in_constants(set()))
+        watch.listeners = [recorder.impose_draws] if like else []
+        framework, config, seed = instrument.framework, self.config, instrument.problem.seed
+        with instrument.running(
+            watch, device=config.device, tf32=config.tf32, eager=like is not None, seed=seed
+        ):
+            with paused(watch):
+                args, kwargs, target, sources = instrument.inputs()
+            instrument.handler = recorder
+            try:
+                result = instrument.forward(args, kwargs, target)
+                with paused(watch):
+                    outputs, cotangents = instrument.starting_points(result)
+                # A layer that cannot take float64 cannot take it in backward either.
+                watch.phase, watch.lifted = "backward", watch.lifted and not instrument.exceptions
+                if outputs and (sources := sources + list(instrument.parameters().values())):
+                    framework.gradients(outputs, cotangents, sources)
+            except Exception as error:
+                reraise_if_out_of_memory(error)
+                culprit = recorder.last_reached or next(reversed(recorder.calls), None)
+                if watch.phase == "forward" and recorder.failed:
+                    culprit = recorder.failed[1]
+                self.crash = Crash(watch.phase, error, culprit)
+        recorder.finish()
+        self.calls = recorder.calls
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        """Activations that layers kept in attributes would lead a replay into this run's spent graph."""
+        framework = self._instrument.framework
+        for layer in self._instrument.layers.values():
+            state = {id(tensor) for tensor in layer.module._parameters.values()}
+
+            def detach(_: str, tensor: Any, state: set[int] = state) -> Any:
+                return tensor.detach() if tensor.requires_grad and id(tensor) not in state else tensor
+
+            attributes = plain_attributes(layer.module)
+            vars(layer.module).update(map_leaves(attributes, framework.tensor_type, detach, objects=False))
+
+    def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome:
+        is_reference = self._like is not None
+        if is_reference and setting.dtype is None:
+            lifted = self._instrument.lifted and self._instrument.exception_for(call.layer) is None
+            setting = replace(setting, lifted=lifted, like=setting.like or (self._like or {}).get(call.key))
+        if call.compiled and not (is_reference or setting.lifted):
+            setting = replace(setting, listener=None)
+        return Replay(self._instrument, call, feed, setting, eager=is_reference or setting.lifted).run()
+
+    def observe(self, call: Call) -> tuple[Feed, Outcome]:
+        context = call.context
+        cotangents = dict(context.cotangents)
+        for tag, child in call.children.items():
+            if child not in self._input_grads:
+                self.observe(child)
+            arguments = child.context.argument_names
+            cotangents |= {
+                f"{tag}:{n}": grad for n, grad in self._input_grads[child].items() if n in arguments
+            }
+        spare = context.spare if call.made and call not in self._input_grads else {}
+        feed = replace(call.feed, params=call.feed.params | spare, cotangents=cotangents)
+
+        survey = Survey()
+        setting = Setting()
+        if self._like is None:
+            keep_draws = call.random and not self._instrument.framework.draws_alike
+            listener = partial(note, survey, keep_draws=keep_draws)
+            setting = Setting(
+                listener=listener, guard=not call.stock, poison=None if call.stock else math.nan
+            )
+        outcome = self.replay(call, feed, setting)
+        call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
+        self._surveys[call], self._input_grads[call] = survey, outcome.input_grads
+        return replace(call.feed, cotangents=cotangents), outcome
+
+    def survey(self, call: Call) -> Survey:
+        if call not in self._surveys:
+            self.observe(call)
+        return self._surveys[call]
+
+    def attributes(self, call: Call) -> Mapping[str, Any]:
+        return call.context.attributes[0][1]

@@ -1,0 +1,207 @@
+"""PyTorch as a framework. Imported only when the user has imported PyTorch."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradlab.backend.devices import Array, gpu_index
+from gradlab.backend.dtypes import as_dtype
+from gradlab.engines.framework import Modes, Watch
+from gradlab.engines.layout import copy_of
+from gradlab.engines.torch_arrays import array_of, tensor_of, torch_dtype
+from gradlab.engines.torch_ops import WatchMode
+
+
+class Lambda(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _Activation(torch.autograd.Function):
+    """An identity whose result is no leaf and no view, so it may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, copy: bool) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor_of(copy_of(array_of(leaf))) if copy else leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+class Torch:
+    name = "torch"
+    version = str(torch.__version__)
+    module_type: type = torch.nn.Module
+    tensor_type: type = torch.Tensor
+    draws_alike = False
+
+    def array(self, tensor: torch.Tensor) -> Array | None:
+        return array_of(tensor)
+
+    def leaf(self, array: Array, requires_grad: bool) -> torch.Tensor:
+        return tensor_of(array).requires_grad_(requires_grad)
+
+    def parameter(self, array: Array, like: torch.Tensor) -> torch.Tensor:
+        parameter = torch.nn.Parameter(tensor_of(array), like.requires_grad)
+        vars(parameter).update(vars(like))
+        return parameter
+
+    def writable(self, leaf: torch.Tensor, copy: bool = False) -> torch.Tensor:
+        return _Activation.apply(leaf, copy)
+
+    def freeze(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    def overwrite(self, tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return tensor.copy_(value)
+
+    def history(self, tensor: torch.Tensor) -> object:
+        return tensor.grad_fn if tensor.requires_grad else tensor._version
+
+    def convert(self, tensor: torch.Tensor, device: str, dtype: np.dtype | None) -> torch.Tensor:
+        floats = dtype is not None and tensor.is_floating_point()
+        return tensor.to(device, torch_dtype(dtype) if floats else None)
+
+    def relocate(self, value: Any, device: str) -> Any:
+        return torch.device(device) if isinstance(value, torch.device) else value
+
+    def gradients(
+        self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
+    ) -> list[Array | None]:
+        seeds = [tensor_of(cotangent) for cotangent in cotangents]
+        grads: Sequence[torch.Tensor | None]
+        if _has_reentrant_checkpoint(outputs):  # which refuses autograd.grad
+            torch.autograd.backward(outputs, seeds)
+            grads = [leaf.grad for leaf in leaves]
+            for leaf in leaves:
+                leaf.grad = None
+        else:
+            grads = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+        return [
+            None if grad is None else array_of(grad.to_dense() if grad.is_sparse else grad) for grad in grads
+        ]
+
+    def on_gradient(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
+        def hand_over(grad: torch.Tensor | None) -> None:
+            if grad is not None and (array := array_of(grad)) is not None:
+                receive(array)
+
+        tensor.register_hook(hand_over)
+        base, version = tensor._base, tensor._version
+        if base is None or not base.requires_grad or base.numel() != tensor.numel():
+            return
+        # Changing a view in place rewrites its history and loses its hook. Its base still gets the gradient.
+        counter, shape, stride = tensor.detach(), tensor.shape, tensor.stride()
+        layout = base.stride()
+
+        def from_base(grad: torch.Tensor | None) -> None:
+            if grad is not None and counter._version != version:
+                hand_over(grad.new_empty_strided(grad.shape, layout).copy_(grad).as_strided(shape, stride))
+
+        base.register_hook(from_base)
+
+    def as_module(self, function: Callable[..., Any]) -> torch.nn.Module:
+        return Lambda(function)
+
+    def kind(self, module: torch.nn.Module) -> str:
+        return (
+            f"compiled {self.kind(module._orig_mod)}" if self.is_compiled(module) else type(module).__name__
+        )  # type: ignore[arg-type]
+
+    def is_stock(self, module: torch.nn.Module) -> bool:
+        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        own_code = "forward" in vars(module) or any(
+            callable(value) for key, value in vars(module).items() if key != "_call_impl"
+        )
+        return type(module).__module__.startswith("torch.nn.modules.") and not (
+            hooked or module._backward_pre_hooks or own_code
+        )
+
+    def is_compiled(self, module: torch.nn.Module) -> bool:
+        return "_orig_mod" in module._modules
+
+    def optimizer(self, name: str, parameters: list[torch.Tensor], rate: float) -> Any:
+        return getattr(torch.optim, name)(parameters, lr=rate)
+
+    def set_grad(self, parameter: torch.Tensor, grad: Array | None) -> None:
+        parameter.grad = None if grad is None else tensor_of(grad)
+
+    def modes(self, device: str) -> Modes:
+        kind = torch.device(device).type
+        half = as_dtype(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+        return Modes(torch.is_grad_enabled(), half)
+
+    @contextmanager
+    def in_modes(self, modes: Modes, device: str) -> Iterator[None]:
+        half = None if modes.autocast is None else torch_dtype(modes.autocast)
+        with (
+            torch.set_grad_enabled(modes.grad),
+            torch.autocast(torch.device(device).type, half, half is not None),
+        ):
+            yield
+
+    @contextmanager
+    def running(self, device: str, tf32: bool | None, eager: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(self.in_modes(Modes(), device))
+            if eager and "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if device != "cpu":
+                stack.enter_context(torch.cuda.device(gpu_index(device)))
+            if device != "cpu" and tf32 is not None:
+                backends: Any = torch.backends
+                for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                    switch.fp32_precision = "tf32" if tf32 else "ieee"
+            yield
+
+    @contextmanager
+    def seeded(self, seed: int, device: str) -> Iterator[None]:
+        before = self.random_state(device)
+        try:
+            for generator in _generators(device):
+                generator.manual_seed(seed)
+            yield
+        finally:
+            self.set_random_state(before, device)
+
+    def random_state(self, device: str) -> list[bytes]:
+        return [array_of(generator.get_state()).tobytes() for generator in _generators(device)]
+
+    def set_random_state(self, state: list[bytes], device: str) -> None:
+        for generator, data in zip(_generators(device), state, strict=True):
+            generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
+
+    def watching(self, watch: Watch) -> AbstractContextManager[Any]:
+        return WatchMode(watch)
+
+
+def _generators(device: str) -> list[torch.Generator]:
+    if device == "cpu":
+        return [torch.default_generator]
+    torch.cuda.init()
+    return [torch.default_generator, torch.cuda.default_generators[gpu_index(device)]]
+
+
+def _has_reentrant_checkpoint(outputs: Sequence[torch.Tensor]) -> bool:
+    pending = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False

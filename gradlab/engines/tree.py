@@ -1,0 +1,107 @@
+"""Find and replace the tensors in nested arguments and results."""
+
+import copy
+import enum
+import logging
+import random
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend.devices import Array, is_array
+
+_DEEPEST = 8
+_SHARED = (enum.Enum, types.ModuleType, logging.Logger, str, bytes, int, float, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor in a recorded structure."""
+
+    name: str
+
+
+def is_generator(value: Any) -> bool:
+    kinds = np.random.Generator | np.random.RandomState | random.Random
+    return isinstance(value, kinds) or (type(value).__module__, type(value).__name__) == (
+        "torch._C",
+        "Generator",
+    )
+
+
+def map_leaves(
+    value: Any,
+    kind: type | tuple[type, ...],
+    change: Callable[[str, Any], Any],
+    path: str = "",
+    *,
+    objects: bool = True,
+    other: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """A copy of `value` with `change(path, leaf)` for each leaf of type `kind`, and `other(it)` for the rest.
+
+    With `objects`, plain objects such as key-value caches are entered and copied too.
+    """
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any, path: str, depth: int) -> Any:
+        def inner(key: Any, item: Any) -> Any:
+            return visit(item, f"{path}.{key}" if path else str(key), depth + 1)
+
+        if isinstance(value, kind):
+            return change(path, value)
+        if id(value) in seen:
+            return seen[id(value)]
+        if is_generator(value):
+            return copy.deepcopy(value)
+        if depth > _DEEPEST or callable(value) or isinstance(value, _SHARED):
+            return value
+        if isinstance(value, tuple):
+            items = [inner(key, item) for key, item in enumerate(value)]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, list | dict):
+            clone = seen[id(value)] = copy.copy(value)
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                clone[key] = inner(key, item)
+            return clone
+        if objects and hasattr(value, "__dict__") and type(value).__new__ is object.__new__:
+            clone = seen[id(value)] = object.__new__(type(value))
+            vars(clone).update({key: inner(key, item) for key, item in vars(value).items()})
+            return clone
+        if objects and isinstance(value, types.SimpleNamespace):
+            return type(value)(**{key: inner(key, item) for key, item in vars(value).items()})
+        return other(value)
+
+    return visit(value, path, 0)
+
+
+def leaves(
+    value: Any, kind: type | tuple[type, ...], path: str = "", *, objects: bool = True
+) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(value, kind, found.setdefault, path, objects=objects)
+    return found
+
+
+def map_arrays(value: Any, change: Callable[[Array], Any]) -> Any:
+    """`map_leaves` for arrays, whose CuPy type cannot be named without importing CuPy."""
+    return map_leaves(
+        value, np.ndarray, lambda _, a: change(a), other=lambda v: change(v) if is_array(v) else v
+    )
+
+
+def arrays_in(value: Any) -> list[Array]:
+    found: list[Array] = []
+    map_arrays(value, found.append)
+    return found
+
+
+def named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By position, not by parameter name, so that two implementations of a layer agree."""
+    named = {f"input{position or ''}": arg for position, arg in enumerate(args)}
+    return named | {f"{key}=" if key in named else key: arg for key, arg in kwargs.items()}
