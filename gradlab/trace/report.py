@@ -1,12 +1,14 @@
 """The result of a comparison."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from gradlab.backend import Config
 from gradlab.trace import text
+from gradlab.trace.atomic import StrPath
 from gradlab.trace.findings import Finding
 from gradlab.trace.steps import OpStats, Step
 
@@ -81,3 +83,34 @@ class Report:
     def ops(self, step: Step) -> tuple[OpStats, ...]:
         """The ops inside a step. A saved report has them only where there is a finding."""
         return step.ops if step.ops or self.inspector is None else self.inspector.ops(step)
+
+    # The writers import this module, so each is imported on use.
+
+    def save(self, path: StrPath) -> Path:
+        """Write a file that `gl.load` opens anywhere. If that fails, an earlier file is left as it was."""
+        from gradlab.trace.file import save
+
+        return save(self, path)
+
+    def to_json(self) -> str:
+        """The whole report as strict JSON. NaN and Inf are the strings "NaN", "Infinity" and "-Infinity"."""
+        from gradlab.trace.file import to_json
+
+        return to_json(self)
+
+    def to_markdown(self) -> str:
+        """A summary for a bug report."""
+        from gradlab.trace.markdown import summary
+
+        return summary(self)
+
+    def to_html(self) -> str:
+        """One page that needs no network and runs no script."""
+        from gradlab.trace.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from gradlab.trace.page import fragment
+
+        return fragment(self)

@@ -3,46 +3,86 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING
 
+from gradlab.trace.findings import Finding
 from gradlab.trace.steps import Step
 
 if TYPE_CHECKING:
-    from gradlab.trace.report import Report
+    from gradlab.trace.report import Report, Status
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "budgets")
 
 
+def title(report: Report) -> str:
+    return f"{report.model} on {report.on} against {report.against}"
+
+
+def provenance(report: Report) -> str:
+    facts = {**report.environment, "seed": report.seed}
+    return " · ".join(f"{key}: {value}" for key, value in facts.items())
+
+
+def status(report: Report) -> Status:
+    if report.findings:
+        return "warning" if report.ok else "error"
+    return "unjudged" if report.unjudged else "clean"
+
+
+def by_importance(report: Report) -> list[Finding]:
+    """Errors first, and otherwise in running order."""
+    return sorted(report.findings, key=lambda finding: finding.severity != "error")
+
+
+def headline(report: Report, finding: Finding) -> str:
+    kinds = (f" ({step.kind})" for step in report.steps if step.layer == finding.layer)
+    kind = next(kinds, "") if finding.place.startswith("Layer") else ""
+    known = " (accepted)" if finding.accepted else ""
+    return f"{finding.place}{kind}, {finding.phase}: {finding.cause.replace('_', ' ')}{known}."
+
+
 def verdict(report: Report) -> str:
     """The answer in a sentence or two."""
     if culprit := report.culprit:
-        step = next(step for step in report.steps if culprit in report.findings_at(step))
-        kind = f" ({step.kind})" if culprit.place.startswith("Layer") else ""
-        return (
-            f"{culprit.place}{kind}, {culprit.phase}: {culprit.cause.replace('_', ' ')}. {culprit.evidence}"
-        )
-    sentence = (
-        "No fault: every judged step is within rounding."
-        if report.unjudged
-        else "No fault: every step is within rounding."
-    )
-    if report.unjudged:
-        sentence += f" {len(report.unjudged)} of {len(report.steps)} steps could not be judged."
+        return f"{headline(report, culprit)} {culprit.evidence}"
+    unjudged, steps = len(report.unjudged), len(report.steps)
+    if unjudged == steps:
+        sentence = "No verdict: no step could be judged."
+    elif unjudged:
+        sentence = "No fault: every judged step is within rounding."
+        sentence += f" {unjudged} of {steps} steps could not be judged."
+    else:
+        sentence = "No fault: every step is within rounding."
     return sentence + (f" {len(report.findings)} warning(s)." if report.findings else "")
 
 
-def diagnosis(report: Report) -> str:
-    """The findings, and all that limits them."""
-    parts = [f"{report.model} on {report.on} against {report.against}"]
-    parts += [verdict(report)] * report.ok + [str(finding) for finding in report.findings]
+def caveats(report: Report) -> list[str]:
+    """All that limits the verdict."""
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
         reasons.setdefault(step.unjudged, {})[step.layer or "the model"] = None
+    lines = []
     for reason, layers in reasons.items():
         names = ", ".join(list(layers)[:5]) + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")
-        parts.append(f"Not judged: {names}, because {reason}.")
-    return "\n".join(parts + [f"Note: {note}" for note in report.notes])
+        lines.append(f"Not judged: {names}, because {reason}.")
+    return lines + [f"Note: {note}" for note in report.notes]
+
+
+def diagnosis(report: Report) -> str:
+    all_clear = [verdict(report)] if report.ok else []
+    return "\n".join([title(report), *all_clear, *map(str, report.findings), *caveats(report)])
+
+
+def spans(words: str) -> list[tuple[str, bool]]:
+    """The pieces of a sentence, and whether each was quoted as `code`."""
+    pieces = re.split(r"(?<!`)`([^`\r\n]+)`(?!`)", words)
+    return [(piece, i % 2 == 1) for i, piece in enumerate(pieces)]
+
+
+def name(step: Step) -> str:
+    return (step.layer or "(model)") + (f" #{step.call + 1}" if step.call else "")
 
 
 def figure(value: float | None, spec: str = ".1e") -> str:
@@ -64,14 +104,14 @@ def rows(report: Report, step: Step) -> list[tuple[str, ...]]:
             it.name,
             "×".join(map(str, it.shape)) or "scalar",
             *map(figure, (it.total, it.own, it.inherited)),
-            figure(it.score, ".2g"),
+            figure(it.score, ",.0f" if 10 <= (it.score or 0) < 1e6 else ".2g"),
         )
         for it in step.tensors
     ]
     return [(head if not i else ("",) * 4) + tail for i, tail in enumerate(tails or [("",) * 6])]
 
 
-def table(report: Report) -> str:
-    lines = [COLUMNS, *(row for step in report.steps for row in rows(report, step))]
+def table(report: Report, steps: list[Step] | None = None) -> str:
+    lines = [COLUMNS, *(row for step in steps or report.steps for row in rows(report, step))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

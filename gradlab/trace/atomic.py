@@ -1,0 +1,33 @@
+"""Write a file whole, or not at all."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+def write_atomically(path: StrPath, data: bytes) -> Path:
+    """Write `data` to `path`, and return the path. If that fails, an earlier file there is left as it was."""
+    path = Path(path).expanduser()
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+    target = path.resolve()  # a link stays a link
+    draft = target.with_name(f".gradlab-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error  # name the user's file
+    finally:
+        if draft.exists():
+            draft.unlink()
+    return path
