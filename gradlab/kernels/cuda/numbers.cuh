@@ -86,19 +86,22 @@ template <int N, class A> INLINE Pack<A, N> load(const A* from) {
     return *reinterpret_cast<const Pack<A, N>*>(from);
 }
 
-#ifndef HINT
-#define HINT 0
+#if HINT
+#define STORE "st.global.cs"
+#else
+#define STORE "st.global"
 #endif
-// Left to itself the compiler sometimes splits a store into words, which halves its speed.
+// Left to itself the compiler sometimes splits a store into single words.
 template <int N, class A, class From> INLINE void store(A* to, const From (&values)[N]) {
     Pack<A, N> pack = Pack<A, N>::of(values);
+    unsigned w[(sizeof pack + 3) / 4];
+    memcpy(w, &pack, sizeof pack);
     if constexpr (sizeof pack % 16 == 0) {
-        UNROLL for (int i = 0; i < sizeof pack / 16; ++i)
-            if (HINT & 1) __stcs(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<uint4*>(&pack)[i]);
-            else __stwb(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<uint4*>(&pack)[i]);
+        UNROLL for (int i = 0; i < sizeof pack / 4; i += 4)
+            asm volatile(STORE ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<unsigned*>(to) + i),
+                         "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]) : "memory");
     } else if constexpr (sizeof pack == 8) {
-        if (HINT & 1) __stcs(reinterpret_cast<uint2*>(to), reinterpret_cast<uint2&>(pack));
-        else __stwb(reinterpret_cast<uint2*>(to), reinterpret_cast<uint2&>(pack));
+        asm volatile(STORE ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
     } else {
         *reinterpret_cast<Pack<A, N>*>(to) = pack;
     }
