@@ -7,6 +7,7 @@ import numpy as np
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import as_dtype, bfloat16, float32, float64, widened
 from gradlab.kernels.gpu import C_TYPES, elementwise, on_gpu
+from gradlab.kernels.half import convert
 
 
 def cast(x: Array, dtype: Any) -> Array:
@@ -21,7 +22,7 @@ def cast(x: Array, dtype: Any) -> Array:
     with np.errstate(all="ignore"):
         if dtype == bfloat16 and not np.can_cast(x.dtype, float32):
             x = _round_to_odd(np.asarray(x, float64))
-        return x.astype(dtype)
+        return convert(x, dtype)
 
 
 def widen(x: Array) -> Array:
