@@ -11,7 +11,7 @@ from gradlab.engines.layout import converted
 from gradlab.kernels.statistics import PairStatistics, pair_statistics, value_statistics
 
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
-_MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
+MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
 
 
 def wide(array: Array, device: str | None = None) -> Array:
@@ -68,7 +68,7 @@ def finite_part(array: Array) -> Array:
 
 
 def mask_level(dtype: np.dtype) -> float:
-    return max(_MASK_VALUE, -0.49 * limits(dtype).largest)
+    return max(MASK_VALUE, -0.49 * limits(dtype).largest)
 
 
 def holds_mask(array: Array) -> bool:
@@ -86,7 +86,7 @@ def with_masks_alike(tested: Array, other: Array, given_mask: bool) -> Array:
     """
     lowest = mask_level(tested.dtype)
     tested, other = wide(tested, device_of(other)), wide(other)
-    masked = (tested <= lowest) & (other <= (lowest if given_mask else _MASK_VALUE))
+    masked = (tested <= lowest) & (other <= (lowest if given_mask else MASK_VALUE))
     return namespace(other).where(masked, tested, other)
 
 

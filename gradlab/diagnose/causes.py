@@ -34,6 +34,8 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
         return another_function(
             phase, persistent, next((it for it in opening.ops if not it.op.builtin), None)
         )
+    if not is_finite(trial.tested(phase)[name]) and (overflow := _first_overflow(opening)):
+        return overflow
     suspects = opening.suspects(_spoiled_test(trial, phase, name)) if opening.exact_ops else opening.ops
     for traced in suspects:
         if explanation := _plain_symptom(opening, traced):
@@ -51,13 +53,22 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
 
 def explain_nonfinite(opening: Opening) -> Explanation | None:
     """Why the exact replay is not finite either. None if an infinity was put there on purpose."""
+    if overflow := _first_overflow(opening):
+        return overflow
     makers = [traced for traced in opening.ops if symptoms.makes_nonfinite(traced)]
-    for traced in makers:
-        if sentence := symptoms.overflow(traced):
+    if not makers:
+        return None
+    index = next((i for i, it in enumerate(makers) if has_nan(it.result)), 0)
+    # A NaN that comes of an infinity goes back to the op that made that.
+    guilty = makers[index if not index or all(map(is_finite, makers[index].operands)) else index - 1]
+    return Explanation("singularity", symptoms.singularity(guilty), guilty)
+
+
+def _first_overflow(opening: Opening) -> Explanation | None:
+    for traced in opening.ops:
+        if symptoms.makes_nonfinite(traced) and (sentence := symptoms.overflow(traced)):
             return Explanation("overflow", sentence, traced)
-    # An infinity may be harmless until a later op makes a NaN of it.
-    guilty = next((it for it in makers if has_nan(it.result)), makers[0] if makers else None)
-    return guilty and Explanation("singularity", symptoms.singularity(guilty), guilty)
+    return None
 
 
 def _spoiled_test(trial: Trial, phase: Phase, name: str) -> Callable[[Outcome], bool]:
@@ -191,4 +202,6 @@ def _by_experiment(trial: Trial, phase: Phase, op: TracedOp | None) -> Explanati
             return Explanation(cause, f"{what} {sentence}", op)
     if trial.oracle and trial.oracle.foreign and not isinstance(trial.own, tuple):
         return another_function(phase, f"{what} differs from the reference model's layer", op)
+    if trial.call.compiled:
+        return another_function(phase, "The compiled code differs from its eager self")
     return Explanation("unknown", f"{what} is wrong, and its ops show no reason", op)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of
+from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.diagnose.alarm import Alarm
-from gradlab.diagnose.arrays import is_finite, noise
+from gradlab.diagnose.arrays import is_finite, noise, wide
 from gradlab.diagnose.checks import CHECKS, gain
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.layout import converted, laid_out_as
@@ -16,6 +16,7 @@ from gradlab.engines.protocol import Crash
 from gradlab.trace import Finding
 from gradlab.trace.steps import Phase
 
+_ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, not this layer's usual work
 
 
@@ -35,12 +36,19 @@ def judge(trial: Trial) -> list[Alarm]:
         return alarms
 
     alarms = [replace(alarm, may_be_inherited=True) if alarm in errors else alarm for alarm in alarms]
-    if (second := _on_reference_feed(trial)) is None:
-        for phase in PHASES:
-            if trial.is_tainted(phase, "") and not trial.call.children:
-                trial.unjudged.setdefault(phase, "it was handed NaN or Inf")
-        return alarms
-    solid = [alarm for alarm in _run_checks(second) if alarm.finding.severity == "error"]
+    second = _on_reference_feed(trial)
+    invented = second.is_tainted("forward", "")
+    if invented:
+        second = _with_finite_inputs(second)
+        for phase in PHASES if not trial.call.children else ():
+            trial.unjudged.setdefault(phase, "it was handed NaN or Inf")
+    solid = [] if second.replayed.crash else _run_checks(second)
+    # Invented values can show a wrong rule, but say nothing of range or rounding.
+    solid = [
+        it
+        for it in solid
+        if it.finding.severity == "error" and (not invented or it.finding.cause in _ANY_INPUT)
+    ]
     trial.ops |= second.ops
     phases = {alarm.finding.phase for alarm in solid}
     return solid + [alarm for alarm in alarms if alarm.finding.phase not in phases]
@@ -62,7 +70,7 @@ def _run_checks(trial: Trial) -> list[Alarm]:
     return alarms
 
 
-def _on_reference_feed(trial: Trial) -> Trial | None:
+def _on_reference_feed(trial: Trial) -> Trial:
     theirs, generator = trial.reference[0], np.random.default_rng(trial.sides.seed)
 
     def rounded(value: Array | None, like: Array) -> Array:
@@ -75,8 +83,20 @@ def _on_reference_feed(trial: Trial) -> Trial | None:
     for name, array in trial.feed.cotangents.items():
         value = rounded(theirs.cotangents.get(name), array)
         cotangents[name] = value if is_finite(value) else rounded(noise(array, generator) / 16, array)
-    second = trial.with_feed(replace(trial.feed, inputs=inputs, cotangents=cotangents))
-    return None if second.replayed.crash or second.is_tainted("forward", "") else second
+    return trial.with_feed(replace(trial.feed, inputs=inputs, cotangents=cotangents))
+
+
+def _with_finite_inputs(trial: Trial) -> Trial:
+    generator, inputs = np.random.default_rng(trial.sides.seed), dict(trial.feed.inputs)
+    for _, name in trial.spoiled_sources("forward", ""):
+        if name in inputs:
+            array, values = inputs[name], wide(inputs[name])
+            # Between 0 and 1, where nearly every function is defined.
+            values = namespace(array).where(
+                namespace(array).isfinite(values), values, 0.5 + noise(array, generator) / 4
+            )
+            inputs[name] = laid_out_as(array, converted(values, None, array.dtype))
+    return trial.with_feed(replace(trial.feed, inputs=inputs))
 
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:
@@ -122,7 +142,7 @@ def crash_alarm(crash: Crash, where: str) -> Alarm:
 def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
     """In running order, without those that only inherit, and with one for each group."""
     causes = {alarm.finding.cause for alarm in alarms if alarm.finding.severity == "error"}
-    errors_so_far = False
+    errors_so_far, seen = False, set()
     groups: dict[str | None, list[Alarm]] = {}
     for alarm in alarms:
         groups.setdefault(alarm.group, []).append(alarm)
@@ -137,6 +157,8 @@ def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
             or (alarm.group == gain.GROUP and "saturation" in causes)
         ):
             continue
+        if (key := (finding.layer, finding.call, finding.phase, finding.cause)) in seen:
+            continue
         if alarm.group:
             group = groups[alarm.group]
             if alarm is not min(group, key=lambda it: (it.finding.severity, it.order)):
@@ -144,4 +166,5 @@ def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
             if others := len({it.finding.layer for it in group}) - 1:
                 alarm = alarm.but(evidence=f"{finding.evidence} The same goes for {others} more layer(s).")
         errors_so_far |= finding.severity == "error" and finding.cause != "host_transfer"
+        seen.add(key)
         yield alarm

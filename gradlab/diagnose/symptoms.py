@@ -96,13 +96,12 @@ def singularity(traced: TracedOp) -> str:
     result = wide(traced.result)
     xp = namespace(result)
     index = position(xp.isnan(result) if has_nan(result) else xp.isinf(result))
-    given = [_at(operand, index, result.shape) for operand in traced.operands]
-    operands = " and ".join(number(value) for value in given if value is not None)
-    return (
-        f"{traced.label} is {number(float(result[index]))}"
-        + (f" for {operands}" if operands else "")
-        + (f", at {list(index)}" if index else "")
+    given = (
+        _at(operand, index, result.shape) for operand in traced.operands[traced.op.phase == "backward" :]
     )
+    operands = " and ".join(dict.fromkeys(number(value) for value in given if value is not None))
+    where = (f" at {list(index)}" if index else "") + (f", where it is given {operands}" if operands else "")
+    return f"{traced.label} is {number(float(result[index]))}{where}"
 
 
 def underflow(traced: TracedOp) -> str | None:

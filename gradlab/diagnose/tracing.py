@@ -6,8 +6,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from gradlab.backend.devices import Array, device_of, namespace
@@ -49,6 +50,8 @@ class TracedOp:
 
     @property
     def label(self) -> str:
+        if not self.op.builtin:
+            return f"`{self.op.name}.{self.op.phase}`"
         what = f"`{self.code or self.op.name}`"
         return what if self.op.phase == "forward" or self.written else f"the gradient of {what}"
 
@@ -65,11 +68,11 @@ def _users_frame() -> FrameType | None:
     return None
 
 
-def _locate(frame: FrameType) -> tuple[str, str, object]:
-    """The expression that a frame is evaluating, its "file:line", and a key for that place."""
-    code = frame.f_code
-    first, last, start, end = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
-    line = linecache.getline(code.co_filename, first or frame.f_lineno, frame.f_globals)
+@lru_cache(maxsize=1024)
+def _locate(code: CodeType, instruction: int) -> tuple[str, str, object]:
+    """The expression of an instruction, its "file:line", and a key for that place."""
+    first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    line = linecache.getline(code.co_filename, first or code.co_firstlineno)
     # Columns count bytes.
     text = line.encode()[start : end if first == last else None].decode(errors="replace").strip()
     return text[:100], f"{Path(code.co_filename).name}:{first}", (code.co_filename, first, start, end)
@@ -85,7 +88,7 @@ def _trace(replay: Callable[..., Outcome]) -> list[TracedOp]:
         )
         frame = _users_frame()
         if frame is not None:
-            (kept.code, kept.source, kept.site), kept.written = _locate(frame), True
+            (kept.code, kept.source, kept.site), kept.written = _locate(frame.f_code, frame.f_lasti), True
         elif op.phase == "backward" and (origin := origins.get(op.node)):
             kept.code, kept.source, kept.site = origin.code or origin.op.name, origin.source, origin.site
         if op.phase == "forward" and op.node is not None and not op.view:

@@ -12,6 +12,8 @@ _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is pa
 def laid_out_as(model: Array, values: Array) -> Array:
     """A copy of `values` with the strides of `model`, gaps and broadcast axes included."""
     xp = namespace(values)
+    if xp is np and model.flags.c_contiguous:
+        return np.array(values, order="C")
     steps = [stride // model.itemsize for stride in model.strides]
     span = 1 + sum(step * (length - 1) for step, length in zip(steps, model.shape, strict=True))
     with on_device(device_of(values)):

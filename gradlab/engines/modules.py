@@ -47,6 +47,17 @@ def _bookkeeping(base: type) -> frozenset[str]:
     return frozenset(vars(base())) | {"_call_impl"}
 
 
+def is_from(package: str, function: Any) -> bool:
+    """Whether a function, or a layer's class, is a package's own."""
+    function = getattr(function, "func", function)  # a partial
+    return f"{getattr(function, '__module__', None)}.".startswith(f"{package}.")
+
+
+def function_name(function: Any) -> str:
+    function = getattr(function, "func", function)  # a partial
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def main_dtype(framework: Framework, model: Module) -> np.dtype | None:
     """The float type that holds most of the model's weights."""
     sizes: Counter[np.dtype] = Counter()

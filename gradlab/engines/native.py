@@ -11,6 +11,7 @@ import numpy as np
 
 from gradlab import nn, optim
 from gradlab.autograd import Tensor, engine
+from gradlab.autograd.function import Builtin
 from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
 from gradlab.backend.devices import Array, device_of, is_array, namespace
@@ -18,8 +19,8 @@ from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.backend.tf32 import use_tf32
 from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.host_reads import counting_reads, plain
-from gradlab.engines.layout import converted
-from gradlab.engines.modules import plain_attributes
+from gradlab.engines.layout import converted, copy_of
+from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.protocol import Op
 
 
@@ -30,6 +31,20 @@ class Lambda(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+
+class _Activation(Builtin):
+    """An identity whose result is no leaf."""
+
+    name = "identity"
+
+    @staticmethod
+    def forward(ctx: Any, x: Array) -> Array:
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Array) -> Array:
+        return grad
 
 
 class Native:
@@ -54,19 +69,19 @@ class Native:
     def parameter(self, array: Array, like: Tensor) -> Tensor:
         return nn.Parameter(Tensor(array), requires_grad=like.requires_grad)
 
-    # Autograd never changes a tensor in place, so a tensor needs no protection from it.
+    # A change in place that autograd records replaces a tensor's array, so sharing the array is safe.
 
     def writable(self, leaf: Tensor, copy: bool = False) -> Tensor:
-        return leaf
+        return _Activation.apply(leaf)
 
     def freeze(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return _Activation.apply(tensor) if tensor.requires_grad else Tensor(copy_of(tensor.data))
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
-        return value
+        return tensor._update(value)
 
     def history(self, tensor: Tensor) -> object:
-        return None
+        return tensor._slot or object()  # outside the graph, writing in place is ordinary
 
     def convert(self, tensor: Tensor, device: str, dtype: np.dtype | None) -> Tensor:
         return tensor.to(device=device, dtype=dtype if is_float(tensor.dtype) else None)
@@ -86,12 +101,13 @@ class Native:
         return Lambda(function)
 
     def kind(self, module: nn.Module) -> str:
-        return type(module).__name__
+        return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
 
     def is_stock(self, module: nn.Module) -> bool:
-        return type(module).__module__.startswith("gradlab.nn") and not any(
-            map(callable, plain_attributes(module).values())
+        code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
+            type(module) is not Lambda
         )
+        return all(is_from("gradlab.nn", it) for it in code)
 
     def is_compiled(self, module: nn.Module) -> bool:
         return False

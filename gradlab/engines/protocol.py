@@ -79,6 +79,7 @@ class Call:
     random: bool = False  # it drew random numbers
     counts: bool = False  # it changed a number among its attributes, and no tensor
     is_loss: bool = False
+    changed: list[str] = field(default_factory=list)  # arguments that it changed in place, and did not return
     times: dict[str, int] = field(default_factory=dict)  # when each input and output appeared
     started: int = 0
     ended: int = 0

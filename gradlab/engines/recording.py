@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlab.backend.devices import Array
-from gradlab.engines.framework import Module, Tensor, Watch
+from gradlab.engines.framework import Framework, Module, Tensor, Watch
 from gradlab.engines.instrument import Instrument, Layer
 from gradlab.engines.layout import copy_of, same_bits
 from gradlab.engines.modules import join, plain_attributes, walk
@@ -51,19 +51,15 @@ def paused(watch: Watch) -> Iterator[None]:
         watch.paused = before
 
 
-def repeated_call(instrument: Instrument, calls: list[Call], layer: Layer, arguments: Any) -> Call | None:
-    """The call that gradient checkpointing is making again, told by its arguments."""
-    framework = instrument.framework
-    candidates = [call for call in calls if call.context.layer is layer]
-    given = {name: framework.array(t) for name, t in leaves(arguments, framework.tensor_type).items()}
+def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict[str, Tensor]) -> Call | None:
+    """Which of a layer's calls gradient checkpointing is making again, told by their arguments."""
+    arrays = {name: framework.array(tensor) for name, tensor in given.items()}
 
     def agreement(call: Call) -> int:
-        recorded = call.feed.inputs
-        return sum(
-            name in recorded and a is not None and same_bits(a, recorded[name]) for name, a in given.items()
-        )
+        before = earlier[call]
+        return sum(name in before and a is not None and same_bits(a, before[name]) for name, a in arrays.items())
 
-    return max(candidates, key=agreement) if len(candidates) > 1 else next(iter(candidates), None)
+    return max(earlier, key=agreement, default=None)
 
 
 class Recorder:
@@ -89,7 +85,8 @@ class Recorder:
         with paused(watch):
             given = leaves(arguments, self.framework.tensor_type)
             if repeating:
-                call = repeated_call(self.instrument, self.calls, layer, arguments)
+                earlier = {it: it.feed.inputs for it in self.calls if it.context.layer is layer}
+                call = repeated_call(self.framework, earlier, given)
             else:
                 call = self._enter(layer, arguments, list(kwargs))
         if call is None:
@@ -226,6 +223,8 @@ class Recorder:
         for name, tensor in given.items():
             if id(tensor) in names and call.outputs[names[id(tensor)]] is not call.feed.inputs.get(name):
                 context.in_place.setdefault(names[id(tensor)], name)
+            elif not call.stock and name in call.differentiable:
+                call.changed += [name] * (not same_bits(framework.array(tensor), call.feed.inputs[name]))
         self._await_gradients(call, result)
         call.ended = next(self._clock)
         self.calls.append(call)

@@ -212,7 +212,13 @@ class Replay:
         with paused(self.watch):
             given = leaves(arguments, framework.tensor_type)
             if self.watch.phase == "backward":
-                child = repeated_call(self.instrument, list(self.call.children.values()), layer, arguments)
+                outputs = self.outcome.outputs
+                earlier = {
+                    it: {name: outputs[port] for name in given if (port := f"{tag}:{name}") in outputs}
+                    for tag, it in self.call.children.items()
+                    if it.context.layer is layer
+                }
+                child = repeated_call(framework, earlier, given)
                 tag = next((tag for tag, it in self.call.children.items() if it is child), "")
             else:
                 tag, child = next(self._pending, ("", None))

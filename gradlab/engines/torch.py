@@ -12,6 +12,7 @@ from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
 from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.layout import copy_of
+from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.torch_arrays import array_of, tensor_of, torch_dtype
 from gradlab.engines.torch_ops import WatchMode
 
@@ -113,19 +114,17 @@ class Torch:
     def as_module(self, function: Callable[..., Any]) -> torch.nn.Module:
         return Lambda(function)
 
-    def kind(self, module: torch.nn.Module) -> str:
-        return (
-            f"compiled {self.kind(module._orig_mod)}" if self.is_compiled(module) else type(module).__name__
-        )  # type: ignore[arg-type]
+    def kind(self, module: Any) -> str:
+        if self.is_compiled(module):
+            return f"compiled {self.kind(module._orig_mod)}"
+        return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
 
     def is_stock(self, module: torch.nn.Module) -> bool:
-        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-        own_code = "forward" in vars(module) or any(
-            callable(value) for key, value in vars(module).items() if key != "_call_impl"
+        hooks = any(vars(module)[key] for key in vars(module) if key.endswith("_hooks") and "ward" in key)
+        code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
+            type(module) is not Lambda
         )
-        return type(module).__module__.startswith("torch.nn.modules.") and not (
-            hooked or module._backward_pre_hooks or own_code
-        )
+        return not hooks and all(is_from("torch.nn", it) or is_from("torch._C", it) for it in code)
 
     def is_compiled(self, module: torch.nn.Module) -> bool:
         return "_orig_mod" in module._modules

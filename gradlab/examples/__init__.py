@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.autograd.random import using_generator
-from gradlab.examples import models
+from gradlab.examples import faults, models
 from gradlab.examples.data import digits, photographs
 from gradlab.examples.example import Example
 
@@ -19,6 +19,7 @@ BUILDERS: dict[str, Callable[..., Example]] = {
     "mlp_batchnorm": models.mlp_batchnorm,
     "mish_mlp": models.mish_mlp,
     "groupnorm_cnn": models.groupnorm_cnn,
+    **faults.BUILDERS,
 }
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from gradlab import optim
+from gradlab.backend import Config
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Example:
     reference_model: Any = None
     description: str = ""
     make_optimizer: Callable[..., optim.Optimizer] = field(default=partial(optim.SGD, lr=0.01), repr=False)
+    on: Config | None = None  # for a fault: the configuration in which it shows
 
     def optimizer(self, model: Any = None) -> optim.Optimizer:
         """A new optimizer that trains this example's model, or a copy of it."""

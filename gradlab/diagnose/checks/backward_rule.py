@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace, to_device
-from gradlab.backend.dtypes import float32, is_float
+from gradlab.backend.dtypes import float64, is_float
 from gradlab.diagnose.alarm import Alarm, alarm, describe
-from gradlab.diagnose.arrays import finite_part, noise, number, position, rms, wide
+from gradlab.diagnose.arrays import MASK_VALUE, finite_part, is_finite, largest, noise, number, position, rms, wide
 from gradlab.diagnose.fixes import ADVICE
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import laid_out_as
-from gradlab.engines.protocol import Arrays, Feed, Outcome
+from gradlab.engines.protocol import Arrays, Feed, Op
 from gradlab.trace.steps import Phase
 
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
@@ -48,10 +48,20 @@ class Probe:
         for name in _outputs_to_test(trial):
             values = noise(to_device(trial.call.outputs[name], str(self.device)), self.generator)
             cotangents[name] = laid_out_as(feed.cotangents.get(name, values), values)
-        self.feed = replace(
-            feed.map(lambda _, array: wide(array, self.device), cotangents=False), cotangents=cotangents
-        )
+        feed = feed.map(lambda _, array: _soften(wide(array, self.device)), cotangents=False)
+        if min(trial.survey.scalars, default=0) <= MASK_VALUE:
+            self.oracle = replace(self.oracle, setting=replace(self.oracle.setting, listener=_soften_results))
+        self.feed = replace(feed, cotangents=cotangents)
         self.centre = self.oracle(self.feed)
+        # An output that is masked with −inf does not move, whatever its gradient says.
+        if masked := {n: a for n, a in self.centre.outputs.items() if n in cotangents and not is_finite(a)}:
+            for name, array in masked.items():
+                cotangents[name] = cotangents[name] * namespace(array).isfinite(wide(array))
+            self.centre = self.oracle(self.feed)
+
+    @property
+    def steepness(self) -> float:
+        return max(map(largest, self.centre.grads.values()), default=0.0)
 
     def moved(self, direction: Arrays, step: float) -> Feed:
         def move(name: str, array: Array) -> Array:
@@ -105,6 +115,18 @@ class Probe:
         return direction
 
 
+def _soften(array: Array) -> Array:
+    """A mask of −3e38 swallows the scores that it is added to, even in float64. One of −10,000 masks as well."""
+    masks = (array <= MASK_VALUE) & (array > -math.inf)
+    return laid_out_as(array, namespace(array).where(masks, -1e4, array)) if masks.any() else array
+
+
+def _soften_results(op: Op) -> None:
+    for array in () if op.view or op.phase == "backward" else op.results:
+        if array.dtype == float64:
+            array[...] = _soften(array)
+
+
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     call = trial.call
     if (
@@ -113,15 +135,16 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         or not (call.tracked and call.made and isinstance(trial.own, tuple))
     ):
         return
-    if trial.varies or trial.own[1].crash or not call.differentiable or not _outputs_to_test(trial):
+    if trial.varies or trial.is_tainted("forward", "") or trial.own[1].crash or not call.differentiable or not _outputs_to_test(trial):
         return
     probe = Probe(trial, trial.nudged_feed)
     if probe.centre.crash:
         return
     evidence = _away_from_kinks(trial, probe)
     if not evidence and probe.oracle.precise:
-        probe = Probe(trial, trial.feed)
-        evidence = None if probe.centre.crash else _at_the_input(probe)
+        nearby, probe = probe.steepness, Probe(trial, trial.feed)
+        # At a pole, rules clamp the gradient on purpose.
+        evidence = None if probe.centre.crash or probe.steepness > 1e3 * nearby > 0 else _at_the_input(probe)
     if evidence:
         yield _wrong_backward(trial, evidence)
 
@@ -245,5 +268,7 @@ def _wrong_backward(trial: Trial, evidence: str) -> Alarm:
         trip = " on a trip through the host" if _trip_through_host(trial) else ""
         evidence += f" {guilty.label} cuts the gradient{trip}."
         fix = "Compute it with tensor ops, or wrap it in a Function with a backward rule. If the cut is meant, accept this finding."
+    elif guilty and not guilty.op.builtin:
+        evidence += f" The rule is {guilty.label}."
     raised = alarm(trial, "backward", "wrong_backward", evidence, fix, numeric=False)
     return raised.but(op=guilty.op.name, source=guilty.source or None) if guilty else raised

@@ -1,6 +1,7 @@
 """Results that vary from one run to the next."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import compare_arrays, has_nan, number
@@ -32,6 +33,11 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             fix = "Look for a race, uninitialised memory, or a random generator that is not seeded."
         yield alarm(trial, phase, "nondeterminism", evidence, fix, name, numeric=False)
         return
+    if unfaithful and (child := next((it for it in call.children.values() if it.changed), None)):
+        evidence = f"It changes {describe('forward', child.changed[0])} in place, and its parent then uses the changed values."
+        fix = "Write the result into a new tensor, or copy the input first."
+        raised = alarm(trial, "forward", "mutation", evidence, fix, numeric=False)
+        yield replace(raised.but(layer=child.layer, call=child.index), time=child.ended)
     if unfaithful:
         trial.unjudged |= dict.fromkeys(
             PHASES, "a replay does not reproduce it: it depends on state outside the layer"

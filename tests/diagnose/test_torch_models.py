@@ -1,0 +1,381 @@
+"""PyTorch models as they come: each construct must be clean, and a fault inside it must be found."""
+
+import random
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlab as gl
+from tests.diagnose.cases import errors
+from tests.diagnose.torch_faults import Fn, Residual, custom, rms_norm
+
+
+def randn(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(1))
+
+
+def compare(model, inputs, on, **options):
+    return gl.compare(model, inputs, on=on, progress=False, **options)
+
+
+def assert_clean(report):
+    assert report.ok and not report.unjudged and not report.notes, report.diagnosis
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def wrong_tanh():
+    return custom(torch.tanh, lambda x, grad: grad * (1 - torch.tanh(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self, fused=False, dropout=0.0):
+        super().__init__()
+        self.qkv, self.out, self.fused, self.dropout = nn.Linear(16, 48), nn.Linear(16, 16), fused, dropout
+
+    def forward(self, x, mask=None):
+        q, k, v = (part.unflatten(-1, (2, 8)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        if self.fused:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, self.dropout * self.training)
+        else:
+            scores = q @ k.mT
+            mixed = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ v
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+@dataclass
+class Result:
+    logits: torch.Tensor
+    extras: dict
+
+
+class Language(nn.Module):
+    """Keyword and integer inputs, a mask, tied and frozen weights, a layer called twice, a nested result."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.embed, self.attention, self.norm = nn.Embedding(20, 16), Attention(fused, 0.2), nn.LayerNorm(16)
+        self.norm.weight.requires_grad_(False)
+
+    def forward(self, tokens, *, mask):
+        h = self.embed(tokens)
+        for _ in range(2):
+            h = h + self.attention(self.norm(h), mask=mask)
+        return Result(F.linear(h, self.embed.weight), {"hidden": (h, None), "best": h.detach().argmax(-1)})
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant, activation):
+        super().__init__()
+        self.block = Residual(nn.Linear(8, 8), activation, nn.Dropout(0.3))
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(lambda h: self.block(h.sin()) * 2, x, use_reentrant=self.reentrant)
+        return x
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(8, 8, 2, batch_first=True), nn.GRU(8, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x)[0])
+
+
+class Untidy(nn.Module):
+    """A lock, a module and plain tensors as attributes, a hard-coded cast, and a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock, self.xp, self.linear = threading.Lock(), np, nn.Linear(8, 8)
+        self.scale, self.table = torch.tensor(0.5), None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(8, device=x.device) / 3
+        self.last = self.linear(x) * self.scale
+        return (self.last.float() + self.table.sin()).to(x.dtype)
+
+
+def padded_attention(x, keep):
+    """A row that is padding throughout is masked wholly, with the lowest finite number."""
+    return (x + (1 - keep.to(x.dtype)) * torch.finfo(x.dtype).min).softmax(-1)
+
+
+def convnet():
+    block = Residual(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(inplace=True), block, nn.Dropout2d(0.2), nn.MaxPool2d(2))
+
+
+BATCH = {"tokens": torch.arange(12).reshape(2, 6), "mask": torch.ones(6, 6, dtype=torch.bool).tril()}
+HEALTHY = {
+    "language": lambda: (Language(fused=False), BATCH),
+    "fused attention with dropout": lambda: (Language(fused=True), BATCH),
+    "in place, in training mode": lambda: (convnet(), randn(4, 3, 9, 9)),
+    "channels last": lambda: (
+        convnet().to(memory_format=torch.channels_last),
+        randn(4, 9, 9, 3).permute(0, 3, 1, 2),
+    ),
+    "in place on a view": lambda: (
+        nn.Sequential(nn.Linear(8, 8), nn.SiLU(inplace=True), nn.Linear(8, 2)),
+        randn(2, 3, 8),
+    ),
+    "checkpoint": lambda: (Checkpointed(False, nn.Tanh()), randn(4, 8)),
+    "reentrant checkpoint": lambda: (Checkpointed(True, nn.Tanh()), randn(4, 8)),
+    "transformer": lambda: (
+        nn.Transformer(16, 2, 1, 1, 32, batch_first=True),
+        (randn(2, 5, 16), randn(2, 4, 16)),
+    ),
+    "recurrent": lambda: (Recurrent(), randn(2, 5, 8)),
+    "weight norm": lambda: (nn.utils.parametrizations.weight_norm(nn.Linear(8, 4)), randn(3, 8)),
+    "spectral norm": lambda: (nn.utils.parametrizations.spectral_norm(nn.Linear(8, 4)), randn(3, 8)),
+    "default epsilon": lambda: (nn.RMSNorm(8), randn(3, 8) / 100),
+    "untidy": lambda: (nn.Sequential(Untidy(), nn.Linear(8, 2)), randn(3, 8)),
+    "already half": lambda: (convnet().half(), randn(4, 3, 9, 9).half()),
+    "padding": lambda: (padded_attention, (randn(6, 6), BATCH["mask"].tril(-1))),
+    "a function": lambda: (lambda a, b: torch.maximum(a, b).abs(), (randn(9).round(), randn(9).round())),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_constructs_are_clean(name, dtype, device):
+    report = compare(*HEALTHY[name](), f"{device}/{dtype}")
+    assert_clean(report)
+    forward = [step for step in report.steps if step.phase == "forward"]
+    assert len(report.steps) == 2 * len(forward)
+    # The two sides drew the same dropout masks.
+    assert max(step.output.total for step in forward if step.output) < 0.1
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "name", ["language", "fused attention with dropout", "in place, in training mode", "transformer"]
+)
+def test_autocast_budgets_each_layer_by_its_own_type(name, half, device):
+    report = compare(*HEALTHY[name](), gl.Config(device, "float32", autocast=half, loss_scale=8))
+    assert_clean(report)
+    assert {step.dtype for step in report.steps if step.kind in ("Linear", "Conv2d")} == {half}
+    assert {step.dtype for step in report.steps if step.kind == "Embedding"} <= {"float32"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_fault_is_found_inside_a_checkpoint(reentrant, device):
+    report = compare(Checkpointed(reentrant, wrong_tanh()), randn(4, 8), f"{device}/float32")
+    assert errors(report) == [("block.1", "backward", "wrong_backward")] * 2
+
+
+def test_code_between_children_is_blamed_on_its_holder(device):
+    model = nn.Sequential(nn.Identity(), Residual(Attention()))
+    report = compare(model, randn(2, 6, 16) * 300, f"{device}/float16")
+    assert errors(report) == [("1.0", "forward", "overflow")]
+    assert "`q @ k.mT`" in report.culprit.evidence
+    assert report.culprit.source.startswith("test_torch_models.py:")
+
+
+def test_a_parent_is_not_blamed_for_its_child(device):
+    model = nn.Sequential(Residual(Residual(rms_norm(widen=False))))
+    assert errors(compare(model, randn(2, 8) * 300, f"{device}/float16")) == [
+        ("0.0.0", "forward", "overflow")
+    ]
+
+
+def test_the_loss_is_judged(device):
+    def loss(output, target):
+        return ((output - target) ** 2).sum() / output.numel()
+
+    report = compare(
+        nn.Linear(8, 512), randn(64, 8) * 4, f"{device}/float16", loss=loss, target=randn(64, 512)
+    )
+    assert errors(report) == [("loss", "forward", "overflow")]
+
+
+def test_a_confident_classifier_is_no_fault(device):
+    logits = torch.eye(10) * 14 + randn(10, 10)
+    for dtype in ("float32", "bfloat16"):
+        assert_clean(
+            compare(nn.Identity(), logits, f"{device}/{dtype}", loss=F.cross_entropy, target=torch.arange(10))
+        )
+
+
+def test_layer_gradients_are_the_true_ones():
+    model, x = convnet().eval(), randn(4, 3, 9, 9)
+    report = compare(model, x, "cpu/float32", loss=lambda output: output.square().sum())
+    model(x).square().sum().backward()
+    for step in report.steps:
+        for name in step.param_grads:
+            expected = model.get_parameter(f"{step.layer}.{name}").grad.numpy()
+            np.testing.assert_array_equal(report.tensors(step)[name].tested, expected)
+
+
+def test_the_run_under_test_has_the_bits_of_a_plain_run(device):
+    seen = []
+
+    def spy(x):
+        seen.append(x.detach().clone())
+        x.register_hook(lambda grad: seen.append(grad.clone()))
+        return x
+
+    def loss(output, target):
+        seen.append(output.detach().clone())
+        return output.square().mean()
+
+    model = nn.Sequential(Fn(spy), Residual(rms_norm(True), Attention(), nn.Dropout())).to(
+        device, torch.bfloat16
+    )
+    x = randn(2, 6, 16).to(device, torch.bfloat16).requires_grad_()
+    torch.manual_seed(3)
+    loss(model(x), None).backward()
+    plain = seen.copy()
+    seen.clear()
+    compare(model, x, None if device == "cuda" else "cpu", loss=loss, seed=3)
+    assert all(torch.equal(a, b) for a, b in zip(plain, seen[:3], strict=True))
+
+
+@pytest.mark.parametrize("interruption", [None, KeyboardInterrupt])
+def test_the_model_and_the_random_state_are_untouched(interruption, device):
+    def noisy(x):
+        np.random.rand(), random.random()
+        if interruption and x.dtype == torch.float64:
+            raise interruption
+        return x
+
+    def state():
+        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+        tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+        attributes = [(sorted(vars(it)), it.training, dict(it._forward_hooks)) for it in model.modules()]
+        return generators, tensors, attributes, [it.grad for it in model.parameters()], x.tolist(), x.grad
+
+    model, x = convnet().append(Fn(noisy)).to(device), randn(4, 3, 9, 9).requires_grad_()
+    before = state()
+    try:
+        with torch.no_grad():
+            assert compare(model, x, f"{device}/float16").steps[-1].param_grads
+    except KeyboardInterrupt:
+        assert interruption
+    assert state() == before
+
+
+def narrow_only(forward, backward):
+    def kernel(x):
+        if x.dtype == torch.float64:
+            raise TypeError("this kernel has no float64")
+        return forward(x)
+
+    return custom(kernel, backward)
+
+
+def test_a_kernel_without_float64_is_judged_at_its_widest_type(device):
+    model = nn.Sequential(nn.Linear(8, 8), narrow_only(lambda x: x * x / x, lambda x, grad: grad), nn.Tanh())
+    report = compare(model, randn(4, 8) * 1000, f"{device}/float16")
+    assert errors(report) == [("1", "forward", "overflow")]
+    assert "this kernel has no float64" in report.notes[0]
+
+
+def test_an_unjudged_layer_does_not_look_clean(device):
+    model = nn.Sequential(
+        nn.Linear(8, 8), narrow_only(torch.tanh, lambda x, grad: grad * (1 - x.tanh() ** 2))
+    )
+    report = compare(model, randn(4, 8), f"{device}/float32")
+    assert report.ok
+    assert [report.status(step) for step in report.steps] == ["clean", "unjudged", "unjudged", "clean"]
+    assert "could not be judged" in report.verdict and "no float64" in report.diagnosis
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.0, []), (1.001, [("0", "forward", "mismatch")])])
+def test_a_kernel_without_float64_is_judged_against_the_reference(factor, expected, device):
+    model = nn.Sequential(
+        narrow_only(lambda x: x.tanh() * factor, lambda x, grad: grad * (1 - x.tanh() ** 2))
+    )
+    report = compare(model, randn(4, 8), f"{device}/float32", reference_model=nn.Sequential(nn.Tanh()))
+    assert errors(report) == expected and not report.unjudged
+
+
+def test_a_port_is_checked_against_the_other_framework():
+    original = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps=1e-2), nn.GELU())
+    port = gl.nn.Chain(gl.nn.Linear(8, 8), gl.nn.LayerNorm(8), gl.nn.GELU())
+    port.load_state_dict({name: tensor.numpy() for name, tensor in original.state_dict().items()})
+    assert errors(compare(port, randn(4, 8), "cpu/float32", reference_model=original)) == [
+        ("1", "forward", "mismatch")
+    ]
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_compiled_model_is_checked_against_its_eager_self(broken, device):
+    def backend(graph, example_inputs):
+        return (lambda *args: [it * 1.01 for it in graph(*args)]) if broken else graph
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="inductor" if device == "cuda" and not broken else backend)
+    for reference in (None, model):
+        report = compare(compiled, randn(4, 8), f"{device}/float32", reference_model=reference)
+        assert errors(report) == [("", "forward", "mismatch")] * broken and not report.unjudged
+        assert set(report.steps[-1].param_grads) == {name for name, _ in model.named_parameters()}
+
+
+def test_paths_that_part_are_named():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.a, self.b, self.last = (nn.Linear(8, 8) for _ in range(4))
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.last(self.a(x) if x.dtype == torch.float16 else self.b(x))
+
+    report = compare(Branching(), randn(4, 8), "cpu/float16")
+    assert report.ok and "calls `a`, and the reference calls `b`" in report.notes[0]
+    totals = {step.layer: step.output.total for step in report.steps if step.phase == "forward"}
+    assert totals["first"] < 0.01 and totals["a"] is None and totals["last"] > 0.1
+
+
+def test_layers_are_chosen_by_pattern():
+    model = nn.Sequential(nn.Linear(8, 8), Residual(wrong_tanh(), nn.Tanh()))
+    assert compare(model, randn(4, 8), "cpu", exclude="1.0").ok
+    assert {step.layer for step in compare(model, randn(4, 8), "cpu", include=["1.*"]).steps} == {
+        "1.0",
+        "1.1",
+    }
+    with pytest.raises(ValueError, match="No layer matches 'encoder'"):
+        compare(model, randn(4, 8), "cpu", include="encoder")
+
+
+def test_a_change_in_place_that_the_parent_sees_is_a_mutation():
+    model = Residual(Fn(lambda x: x.mul_(2) + 1))
+    assert errors(compare(model, randn(4, 8), "cpu")) == [("0", "forward", "mutation")]
+
+
+def test_memory_that_is_never_written_is_found(device):
+    def kernel(x):
+        y = torch.empty_like(x)
+        y[:-1] = x[:-1] * 2
+        return y
+
+    report = compare(
+        nn.Sequential(custom(kernel, lambda x, grad: 2 * grad), nn.Tanh()), randn(64, 8), f"{device}/bfloat16"
+    )
+    assert errors(report)[0] == ("0", "forward", "nondeterminism")
+    assert "8 of 512 elements" in report.culprit.evidence
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float32", []), ("bfloat16", [("", "forward", "precision_loss")])]
+)
+def test_positions_need_more_bits_than_bfloat16_has(dtype, expected, device):
+    def rotate(x):
+        return x * torch.arange(len(x), device=x.device, dtype=x.dtype).mul(0.7).cos()
+
+    assert errors(compare(Fn(rotate), randn(1000), f"{device}/{dtype}")) == expected
