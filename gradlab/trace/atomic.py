@@ -8,13 +8,18 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
-def write_atomically(path: StrPath, data: bytes) -> Path:
-    """Write `data` to `path`, and return the path. If that fails, an earlier file there is left as it was."""
+def require_writable(path: StrPath) -> Path:
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise OSError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+    return path
+
+
+def write_atomically(path: StrPath, data: bytes) -> Path:
+    """Write `data` to `path`, and return the path. If that fails, an earlier file there is left as it was."""
+    path = require_writable(path)
     target = path.resolve()  # a link stays a link
     draft = target.with_name(f".gradlab-{secrets.token_hex(8)}.tmp")
     try:

@@ -17,7 +17,9 @@ COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inh
 
 
 def title(report: Report) -> str:
-    return f"{report.model} on {report.on} against {report.against}"
+    facts = report.environment
+    label = f" (a recording, made on {facts.get('gpu', 'a CPU')})" if "recorded" in facts else ""
+    return f"{report.model} on {report.on} against {report.against}{label}"
 
 
 def provenance(report: Report) -> str:
@@ -73,6 +75,12 @@ def caveats(report: Report) -> list[str]:
 def diagnosis(report: Report) -> str:
     all_clear = [verdict(report)] if report.ok else []
     return "\n".join([title(report), *all_clear, *map(str, report.findings), *caveats(report)])
+
+
+def for_terminal(report: Report) -> str:
+    """The diagnosis comes last, where it stays on the screen. A file's text cannot steer the terminal."""
+    words = f"{table(report)}\n\n{diagnosis(report)}"
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", words)
 
 
 def spans(words: str) -> list[tuple[str, bool]]:

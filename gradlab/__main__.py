@@ -1,0 +1,4 @@
+from gradlab.cli import run
+
+if __name__ == "__main__":
+    run()

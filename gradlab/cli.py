@@ -1,0 +1,272 @@
+"""The `gradlab` command."""
+
+import argparse
+import importlib
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from gradlab import examples
+from gradlab.backend import Config
+from gradlab.diagnose import compare
+from gradlab.trace import Report, text
+from gradlab.trace.atomic import require_writable, write_atomically
+from gradlab.trace.file import load, to_bytes
+
+CLEAN, FAULT, ERROR = 0, 1, 2
+PACKAGE = Path(__file__).parent
+EXPORTS: dict[str, Callable[[Report], bytes]] = {
+    "save": to_bytes,
+    "html": lambda report: report.to_html().encode(),
+    "markdown": lambda report: report.to_markdown().encode(),
+}
+
+
+def run() -> NoReturn:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every console has ✓ and ✖
+    status = main()
+    sys.stdout.flush()
+    os.dup2(2, 1)  # the user's code may still print as Python exits
+    sys.exit(status)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    args, args_for_jupyter = parser.parse_known_args(argv)
+    if args_for_jupyter and not args.lab:
+        parser.error(f"unrecognized arguments: {' '.join(args_for_jupyter)}")
+    args.for_jupyter = args_for_jupyter
+    try:
+        return args.command(args)
+    except BrokenPipeError:  # as in `gradlab view FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except Exception as error:
+        if not isinstance(error, ValueError | TypeError | OSError | RuntimeError | MemoryError):
+            traceback.print_exc()
+        print(f"gradlab: {error}", file=sys.stderr)
+        if args.json:
+            print(json.dumps({"ok": False, "error": str(error)}))
+    return ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("gradlab", description="Find the layer where a model goes wrong.")
+    parser.set_defaults(lab=False, json=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[..., int], about: str, epilog: str) -> Callable[..., Any]:
+        sub = commands.add_parser(name, help=about, description=about, epilog=epilog, allow_abbrev=False)
+        sub.set_defaults(command=action, lab=action is _lab)
+        if action is not _lab:
+            output = sub.add_argument_group("output").add_argument
+            output("--json", action="store_true", help="print the report as JSON, and nothing else")
+            output("--save", metavar="FILE", help="write a report file")
+            output("--html", metavar="FILE", help="write a self-contained page")
+            output("--markdown", metavar="FILE", help="write a summary for a bug report")
+        return sub.add_argument
+
+    add = command("lab", _lab, "open the tour in JupyterLab", "Other options go to JupyterLab.")
+    add("--dir", help="the folder to copy the notebooks to; files that are there already are kept")
+
+    add = command("view", _view, "show a saved report", "With --lab, other options go to JupyterLab.")
+    add("file")
+    add("--lab", action="store_true", help="open it in the Lab")
+
+    statuses = "Exit status: 0 clean; 1 a fault, or nothing could be judged; 2 could not compare."
+    add = command("compare", _compare, "compare a model under two configurations", statuses)
+    add("source", help="module:function, file.py:function, or the name of an example")
+    add("--on", metavar="CONFIG", help="such as cuda/float16 (default: the best device, the model's dtype)")
+    add("--against", metavar="CONFIG", help="the reference (default: cpu/float64)")
+    add("--autocast", metavar="DTYPE", help="run under PyTorch's autocast")
+    add("--tf32", action=argparse.BooleanOptionalAction, help="let float32 products use TF32")
+    add("--loss-scale", type=float, metavar="N", help="multiply the loss before backward")
+    add("--include", action="append", metavar="PATTERN", help="judge only these layers; repeatable")
+    add("--exclude", action="append", metavar="PATTERN", help="leave these layers out; repeatable")
+    add("--accept", action="append", metavar="LAYER:CAUSE", help="a known finding; repeatable")
+    add("--seed", type=int, metavar="N", help="for dropout and the random cotangent (default: 0)")
+    return parser
+
+
+def _compare(args: argparse.Namespace) -> int:
+    exports = _exports(args)
+    with _prints_to_stderr():
+        arguments = {"progress": sys.stderr.isatty(), **_arguments(args.source)}
+        arguments |= _given(args, "on", "against", "include", "exclude", "accept", "seed")
+        if mixed := _given(args, "autocast", "tf32", "loss_scale"):
+            arguments["on"] = replace(Config.parse(arguments.get("on") or "float32"), **mixed)
+        report = compare(**arguments)
+    shown_clean = report.ok and len(report.unjudged) < len(report.steps)
+    return _deliver(report, exports, args.json) or (CLEAN if shown_clean else FAULT)
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def _exports(args: argparse.Namespace) -> dict[str, Path]:
+    """The files to write, checked before any long work."""
+    paths = {kind: require_writable(path) for kind, path in _given(args, *EXPORTS).items()}
+    files = [path.resolve() for path in paths.values()]
+    files += [Path(args.file).expanduser().resolve()] if "file" in args else []
+    if len(set(files)) < len(files):
+        raise ValueError("One file is named twice, and would be overwritten. Give each output its own name.")
+    return paths
+
+
+def _deliver(report: Report, exports: dict[str, Path], as_json: bool) -> int:
+    status = CLEAN
+    for kind, path in exports.items():
+        try:
+            write_atomically(path, EXPORTS[kind](report))
+        except (OSError, ValueError) as error:  # the report is still worth printing
+            print(f"gradlab: {error}", file=sys.stderr)
+            status = ERROR
+    print(report.to_json() if as_json else text.for_terminal(report), flush=True)
+    return status
+
+
+@contextmanager
+def _prints_to_stderr() -> Iterator[None]:
+    """Keep stdout for the report: from Python's prints, and from those of C code and child processes."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _arguments(source: str) -> dict[str, Any]:
+    """The arguments of `compare` that the user's function, or an example, stands for."""
+    made = examples.load(source) if source in examples.names() else _call(source)
+    if isinstance(made, examples.Example):
+        return {
+            name: getattr(made, name)
+            for name in ("model", "inputs", "on", "loss", "target", "reference_model")
+        }
+    if isinstance(made, tuple | list) and len(made) == 2:
+        return {"model": made[0], "inputs": made[1]}
+    if not isinstance(made, Mapping):
+        raise TypeError(
+            f"{source} returned a {type(made).__name__}. "
+            "Return (model, inputs), a dict of gl.compare's arguments, or a gl.examples.Example."
+        )
+    try:
+        inspect.signature(compare).bind(**made)
+    except TypeError as error:
+        names = ", ".join(inspect.signature(compare).parameters)
+        raise TypeError(
+            f"The dict from {source} does not fit gl.compare ({error}). It takes {names}."
+        ) from None
+    return dict(made)
+
+
+def _call(source: str) -> Any:
+    where, _, name = source.rpartition(":")
+    name = name.removesuffix("()")
+    if not where or not name.isidentifier():
+        raise ValueError(
+            f"Cannot read {source!r}. Write module:function or path/to/file.py:function, "
+            f"or name an example: {', '.join(examples.names())}."
+        )
+    module = _import(where)
+    if not callable(function := getattr(module, name, None)):
+        own = [
+            key
+            for key, it in vars(module).items()
+            if inspect.isfunction(it) and it.__module__ == module.__name__
+        ]
+        raise ValueError(f"{where} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
+    with _users_code(f"Calling {source}"):
+        return function()
+
+
+def _import(where: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    sys.argv[1:] = []  # a training script may parse them as it is imported
+    if not where.endswith(".py"):
+        with _users_code(f"Importing {where}"):
+            return importlib.import_module(where)
+    path = Path(where).expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {where}.")
+    sys.path.insert(0, str(path.parent))
+    spec = spec_from_file_location(f"{path.stem}_" if path.stem in sys.modules else path.stem, path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    with _users_code(f"Importing {where}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # an exit status of the user's must not pass for a verdict
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [it for it in frames if it.filename != __file__ and "importlib" not in it.filename]
+        sys.stderr.writelines(traceback.format_list(own))
+        raise ValueError(f"{doing} raised {type(error).__name__}: {error}") from None
+
+
+def _view(args: argparse.Namespace) -> int:
+    report = load(args.file)
+    status = _deliver(report, _exports(args), args.json)
+    if args.lab:
+        _require_jupyterlab()
+        from nbformat import v4, write
+
+        code = f"import gradlab as gl\n\ngl.Lab(gl.load({str(Path(args.file).expanduser().resolve())!r}))"
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        # Not removed afterwards: the user may have added to it.
+        notebook = Path(tempfile.mkdtemp(prefix="gradlab-")) / "report.ipynb"
+        write(v4.new_notebook(cells=[v4.new_code_cell(code)], metadata={"kernelspec": kernel}), notebook)
+        _open(notebook, args.for_jupyter)
+    return status
+
+
+def _lab(args: argparse.Namespace) -> int:
+    _require_jupyterlab()
+    installed = (PACKAGE / "notebooks").is_dir()
+    shipped = folder = (PACKAGE if installed else PACKAGE.parent) / "notebooks"
+    if installed or args.dir:
+        folder = Path(args.dir or "gradlab-notebooks").expanduser().resolve()
+        for file in [*shipped.glob("*.ipynb"), *shipped.glob("recordings/*")]:
+            if not (copy := folder / file.relative_to(shipped)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+    _open(folder / "tour.ipynb", args.for_jupyter)
+    return CLEAN
+
+
+def _require_jupyterlab() -> None:
+    if missing := [
+        name for name in ("jupyterlab", "ipywidgets", "anywidget", "plotly") if not find_spec(name)
+    ]:
+        raise RuntimeError(f"The Lab needs more packages. Run `pip install {' '.join(missing)}`.")
+
+
+def _open(notebook: Path, options: list[str]) -> None:
+    from jupyterlab.labapp import LabApp
+
+    print(f"Opening {notebook}. Choose Run ▸ Run All Cells there.", file=sys.stderr)
+    start = [f"--ServerApp.root_dir={notebook.parent}", f"--LabApp.default_url=/lab/tree/{notebook.name}"]
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in options
+    LabApp.launch_instance([*start, *options, *["--allow-root"] * as_root])

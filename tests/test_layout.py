@@ -1,0 +1,53 @@
+"""A package imports only those before it, and `import gradlab` stays light."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "trace", "engines", "diagnose", "repair"]
+ORDER += ["examples", "ui", "cli", "__main__"]
+PARTS = sorted(it.stem for it in (ROOT / "gradlab").iterdir() if it.suffix == ".py" or any(it.glob("*.py")))
+PARTS.remove("__init__")
+
+
+def imports(path):
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_package_imports_only_those_before_it(part):
+    assert part in ORDER, "give the new package its place in ORDER"
+    allowed = tuple(f"gradlab.{it}." for it in ORDER[: ORDER.index(part) + 1])
+    strays = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in [*ROOT.glob(f"gradlab/{part}/**/*.py"), *ROOT.glob(f"gradlab/{part}.py")]
+        for name in imports(path)
+        if name.partition(".")[0] == "gradlab" and not f"{name}.".startswith(allowed)
+    ]
+    assert not strays
+
+
+def test_importing_gradlab_tries_nothing_heavy():
+    # A finder sees the attempt even where the package is not installed.
+    code = """
+import sys
+class Spy:
+    def find_spec(self, name, path, target=None):
+        print(name)
+sys.meta_path.insert(0, Spy())
+import gradlab
+"""
+    tried = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "gradlab.nn" in tried
+    assert not {"cupy", "torch", "ipywidgets", "anywidget", "plotly", "pydantic", "sklearn"} & set(tried)
