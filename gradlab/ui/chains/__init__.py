@@ -1,0 +1,1 @@
+"""Chains as editable data: their layers, inputs, code and file."""

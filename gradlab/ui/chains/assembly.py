@@ -1,0 +1,165 @@
+"""Turn a tree of layers into a model, finding each layer's sizes, shape and mistakes on the way."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gradlab import nn
+from gradlab.autograd import Tensor, no_grad, tensor
+from gradlab.autograd.random import using_generator
+from gradlab.backend.dtypes import float32, is_float
+from gradlab.engines.modules import placed_copy
+from gradlab.engines.native import Native
+from gradlab.examples import Example
+from gradlab.ui.chains import data, palette
+from gradlab.ui.chains.data import Data, Made
+from gradlab.ui.chains.layers import EMPTY, Layer
+
+_NOTHING = Made(None, "None")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a chain file holds."""
+
+    layers: Layer = EMPTY
+    data: Data = field(default_factory=Data)
+    loss: str = "none"
+
+
+@dataclass
+class Part:
+    """What became of one layer."""
+
+    values: dict[str, Any] = field(default_factory=dict)  # its arguments, with the sizes filled in
+    shape: tuple[int, ...] | None = None
+    problem: str | None = None
+    kept: bool = False  # it has its source's weights
+
+
+class Assembly:
+    """`model` is None while a mistake stops the chain from running."""
+
+    def __init__(self, recipe: Recipe, given: Example, seed: int, training: bool | None, probe: bool) -> None:
+        """Without `probe`, nothing is run, and every layer keeps its source's sizes."""
+        self.recipe, self._seed, self._training = recipe, seed, training
+        self._mode = getattr(given.model, "training", True)
+        self.parts: dict[int, Part] = {}
+        self.model: nn.Module | None = None
+        self.inputs = self.loss = self.target = _NOTHING
+        self.data_problem: str | None = None
+        self.loss_problem: str | None = None
+        try:
+            self.inputs, labels = data.make_inputs(recipe.data, given, seed)
+        except ValueError as error:
+            self.data_problem, probe, labels = str(error), False, None
+        x = self.inputs.value
+        with no_grad(), np.errstate(all="ignore"), using_generator(np.random.default_rng(seed)):
+            start = tensor(x, dtype=float32 if is_float(x.dtype) else None) if probe else None
+            model, y = self._build(recipe.layers, start)
+            if self.data_problem is None:
+                try:
+                    self._choose_loss(given, labels, y)
+                except Exception as error:
+                    self.loss_problem = _explain(error)
+        if recipe.layers.children and not (self.data_problem or self.loss_problem):
+            self.model = model
+
+    @property
+    def problem(self) -> str | None:
+        """The first mistake, with its place."""
+        if self.data_problem:
+            return f"The data: {self.data_problem}"
+        for name, layer in self.recipe.layers.walk():
+            if problem := self.parts[layer.key].problem:
+                return f"Layer {name} ({layer.kind}): {problem}" if name else problem
+        return self.loss_problem and f"The loss: {self.loss_problem}"
+
+    def _choose_loss(self, given: Example, labels: np.ndarray | None, y: Any) -> None:
+        recipe = self.recipe
+        self.loss = data.make_loss(recipe.loss, given)
+        if recipe.loss == "given":
+            self.target = data.given_target(given, recipe.data.batch)
+        elif recipe.loss != "none":
+            if not isinstance(y, Tensor):
+                raise ValueError("It needs one tensor from the layers before it.")
+            if recipe.data.source == "digits" and y.ndim == 2 and y.shape[1] < 10:
+                self.inputs, labels = data.make_inputs(recipe.data, given, self._seed, max(y.shape[1], 2))
+            self.target = data.make_target(recipe.loss, self.inputs.value, labels, y.shape, self._seed)
+        if isinstance(y, Tensor) and self.loss.value is not None and recipe.layers.children:
+            target = data.as_numpy(self.target.value)
+            if target is not None and (recipe.loss != "given" or data.loss_name(given.loss) != "none"):
+                self.loss.value(y, tensor(target, dtype=float32 if is_float(target.dtype) else None))
+
+    def _build(self, layer: Layer, x: Any) -> tuple[nn.Module | None, Any]:
+        """The module, and its result. Either is None where an earlier mistake leaves it unknown."""
+        part = self.parts[layer.key] = Part()
+        module, children, y = None, {}, x
+        for name, child in layer.named_children().items():
+            children[name], y = self._build(child, y)
+        try:
+            if layer.is_block:
+                part.values = self._values(layer, x) or {}
+                if None not in children.values():
+                    module = palette.construct(layer.kind, part.values, children)
+                    module.training = self._mode
+                y = None if y is None else palette.construct(layer.kind, part.values, lambda _: y)(x)
+            else:
+                module = self._leaf(layer, part, x)
+                y = None if module is None or x is None else self._stand_in(module)(x)
+        except Exception as error:
+            part.problem = _explain(error)
+            # The user's own layer may need a GPU. If it is really broken, the comparison says how.
+            return module if layer.own else None, None
+        part.shape = getattr(y, "shape", None)
+        return module, y
+
+    def _values(self, layer: Layer, x: Any) -> dict[str, Any] | None:
+        values = {name: palette.parse(name, text) for name, text in layer.arguments.items() if text.strip()}
+        before = palette.values_of(layer.source) or {} if layer.source is not None else {}
+        for name in palette.defaults(layer.kind).keys() & palette.INPUT_AXES.keys() - values.keys():
+            if isinstance(x, Tensor):
+                if x.ndim <= (axis := palette.INPUT_AXES[name]) or not x.ndim:
+                    raise ValueError(f"It needs an input of shape (N, C, ...), not {x.shape}.")
+                values[name] = x.shape[axis]
+            elif name in before:
+                values[name] = before[name]
+            else:
+                return None
+        return palette.without_defaults(layer.kind, values)
+
+    def _leaf(self, layer: Layer, part: Part, x: Any) -> nn.Module | None:
+        source = layer.source
+        if layer.own:
+            if source is None:
+                raise ValueError(
+                    f"A file holds no code. Pass this layer as gl.Lab(layers={{{layer.kind!r}: ...}})."
+                )
+            part.kept = True
+            return source
+        if (values := self._values(layer, x)) is None:
+            return None
+        part.values = values
+        if source is not None and palette.values_of(source) == values:
+            part.kept = True
+            return source
+        palette.check_size(layer.kind, values, getattr(x, "shape", ()))
+        with using_generator(np.random.default_rng([self._seed, layer.key])):
+            module = palette.construct(layer.kind, values)
+        if source is not None:
+            old, new = source.state_dict(), module.state_dict()
+            part.kept = all(old[name].shape == new[name].shape for name in old.keys() & new.keys())
+            module.load_state_dict(old if part.kept else {}, strict=False)
+        return module.train(self._mode if source is None else source.training)
+
+    def _stand_in(self, module: nn.Module) -> nn.Module:
+        """A copy to run, since running a norm changes it."""
+        copy = placed_copy(Native(), module, lambda _: ("cpu", float32), True)
+        return copy if self._training is None else copy.train(self._training)
+
+
+def _explain(error: Exception) -> str:
+    text = re.sub(r"^In \w+: ", "", str(error))
+    return text if isinstance(error, ValueError | TypeError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,72 @@
+"""A chain as Python that runs. The user's text enters it only through repr."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping
+
+from gradlab.backend import Config
+from gradlab.ui.chains import palette
+from gradlab.ui.chains.assembly import Assembly
+from gradlab.ui.chains.layers import Layer
+
+
+def config_code(config: Config) -> str:
+    plain = Config(config.device, config.dtype)
+    extras = [
+        f"{it.name}={value!r}"
+        for it in dataclasses.fields(config)
+        if (value := getattr(config, it.name)) != getattr(plain, it.name)
+    ]
+    if not extras:
+        return repr(str(config))
+    return f"gl.Config({config.device!r}, {config.dtype!r}, {', '.join(extras)})"
+
+
+def chain_code(
+    assembly: Assembly, example: str | None, afterwards: list[str], options: Mapping[str, str]
+) -> str:
+    """`afterwards` are lines that adjust the model, and `options` are `compare`'s, as code."""
+    root = assembly.recipe.layers
+    kept = {
+        name: layer.origin
+        for name, layer in root.walk()
+        if layer.source is not None and layer.origin is not None and not layer.own
+        if assembly.parts[layer.key].kept and layer.source.state_dict()
+    }
+    lines = [assembly.inputs.code, f"model = {_layer_code(root, assembly)}"]
+    if kept:
+        lines += [
+            f"for new, old in {kept}.items():  # the weights that these layers came with",
+            "    weights = given.model.get_submodule(old).state_dict()",
+            "    model.get_submodule(new).load_state_dict(weights, strict=False)",
+        ]
+    if assembly.loss.value is not None:
+        options = {"loss": assembly.loss.code, "target": assembly.target.code, **options}
+    arguments = "".join(f"    {name}={code},\n" for name, code in options.items())
+    body = "\n".join([*lines, *afterwards, f"report = gl.compare(\n    model,\n    x,\n{arguments})"])
+
+    head = ["import functools"] * ("functools." in body) + ["import numpy as np"] * ("np." in body)
+    head += ["import gradlab as gl", "from gradlab import nn", "", f"gl.manual_seed({options['seed']})"]
+    if "given." in body:
+        here = "lab.given  # what you passed to this Lab, if you named it `lab`"
+        head.append(f"given = {f'gl.examples.load({example!r})' if example else here}")
+    return "\n".join([*head, body, ""])
+
+
+def _layer_code(layer: Layer, assembly: Assembly) -> str:
+    if layer.own:
+        if layer.origin is None:
+            return f"lab.layers[{layer.kind!r}]"
+        return f"given.model.get_submodule({layer.origin!r})"
+    arguments = palette.call_text(layer.kind, assembly.parts[layer.key].values)
+    if not layer.children:
+        return f"nn.{layer.kind}({arguments})"
+    named = any(child.name for child in layer.children)
+    lines = [
+        (f"{name!r}: " if named else "") + f"{_layer_code(child, assembly)},"
+        for name, child in layer.named_children().items()
+    ]
+    inside = "\n".join(lines)
+    inside = "{\n" + textwrap.indent(inside, "    ") + "\n}," if named else inside
+    inside += f"\n{arguments}," if arguments else ""
+    return f"nn.{layer.kind}(\n{textwrap.indent(inside, '    ')}\n)"

@@ -1,0 +1,213 @@
+"""The step under the cursor: its figures, values, error map, worst elements and ops."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend.dtypes import as_dtype, is_float, limits
+from gradlab.diagnose.budget import LIMIT
+from gradlab.trace import Finding
+from gradlab.trace.steps import Element, OpStats, Summary, TensorStats
+from gradlab.ui.drawing import axes, words
+from gradlab.ui.drawing.axes import Figure
+from gradlab.ui.state.cursor import Cursor
+
+_ROLES = {"input_grad": "∂ ", "param_grad": "∂ "}
+_NEAR = 16  # binades: a limit further than this from the values would squeeze them out of sight
+_MOST_OPS = 200
+_DECADE = math.log10(2)
+
+
+def inspect(cursor: Cursor) -> dict[str, Any] | None:
+    if (step := cursor.step) is None:
+        return None
+    report, tensor = cursor.report, cursor.tensor
+    first = max(0, (cursor.op or 0) - _MOST_OPS // 2)
+    drawn = {
+        "index": cursor.index,
+        "title": words.title(step),
+        "phase": step.phase,
+        "dtype": step.dtype,
+        "status": report.status(step),
+        "unjudged": step.unjudged,
+        "findings": [_finding(it, it is report.culprit) for it in report.findings_at(step)],
+        "tensors": [[it.name, _ROLES.get(it.role, "") + it.name] for it in step.tensors],
+        "ops": [_op(index, op) for index, op in list(enumerate(cursor.ops))[first : first + _MOST_OPS]],
+        "op": cursor.op,
+    }
+    if tensor is None:
+        return drawn
+    return drawn | {
+        "tensor": tensor.name,
+        "facts": _facts(tensor),
+        "counts": _counts(tensor),
+        "histogram": histogram(tensor),
+        "map": error_map(tensor, cursor.axes),
+        "worst": [
+            _element(it)
+            for it in tensor.worst
+            if it.tested != (it.reference if it.exact is None else it.exact)
+        ],
+    }
+
+
+def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
+    return {
+        "severity": finding.severity,
+        "cause": finding.cause.replace("_", " ") + (" (accepted)" if finding.accepted else ""),
+        "text": "" if in_verdict else f"{finding.evidence} {finding.fix}",
+        "source": finding.source,
+        "traceback": finding.traceback,
+    }
+
+
+def _facts(tensor: TensorStats) -> list[list[str]]:
+    facts = [
+        ["shape", words.shape(tensor.shape), ""],
+        ["own error", words.error(tensor.own), "Against this layer in float64, on the very same input"],
+        [
+            "allowed",
+            words.error(tensor.budget and LIMIT * tensor.budget),
+            "What rounding alone may cost here",
+        ],
+        ["inherited", words.error(tensor.inherited), "What the layer's input had already lost"],
+    ]
+    gain = [["gain", f"×{words.number(tensor.gain, 2)}", "How much it enlarged the error that it was handed"]]
+    return facts + gain * bool(tensor.gain)
+
+
+def _counts(tensor: TensorStats) -> list[list[str]]:
+    """What a histogram of magnitudes cannot show."""
+    size = math.prod(tensor.shape) or 1
+
+    def text(summary: Summary) -> str:
+        parts = [
+            f"{count:,} {label}" for count, label in ((summary.nans, "NaN"), (summary.infs, "Inf")) if count
+        ]
+        parts += [f"{words.number(100 * summary.zeros / size)}% zero"] * bool(summary.zeros)
+        return ", ".join([f"max {words.number(summary.largest)}", *parts])
+
+    sides = (("own", "tested", tensor.tested), ("inherited", "reference", tensor.reference))
+    return [[color, f"{label}: {text(summary)}"] for color, label, summary in sides if summary]
+
+
+def histogram(tensor: TensorStats) -> Figure | str:
+    """Both sides' magnitudes, with the ranges that the tested dtype cannot hold shaded."""
+    sides = [
+        (it, color)
+        for it, color in ((tensor.reference, axes.INHERITED), (tensor.tested, axes.OWN))
+        if it and it.histogram
+    ]
+    if not sides:
+        return "No finite value other than zero."
+    low = min(it.lowest_exponent for it, _ in sides) - 1.0
+    high = max(it.lowest_exponent + len(it.histogram) for it, _ in sides) + 1.0
+    traces = []
+    for summary, color in sides:
+        start = summary.lowest_exponent
+        # Square roots, so that a lone outlier shows beside the bulk.
+        heights = [0, *(round(math.sqrt(count), 2) for count in summary.histogram), 0]
+        style = {"fill": "tozeroy", "fillcolor": "--gl-own-wash"} if color == axes.OWN else {}
+        line = {"shape": "hv", "color": color, "width": 1.5 if style else 3}
+        x = [start, *range(start, start + len(summary.histogram) + 1)]
+        traces.append(
+            {"type": "scatter", "mode": "lines", "x": x, "y": heights, "line": line, "hoverinfo": "skip"}
+            | style
+        )
+
+    shapes, notes = [], []
+    if is_float(as_dtype(tensor.tested.dtype)):
+        edge = limits(tensor.tested.dtype)
+        tiny, normal, top = map(math.log2, (edge.smallest_subnormal, edge.smallest_normal, edge.largest))
+        always = tensor.tested.dtype == "float16"
+        zones = []
+        if always or low - normal < _NEAR:
+            low = min(low, tiny - 4)
+            zones += [
+                (low, tiny, "--gl-error-wash", "→ 0", "left"),
+                (tiny, normal, "--gl-warning-wash", "", ""),
+            ]
+        if always or top - high < _NEAR:
+            high = max(high, top + 4)
+            zones.append((top, high, "--gl-error-wash", "→ Inf", "right"))
+        for x0, x1, color, label, side in zones:
+            box = {"x0": x0, "x1": x1, "y0": 0, "y1": 1, "yref": "paper", "layer": "below"}
+            shapes.append(box | {"type": "rect", "fillcolor": color, "line": {"width": 0}})
+            place = {"x": int(side == "right"), "y": 1, "xref": "paper", "yref": "paper", "xanchor": side}
+            notes += [place | {"text": label, "showarrow": False, "yanchor": "top"}] * bool(label)
+    first, last = math.ceil(low * _DECADE), math.floor(high * _DECADE)
+    ticks = range(last, first - 1, -max(1, math.ceil((last - first) / 4)))
+    xaxis = {
+        "range": [low, high],
+        "tickvals": [it / _DECADE for it in ticks],
+        "ticktext": list(map(axes.power, ticks)),
+        "tickangle": 0,
+    }
+    margin = {"l": 12, "r": 14, "t": 2, "b": 18, "autoexpand": False}
+    yaxis = {"visible": False, "rangemode": "tozero"}
+    return axes.figure(traces, xaxis, yaxis, shapes=shapes, annotations=notes, margin=margin, hovermode=False)
+
+
+def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | str:
+    """The largest error in each cell, over all the axes that are not shown."""
+    found = tensor.error_map
+    if found is None or not found.shape:
+        return "One number." if found else "Nothing to compare with."
+    grid = np.reshape(found.values, found.shape)
+    if not grid.any():
+        return "Exact match: no element differs."
+    rank = grid.ndim
+    if chosen is None or chosen[0] == chosen[1] or not all(0 <= axis < rank for axis in chosen):
+        longest = sorted(np.argsort(grid.shape, kind="stable")[-2:].tolist())
+        chosen = longest[0], longest[-1]
+    rows, columns = chosen
+    plane = np.moveaxis(grid, chosen, (0, 1)) if rank > 1 else grid[None]
+    plane = plane.reshape(*plane.shape[:2], -1).max(axis=2)
+    broken = ~np.isfinite(plane)
+
+    def along(axis: int, letter: str) -> dict[str, float]:
+        return {f"{letter}0": (found.cell[axis] - 1) / 2, f"d{letter}": found.cell[axis]}
+
+    def axis_of(axis: int) -> dict[str, Any]:
+        length = tensor.shape[axis]
+        return {"tickvals": sorted({0, length // 2, length - 1}), "showgrid": False, "showline": False}
+
+    cells = {"type": "heatmap", "showscale": False, "hoverongaps": False, "xgap": 1, "ygap": 1, "zmin": 0}
+    cells |= along(columns, "x") | (along(rows, "y") if rank > 1 else {})
+    largest = float(plane[~broken].max(initial=0))
+    finite = {
+        "z": np.where(broken, None, plane).tolist(),
+        "zmax": largest or 1,
+        "hovertemplate": "%{z:.2e}<extra></extra>",
+    }  # type: ignore[call-overload]
+    traces = [cells | finite | {"colorscale": [[0, "--gl-grid"], [1, axes.OWN]]}]
+    if broken.any():
+        marks = {
+            "z": np.where(broken, 1, None).tolist(),
+            "zmax": 1,
+            "hovertemplate": "NaN or Inf<extra></extra>",
+        }  # type: ignore[call-overload]
+        traces.append(cells | marks | {"colorscale": [[0, axes.ERROR], [1, axes.ERROR]]})
+    margin = {"l": 30, "r": 10, "t": 2, "b": 18, "autoexpand": False}
+    yaxis = axis_of(rows) | {"autorange": "reversed", "visible": rank > 1}
+    caption = [["own", f"up to {words.number(largest, 2)}"]] * bool(largest) + [
+        ["error", "NaN or Inf"]
+    ] * bool(broken.any())
+    drawn = axes.figure(traces, axis_of(columns), yaxis, margin=margin)
+    return drawn | {"axes": [rows, columns], "shape": list(tensor.shape), "caption": caption}
+
+
+def _element(element: Element) -> list[str]:
+    """With enough digits to show where the values part."""
+    exact = element.reference if element.exact is None else element.exact
+    differ = (it for it in range(4, 17) if words.number(element.tested, it) != words.number(exact, it))
+    digits = next(differ, 4)
+    values = (element.tested, element.exact, element.reference)
+    return [",".join(map(str, element.index)) or "–", *(words.number(it, digits) for it in values)]
+
+
+def _op(index: int, op: OpStats) -> dict[str, Any]:
+    largest = words.number(op.largest) + (f" and {op.nonfinite:,} NaN/Inf" if op.nonfinite else "")
+    cells = [op.name, op.code, op.dtype, words.shape(op.shape), largest, words.number(op.exact_largest)]
+    return {"index": index, "guilty": op.guilty, "cells": [*cells, words.error(op.error), op.source]}

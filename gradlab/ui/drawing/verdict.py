@@ -1,0 +1,104 @@
+"""The verdict, and the other lines of text round it."""
+
+from typing import NamedTuple
+
+from gradlab.trace import Report
+from gradlab.trace.text import MARKS
+from gradlab.ui.drawing import words
+from gradlab.ui.state.cursor import Cursor
+from gradlab.ui.state.session import Session, failure_notice
+
+
+class Verdict(NamedTuple):
+    status: str
+    headline: str
+    details: tuple[str, ...] = ()
+    traceback: str = ""
+
+
+def status_of(report: Report) -> str:
+    return (
+        "error"
+        if not report.ok
+        else "warning"
+        if report.findings
+        else "unjudged"
+        if report.unjudged
+        else "clean"
+    )
+
+
+def verdict(session: Session) -> Verdict:
+    report, prepared = session.report, session.prepared
+    if session.failure:
+        notice = failure_notice(session.failure)
+        return Verdict("error", "The comparison could not run.", (notice.text,), notice.code)
+    if prepared and prepared.assembly and prepared.comparer is None and prepared.serves(session.setup):
+        if prepared.assembly.data_problem or prepared.assembly.recipe.layers.children:
+            problem = prepared.assembly.problem or ""
+            return Verdict(
+                "warning", "The chain does not run yet.", (problem, "Mend it, or undo. Nothing is lost.")
+            )
+        return Verdict(
+            "idle", "An empty chain.", ("Choose a layer below, and press Add. Its input is under Setup.",)
+        )
+    if not session.is_current and not session.jobs:
+        return Verdict("idle", "Cancelled.", ("The plots are of the run before.",) if report else ())
+    if report is None:
+        return Verdict("idle", "Comparing…")
+
+    headline, _, rest = report.verdict.partition(". ")
+    details = [rest]
+    if culprit := report.culprit:
+        details.append(f"Fix: {culprit.fix}")
+        if len(report.findings) > 1:
+            details.append(f"There are {len(report.findings)} findings in all.")
+    elif report.findings:
+        first = report.findings[0]
+        details.append(f"{first.place}, {first.phase}: {first.evidence}")
+    details += report.notes[:3] + [f"{len(report.notes) - 3} more notes are in `lab.report.notes`."] * (
+        len(report.notes) > 3
+    )
+    return Verdict(status_of(report), headline.rstrip(".") + ".", tuple(filter(None, details)))
+
+
+def as_html(said: Verdict) -> str:
+    details = "".join(f"<p>{words.as_html(it)}</p>" for it in said.details)
+    if said.traceback:
+        details += (
+            f"<details><summary>Traceback</summary><pre>{words.as_html(said.traceback)}</pre></details>"
+        )
+    mark = MARKS.get(said.status, "…")
+    return f'<div role="status"><b><i>{mark}</i>{words.as_html(said.headline)}</b>{details}</div>'
+
+
+def caption(session: Session) -> str:
+    """What is being looked at."""
+    report = session.report
+    if session.subject:
+        return session.subject.given.description if session.setup.recipe == session.subject.recipe else ""
+    if report is None:
+        return ""
+    gpu = report.environment.get("gpu")
+    kind = "A report" if report.inspector else f"A recording, made on {gpu}" if gpu else "A recording"
+    return f"{kind}: {report.model} on {report.on} against {report.against}."
+
+
+def position(cursor: Cursor | None) -> str:
+    if cursor is None or (step := cursor.step) is None:
+        return ""
+    steps = cursor.report.steps
+    before, total = (sum(it.phase == step.phase for it in part) for part in (steps[: cursor.index], steps))
+    inside = "" if cursor.op is None else f", op {cursor.op + 1} of {len(cursor.ops)}"
+    return f"{step.phase} {before + 1} of {total}{inside}"
+
+
+def cell(result: Report | str | None) -> tuple[str, str, str]:
+    """One cell of the overview: its status, its text and its tooltip."""
+    if result is None:
+        return "idle", "…", ""
+    if isinstance(result, str):
+        return "unjudged", "? did not run", result
+    status, first = status_of(result), result.culprit or next(iter(result.findings), None)
+    text = f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}" if first else "no fault"
+    return status, f"{MARKS[status]} {text}", result.verdict

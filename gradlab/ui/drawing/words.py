@@ -1,0 +1,48 @@
+"""Numbers, shapes and sentences as the Lab writes them."""
+
+import html
+import math
+import re
+
+from gradlab.trace import Step
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "–"
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "−Inf"
+    if 10**digits <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+
+
+def error(value: float | None) -> str:
+    """A relative error."""
+    if value is None or math.isfinite(value):
+        return (
+            "–" if value is None else "exact" if value == 0 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.1e}")
+        )
+    return "NaN/Inf"
+
+
+def shape(sizes: tuple[int, ...] | None) -> str:
+    return "" if sizes is None else "×".join(map(str, sizes)) or "scalar"
+
+
+def name(step: Step) -> str:
+    return (step.layer or "(model)") + (f" #{step.call + 1}" if step.call else "")
+
+
+def title(step: Step) -> str:
+    return name(step) if step.layer == "loss" else f"{name(step)} {step.kind}"
+
+
+def as_html(sentence: str) -> str:
+    """Text stays text. Only `code` is marked up."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(sentence))
+
+
+def for_plotly(text: str) -> str:
+    """Plotly reads tags in its labels, and MathJax what lies between dollars."""
+    return html.escape(text, quote=False).replace("$", "&#36;")

@@ -1,0 +1,175 @@
+"""`gl.Lab`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from gradlab import examples, nn
+from gradlab.backend import Config
+from gradlab.backend.devices import require_device
+from gradlab.diagnose.selection import Accept, Patterns, Selection
+from gradlab.engines import engine_for
+from gradlab.examples import Example
+from gradlab.nn.arguments import whole
+from gradlab.trace import Report, Step
+from gradlab.trace.report import Values
+from gradlab.ui.drawing.verdict import verdict
+from gradlab.ui.state import editing, sharing, stepping
+from gradlab.ui.state.session import Session
+from gradlab.ui.state.subject import Subject, copy_of
+from gradlab.ui.views.window import Window
+
+_FIRST_EXAMPLE = "groupnorm_cnn"
+
+
+class Lab:
+    """A debugger in a notebook cell. It takes `gl.compare`'s arguments, and works on a copy of the model.
+
+    model: a gradlab or PyTorch module, or a function; an example, or its name; a report; or the path of a
+        saved report or chain. With none, an example.
+    layers: your own modules and functions, by label, for the palette.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        inputs: Any = None,
+        on: Config | str | None = None,
+        against: Config | str = "cpu/float64",
+        loss: Any = None,
+        target: Any = None,
+        reference_model: Any = None,
+        seed: int = 0,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        accept: Accept = None,
+        layers: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._session = session = Session()
+        self._window = Window(session)
+        parts = {"inputs": inputs, "loss": loss, "target": target, "reference_model": reference_model}
+        parts = {name: value for name, value in parts.items() if value is not None}
+        selection = {"include": include, "exclude": exclude, "accept": accept}
+        try:
+            with session.changing():
+                editing.offer(session, layers or {})
+                self._open(model, parts, on, against, whole("seed", seed, least=0), selection)
+                session.listeners.append(self._window.draw)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(
+        self, model: Any, parts: dict[str, Any], on: Any, against: Any, seed: int, selection: dict[str, Any]
+    ) -> None:
+        session, name = self._session, None
+        for config in (Config.parse(it, device="cpu") for it in (on, against) if it is not None):
+            require_device(config.device)
+        if isinstance(model, Report):
+            if parts or on:
+                raise TypeError(
+                    "A report has no model to run, so gl.Lab(report) takes no inputs or settings."
+                )
+            session.open_report(model)
+            return
+        if model is None and "inputs" not in parts:
+            model = _FIRST_EXAMPLE
+        is_file = isinstance(model, os.PathLike) or (isinstance(model, str) and "." in model)
+        if isinstance(model, str) and not is_file:
+            name, model = None if parts else model, examples.load(model)
+        if isinstance(model, Example):
+            given, on = replace(model, **parts), on or getattr(model, "on", None)
+        else:
+            given = Example(
+                **{"model": nn.Chain() if is_file or model is None else model, "inputs": None} | parts
+            )
+        engine = engine_for(given.model, given.inputs, given.loss, given.target, seed)
+        Selection(
+            engine.layer_names(), **selection
+        )  # a pattern that matches nothing is an error here and now
+        if given.inputs is None and engine.layer_names() != [""]:
+            raise TypeError("The Lab needs the model's inputs too, as in gl.Lab(model, x).")
+        session.open(Subject(given, name, selection), on, against, seed)
+        if is_file:
+            sharing.load(session, os.fspath(model))
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Block until the work in the background is done."""
+        self._session.wait(timeout)
+        return self
+
+    @property
+    def report(self) -> Report:
+        """The report of the present settings. It waits for the comparison, and raises if there is none."""
+        session = self.wait()._session
+        with session.lock:
+            if session.failure:
+                raise session.failure
+            if session.report is None or not session.is_current:
+                said = verdict(session)
+                raise ValueError(" ".join(["There is no report.", said.headline, *said.details]))
+            return session.report
+
+    @property
+    def step(self) -> Step:
+        """The step under the cursor."""
+        report = self.report
+        assert self._session.cursor
+        return report.steps[self._session.cursor.index]
+
+    def tensors(self) -> dict[str, Values]:
+        """That step's tensors by name, each with `.tested`, `.exact` and `.reference` as NumPy arrays."""
+        return self.report.tensors(self.step)
+
+    def go(self, layer: str | int, phase: str | None = None) -> None:
+        """Move the cursor to a layer, by name."""
+        if not any(it.layer == str(layer) and phase in (None, it.phase) for it in self.report.steps):
+            raise ValueError(f"There is no {phase or 'forward or backward'} step of a layer {layer!r}.")
+        with self._session.changing():
+            stepping.select(self._session, str(layer), phase)
+
+    def add(self, layer: Any) -> None:
+        """Append a module or a function to the chain."""
+        with self._session.changing():
+            editing.add_module(self._session, layer)
+
+    @property
+    def model(self) -> Any:
+        """A copy of the model as it now stands, with its edits and weights."""
+        prepared = self.wait()._session.prepared
+        if prepared is None or prepared.example is None:
+            raise ValueError("There is no model: this is a saved report, or the chain does not run yet.")
+        return copy_of(prepared.example.model)
+
+    @property
+    def code(self) -> str:
+        """The chain, its data and the comparison, as Python."""
+        return sharing.code(self.wait()._session)
+
+    @property
+    def given(self) -> Example | None:
+        """The model, inputs, loss and target that the Lab was opened on. `code` refers to it."""
+        subject = self._session.subject
+        return subject and replace(subject.given, model=copy_of(subject.given.model))
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        """Copies of your own layers in the palette, by label. `code` refers to them."""
+        return {label: copy_of(it) for label, it in editing.own_layers(self._session).items()}
+
+    def close(self) -> None:
+        """Stop the work, and free the widgets and the recorded runs."""
+        with self._session.lock:
+            self._session.listeners.clear()
+            self._session.clear()
+        self._window.close()
+
+    def __repr__(self) -> str:
+        with self._session.lock:
+            return f"<gradlab Lab: {verdict(self._session).headline}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        text = "A gradlab Lab. Run this cell in JupyterLab to use it."
+        return self._window.box._repr_mimebundle_(**options) | {"text/plain": text}

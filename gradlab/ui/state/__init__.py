@@ -1,0 +1,1 @@
+"""All that a Lab knows and does, with no widget in it."""

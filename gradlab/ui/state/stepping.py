@@ -1,0 +1,86 @@
+"""Moving the cursor. The selected row follows it."""
+
+from gradlab.ui.state.session import Notice, Session
+from gradlab.ui.state.worker import Job
+
+
+def rows_match(session: Session) -> bool:
+    """False between an edit and its report, when a name may mean another layer in each."""
+    reported, recipe = session.reported, session.setup.recipe
+    return reported is not None and (recipe and recipe.layers) == (reported.recipe and reported.recipe.layers)
+
+
+def _follow(session: Session) -> None:
+    if session.cursor and session.cursor.step and rows_match(session):
+        session.selected = session.cursor.step.layer
+
+
+def move(session: Session, by: int) -> None:
+    if session.cursor:
+        session.cursor.move(by)
+        _follow(session)
+
+
+def go(session: Session, index: int) -> None:
+    if session.cursor:
+        session.cursor.go(index)
+        _follow(session)
+
+
+def next_finding(session: Session) -> None:
+    if session.cursor:
+        session.cursor.next_finding()
+        _follow(session)
+
+
+def show_culprit(session: Session) -> None:
+    if (report := session.report) and (finding := report.culprit or next(iter(report.findings), None)):
+        select(session, finding.layer, finding.phase, finding.call)
+
+
+def select(session: Session, layer: str, phase: str | None = None, call: int | None = None) -> None:
+    session.selected = layer
+    if session.cursor and rows_match(session):
+        session.cursor.visit(layer, phase, call)
+
+
+def step_into(session: Session) -> None:
+    cursor = session.cursor
+    if cursor is None or (step := cursor.step) is None or cursor.op is not None:
+        return
+    if cursor.ops:
+        cursor.enter()
+        return
+    index = cursor.index
+
+    def work(job: Job) -> None:
+        ops = cursor.report.ops(step)
+        with session.publishing(job):
+            cursor.opened[index] = ops
+            if not ops:
+                saved = "A saved report keeps ops only where there is a finding."
+                session.notice = Notice("done", "This step ran no ops." if cursor.report.inspector else saved)
+            elif cursor.index == index:
+                cursor.enter()
+
+    session.start("Opening the layer", work)
+
+
+def step_out(session: Session) -> None:
+    if session.cursor:
+        session.cursor.op = None
+
+
+def choose_op(session: Session, index: int) -> None:
+    if session.cursor and 0 <= index < len(session.cursor.ops):
+        session.cursor.op = index
+
+
+def choose_tensor(session: Session, name: str) -> None:
+    if session.cursor:
+        session.cursor.tensor_name, session.cursor.axes = name, None
+
+
+def choose_axes(session: Session, rows: int, columns: int) -> None:
+    if session.cursor:
+        session.cursor.axes = rows, columns

@@ -1,0 +1,189 @@
+"""What a Lab examines: the model as it was given, and the settings that turn it into a comparison."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradlab import nn
+from gradlab.backend import Config
+from gradlab.diagnose.comparer import Comparer
+from gradlab.engines import framework_for, frameworks
+from gradlab.engines.modules import placed_copy
+from gradlab.examples import Example
+from gradlab.trace.findings import Remedy
+from gradlab.ui.chains import data
+from gradlab.ui.chains.assembly import Assembly, Recipe
+from gradlab.ui.chains.code import chain_code, config_code
+from gradlab.ui.chains.layers import describe, renamer
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that the user can change, and so all that undo brings back."""
+
+    on: Config
+    against: Config
+    recipe: Recipe | None = None  # None unless the model is a chain
+    seed: int = 0
+    training: bool | None = None  # None leaves each layer in its own mode
+    patches: Mapping[str, Remedy] = field(default_factory=dict)  # fixes that are not settings, by layer
+
+    def with_recipe(self, recipe: Recipe) -> "Setup":
+        """Settings that name a layer follow it to its new name."""
+        rename = renamer(self.recipe and self.recipe.layers, recipe.layers)
+
+        def renamed(named: Mapping[str, Any]) -> dict[str, Any]:
+            gone = {None, "loss"} if recipe.loss == "none" else {None}
+            return {str(new): value for name, value in named.items() if (new := rename(name)) not in gone}
+
+        on, against = (
+            replace(it, layers=renamed(it.layers), keep_wide=tuple(renamed(dict.fromkeys(it.keep_wide))))
+            for it in (self.on, self.against)
+        )
+        return replace(self, recipe=recipe, on=on, against=against, patches=renamed(self.patches))
+
+
+@dataclass
+class Prepared:
+    """A setup, ready to run under any pair of configurations. `comparer` is None if the chain cannot run."""
+
+    setup: Setup
+    assembly: Assembly | None
+    example: Example | None = None
+    comparer: Comparer | None = None
+    notes: tuple[str, ...] = ()
+
+    def serves(self, setup: Setup) -> bool:
+        return replace(setup, on=self.setup.on, against=self.setup.against) == self.setup
+
+
+def copy_of(model: Any) -> Any:
+    """Functions and None have no state, and are left as they are."""
+    framework = next((it for it in frameworks() if isinstance(model, it.module_type)), None)
+    as_it_is: Any = (None, None)
+    return model if framework is None else placed_copy(framework, model, lambda _: as_it_is, False)
+
+
+class Subject:
+    def __init__(
+        self, given: Example, name: str | None = None, selection: Mapping[str, Any] | None = None
+    ) -> None:
+        """`name` is that of a built-in example. `selection` holds compare's include, exclude and accept."""
+        # The user may go on training their model while the Lab works.
+        self.given = replace(
+            given, model=copy_of(given.model), reference_model=copy_of(given.reference_model)
+        )
+        self.name = name
+        self.selection = {key: value for key, value in (selection or {}).items() if value is not None}
+        self.is_torch = framework_for(given.model, given.inputs).name == "torch"
+        self.recipe: Recipe | None = None
+        if isinstance(given.model, nn.Chain) and (x := data.as_numpy(given.inputs)) is not None:
+            layers, sample = describe(self.given.model), ", ".join(map(str, x.shape[1:])) or "1"
+            loss = "none" if given.loss is None else "given"
+            if layers.is_block:
+                self.recipe = Recipe(layers, data.Data("given", len(x), sample), loss)
+
+    def prepare(self, setup: Setup) -> Prepared:
+        example, selection, assembly, notes = self.given, self.selection, None, []
+        if recipe := setup.recipe:
+            edited = recipe != self.recipe
+            assembly = Assembly(recipe, example, setup.seed, setup.training, probe=edited)
+            if edited and assembly.model is None:
+                return Prepared(setup, assembly)
+            if edited:
+                example = replace(
+                    example,
+                    model=assembly.model,
+                    inputs=assembly.inputs.value,
+                    loss=assembly.loss.value,
+                    target=assembly.target.value,
+                )
+            if edited and not self._lines_up(assembly):
+                dropped = ["reference_model"] * (example.reference_model is not None) + list(selection)
+                notes = [
+                    f"`{name}` is set aside: it was meant for the chain before your edits."
+                    for name in dropped
+                ]
+                example, selection = replace(example, reference_model=None), {}
+        if setup.training is not None or setup.patches:
+            example = replace(
+                example, model=copy_of(example.model), reference_model=copy_of(example.reference_model)
+            )
+            for name, remedy in setup.patches.items():
+                _patch(example.model, name, remedy)
+            for model in (example.model, example.reference_model):
+                if setup.training is not None and hasattr(model, "train"):
+                    model.train(setup.training)
+        comparer = Comparer(example.model, example.inputs, **options_of(example, setup.seed), **selection)
+        return Prepared(setup, assembly, example, comparer, tuple(notes))
+
+    def _lines_up(self, assembly: Assembly) -> bool:
+        """Whether every layer still has the name and the weights that it was given with."""
+        layers = assembly.recipe.layers
+        kept = all(assembly.parts[layer.key].kept or layer.is_block for _, layer in layers.walk())
+        return kept and self.recipe is not None and layers.names() == self.recipe.layers.names()
+
+    def code(self, prepared: Prepared, setup: Setup) -> str:
+        assert prepared.assembly and prepared.example
+        options = {
+            "on": config_code(setup.on),
+            "against": config_code(setup.against),
+            "seed": str(setup.seed),
+        }
+        if prepared.example.reference_model is not None:
+            options["reference_model"] = "given.reference_model"
+        lines = []
+        for name, remedy in setup.patches.items():
+            layer = prepared.example.model.get_submodule(name)
+            if remedy.kind == "epsilon":
+                lines.append(
+                    f"setattr(model.get_submodule({name!r}), {_epsilon_of(layer)!r}, {remedy.value!r})"
+                )
+            else:
+                lines.append(f"# In the Lab, layer {name!r} was replaced by nn.{remedy.value}.")
+        lines += [] if prepared.example.model.training else ["model.eval()"]
+        return chain_code(prepared.assembly, self.name, lines, options)
+
+
+def options_of(example: Example, seed: int) -> dict[str, Any]:
+    return {
+        "loss": example.loss,
+        "target": example.target,
+        "reference_model": example.reference_model,
+        "seed": seed,
+    }
+
+
+def builtin_for(old: Any, call: str) -> Any:
+    """The layer that a remedy names, such as "LayerNorm(64, eps=1e-05)", with the weights of `old`."""
+    tree: Any = ast.parse(call, mode="eval").body
+    library: Any = nn
+    if not isinstance(old, nn.Module):
+        import torch
+
+        library = torch.nn
+    args = [ast.literal_eval(arg) for arg in tree.args]
+    options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in tree.keywords}
+    weights = list(old.parameters())
+    if tree.func.id.endswith("Norm"):
+        options["elementwise_affine"] = bool(weights)
+    if tree.func.id == "LayerNorm" and len(weights) == 1:
+        options["bias"] = False
+    new = getattr(library, tree.func.id)(*args, **options)
+    for name, weight in zip(("weight", "bias"), weights, strict=False):
+        setattr(new, name, weight)
+    return new.train(old.training)
+
+
+def _epsilon_of(layer: Any) -> str:
+    return next(key for key, value in vars(layer).items() if "eps" in key and isinstance(value, int | float))
+
+
+def _patch(model: Any, name: str, remedy: Remedy) -> None:
+    layer = model.get_submodule(name)
+    if remedy.kind == "epsilon":
+        setattr(layer, _epsilon_of(layer), remedy.value)
+    else:
+        parent, _, last = name.rpartition(".")
+        model.get_submodule(parent)._modules[last] = builtin_for(layer, str(remedy.value))

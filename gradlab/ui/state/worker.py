@@ -1,0 +1,73 @@
+"""One background thread for all Labs: a comparison borrows the process's random state, so they take turns."""
+
+import atexit
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from gradlab.trace import Step
+from gradlab.trace.report import Inspector, Values
+from gradlab.trace.steps import OpStats
+
+TURN = threading.RLock()
+_leaving = threading.Event()
+
+
+class Cancelled(BaseException):
+    """Not an Exception, so that nothing between the worker and the check mistakes it for a crash."""
+
+
+@dataclass(eq=False)
+class Job:
+    label: str
+    done: int = 0
+    total: int = 0
+    cancelled: bool = False
+    finished: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.cancelled or _leaving.is_set():
+            raise Cancelled
+
+
+def submit(work: Callable[[], None]) -> None:
+    _queue().put(work)
+
+
+@cache
+def _queue() -> queue.SimpleQueue[Callable[[], None]]:
+    waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            work = waiting.get()
+            with TURN:
+                work()
+            del work  # it holds a Lab, which may be closed
+
+    threading.Thread(target=serve, name="gradlab", daemon=True).start()
+    atexit.register(_stop)
+    return waiting
+
+
+def _stop() -> None:
+    """PyTorch aborts a process that exits in the middle of an op."""
+    _leaving.set()
+    TURN.acquire(timeout=5)
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """An inspector that any thread may use."""
+
+    inner: Inspector
+
+    def tensors(self, step: Step) -> dict[str, Values]:
+        with TURN:
+            return self.inner.tensors(step)
+
+    def ops(self, step: Step) -> tuple[OpStats, ...]:
+        with TURN:
+            return self.inner.ops(step)

@@ -1,0 +1,1 @@
+"""Widgets. They draw the state, and pass on what the user does."""

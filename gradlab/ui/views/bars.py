@@ -1,0 +1,209 @@
+"""The bars above the plots: the toggles, the verdict with its buttons, and the stepping buttons."""
+
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+import gradlab
+from gradlab import examples
+from gradlab.backend.devices import why_no_gpu
+from gradlab.ui.drawing import verdict, words
+from gradlab.ui.state import stepping, studies, toggling
+from gradlab.ui.state.session import Session
+from gradlab.ui.state.subject import Setup, Subject
+from gradlab.ui.views.front import Snippet
+from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
+
+_EMPTY, _OTHER = "(empty)", "(other)"
+
+
+class Toolbar:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        # What the user passed or built stays in the menu, with its edits, while they look at an example.
+        self._left: dict[str, tuple[Subject | None, Any]] = {}
+        self._menu = parts.field(widgets.Dropdown, "Model", self._open)
+        self._sides = {side: self._side(side) for side in ("on", "against")}
+        self._autocast = parts.button("autocast", toggling.toggle_autocast, tip="Keep float32 weights")
+        self._mode = Switch(parts, "mode", {True: "train", False: "eval"}, toggling.set_training)
+        on, against = ([it.box for it in switches] for switches in self._sides.values())
+        self._toggles = [
+            parts.box("group on", parts.text("label", "Test"), *on, self._autocast),
+            parts.box("group against", parts.text("label", "against"), *against),
+            self._mode.box,
+        ]
+        self._caption, self._no_gpu = parts.text("caption"), parts.text("no-gpu")
+        self._changed = parts.button("", toggling.clear_fixes, tip="Take these changes back")
+        self.box = parts.box(
+            "column",
+            parts.box("bar toolbar", self._menu, *self._toggles),
+            parts.box("bar captions", self._caption, self._changed, self._no_gpu),
+        )
+
+    def _side(self, side: Any) -> tuple[Switch, Switch]:
+        return (
+            Switch(
+                self._parts,
+                "device",
+                {"cpu": "CPU", "cuda": "GPU"},
+                lambda session, it: toggling.set_device(session, side, it),
+            ),
+            Switch(
+                self._parts,
+                "dtype",
+                toggling.DTYPES,
+                lambda session, it: toggling.set_dtype(session, side, it),
+            ),
+        )
+
+    @staticmethod
+    def _entry(session: Session) -> str:
+        subject = session.subject
+        if subject and subject.given.inputs is None:
+            return _EMPTY
+        return subject and subject.name or (_OTHER if subject else "(report)")
+
+    def _open(self, session: Session, entry: str) -> None:
+        self._left[self._entry(session)] = (
+            session.subject,
+            session.setup if session.subject else session.report,
+        )
+        subject, state = self._left.get(entry, (None, None))
+        if isinstance(state, Setup):
+            session.resume(subject, state)
+        elif state:
+            session.open_report(state)
+        elif entry == _EMPTY:
+            session.open_empty()
+        else:
+            session.open_example(entry)
+
+    def draw(self, session: Session) -> None:
+        subject, setup, entry = session.subject, session.setup, self._entry(session)
+        if subject:
+            self._left[entry] = subject, setup
+        special = {_OTHER: "Your model", "(report)": "The saved report"}
+        options = {key: label for key, label in special.items() if key == entry or key in self._left}
+        self._parts.write(
+            self._menu, entry, options | {_EMPTY: "New chain"} | {it: it for it in examples.names()}
+        )
+        reason = why_no_gpu() if subject else None
+        for side, (devices, dtypes) in self._sides.items():
+            config = getattr(setup, side)
+            devices.draw(config.device.partition(":")[0])
+            dtypes.draw(config.autocast or config.dtype)
+            for key, button in (devices.buttons | dtypes.buttons).items():
+                missing = key == "cuda" and reason
+                button.disabled, button.tooltip = subject is None or bool(missing), missing or key
+        self._mode.draw(session.training)
+        show(self._mode.box, subject and hasattr(subject.given.model, "train"))
+        show(self._autocast, subject and subject.is_torch)
+        flag(self._autocast, "gl-chosen", setup.on.autocast)
+
+        self._caption.value = words.as_html(verdict.caption(session))
+        flag(self._caption, "gl-recording", subject is None)
+        self._no_gpu.value = (
+            f"<details><summary>No GPU here</summary>{escape(reason)}</details>" if reason else ""
+        )
+        changes = [f"{name or 'the model'} in {dtype}" for name, dtype in setup.on.layers.items()]
+        changes = [f"{len(changes)} layers in another dtype"] if len(changes) > 2 else changes
+        changes += [f"loss × {setup.on.loss_scale:,g}"] * (setup.on.loss_scale != 1)
+        changes += [f"{name}: {it.kind} {it.value}" for name, it in setup.patches.items()]
+        self._changed.description = f"With {', '.join(changes)}  ✕"
+        show(self._changed, subject and changes)
+
+
+class VerdictBar:
+    def __init__(self, parts: Parts) -> None:
+        self._text = parts.text("sentence")
+        self._fixes = [
+            parts.button("", self._fix, index, tip="Apply this fix, and compare again") for index in (0, 1)
+        ]
+        flag(self._fixes[0], "gl-primary", True)
+        self._show = parts.button("Show", stepping.show_culprit, tip="Go to this step")
+        self._plan = parts.button(
+            "Plan precision", studies.plan_precision, tip="Find the fewest layers to widen"
+        )
+        self._shrink = parts.button(
+            "Shrink", studies.shrink, tip="Save the smallest test that shows this fault"
+        )
+        self._again = parts.button("Run again", Session.run)
+        buttons = parts.box("bar actions", *self._fixes, self._show, self._plan, self._shrink, self._again)
+        self._verdict = parts.box("verdict", self._text, buttons)
+
+        self._notice_text, self._snippet = parts.text("sentence"), parts.make(Snippet)
+        dismiss = parts.button("✕", setattr, "notice", None, tip="Dismiss")
+        self._notice = parts.box("notice", parts.box("column", self._notice_text, self._snippet), dismiss)
+        self.box = parts.box("column", self._verdict, self._notice)
+
+    @staticmethod
+    def _fix(session: Session, index: int) -> None:
+        for fix in toggling.fixes(session)[index : index + 1]:
+            toggling.apply_fix(session, fix)
+
+    def draw(self, session: Session) -> None:
+        said, fixes = verdict.verdict(session), toggling.fixes(session)
+        self._text.value = verdict.as_html(said)
+        tint(self._verdict, said.status)
+        flag(self._verdict, "gl-stale", session.jobs and not session.is_current)
+        for index, button in enumerate(self._fixes):
+            show(button, index < len(fixes))
+            button.description = fixes[index].label if index < len(fixes) else ""
+        report = session.report if session.is_current else None
+        culprit = report.culprit if report and session.subject else None
+        show(self._show, report and report.findings)
+        show(self._plan, culprit and session.setup.on.dtype != "float64" and "plan_precision" in dir(gradlab))
+        show(self._shrink, culprit and "shrink" in dir(gradlab))
+        runnable = (
+            not session.prepared or session.prepared.comparer or not session.prepared.serves(session.setup)
+        )
+        show(self._again, not session.is_current and not session.jobs and runnable)
+
+        show(self._notice, notice := session.notice)
+        if notice:
+            tint(self._notice, "error" if notice.kind == "failed" else "idle")
+            self._notice_text.value = f'<p role="status">{words.as_html(notice.text)}</p>'
+            self._snippet.text = notice.code
+
+
+class StepBar:
+    def __init__(self, parts: Parts, tabs: Any) -> None:
+        self._first = parts.button("⇤", stepping.go, 0, tip="First step (Home)")
+        self._back = parts.button("◂ Back", stepping.move, -1, tip="One step back (←)")
+        self._forward = parts.button("Step ▸", stepping.move, 1, tip="One step on (→)")
+        self._finding = parts.button(
+            "Next finding", stepping.next_finding, tip="The next step with a finding (N)"
+        )
+        self._into = parts.button("Into ops", self._into_or_out, tip="Into this layer's ops (I), and out (O)")
+        self._position = parts.text("position")
+        self._undo, self._redo = parts.button("Undo", Session.undo), parts.button("Redo", Session.redo)
+        self._history = parts.box("switch", self._undo, self._redo)
+        self._progress = parts.text("progress")
+        self._busy = parts.box("group busy", self._progress, parts.button("Cancel", Session.cancel))
+        moves = parts.box("switch", self._first, self._back, self._forward)
+        left = parts.box("group", moves, self._finding, self._into, self._position)
+        self.box = parts.box("bar steps", left, self._busy, parts.box("group tabs", self._history, tabs))
+
+    @staticmethod
+    def _into_or_out(session: Session) -> None:
+        inside = session.cursor and session.cursor.op is not None
+        (stepping.step_out if inside else stepping.step_into)(session)
+
+    def draw(self, session: Session) -> None:
+        cursor = session.cursor
+        inside = cursor is not None and cursor.op is not None
+        self._first.disabled = self._back.disabled = not cursor or not (cursor.index or inside)
+        self._forward.disabled = not cursor or not (cursor.index < len(cursor.report.steps) - 1 or inside)
+        self._finding.disabled = not cursor or not cursor.report.findings
+        self._into.disabled = not cursor or not (cursor.report.inspector or cursor.ops)
+        self._into.description = "Out of ops" if inside else "Into ops"
+        self._position.value = verdict.position(cursor)
+        self._undo.disabled, self._redo.disabled = not session.past, not session.future
+        show(self._history, session.subject)
+
+        job = next((it for it in session.jobs if not it.cancelled), None)
+        show(self._busy, job)
+        if job:
+            amount = f'value="{job.done}" max="{job.total}"' if job.done else ""
+            self._progress.value = f"<progress {amount}></progress> {escape(job.label)}"

@@ -1,0 +1,191 @@
+"""Panels that open under the stepping bar. Each is built when it is first opened."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import ipywidgets as widgets
+
+from gradlab.backend.devices import why_no_gpu
+from gradlab.ui.chains import data
+from gradlab.ui.drawing import verdict, words
+from gradlab.ui.state import editing, sharing, studies, toggling
+from gradlab.ui.state.session import Notice, Session
+from gradlab.ui.views.parts import Changes, Parts, Switch, flag, show, tint
+
+
+class Drawer(Protocol):
+    box: Any
+
+    def draw(self, session: Session) -> None: ...
+
+
+class SetupDrawer:
+    def __init__(self, parts: Parts) -> None:
+        def field(kind: Any, label: str, name: str, **traits: Any) -> Any:
+            return parts.field(
+                kind, label, lambda session, it: editing.set_data(session, **{name: it}), **traits
+            )
+
+        self._parts = parts
+        self._data = {
+            "source": field(widgets.Dropdown, "Data", "source"),
+            "shape": field(widgets.Text, "Sample shape", "shape", continuous_update=False),
+            "mean": field(widgets.FloatText, "Mean", "mean"),
+            "scale": field(widgets.FloatText, "Scale", "scale"),
+            "batch": field(widgets.IntText, "Batch", "batch"),
+        }
+        self._loss = parts.field(widgets.Dropdown, "Loss", editing.set_loss)
+        self._seed = parts.field(widgets.IntText, "Seed", toggling.set_seed)
+        self._scale = parts.field(
+            widgets.FloatText,
+            "Loss scale",
+            lambda session, it: toggling.configure(session, "on", loss_scale=it),
+        )
+        self.box = parts.box("bar drawer setup", *self._data.values(), self._loss, self._seed, self._scale)
+
+    def draw(self, session: Session) -> None:
+        write, recipe = self._parts.write, session.setup.recipe
+        write(self._seed, session.setup.seed)
+        write(self._scale, session.setup.on.loss_scale)
+        source = recipe and recipe.data.source
+        wanted = {"shape": source != "given", "mean": source == "random", "scale": source == "random"}
+        for name, field in {**self._data, "loss": self._loss}.items():
+            show(field, recipe and wanted.get(name, True))
+        if recipe and session.subject:
+            given = session.subject.given
+            sources = {
+                key: it for key, it in data.SOURCES.items() if key != "given" or given.inputs is not None
+            }
+            own_loss = recipe.loss == "given" or (given.loss is not None and source == "given")
+            write(
+                self._loss,
+                recipe.loss,
+                {key: it for key, it in data.LOSSES.items() if key != "given" or own_loss},
+            )
+            for name, field in self._data.items():
+                write(field, getattr(recipe.data, name), sources if name == "source" else None)
+
+
+class OverviewDrawer:
+    def __init__(self, parts: Parts) -> None:
+        self._changes = Changes()
+        self._cells = {
+            (device, dtype): parts.button("", self._choose, device, dtype)
+            for device in ("cpu", "cuda")
+            for dtype in toggling.DTYPES
+        }
+        grid = [parts.text("label", it) for it in ("", *toggling.DTYPES)]
+        for device, label in (("cpu", "CPU"), ("cuda", "GPU")):
+            grid += [parts.text("label", label), *(self._cells[device, it] for it in toggling.DTYPES)]
+        self.box = parts.box("drawer overview", *grid)
+
+    @staticmethod
+    def _choose(session: Session, device: str, dtype: str) -> None:
+        toggling.configure(session, "on", **vars(studies.variant(session.setup.on, device, dtype)))
+
+    def draw(self, session: Session) -> None:
+        on, reason = session.setup.on, why_no_gpu()
+        missing = len(session.overview) < len(self._cells) / (2 if reason else 1)
+        if session.is_current and self._changes.seen("survey", session.report) and missing:
+            studies.survey(session)
+        for (device, dtype), button in self._cells.items():
+            button.disabled = device == "cuda" and bool(reason)
+            cell = (
+                ("idle", "no GPU", reason)
+                if button.disabled
+                else verdict.cell(session.overview.get((device, dtype)))
+            )
+            status, button.description, button.tooltip = cell
+            tint(button, status)
+            flag(button, "gl-current", on.device.startswith(device) and dtype == (on.autocast or on.dtype))
+
+
+class TrainDrawer:
+    def __init__(self, parts: Parts) -> None:
+        fields = [
+            parts.field(widgets.IntText, "Steps", value=30),
+            parts.field(widgets.Dropdown, "Optimizer", options=["SGD", "Adam", "RAdam"]),
+            parts.field(widgets.FloatText, "Learning rate", value=0.001),
+        ]
+        run = parts.button(
+            "Train both sides", lambda session: studies.train(session, *(it.value for it in fields))
+        )
+        flag(run, "gl-primary", True)
+        self._result = parts.text("caption")
+        self.box = parts.box("bar drawer train", *fields, run, self._result)
+
+    def draw(self, session: Session) -> None:
+        if not session.drift:
+            self._result.value = "A copy trains on each side, on this one batch."
+            return
+        last = session.drift[-1]
+        self._result.value = (
+            f"After {len(session.drift)} steps: loss {words.number(last.tested_loss, 4)}, against "
+            f"{words.number(last.reference_loss, 4)}. Weights apart: {words.error(last.weights)}."
+        )
+
+
+class ShareDrawer:
+    def __init__(self, parts: Parts) -> None:
+        name = parts.field(widgets.Text, "Save as", value="gradlab")
+        other = parts.field(widgets.Text, "File", placeholder="run.gradlab, net.chain.json")
+        labels = {
+            "report": "Report",
+            "html": "HTML",
+            "json": "JSON",
+            "markdown": "Markdown",
+            "chain": "Chain",
+        }
+        self._save = Switch(
+            parts, "formats", labels, lambda session, what: sharing.save(session, what, name.value)
+        )
+        for what, button in self._save.buttons.items():
+            button.tooltip = f"Save a {sharing.SUFFIXES[what]} file. An earlier file is never replaced."
+        self._code = parts.button("Python code", self._show_code, tip="This chain as code to copy")
+        load = parts.button("Open", lambda session: sharing.load(session, other.value))
+        groups = parts.box("group", name, self._save.box), self._code, parts.box("group", other, load)
+        self.box = parts.box("bar drawer share", *groups)
+
+    @staticmethod
+    def _show_code(session: Session) -> None:
+        session.notice = Notice("done", "This chain as Python:", sharing.code(session))
+
+    def draw(self, session: Session) -> None:
+        show(self._code, session.setup.recipe)
+        show(self._save.buttons["chain"], session.setup.recipe)
+
+
+_DRAWERS: dict[str, Callable[[Parts], Drawer]] = {
+    "Setup": SetupDrawer,
+    "Overview": OverviewDrawer,
+    "Train": TrainDrawer,
+    "Share": ShareDrawer,
+}
+
+
+class Drawers:
+    def __init__(self, parts: Parts) -> None:
+        self._makers = {name: partial(make, parts) for name, make in _DRAWERS.items()}
+        self._made: dict[str, Drawer] = {}
+        self._open: str | None = None
+        self.tabs = Switch(parts, "drawers", {name: name for name in _DRAWERS}, self._toggle)
+        self.box = parts.box("column")
+
+    def _toggle(self, session: Session, name: str) -> None:
+        self._open = None if self._open == name else name
+        if name not in self._made:
+            self._made[name] = self._makers[name]()
+            self.box.children = tuple(it.box for it in self._made.values())
+
+    def draw(self, session: Session) -> None:
+        if session.subject is None and self._open != "Share":
+            self._open = None
+        self.tabs.draw(self._open)
+        for name, button in self.tabs.buttons.items():
+            show(button, session.subject or name == "Share")
+        show(self.box, self._open)
+        for name, drawer in self._made.items():
+            show(drawer.box, name == self._open)
+        if self._open:
+            self._made[self._open].draw(session)

@@ -1,0 +1,131 @@
+"""The three widgets that have a front end of their own: the layer list, the plots, and code to copy."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gradlab.ui.drawing import inspector, layer_plots, rows
+from gradlab.ui.state import editing, stepping, toggling
+from gradlab.ui.state.session import Session
+from gradlab.ui.views.parts import Changes
+
+
+def _static(*names: str) -> str:
+    return "\n".join((files(__package__) / "static" / name).read_text("utf-8") for name in names)
+
+
+@cache
+def _plotly_js() -> bytes:
+    """The copy that the plotly package ships, found without the seconds that importing it takes."""
+    spec = find_spec("plotly")
+    assert spec and spec.origin
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+
+
+def _choose_plot(session: Session, plot: Any) -> None:
+    session.plot = plot
+
+
+_ACTIONS: Mapping[str, Callable[..., Any]] = {
+    "move": stepping.move,
+    "go": stepping.go,
+    "select": stepping.select,
+    "next_finding": stepping.next_finding,
+    "step_into": stepping.step_into,
+    "step_out": stepping.step_out,
+    "choose_op": stepping.choose_op,
+    "choose_tensor": stepping.choose_tensor,
+    "choose_axes": stepping.choose_axes,
+    "choose_plot": _choose_plot,
+    "add": editing.add,
+    "remove": editing.remove,
+    "move_layer": editing.move,
+    "set_argument": editing.set_argument,
+    "set_layer_dtype": toggling.set_layer_dtype,
+}
+
+
+class _View(anywidget.AnyWidget):
+    def __init__(self, session: Session, **traits: Any) -> None:
+        super().__init__(**traits)
+        self._session, self._changes = session, Changes()
+        self.on_msg(self._act)
+
+    def _act(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        self._session.attempt(lambda: _ACTIONS[message["action"]](self._session, **message["options"]))
+
+
+class Layers(_View):
+    _esm = _static("common.js", "layers.js")
+    _css = _static("lab.css")
+    listing: Any = traitlets.Dict().tag(sync=True)
+    focus: Any = traitlets.Dict().tag(sync=True)
+
+    def draw(self) -> None:
+        session = self._session
+        step = session.cursor.step if session.cursor and stepping.rows_match(session) else None
+        with self.hold_sync():
+            if self._changes.seen("rows", session.report, session.setup, session.prepared):
+                model = id(session.subject or session.report)
+                self.listing = {"rows": rows.rows(session), "menu": rows.menu(session), "model": model}
+            self.focus = {
+                "selected": session.selected,
+                "cursor": step and [step.layer, step.phase],
+                "form": rows.form(session),
+            }
+
+
+class Plots(_View):
+    _esm = _static("common.js", "plots.js")
+    library: Any = traitlets.Bytes().tag(sync=True)
+    figures: Any = traitlets.Dict().tag(sync=True)
+    step: Any = traitlets.Dict(allow_none=True).tag(sync=True)
+    stale: Any = traitlets.Bool().tag(sync=True)
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, library=_plotly_js())
+        self._columns: dict[tuple[str, int], int] = {}
+
+    def draw(self) -> None:
+        session, cursor = self._session, self._session.cursor
+        with self.hold_sync():
+            self.stale = not session.is_current
+            if self._changes.seen("figures", cursor, session.plot, session.drift):
+                self._columns = layer_plots.columns(cursor.report) if cursor else {}
+                self.figures = self._figures()
+            where = (cursor.index, cursor.op, cursor.tensor_name, cursor.axes, cursor.ops) if cursor else ()
+            if self._changes.seen("step", cursor, *where):
+                drawn, step = cursor and inspector.inspect(cursor), cursor and cursor.step
+                self.step = (
+                    drawn | {"column": self._columns[step.layer, step.call]} if drawn and step else None
+                )
+
+    def _figures(self) -> dict[str, Any]:
+        session, report = self._session, self._session.report
+        if session.plot == "drift":
+            pair = layer_plots.drift(session.drift)
+        elif report:
+            pair = [
+                layer_plots.by_layer(report, session.previous, it, session.plot)
+                for it in ("forward", "backward")
+            ]
+        else:
+            pair = []
+        return {
+            "plot": session.plot,
+            "pair": pair,
+            "before": session.previous_label,
+            "trained": bool(session.drift),
+            "buffers": bool(report) and any(step.buffers for step in report.steps),  # type: ignore[union-attr]
+        }
+
+
+class Snippet(anywidget.AnyWidget):
+    _esm = _static("common.js", "snippet.js")
+    text: Any = traitlets.Unicode().tag(sync=True)

@@ -1,0 +1,281 @@
+// Every plot of a Lab, and the inspector of the step under the cursor.
+
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "reset" };
+const HEADINGS = {
+  error: ["Activations →", "← Gradients"],
+  size: ["Activations →", "← Gradients"],
+  drift: ["Loss, by optimizer step", "Relative distance between the sides"],
+};
+
+// Once a page, however many Labs it holds.
+function loadPlotly(model) {
+  globalThis.gradlabPlotly ??= (async () => {
+    const url = URL.createObjectURL(new Blob([model.get("library")], { type: "text/javascript" }));
+    await import(url);
+    URL.revokeObjectURL(url);
+    return globalThis.Plotly;
+  })();
+  return globalThis.gradlabPlotly;
+}
+
+// A copy of a figure, with the theme's colours in place of the names of CSS variables.
+function themed(value, style, isColor = false) {
+  if (typeof value === "string") {
+    return isColor && value.startsWith("--gl-") ? style.getPropertyValue(value).trim() : value;
+  }
+  if (Array.isArray(value)) return value.map((item) => themed(item, style, isColor));
+  if (!value || typeof value !== "object") return value;
+  return Object.fromEntries(Object.entries(value).map(([key, it]) => [key, themed(it, style, key.includes("color"))]));
+}
+
+// As many of the layers' labels as fit in the range that is shown, with their kinds if there is room.
+function ticks(labels, [from, to], width) {
+  const shown = labels.map((_, index) => index).filter((index) => index >= from && index <= to);
+  const room = (which) => 10 + 6.2 * Math.max(...shown.map((index) => labels[index][which].length));
+  const which = room(1) <= width / shown.length ? 1 : 0;
+  const every = Math.ceil((room(which) * shown.length) / width);
+  const inside = (index) => every === 1 || Math.min(index - from, to - index) * (width / (to - from)) > room(which) / 2 - 12;
+  const tickvals = shown.filter((index) => index % every === 0 && inside(index));
+  return { tickvals, ticktext: tickvals.map((index) => labels[index][which]) };
+}
+
+function key(color, symbol, text, title = "") {
+  return h("span.key", { title }, h(`i.ink-${color}`, {}, symbol), text);
+}
+
+function legends({ plot, before, buffers }) {
+  if (plot === "drift") {
+    return [
+      [key("own", "●", "tested"), key("inherited", "━", "reference")],
+      [key("own", "●", "weights", "The parameter that is furthest apart"), key("inherited", "●", "loss")],
+    ];
+  }
+  const main =
+    plot === "size"
+      ? [key("own", "●", "tested", "Root mean square"), key("inherited", "━", "reference")]
+      : [
+          key("own", "●", "own error", "What this layer added, relative to its values"),
+          key("inherited", "━", "inherited", "What it was handed by the layers before it"),
+          key("allowed", "█", "rounding allows", "Own error above this is a fault"),
+        ];
+  return [
+    [main, buffers && key("text", "■", "buffers")],
+    [key("text", "●", "of inputs"), key("text", "◆", "of parameters"), before && key("faint", "┅", before, "The run before, in total")],
+  ];
+}
+
+function table(name, head, rows) {
+  const row = (tag, cells) => h("tr", {}, cells.map((cell) => h(tag, { title: cell }, cell)));
+  return h(`table.${name}`, {}, h("thead", {}, row("th", head)), h("tbody", {}, rows.map((cells) => row("td", cells))));
+}
+
+function makeByLayer(send, paint) {
+  const tabs = h(".switch");
+  const panes = ["forward", "backward"].map((phase) => {
+    const [title, legend, plot, cursor] = [h("b"), h("span.legend"), h(`.plot.${phase}`), h(".cursor")];
+    const head = h(".plot-head", {}, title, legend, phase === "forward" && tabs);
+    return { phase, title, legend, plot, cursor, node: h(".pane", {}, head, h(".frame", {}, cursor, plot)) };
+  });
+  let figures = { pair: [] };
+  let step = null;
+
+  // The cursor lies over the plot, so a step costs no redraw however many layers there are.
+  function point() {
+    for (const { phase, plot, cursor } of panes) {
+      const layout = figures.plot !== "drift" && figures.pair.length && step && plot.layout;
+      const [from, to] = layout?.xaxis?.range ?? [0, -1];
+      const shown = layout && step.column >= from && step.column <= to;
+      flag(cursor, "hidden", !shown);
+      if (!shown) continue;
+      const each = (layout.width - layout.margin.l - layout.margin.r) / (to - from);
+      const width = Math.max(each, 3);
+      cursor.style.left = `${layout.margin.l + (step.column - from) * each - width / 2}px`;
+      cursor.style.width = `${width}px`;
+      flag(cursor, "here", phase === step.phase);
+    }
+  }
+
+  function drawPane(pane, index, range) {
+    const figure = figures.pair[index];
+    flag(pane.plot, "blank", !figure);
+    if (!figure) return;
+    let { xaxis } = figure.layout;
+    if (figure.labels) {
+      range ??= xaxis.range;
+      xaxis = { ...xaxis, range, ...ticks(figure.labels, range, pane.plot.clientWidth - 54) };
+    }
+    paint(pane.plot, { ...figure, layout: { ...figure.layout, xaxis } });
+    if (pane.listening || !pane.plot.on) return;
+    pane.listening = true;
+    pane.plot.on("plotly_click", ({ points }) => {
+      if (points[0].customdata !== undefined) send("go", { index: points[0].customdata });
+    });
+    pane.plot.on("plotly_doubleclick", () => setTimeout(zoom));
+    pane.plot.on("plotly_relayout", (change) => {
+      if ("xaxis.range[0]" in change) zoom([change["xaxis.range[0]"], change["xaxis.range[1]"]]);
+    });
+  }
+
+  function zoom(range) {
+    panes.forEach((pane, index) => drawPane(pane, index, range));
+    point();
+  }
+
+  return {
+    nodes: panes.map((pane) => pane.node),
+    draw(next) {
+      figures = { pair: [], plot: "error", ...next };
+      const choices = { error: "Error", size: "Size", ...(figures.trained && { drift: "Training" }) };
+      const tab = ([plot, label]) =>
+        h(`button.${plot === figures.plot ? "chosen" : ""}`, { onclick: () => send("choose_plot", { plot }) }, label);
+      fill(tabs, Object.entries(choices).map(tab));
+      legends(figures).forEach((keys, index) => {
+        panes[index].title.textContent = HEADINGS[figures.plot][index];
+        fill(panes[index].legend, keys);
+      });
+      zoom();
+    },
+    point(next) {
+      step = next;
+      point();
+    },
+  };
+}
+
+function makeInspector(send, paint) {
+  const [head, findings, facts, ops, worst] = [h(".step-head"), h(".findings"), h(".facts"), h(".ops"), h(".scroll")];
+  const [values, map] = ["histogram", "map"].map((name) => {
+    const [title, plot, message, caption] = [h(".card-head"), h(`.plot.${name}`), h(".message"), h(".card-foot")];
+    return { title, plot, message, caption, node: h(".card", {}, title, h(".frame", {}, plot, message), caption) };
+  });
+  const cards = h(".cards", {}, values.node, map.node, h(".card", {}, h(".card-head", {}, "Worst elements"), worst));
+  const node = h(".inspector", {}, head, findings, ops, facts, cards);
+
+  function drawCard(card, figure, title, caption) {
+    const drawn = typeof figure !== "string";
+    fill(card.title, title);
+    fill(card.message, !drawn && figure);
+    fill(card.caption, (caption ?? []).map(([color, text]) => key(color, "■", text, text)));
+    flag(card.plot, "blank", !drawn);
+    if (drawn) paint(card.plot, figure);
+  }
+
+  function axisMenus({ axes, shape }) {
+    if (!shape || shape.length < 2) return null;
+    const menu = (label, which) => {
+      const options = shape.map((length, axis) => option(axis, `${which ? "↔" : "↕"} axis ${axis}`));
+      const select = h("select", { ariaLabel: label, title: label }, options);
+      select.value = axes[which];
+      select.onchange = () => {
+        const chosen = Number(select.value);
+        const [rows, columns] = chosen === axes[1 - which] ? axes.toReversed() : axes.with(which, chosen);
+        send("choose_axes", { rows, columns });
+      };
+      return select;
+    };
+    return [menu("Rows", 0), menu("Columns", 1)];
+  }
+
+  function drawOps(step) {
+    const titles = ["", "op", "code", "dtype", "shape", "largest", "in float64", "error", "source"];
+    const rows = step.ops.map((op) => [op.guilty ? MARKS.error : "", ...op.cells]);
+    fill(ops, rows.length > 0 && table("op-table", titles, rows));
+    let current = null;
+    ops.querySelectorAll("tbody tr").forEach((row, position) => {
+      const { index, guilty } = step.ops[position];
+      flag(row, "guilty", guilty);
+      flag(row, "selected", index === step.op);
+      if (index === step.op || (guilty && step.op === null)) current = row;
+      row.onclick = () => send("choose_op", { index });
+    });
+    if (current) ops.scrollTop = current.offsetTop - ops.clientHeight / 2;
+  }
+
+  function drawFinding({ severity, cause, text, source, traceback }) {
+    return h(
+      `.finding.is-${severity}`,
+      {},
+      h("b", {}, `${MARKS[severity]} ${cause}`),
+      source && ` at ${source}`,
+      text && [". ", withCode(text)],
+      traceback && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, traceback)),
+    );
+  }
+
+  function tensorChoice({ tensors, tensor }) {
+    const choose = (name) => send("choose_tensor", { name });
+    if (tensors.length > 4) {
+      const select = h("select", { ariaLabel: "Tensor" }, tensors.map(([name, label]) => option(name, label)));
+      return Object.assign(select, { value: tensor, onchange: () => choose(select.value) });
+    }
+    const button = ([name, label]) => h(`button.${name === tensor ? "chosen" : ""}`, { onclick: () => choose(name) }, label);
+    return h(".switch", {}, tensors.map(button));
+  }
+
+  return {
+    node,
+    draw(step) {
+      flag(node, "hidden", !step?.title);
+      if (!step?.title) return;
+      node.dataset.index = step.index;
+      const mark = h(`span.mark.is-${step.status}`, {}, MARKS[step.status]);
+      const about = h("span.about", {}, step.phase, step.dtype && `, in ${step.dtype}`);
+      fill(head, mark, h("b", { title: step.title }, step.title), about, tensorChoice(step));
+      const unjudged = step.unjudged && h(".finding.is-unjudged", {}, `Not judged, because ${step.unjudged}.`);
+      fill(findings, step.findings.map(drawFinding), unjudged);
+      fill(facts, (step.facts ?? []).map(([label, value, title]) => h("span", { title }, `${label} `, h("b", {}, value))));
+      drawOps(step);
+      flag(cards, "hidden", !step.tensor);
+      if (!step.tensor) return;
+      const rows = step.worst;
+      fill(worst, rows.length ? table("worst", ["index", "tested", "exact", "reference"], rows) : h(".message", {}, "None differs."));
+      drawCard(values, step.histogram, "Magnitudes", step.counts);
+      drawCard(map, step.map, [h("span", {}, "Error map"), axisMenus(step.map)], step.map.caption);
+    },
+  };
+}
+
+async function render({ model, el }) {
+  const Plotly = await loadPlotly(model);
+  const send = sender(model);
+  const paint = (plot, figure) => {
+    const [width, height] = [plot.clientWidth, plot.clientHeight];
+    if (!width) return; // out of sight; it is drawn when it gets a size
+    const style = getComputedStyle(el);
+    const { data, layout } = themed({ data: figure.data, layout: figure.layout }, style);
+    Plotly.react(plot, data, { ...layout, width, height, font: { ...layout.font, family: style.fontFamily } }, CONFIG);
+  };
+  const [byLayer, inspector] = [makeByLayer(send, paint), makeInspector(send, paint)];
+  el.classList.add("gl-plots");
+  el.append(...byLayer.nodes, inspector.node);
+  takeKeys(el, send);
+  // Plotly keeps a click from giving its plot the focus, and the keys need it.
+  el.addEventListener("pointerdown", ({ target }) => target.matches("select") || el.focus({ preventScroll: true }));
+
+  const handlers = {
+    figures: () => byLayer.draw(model.get("figures")),
+    step: () => {
+      byLayer.point(model.get("step"));
+      inspector.draw(model.get("step"));
+    },
+    stale: () => flag(el, "stale", model.get("stale")),
+  };
+  const drawAll = () => Object.values(handlers).forEach((handler) => handler());
+  let width = 0;
+  const resized = new ResizeObserver(() => {
+    if (el.clientWidth && el.clientWidth !== width) drawAll();
+    width = el.clientWidth;
+  });
+  resized.observe(el);
+  const rethemed = new MutationObserver(drawAll);
+  rethemed.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
+  const stop = follow(model, handlers);
+  return () => {
+    stop();
+    resized.disconnect();
+    rethemed.disconnect();
+    el.querySelectorAll(".gl-plot").forEach((plot) => Plotly.purge(plot));
+  };
+}
+
+export default { initialize: ({ model }) => void loadPlotly(model), render };
