@@ -79,18 +79,14 @@ class Lab:
         is_file = isinstance(model, os.PathLike) or (isinstance(model, str) and "." in model)
         if isinstance(model, str) and not is_file:
             name, model = None if parts else model, examples.load(model)
-        if isinstance(model, Example):
-            given, on = replace(model, **parts), on or getattr(model, "on", None)
-        else:
-            given = Example(
-                **{"model": nn.Chain() if is_file or model is None else model, "inputs": None} | parts
-            )
+        is_blank = is_file or model is None or (isinstance(model, nn.Chain) and not len(model))
+        example = model if isinstance(model, Example) else Example(nn.Chain() if is_blank else model, None)
+        given, on = replace(example, **parts), on or example.on
         engine = engine_for(given.model, given.inputs, given.loss, given.target, seed)
-        Selection(
-            engine.layer_names(), **selection
-        )  # a pattern that matches nothing is an error here and now
-        if given.inputs is None and engine.layer_names() != [""]:
+        if given.inputs is None and not is_blank:
             raise TypeError("The Lab needs the model's inputs too, as in gl.Lab(model, x).")
+        # A pattern that matches no layer is an error now, not later in the background.
+        Selection(engine.layer_names(), **selection)
         session.open(Subject(given, name, selection), on, against, seed)
         if is_file:
             sharing.load(session, os.fspath(model))
@@ -152,7 +148,7 @@ class Lab:
     def given(self) -> Example | None:
         """The model, inputs, loss and target that the Lab was opened on. `code` refers to it."""
         subject = self._session.subject
-        return subject and replace(subject.given, model=copy_of(subject.given.model))
+        return replace(subject.given, model=copy_of(subject.given.model)) if subject else None
 
     @property
     def layers(self) -> dict[str, nn.Module]:

@@ -10,8 +10,8 @@ from gradlab import nn
 from gradlab.autograd import Tensor, no_grad, tensor
 from gradlab.autograd.random import using_generator
 from gradlab.backend.dtypes import float32, is_float
+from gradlab.engines import framework_for
 from gradlab.engines.modules import placed_copy
-from gradlab.engines.native import Native
 from gradlab.examples import Example
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.data import Data, Made
@@ -156,7 +156,7 @@ class Assembly:
 
     def _stand_in(self, module: nn.Module) -> nn.Module:
         """A copy to run, since running a norm changes it."""
-        copy = placed_copy(Native(), module, lambda _: ("cpu", float32), True)
+        copy = placed_copy(framework_for(module), module, lambda _: ("cpu", float32), True)
         return copy if self._training is None else copy.train(self._training)
 
 

@@ -166,34 +166,46 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
     plane = plane.reshape(*plane.shape[:2], -1).max(axis=2)
     broken = ~np.isfinite(plane)
 
-    def along(axis: int, letter: str) -> dict[str, float]:
-        return {f"{letter}0": (found.cell[axis] - 1) / 2, f"d{letter}": found.cell[axis]}
+    largest = float(plane[~broken].max(initial=0))
 
     def axis_of(axis: int) -> dict[str, Any]:
         length = tensor.shape[axis]
-        return {"tickvals": sorted({0, length // 2, length - 1}), "showgrid": False, "showline": False}
+        return {
+            "tickvals": sorted({0, length // 2, length - 1}),
+            "ticks": "",
+            "showgrid": False,
+            "showline": False,
+        }
 
-    cells = {"type": "heatmap", "showscale": False, "hoverongaps": False, "xgap": 1, "ygap": 1, "zmin": 0}
-    cells |= along(columns, "x") | (along(rows, "y") if rank > 1 else {})
-    largest = float(plane[~broken].max(initial=0))
-    finite = {
-        "z": np.where(broken, None, plane).tolist(),
-        "zmax": largest or 1,
-        "hovertemplate": "%{z:.2e}<extra></extra>",
-    }  # type: ignore[call-overload]
-    traces = [cells | finite | {"colorscale": [[0, "--gl-grid"], [1, axes.OWN]]}]
+    def cells(values: np.ndarray, hidden: np.ndarray, colors: list[str], hover: str) -> dict[str, Any]:
+        height, width = found.cell[rows] if rank > 1 else 1, found.cell[columns]
+        place = {
+            "x0": (width - 1) / 2,
+            "dx": width,
+            "y0": (height - 1) / 2,
+            "dy": height,
+            "xgap": 1,
+            "ygap": 1,
+        }
+        return place | {
+            "type": "heatmap",
+            "z": np.ma.masked_array(values, hidden).tolist(),
+            "zmin": 0,
+            "zmax": largest or 1,
+            "colorscale": list(enumerate(colors)),
+            "showscale": False,
+            "hoverongaps": False,
+            "hovertemplate": f"{hover}<extra></extra>",
+        }
+
+    traces = [cells(plane, broken, [axes.GRID, axes.OWN], "%{z:.2e}")]
+    caption = [["own", f"own error up to {words.number(largest, 2)}"]] if largest else []
     if broken.any():
-        marks = {
-            "z": np.where(broken, 1, None).tolist(),
-            "zmax": 1,
-            "hovertemplate": "NaN or Inf<extra></extra>",
-        }  # type: ignore[call-overload]
-        traces.append(cells | marks | {"colorscale": [[0, axes.ERROR], [1, axes.ERROR]]})
-    margin = {"l": 30, "r": 10, "t": 2, "b": 18, "autoexpand": False}
+        crosses = {"texttemplate": "×", "textfont": {"color": "--gl-paper", "size": 10}}
+        traces.append(cells(np.ones(plane.shape), ~broken, [axes.ERROR] * 2, "NaN or Inf") | crosses)
+        caption.append(["error", "× NaN or Inf"])
+    margin = {"l": 32, "r": 12, "t": 4, "b": 18, "autoexpand": False}
     yaxis = axis_of(rows) | {"autorange": "reversed", "visible": rank > 1}
-    caption = [["own", f"up to {words.number(largest, 2)}"]] * bool(largest) + [
-        ["error", "NaN or Inf"]
-    ] * bool(broken.any())
     drawn = axes.figure(traces, axis_of(columns), yaxis, margin=margin)
     return drawn | {"axes": [rows, columns], "shape": list(tensor.shape), "caption": caption}
 
@@ -208,6 +220,10 @@ def _element(element: Element) -> list[str]:
 
 
 def _op(index: int, op: OpStats) -> dict[str, Any]:
-    largest = words.number(op.largest) + (f" and {op.nonfinite:,} NaN/Inf" if op.nonfinite else "")
-    cells = [op.name, op.code, op.dtype, words.shape(op.shape), largest, words.number(op.exact_largest)]
-    return {"index": index, "guilty": op.guilty, "cells": [*cells, words.error(op.error), op.source]}
+    sizes = [
+        words.number(op.largest),
+        words.number(op.exact_largest),
+        f"{op.nonfinite:,}" if op.nonfinite else "",
+    ]
+    cells = [op.name, op.code, op.dtype, words.shape(op.shape), *sizes, words.error(op.error), op.source]
+    return {"index": index, "guilty": op.guilty, "cells": cells}

@@ -7,7 +7,7 @@ from typing import Any
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.comparer import Drift
 from gradlab.trace import Report, Step
-from gradlab.trace.steps import Summary, TensorStats
+from gradlab.trace.steps import TensorStats
 from gradlab.trace.text import MARKS
 from gradlab.ui.drawing import axes, words
 from gradlab.ui.drawing.axes import Figure, LogScale
@@ -15,6 +15,7 @@ from gradlab.ui.state.cursor import Place
 
 Pick = Callable[[Step], TensorStats | None]
 Column = list[TensorStats | None]
+_FEWEST_COLUMNS = 5
 
 
 def columns(report: Report) -> dict[tuple[str, int], int]:
@@ -39,14 +40,23 @@ _SERIES: dict[str, list[tuple[str, Pick]]] = {
 
 def _error(tensor: TensorStats | None, which: str) -> float | None:
     """A report says Inf for any disagreement about NaN or Inf. The values tell which it was."""
-    value = tensor and getattr(tensor, which)
-    if tensor and value == math.inf and (tensor.tested.nans or (tensor.reference and tensor.reference.nans)):
+    if tensor is None:
+        return None
+    value = getattr(tensor, which)
+    if value == math.inf and (tensor.tested.nans or (tensor.reference and tensor.reference.nans)):
         return math.nan
     return value
 
 
-def _size(summary: Summary | None) -> float | None:
-    return summary and (math.nan if summary.nans else math.inf if summary.infs else summary.rms)
+def _allowed(tensor: TensorStats | None) -> float | None:
+    # A gradient that is zero in exact arithmetic has a vast relative budget, which would flatten the rest.
+    return min(LIMIT * tensor.budget, 10.0) if tensor and tensor.budget else None
+
+
+def _size(tensor: TensorStats | None, side: str) -> float | None:
+    if (summary := getattr(tensor, side, None)) is None:
+        return None
+    return math.nan if summary.nans else math.inf if summary.infs else summary.rms
 
 
 def _hover(report: Report, step: Step | None) -> str:
@@ -55,7 +65,7 @@ def _hover(report: Report, step: Step | None) -> str:
     causes = [f"{MARKS[it.severity]} {it.cause}" for it in report.findings_at(step)]
     tensors = [
         f"{it.name}: own {words.error(it.own)}, inherited {words.error(it.inherited)}, "
-        f"size {words.number(_size(it.tested))}"
+        f"size {words.number(_size(it, 'tested'))}"
         for it in step.tensors[:4]
     ]
     return "<br>".join(map(words.for_plotly, [words.title(step), *causes, *tensors]))
@@ -67,10 +77,8 @@ def _error_traces(
     own, inherited = (
         [[_error(it, which) for it in column] for column in now] for which in ("own", "inherited")
     )
-    allowed = [[it and it.budget and LIMIT * it.budget for it in column] for column in now]
+    allowed = [[_allowed(it) for it in column] for column in now]
     old = [_error(it, "total") for it in before]
-    # A gradient that is zero in exact arithmetic has a vast relative budget, which would flatten the rest.
-    allowed = [[min(it, 10.0) if it else None for it in column] for column in allowed]
     scale = LogScale([it for column in (*own, *inherited, *allowed, old) for it in column], "exact")
     traces = []
     for i, column in enumerate(allowed):
@@ -93,9 +101,9 @@ def _error_traces(
 def _size_traces(
     now: list[Column], before: Column, x: list[list[float]], symbols: list[str], size: float
 ) -> tuple[LogScale, list[Any]]:
-    tested = [[_size(it and it.tested) for it in column] for column in now]
-    reference = [[_size(it and it.reference) for it in column] for column in now]
-    old = [_size(it and it.tested) for it in before]
+    tested = [[_size(it, "tested") for it in column] for column in now]
+    reference = [[_size(it, "reference") for it in column] for column in now]
+    old = [_size(it, "tested") for it in before]
     scale = LogScale([it for column in (*tested, *reference, old) for it in column], "zero")
     traces = [_previous(scale, x[0], old, size)]
     for i, symbol in enumerate(symbols):
@@ -119,8 +127,8 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
     indices = {(it.layer, it.call): index for index, it in enumerate(report.steps) if it.phase == phase}
     steps = [report.steps[indices[key]] if key in indices else None for key in keys]
     symbols, picks = zip(*_SERIES[phase], strict=True)
-    now = [[step and pick(step) for step in steps] for pick in picks]
-    before = [(old := previous.get((*key, phase))) and picks[0](old) for key in keys]
+    now = [[pick(step) if step else None for step in steps] for pick in picks]
+    before = [picks[0](old) if (old := previous.get((*key, phase))) else None for key in keys]
     shifts = [0.21 if first and second else 0 for first, second in zip(*now, strict=True)]
     x = [[index + sign * shift for index, shift in enumerate(shifts)] for sign in (-1, 1)]
     draw = _size_traces if plot == "size" else _error_traces
@@ -147,14 +155,14 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
     )
     named = {(step.layer, step.call): step for step in report.steps}
     labels = [words.name(named[key]) for key in keys]
-    xaxis = {"range": [-0.5, len(keys) - 0.5], "fixedrange": False, "tickangle": 0}
+    spare = max(_FEWEST_COLUMNS - len(keys), 0) / 2
+    xaxis = {"range": [-0.5 - spare, len(keys) - 0.5 + spare], "fixedrange": False, "tickangle": 0}
     margin = {"l": 46, "r": 8, "t": 16, "b": 20, "autoexpand": False}
     layout = {
         "hovermode": "x",
         "hoverdistance": -1,
         "barmode": "overlay",
         "margin": margin,
-        "uirevision": len(keys),
     }
     drawn = axes.figure(traces, xaxis, scale.axis(), **layout)
     # The view knows its width, and so chooses how many of these fit.

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from gradlab.trace import Report, Step
+from gradlab.trace import Step
 from gradlab.ui.chains import data, palette
-from gradlab.ui.chains.assembly import Assembly, Part
-from gradlab.ui.chains.layers import Layer
+from gradlab.ui.chains.assembly import Part
 from gradlab.ui.drawing import words
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Session
@@ -15,63 +14,66 @@ Row = dict[str, Any]
 _WORST_FIRST = ("error", "warning", "unjudged", "clean")
 
 
-def _assembly(session: Session) -> Assembly | None:
-    return session.prepared and session.prepared.assembly
+def _parts(session: Session) -> dict[tuple[int, str], Part]:
+    """From the last assembly, which may be an edit behind. A key may since have gone to another kind."""
+    if not session.prepared or not (assembly := session.prepared.assembly):
+        return {}
+    return {(it.key, it.kind): assembly.parts[it.key] for _, it in assembly.recipe.layers.walk()}
+
+
+class _Tree:
+    def __init__(self) -> None:
+        self.rows: dict[str, Row] = {}
+        self._below: dict[str | None, list[str]] = {None: []}
+
+    def row(self, name: str) -> Row:
+        if name not in self.rows:
+            parent, _, label = name.rpartition(".")
+            if parent:
+                self.row(parent)
+            self.rows[name] = {"name": name, "label": label or "(model)", "parent": parent or None}
+            self._below[parent or None].append(name)
+            self._below[name] = []
+        return self.rows[name]
+
+    def flat(self, parent: str | None = None) -> list[Row]:
+        """The model's own code and the loss come last, as they run last."""
+        listed = []
+        for name in sorted(self._below[parent], key=lambda it: {"": 1, "loss": 2}.get(it, 0)):
+            row, inner = self.rows[name], self.flat(name)
+            if inner:
+                statuses = {it.get(phase) for it in inner for phase in ("forward", "backward")}
+                row["inside"] = next((it for it in _WORST_FIRST if it in statuses), "")
+                row["shape"] = row.get("shape") or self.rows[self._below[name][-1]].get("shape", "")
+            listed += [row, *inner]
+        return listed
 
 
 def rows(session: Session) -> list[Row]:
     """Parents before their children. A parent's `inside` is the worst status below it."""
-    report = session.report if rows_match(session) else None
-    found: dict[str, Row] = {}
-    below: dict[str, list[str]] = {"": []}
-
-    def row(name: str) -> Row:
-        if name not in found:
-            parent, _, label = name.rpartition(".")
-            if parent:
-                row(parent)
-            found[name] = {"name": name, "label": label or "(model)", "parent": parent or None}
-            below[parent] += [name] if name else []
-            below.setdefault(name, [])
-        return found[name]
-
-    if recipe := session.setup.recipe:
-        assembly = _assembly(session)
+    tree, parts = _Tree(), _parts(session)
+    if (recipe := session.setup.recipe) and session.subject:
         for name, layer in list(recipe.layers.walk())[1:]:
-            part = assembly and assembly.parts.get(layer.key) or Part()
-            row(name).update(kind=layer.kind, shape=words.shape(part.shape), problem=part.problem)
-            row(name)["detail"] = "" if layer.own else palette.call_text(layer.kind, _values(layer, part))
+            part = parts.get((layer.key, layer.kind), Part())
+            detail = "" if layer.own else palette.call_text(layer.kind, part.values)
+            tree.row(name).update(
+                kind=layer.kind, detail=detail, shape=words.shape(part.shape), problem=part.problem
+            )
         if recipe.loss != "none" and recipe.layers.children:
-            row("loss").update(problem=assembly and assembly.loss_problem)
-    for step in report.steps if report else ():
-        _mark(row(step.layer), step, report)
-    if recipe and "loss" in found and session.subject:
-        name = data.loss_name(session.subject.given.loss) if recipe.loss == "given" else recipe.loss
-        found["loss"].update(kind="", detail="" if name == "none" else name)
-    for name, dtype in session.setup.on.layers.items():
-        if name in found:
-            found[name]["dtype"] = dtype
-
-    def flatten(name: str) -> list[Row]:
-        inner = [it for child in below[name] for it in flatten(child)]
-        if inner:
-            statuses = {it.get(phase) for it in inner for phase in ("forward", "backward")}
-            found[name]["inside"] = next((it for it in _WORST_FIRST if it in statuses), "")
-            found[name]["shape"] = found[name].get("shape") or found[below[name][-1]].get("shape", "")
-        return [found[name], *inner]
-
-    listed = [it for name in below[""] if name != "loss" for it in flatten(name)]
-    return listed + ([found[""]] if "" in found else []) + (flatten("loss") if "loss" in found else [])
+            loss = data.loss_name(session.subject.given.loss) if recipe.loss == "given" else recipe.loss
+            assembly = session.prepared.assembly if session.prepared else None
+            problem = assembly.loss_problem if assembly else None
+            tree.row("loss").update(kind="", detail="" if loss == "none" else loss, problem=problem)
+    if (report := session.report) and rows_match(session):
+        for step in report.steps:
+            _mark(tree.row(step.layer), step, report.status(step))
+    for name in session.setup.on.layers.keys() & tree.rows.keys():
+        tree.rows[name]["dtype"] = session.setup.on.layers[name]
+    return tree.flat()
 
 
-def _values(layer: Layer, part: Part) -> dict[str, Any]:
-    """A key may have been another kind of layer when the chain was last assembled."""
-    return part.values if part.values.keys() <= palette.defaults(layer.kind).keys() else {}
-
-
-def _mark(row: Row, step: Step, report: Report | None) -> None:
-    assert report
-    row[step.phase] = min(report.status(step), row.get(step.phase, "clean"), key=_WORST_FIRST.index)
+def _mark(row: Row, step: Step, status: str) -> None:
+    row[step.phase] = min(status, row.get(step.phase, "clean"), key=_WORST_FIRST.index)
     row.setdefault("kind", "" if step.layer == "loss" and step.kind == "Lambda" else step.kind)
     if step.output and not row.get("shape"):
         row["shape"] = words.shape(step.output.shape)
@@ -92,8 +94,7 @@ def form(session: Session) -> dict[str, Any] | None:
     drawn: dict[str, Any] = {"name": name, "dtype": session.setup.on.layers.get(name, ""), "fields": []}
     if not name or recipe is None or (layer := recipe.layers.find(name)) is None:
         return drawn
-    assembly = _assembly(session)
-    values = _values(layer, assembly and assembly.parts.get(layer.key) or Part())
+    values = _parts(session).get((layer.key, layer.kind), Part()).values
     for argument, default in ({} if layer.own else palette.defaults(layer.kind)).items():
         if argument in palette.INPUT_AXES:
             hint = f"auto: {values[argument]}" if argument in values else "auto"

@@ -19,11 +19,11 @@ def number(value: float | None, digits: int = 3) -> str:
 
 def error(value: float | None) -> str:
     """A relative error."""
-    if value is None or math.isfinite(value):
-        return (
-            "–" if value is None else "exact" if value == 0 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.1e}")
-        )
-    return "NaN/Inf"
+    if value is None or value == 0:
+        return "–" if value is None else "exact"
+    if not math.isfinite(value):
+        return "NaN/Inf"
+    return number(value, 2) if value >= 0.01 else f"{value:.1e}".replace("e-0", "e-")
 
 
 def shape(sizes: tuple[int, ...] | None) -> str:

@@ -105,11 +105,11 @@ def set_argument(session: Session, name: str, argument: str, text: str) -> None:
 def set_data(session: Session, **changes: Any) -> None:
     recipe = recipe_of(session)
     assert session.subject
-    loss, original = recipe.loss, session.subject.recipe
+    loss, original, given = recipe.loss, session.subject.recipe, session.subject.given
     if changes.get("source") == "given" and original:
         changes, loss = vars(original.data), original.loss
-    elif changes.get("source", "given") != "given" and loss == "given":
-        loss = data.loss_name(session.subject.given.loss)
+    elif changes.get("source", "given") != "given" and loss == "given" and given.target is not None:
+        loss = data.loss_name(given.loss)
     _change(session, data=replace(recipe.data, **changes), loss=loss)
 
 

@@ -18,7 +18,7 @@ from gradlab.trace import Report, Step
 from gradlab.ui.chains.assembly import Recipe
 from gradlab.ui.chains.layers import renamer
 from gradlab.ui.state import worker
-from gradlab.ui.state.cursor import Cursor, Place, place_of
+from gradlab.ui.state.cursor import Cursor, Place
 from gradlab.ui.state.subject import Prepared, Setup, Subject
 from gradlab.ui.state.worker import Job
 
@@ -87,7 +87,7 @@ class Session:
 
     @property
     def report(self) -> Report | None:
-        return self.cursor and self.cursor.report
+        return self.cursor.report if self.cursor else None
 
     @property
     def is_current(self) -> bool:
@@ -110,7 +110,7 @@ class Session:
 
     def open_example(self, name: str) -> None:
         example = examples.load(name)
-        self.open(Subject(example, name), getattr(example, "on", None), "cpu/float64", 0)
+        self.open(Subject(example, name), example.on, "cpu/float64", 0)
 
     def open_empty(self) -> None:
         on, against = (Config(it.device, it.dtype) for it in (self.setup.on, self.setup.against))
@@ -150,7 +150,7 @@ class Session:
     def _switch(self, setup: Setup) -> None:
         old, self.setup = self.setup, setup
         if self.selected is not None:
-            self.selected = _renamer(old, setup)(self.selected)
+            self.selected = renamer(old.layers, setup.layers)(self.selected)
         if replace(old, on=replace(old.on, device=setup.on.device, dtype=setup.on.dtype)) != setup:
             self.overview = {}
         self.drift, self.notice = (), None
@@ -248,12 +248,11 @@ class Session:
             report = replace(report, inspector=worker.InTurn(report.inspector))
         old, cursor = self.cursor, Cursor(report)
         if old and self.reported:
-            rename = _renamer(self.reported, setup)
-            renamed = {place_of(step): rename(step.layer) for step in old.report.steps}
+            rename = renamer(self.reported.layers, setup.layers)
             self.previous = {
                 (name, step.call, step.phase): step
                 for step in old.report.steps
-                if (name := renamed[place_of(step)]) is not None
+                if (name := rename(step.layer)) is not None
             }
             self.previous_label = "before" if old.report.on == report.on else f"before: {old.report.on}"
             if old.step and self.selected is not None:
@@ -262,10 +261,6 @@ class Session:
         self.cursor, self.reported = cursor, setup
         if self.selected is None and cursor.step:
             self.selected = cursor.step.layer
-
-
-def _renamer(old: Setup, new: Setup) -> Callable[[str], str | None]:
-    return renamer(old.recipe and old.recipe.layers, new.recipe and new.recipe.layers)
 
 
 def failure_notice(error: BaseException) -> Notice:

@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 
 import gradlab
+from gradlab.trace.atomic import write_atomically
 from gradlab.ui.chains import data, file
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Notice, Session
@@ -35,8 +36,6 @@ def unused(name: str, suffix: str) -> Path:
 
 
 def save(session: Session, what: str, name: str) -> Path:
-    from gradlab.trace.atomic import write_atomically
-
     path, report = unused(name, SUFFIXES[what]), session.report
     if what == "chain":
         write_atomically(path, file.dumps(editing.recipe_of(session), session.setup.seed, session.training))

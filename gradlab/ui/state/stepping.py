@@ -6,8 +6,7 @@ from gradlab.ui.state.worker import Job
 
 def rows_match(session: Session) -> bool:
     """False between an edit and its report, when a name may mean another layer in each."""
-    reported, recipe = session.reported, session.setup.recipe
-    return reported is not None and (recipe and recipe.layers) == (reported.recipe and reported.recipe.layers)
+    return session.reported is not None and session.reported.layers == session.setup.layers
 
 
 def _follow(session: Session) -> None:

@@ -15,7 +15,7 @@ from gradlab.trace.findings import Remedy
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe
 from gradlab.ui.chains.code import chain_code, config_code
-from gradlab.ui.chains.layers import describe, renamer
+from gradlab.ui.chains.layers import Layer, describe, renamer
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,13 @@ class Setup:
     training: bool | None = None  # None leaves each layer in its own mode
     patches: Mapping[str, Remedy] = field(default_factory=dict)  # fixes that are not settings, by layer
 
+    @property
+    def layers(self) -> Layer | None:
+        return self.recipe.layers if self.recipe else None
+
     def with_recipe(self, recipe: Recipe) -> "Setup":
         """Settings that name a layer follow it to its new name."""
-        rename = renamer(self.recipe and self.recipe.layers, recipe.layers)
+        rename = renamer(self.layers, recipe.layers)
 
         def renamed(named: Mapping[str, Any]) -> dict[str, Any]:
             gone = {None, "loss"} if recipe.loss == "none" else {None}

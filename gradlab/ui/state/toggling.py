@@ -103,7 +103,7 @@ def _label(report: Report, finding: Finding, remedy: Remedy) -> str | None:
 
 def apply_fix(session: Session, fix: Fix) -> None:
     name, remedy, setup = fix.finding.layer, fix.remedy, session.setup
-    layer = setup.recipe.layers.find(name) if setup.recipe else None
+    layer = setup.layers.find(name) if setup.layers else None
     session.selected = name
     if remedy.kind == "dtype":
         set_layer_dtype(session, name, str(remedy.value))

@@ -62,7 +62,7 @@ class Toolbar:
         subject = session.subject
         if subject and subject.given.inputs is None:
             return _EMPTY
-        return subject and subject.name or (_OTHER if subject else "(report)")
+        return (subject and subject.name) or (_OTHER if subject else "(report)")
 
     def _open(self, session: Session, entry: str) -> None:
         self._left[self._entry(session)] = (

@@ -67,8 +67,7 @@ class Layers(_View):
     listing: Any = traitlets.Dict().tag(sync=True)
     focus: Any = traitlets.Dict().tag(sync=True)
 
-    def draw(self) -> None:
-        session = self._session
+    def draw(self, session: Session) -> None:
         step = session.cursor.step if session.cursor and stepping.rows_match(session) else None
         with self.hold_sync():
             if self._changes.seen("rows", session.report, session.setup, session.prepared):
@@ -92,8 +91,8 @@ class Plots(_View):
         super().__init__(session, library=_plotly_js())
         self._columns: dict[tuple[str, int], int] = {}
 
-    def draw(self) -> None:
-        session, cursor = self._session, self._session.cursor
+    def draw(self, session: Session) -> None:
+        cursor = session.cursor
         with self.hold_sync():
             self.stale = not session.is_current
             if self._changes.seen("figures", cursor, session.plot, session.drift):

@@ -26,13 +26,11 @@ class Window:
 
     def draw(self) -> None:
         session = self._session
-        try:
-            self.plots.draw()
-            self.layers.draw()
-            for part in (self._toolbar, self._drawers, self._steps):
+        for part in (self.plots, self.layers, self._toolbar, self._drawers, self._steps):
+            try:
                 part.draw(session)
-        except Exception as error:
-            session.notice = failure_notice(error)
+            except Exception as error:  # it would otherwise reach only a log
+                session.notice = failure_notice(error)
         self._verdict.draw(session)
         flag(self.box, "gl-working", session.jobs)
 

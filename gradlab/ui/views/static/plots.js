@@ -177,7 +177,7 @@ function makeInspector(send, paint) {
   }
 
   function drawOps(step) {
-    const titles = ["", "op", "code", "dtype", "shape", "largest", "in float64", "error", "source"];
+    const titles = ["", "op", "code", "dtype", "shape", "largest finite", "in float64", "NaN/Inf", "error", "source"];
     const rows = step.ops.map((op) => [op.guilty ? MARKS.error : "", ...op.cells]);
     fill(ops, rows.length > 0 && table("op-table", titles, rows));
     let current = null;
