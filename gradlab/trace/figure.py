@@ -99,7 +99,7 @@ def _panel(report: Report, title: str, steps: list[Step], axis: Axis) -> str:
 
     width = (RIGHT - LEFT) / len(steps)
     parts += [_column(report, step, LEFT + i * width, width, axis) for i, step in enumerate(steps)]
-    names = [name if len(name := text.name(step)) <= 20 else f"…{name[-19:]}" for step in steps]
+    names = [name if len(name := text.name(step)) <= 20 else f"{name[:19]}…" for step in steps]
     room = 7 * max(map(len, names)) + 10
     for i in range(0, len(steps), math.ceil(room / width)):
         half = 3.5 * len(names[i])
