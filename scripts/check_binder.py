@@ -24,7 +24,8 @@ OFFERED = ["tour", "five_models", "half_precision", "cuda_kernel"]
 LIMIT = 1000  # MB
 READY = """(name) => {
     const panel = window.jupyterapp?.shell.currentWidget, kernel = panel?.sessionContext?.session?.kernel;
-    return panel?.title.label === name && kernel?.connectionStatus === "connected" && kernel.status === "idle";
+    const idle = kernel?.connectionStatus === "connected" && kernel.status === "idle";
+    return idle && panel.title.label === name;
 }"""
 OUTPUTS = "jupyterapp.shell.currentWidget.model.toJSON().cells.flatMap((cell) => cell.outputs ?? [])"
 

@@ -10,6 +10,7 @@ import json
 import linecache
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -25,16 +26,19 @@ def recordings_in(notebook: Path) -> list[str]:
     return re.findall(r"recordings/(\w+)\.gradlab", notebook.read_text(encoding="utf-8"))
 
 
-def run(notebook: Path) -> dict[str, Any]:
-    """The notebook's variables, after all of its cells but the widgets."""
-    variables = {"__name__": "notebook"}
+def reports_of(notebook: Path) -> Iterator[tuple[str, gl.Report]]:
+    """Run every cell but the widgets, and give each report as it is made."""
+    variables: dict[str, Any] = {"__name__": "notebook"}
     cells = [it for it in json.loads(notebook.read_bytes())["cells"] if it["cell_type"] == "code"]
     for number, cell in enumerate(cells, 1):
         if "widget" not in cell["metadata"].get("tags", ()):
             source, name = "".join(cell["source"]), f"{notebook.name}, cell {number}"
             linecache.cache[name] = len(source), None, source.splitlines(True), name  # findings quote it
+            known = set(variables)
             exec(compile(source, name, "exec"), variables)
-    return variables
+            yield from (
+                (key, it) for key, it in variables.items() if key not in known and isinstance(it, gl.Report)
+            )
 
 
 def labelled(report: gl.Report) -> gl.Report:
@@ -59,11 +63,10 @@ def main() -> None:
         sys.exit(str(error))
     args.out.mkdir(parents=True, exist_ok=True)
     for notebook in filter(recordings_in, args.notebooks):
-        reports = {name: it for name, it in run(notebook).items() if isinstance(it, gl.Report)}
-        for name, report in reports.items():
-            print(f"{notebook.name}, {name}: {report.diagnosis}\n")
-        for name in recordings_in(notebook):
-            labelled(reports[name]).save(args.out / f"{name}.gradlab")
+        for name, report in reports_of(notebook):
+            print(f"{notebook.name}, {name}: {report.diagnosis}\n", flush=True)
+            if name in recordings_in(notebook):
+                labelled(report).save(args.out / f"{name}.gradlab")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import gradlab
+
 ROOT = Path(__file__).parents[1]
 ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "trace", "engines", "diagnose", "repair"]
 ORDER += ["examples", "ui", "cli", "__main__"]
@@ -28,12 +30,15 @@ def imports(path):
 @pytest.mark.parametrize("part", PARTS)
 def test_a_package_imports_only_those_before_it(part):
     assert part in ORDER, "give the new package its place in ORDER"
-    allowed = tuple(f"gradlab.{it}." for it in ORDER[: ORDER.index(part) + 1])
+    paths = [*ROOT.glob(f"gradlab/{part}/**/*.py"), *ROOT.glob(f"gradlab/{part}.py")]
+    allowed = ORDER[: ORDER.index(part) + 1]
+    if part in ("ui", "cli"):  # they come after all that the public API holds, and may use it
+        allowed += ["", *(name for name in dir(gradlab) if name not in ORDER)]
     strays = [
         f"{path.relative_to(ROOT)} imports {name}"
-        for path in [*ROOT.glob(f"gradlab/{part}/**/*.py"), *ROOT.glob(f"gradlab/{part}.py")]
+        for path in paths
         for name in imports(path)
-        if name.partition(".")[0] == "gradlab" and not f"{name}.".startswith(allowed)
+        if name.split(".")[0] == "gradlab" and f"{name}.".split(".")[1] not in allowed
     ]
     assert not strays
 
