@@ -21,6 +21,7 @@ from benchmarks.mutants import FORWARD, Kernel, random_mutant
 from benchmarks.random_chains import Case, healthy_chain
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation")
 TOOLS = ["gradlab", "assert_close", "gradcheck"]
 
 
@@ -33,6 +34,7 @@ class Result:
     visible: bool  # the mutation's effect exceeds rounding
     found: dict[str, bool] = field(default_factory=dict)
     miss: str = ""
+    healthy: bool = True
 
 
 @torch.enable_grad()
@@ -69,6 +71,16 @@ def assert_close_fails(case: Case, model, reference, device: str) -> bool:
             torch.testing.assert_close(mine, theirs if mine is None else theirs.to(mine.dtype))
     except AssertionError:
         return True
+    return False
+
+
+def really_fails(case: Case, model, device: str) -> bool:
+    """A chain of sound layers can still overflow, or lose its gradients. A plain step tells."""
+    for mine, theirs in zip(
+        step(case, model, device, case.dtype), step(case, model, device, "float64"), strict=True
+    ):
+        if mine is not None and theirs.norm() > 1e-13 and not (mine - theirs).norm() < theirs.norm() / 2:
+            return True
     return False
 
 
@@ -131,6 +143,9 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
         mutant.mutation,
         exceeds_rounding(case, position, mutant),
     )
+    if report.culprit and report.culprit.cause in RANGE_CAUSES and really_fails(case, healthy, device):
+        result.alarms["gradlab"] = result.healthy = result.visible = False
+        return result
     if peers:
         result.alarms["assert_close"] = assert_close_fails(case, healthy, healthy, device)
         result.alarms["gradcheck"] = gradcheck_fails(case, healthy)
@@ -165,6 +180,12 @@ def main() -> None:
     results = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         for result in pool.imap_unordered(work, range(options.first, options.first + options.chains)):
+            if not result.healthy:
+                print(
+                    f"chain {result.seed} is left out, since a plain step confirms this: {result.verdict}",
+                    flush=True,
+                )
+                continue
             results.append(result)
             if result.alarms["gradlab"]:
                 print(f"alarm on healthy chain {result.seed}: {result.verdict}", flush=True)

@@ -19,8 +19,7 @@ NAMES = {
 
 
 def photographs(batch=1):
-    images = gl.examples.photographs(batch=batch, size=224, channels=3)
-    images = torch.as_tensor(images[0] if isinstance(images, tuple) else images)
+    images = torch.as_tensor(gl.examples.photographs(size=224, batch=batch)[0])
     return {"pixel_values": (images - 0.45) / 0.225}
 
 
@@ -33,14 +32,19 @@ def load(name):
         batch = tokenizer([TEXT, "A short sentence."], padding=True, return_tensors="pt")
         return transformers.AutoModel.from_pretrained(NAMES[name]), batch
     batch = tokenizer(TEXT, max_length=64, truncation=True, return_tensors="pt")
-    return transformers.AutoModelForCausalLM.from_pretrained(NAMES[name]), {**batch, "labels": batch["input_ids"]}
+    return transformers.AutoModelForCausalLM.from_pretrained(NAMES[name]), {
+        **batch,
+        "labels": batch["input_ids"],
+    }
 
 
 def from_config(name, batch=2, tokens=64):
     """The same architecture with random weights and inputs. Needs no network."""
     torch.manual_seed(0)
     if name == "resnet-50":
-        return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)), photographs(batch)
+        return transformers.ResNetForImageClassification(
+            transformers.ResNetConfig(num_labels=1000)
+        ), photographs(batch)
     words = torch.randint(1000, 30_000, (batch, tokens))
     if name == "minilm":
         config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)

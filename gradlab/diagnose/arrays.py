@@ -8,7 +8,7 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.engines.layout import converted
-from gradlab.kernels.statistics import PairStatistics, pair_statistics, value_statistics
+from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
 MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
@@ -21,7 +21,17 @@ def wide(array: Array, device: str | None = None) -> Array:
 def compare_arrays(a: Array, b: Array) -> PairStatistics:
     """`a` against `b`, on the GPU if either is there."""
     device = max(device_of(a), device_of(b))
-    return pair_statistics(to_device(a, device), to_device(b, device))
+    order = _memory_order(b)
+    return pair_statistics(to_device(a, device).transpose(order), to_device(b, device).transpose(order))
+
+
+def describe_values(array: Array) -> ValueStatistics:
+    return value_statistics(array.transpose(_memory_order(array)))
+
+
+def _memory_order(array: Array) -> list[int]:
+    """Sums do not care about order, and reading a transposed array in its own order needs no copy."""
+    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
 def relative_error(a: Array, b: Array) -> float:
@@ -32,19 +42,21 @@ def relative_error(a: Array, b: Array) -> float:
 
 
 def rms(array: Array) -> float:
-    return pair_statistics(array, array).rms
+    return compare_arrays(array, array).rms
 
 
 def is_finite(array: Array) -> bool:
     if not is_float(array.dtype):
         return True
-    # By its bits: quick in every float type, on both devices.
+    if device_of(array) != "cpu":
+        return compare_arrays(array, array).count == array.size
+    # By its bits, since NumPy is slow in the half types.
     bits, infinity = array.view(f"u{array.itemsize}"), _infinity_bits(array.dtype)
     return not bool(((bits & infinity) == infinity).any())
 
 
 @cache
-def _infinity_bits(dtype: np.dtype) -> np.generic:
+def _infinity_bits(dtype: np.dtype) -> Array:
     return np.array(np.inf, dtype).view(f"u{dtype.itemsize}")[()]
 
 
@@ -54,7 +66,7 @@ def has_nan(array: Array) -> bool:
 
 def largest(array: Array) -> float:
     """The largest finite magnitude."""
-    return value_statistics(array).largest
+    return describe_values(array).largest
 
 
 def position(mask: Array) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from gradlab.kernels.statistics import PairStatistics
 from gradlab.trace.steps import Phase
 
 LIMIT = 8.0  # budgets of own error, as a root mean square
-ELEMENT_LIMIT = 32.0  # the same for one element, which has more chances to be unlucky
+_PIECE = 1 << 22  # elements shaken at a time, to spare memory
 _NUDGE = 1e-3
 _LONGEST_SUM = 65_536  # libraries add longer sums in blocks
 
@@ -29,6 +29,14 @@ class Score:
     @property
     def budgets(self) -> float:
         return math.inf if self.pair.disagreements else self.pair.error_rms / self.budget
+
+
+def element_limit(roundoff: float) -> float:
+    """The limit for one element, which has more chances to be unlucky.
+
+    Half-precision ops compute in float32 and round once. In float32 every step inside an op rounds.
+    """
+    return 32.0 if roundoff > limits(float32).roundoff else 64.0
 
 
 def compute_dtype(call: Call, survey: Survey, phase: Phase) -> np.dtype | None:
@@ -57,14 +65,14 @@ def summing_roundoff(dtype: np.dtype, survey: Survey, phase: Phase, longest_axis
 
 def shake(array: Array, size: float, generator: np.random.Generator, floor: float = 0.0) -> Array:
     """A float64 copy with relative noise. Zeros and ones stay: they are masks and flags, and are exact."""
-    shaken = noise(array, generator)
-    values = wide(array)
-    shaken *= values + namespace(array).sign(values) * (floor / size) if floor else values
-    shaken *= size
-    shaken += values
-    exact = (values == 1) | (values == -1) | namespace(array).isinf(values)
-    if exact.any():
-        shaken = namespace(array).where(exact, values, shaken)
+    xp, flat = namespace(array), array.reshape(-1)
+    shaken = xp.empty(array.size)
+    for start in range(0, array.size, _PIECE):
+        values = wide(flat[start : start + _PIECE])
+        step = size * values + xp.sign(values) * floor if floor else size * values
+        exact = (abs(values) == 1) | xp.isinf(values)
+        shaken[start : start + _PIECE] = xp.where(exact, values, values + step * noise(values, generator))
+    shaken = shaken.reshape(array.shape)
     return shaken if array.flags.c_contiguous else laid_out_as(array, shaken)
 
 

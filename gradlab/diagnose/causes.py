@@ -157,7 +157,7 @@ def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Exp
     if not symptoms.only_vanishes(guilty, roundoff):
         return _by_experiment(trial, phase, guilty)
     # In backward, autograd's own rules subtract too. That is no choice of the user's.
-    by_library = (jump or guilty).op.phase == "backward" and not (jump or guilty).written
+    by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"
     if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):
         return None
     sentence = symptoms.precision_loss(guilty)

@@ -14,7 +14,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import relative_error
 from gradlab.diagnose.checks import underflow
-from gradlab.diagnose.inspector import LiveInspector
+from gradlab.diagnose.inspector import TURN, LiveInspector
 from gradlab.diagnose.judge import crash_alarm, judge, weigh
 from gradlab.diagnose.measure import measure
 from gradlab.diagnose.selection import Accept, Patterns, Selection
@@ -112,7 +112,7 @@ class Comparer:
     ) -> Report:
         on, against = self.configs(on, against)
         try:
-            with np.errstate(all="ignore"), on_device(max(on.device, against.device)):
+            with TURN, np.errstate(all="ignore"), on_device(max(on.device, against.device)):
                 return self._report(on, against, progress or (lambda done, total: None), try_fixes)
         except MemoryError as error:
             self.forget()
@@ -142,6 +142,7 @@ class Comparer:
             forward.append(measure(trial, "forward"))
             if trial.tested("backward") or any(alarm.finding.phase == "backward" for alarm in raised):
                 backward.append(measure(trial, "backward"))
+            del trial  # before the next one takes its memory
         progress(len(calls), len(calls))
 
         steps = forward + backward[::-1]
@@ -210,7 +211,9 @@ class Comparer:
         on, against = self.configs(on, against)
         tested = self.engine.train(on, optimizer, rate, tested=True)
         reference = self.reference_engine.train(against, optimizer, rate, tested=False)
-        for _, (loss, mine), (true_loss, theirs) in zip(range(steps), tested, reference, strict=False):
+        for _ in range(steps):
+            with TURN:
+                (loss, mine), (true_loss, theirs) = next(tested), next(reference)
             gaps = {name: relative_error(mine[name], theirs[name]) for name in mine if name in theirs}
             yield Drift(loss, true_loss, max(gaps.values(), default=0.0), gaps)
 

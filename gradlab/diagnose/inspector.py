@@ -1,6 +1,8 @@
 """Recompute, for one step, what a report does not keep."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,6 +12,15 @@ from gradlab.diagnose.trial import Sides, Trial
 from gradlab.trace import Step
 from gradlab.trace.report import Values
 from gradlab.trace.steps import OpStats
+
+# Runs swap the process's random state, so only one thread at a time may make them.
+TURN = threading.RLock()
+
+
+@contextmanager
+def _taking_turn() -> Iterator[None]:
+    with TURN, np.errstate(all="ignore"):
+        yield
 
 
 class LiveInspector:
@@ -37,7 +48,7 @@ class LiveInspector:
             )
         return trial
 
-    @np.errstate(all="ignore")
+    @_taking_turn()
     def tensors(self, step: Step) -> dict[str, Values]:
         if not step.tensors:
             return {}
@@ -50,6 +61,6 @@ class LiveInspector:
             found[name] = Values(wide(tested, "cpu").copy(), exact, reference)
         return found
 
-    @np.errstate(all="ignore")
+    @_taking_turn()
     def ops(self, step: Step) -> tuple[OpStats, ...]:
         return Opening(self._trial(step)).statistics(step.phase) if step.tensors else ()

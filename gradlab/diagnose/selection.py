@@ -65,7 +65,7 @@ def _accepted(accept: Accept) -> list[tuple[str, str]]:
         return []
     if isinstance(accept, Mapping):
         return [(str(layer), cause) for layer, causes in accept.items() for cause in _listed(causes)]
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for entry in [accept] if isinstance(accept, Finding | str) else accept:
         if isinstance(entry, Finding):
             pairs.append((entry.layer, entry.cause))

@@ -1,5 +1,6 @@
 """One call of one layer on trial: the replays that the checks share, each made when first needed."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.arrays import (
     compare_arrays,
+    describe_values,
     has_nan,
     holds_mask,
     is_finite,
@@ -24,7 +26,7 @@ from gradlab.diagnose.oracle import Oracle, candidates, first_working, lines_up
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting
 from gradlab.engines.survey import is_product
-from gradlab.kernels.statistics import ValueStatistics, value_statistics
+from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.trace.steps import OpStats, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
@@ -57,6 +59,8 @@ class Trial:
         self.survey = self.sides.tested.survey(self.call)
         self.scores: dict[tuple[Phase, str], Score] = {}
         self._values: dict[tuple[Phase, str], ValueStatistics] = {}
+        self._pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}
+        self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
         self.device, self.home = self.sides.tested.config.device, self.sides.reference.config.device
 
     @classmethod
@@ -76,12 +80,14 @@ class Trial:
 
     def tested(self, phase: Phase) -> Arrays:
         """The floats that this layer's own code produced."""
-        if phase == "backward":
-            return self.replayed.grads
+        return self._tested[phase]
+
+    @cached_property
+    def _tested(self) -> dict[Phase, Arrays]:
         outputs = self.call.outputs if self.recorded else self.replayed.outputs
-        reproduced = self.replayed.outputs if self.replayed.outputs else outputs
+        made = {name: outputs[name] for name in self.call.made if name in (self.replayed.outputs or outputs)}
         buffers = {name: array for name, array in self.replayed.buffers.items() if is_float(array.dtype)}
-        return {name: outputs[name] for name in self.call.made if name in reproduced} | buffers
+        return {"forward": made | buffers, "backward": self.replayed.grads}
 
     @cached_property
     def reference(self) -> tuple[Feed, Outcome]:
@@ -109,8 +115,26 @@ class Trial:
 
     def values(self, phase: Phase, name: str) -> ValueStatistics:
         if (phase, name) not in self._values:
-            self._values[phase, name] = value_statistics(self.tested(phase)[name])
+            self._values[phase, name] = describe_values(self.tested(phase)[name])
         return self._values[phase, name]
+
+    def total(self, phase: Phase, name: str) -> PairStatistics | None:
+        """The tested tensor against the reference run's."""
+        return self._against_reference("total", self.tested(phase)[name], phase, name)
+
+    def inherited(self, phase: Phase, name: str) -> PairStatistics | None:
+        """The exact tensor against the reference run's."""
+        return self._against_reference("inherited", self.counterpart(self.exact, phase, name), phase, name)
+
+    def _against_reference(
+        self, label: str, array: Array | None, phase: Phase, name: str
+    ) -> PairStatistics | None:
+        if (label, phase, name) not in self._pairs:
+            reference = self.counterpart(self.reference[1], phase, name)
+            self._pairs[label, phase, name] = (
+                None if array is None or reference is None else compare_arrays(array, reference)
+            )
+        return self._pairs[label, phase, name]
 
     def _may_be_mask(self, phase: Phase, name: str) -> bool:
         values, array = self.values(phase, name), self.tested(phase)[name]
@@ -159,12 +183,14 @@ class Trial:
 
     @cached_property
     def _masks(self) -> set[tuple[Phase, str]]:
-        """Inputs with infinities that the reference run has too, or where it has a mask of its own."""
+        """Inputs with a −inf that the reference run has too, or where it has a mask of its own."""
 
         def is_mask(name: str, values: Array) -> bool:
             theirs = self.twin.feed.arguments.get(name) if self.twin else None
+            if bool((wide(values) == math.inf).any()):
+                return False
             if theirs is None or theirs.shape != values.shape:
-                return not bool((wide(values) == float("inf")).any())
+                return True
             return not compare_arrays(
                 values, with_masks_alike(values, theirs, holds_mask(theirs))
             ).disagreements
@@ -192,8 +218,9 @@ class Trial:
             errors = [0.0]
             for name, array in mine.items():
                 if is_float(array.dtype) and name in theirs and theirs[name].shape == array.shape:
-                    other = with_masks_alike(array, theirs[name], True) if holds_mask(array) else theirs[name]
-                    errors.append(relative_error(array, other))
+                    errors.append(relative_error(array, theirs[name]))
+                    if not errors[-1] < 0.1 and holds_mask(array):
+                        errors[-1] = relative_error(array, with_masks_alike(array, theirs[name], True))
             return max(errors)
 
         theirs = self.reference[0]
@@ -260,7 +287,7 @@ class Trial:
     # The budget
 
     def dtype(self, phase: Phase) -> np.dtype:
-        return compute_dtype(self.call, self.survey, phase) or as_dtype(self.sides.tested.config.dtype)
+        return self._dtypes[phase] or as_dtype(self.sides.tested.config.dtype)
 
     def roundoff(self, phase: Phase) -> float:
         return max(limits(self.dtype(phase)).roundoff, TF32_ROUNDOFF if self.tf32_errors else 0.0)
@@ -283,7 +310,8 @@ class Trial:
             or not products
         ):
             return {}
-        strict, errors = self.rerun(tf32=False), {}
+        strict = self.rerun(tf32=False)
+        errors: dict[Phase, float] = {}
         for phase in PHASES:
             for name, array in self.replayed.of(phase).items():
                 error = (
@@ -313,7 +341,9 @@ class Trial:
             if (exact := self.counterpart(self.exact, phase, name)) is None:
                 return None
             pair = compare_arrays(self.tested(phase)[name], exact)
-            budget = self.budget(phase, name, pair.rms, self.change(self.shaken, phase, name))
+            budget = self.budget(phase, name, pair.rms, 0.0)
+            if pair.error_rms > budget:  # otherwise it is plainly sound, and a shake is not worth its cost
+                budget = self.budget(phase, name, pair.rms, self.change(self.shaken, phase, name))
             self.scores[phase, name] = Score(pair, budget)
         return self.scores[phase, name]
 

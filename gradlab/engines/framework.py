@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from gradlab.backend.devices import Array
 from gradlab.engines.protocol import Listener
 from gradlab.trace.steps import Phase
 
-Module = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
-Tensor = Any
+Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
+Tensor: TypeAlias = Any
 
 
 class Modes(NamedTuple):
@@ -28,6 +28,7 @@ class Watch:
     listeners: list[Listener] = field(default_factory=list)
     constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
     poison: float | None = None  # fills uninitialised memory
+    pure: bool = False  # if set, the framework clears it when a tracked value leaves the graph
     phase: Phase = "forward"
     paused: bool = False
 
@@ -43,7 +44,7 @@ class Framework(Protocol):
     tensor_type: type
     draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
 
-    def array(self, tensor: Tensor) -> Array | None:
+    def array(self, tensor: Tensor) -> Array:
         """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
 
     def leaf(self, array: Array, requires_grad: bool) -> Tensor: ...
@@ -100,3 +101,5 @@ class Framework(Protocol):
     def set_random_state(self, state: Any, device: str) -> None: ...
 
     def watching(self, watch: Watch) -> AbstractContextManager[Any]: ...
+
+    def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool: ...

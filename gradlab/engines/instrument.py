@@ -193,7 +193,7 @@ class Instrument:
 
 
 def moved(framework: Framework, value: Any, device: str, dtype: np.dtype | None) -> Any:
-    """`value` with its tensors on `device` and its floats in `dtype`. Gradients flow back through the move."""
+    """`value` with its tensors on `device` and its floats in `dtype`. Gradients flow through the move."""
     made: dict[int, Tensor] = {}
 
     def move(_: str, tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -22,6 +22,14 @@ from gradlab.engines.host_reads import counting_reads, plain
 from gradlab.engines.layout import converted, copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.protocol import Op
+
+
+@cache
+def _version() -> str:
+    try:
+        return version("gradlab")
+    except PackageNotFoundError:  # run from a checkout
+        return "unknown"
 
 
 class Lambda(nn.Module):
@@ -53,12 +61,8 @@ class Native:
     tensor_type: type = Tensor
     draws_alike = True
 
-    @property
-    def version(self) -> str:
-        try:
-            return version("gradlab")
-        except PackageNotFoundError:  # run from a checkout
-            return "unknown"
+    def __init__(self) -> None:
+        self.version = _version()
 
     def array(self, tensor: Tensor) -> Array:
         return tensor.data
@@ -148,6 +152,9 @@ class Native:
     def watching(self, watch: Watch) -> AbstractContextManager[Any]:
         return observing(partial(_observe, watch))
 
+    def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool:
+        return False  # not known: a layer can take `.data` out of the graph unseen
+
 
 def _observe(watch: Watch, call: OpCall, proceed: Proceed) -> Any:
     if watch.paused:
@@ -157,6 +164,8 @@ def _observe(watch: Watch, call: OpCall, proceed: Proceed) -> Any:
     if not watch.listeners:
         return _widened(proceed(call), watch)
 
+    if watch.lifted and call.name == "cast":  # it does nothing now, but its result must stay one of its own
+        proceed = partial(_copying, proceed)
     values = [*call.args, *call.kwargs.values()]
     saved = getattr(call.node, "saved_tensors", ()) if call.phase == "backward" else ()
     operands = [plain(value) for value in (*values, *saved) if is_array(value)]
@@ -173,6 +182,11 @@ def _observe(watch: Watch, call: OpCall, proceed: Proceed) -> Any:
     view = call.builtin and any(_shares_memory(a, b) for a in results for b in operands)
     _tell(watch, Op(call.name, call.phase, operands, results, scalars, call.node, call.builtin, view=view))
     return result
+
+
+def _copying(proceed: Proceed, call: OpCall) -> Any:
+    result = proceed(call)
+    return copy_of(result) if is_array(result) else result
 
 
 def _tell(watch: Watch, op: Op) -> None:

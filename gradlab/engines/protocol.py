@@ -146,7 +146,7 @@ class Setting:
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
     like: "Survey | None" = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
-    guard: bool = False  # look for writes into the feed
+    guard: bool = False  # look for writes into the feed, and for cuts and custom rules in the gradient
     poison: float | None = None  # fills the memory that the layer allocates without initialising it
 
 
@@ -159,6 +159,7 @@ class Outcome:
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
     # Parts of the feed that were written to behind autograd's back: when, and the largest change.
     overwritten: dict[str, tuple[Phase, float]] = field(default_factory=dict)
+    pure: bool = False  # a guarded replay saw that its gradient is the library's work throughout
     crash: Crash | None = None
 
     @property

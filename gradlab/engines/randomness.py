@@ -19,9 +19,9 @@ def random_state(framework: Framework, device: str) -> tuple[Any, ...]:
 
 
 def set_random_state(framework: Framework, device: str, state: tuple[Any, ...]) -> None:
-    own, (name, key, *position), python = state
+    own, (name, key, position, has_gauss, gauss), python = state
     framework.set_random_state(own, device)
-    np.random.set_state((name, np.frombuffer(key, np.uint32), *position))
+    np.random.set_state((name, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
     random.setstate(python)
 
 

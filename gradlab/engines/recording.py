@@ -57,7 +57,9 @@ def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict
 
     def agreement(call: Call) -> int:
         before = earlier[call]
-        return sum(name in before and a is not None and same_bits(a, before[name]) for name, a in arrays.items())
+        return sum(
+            name in before and a is not None and same_bits(a, before[name]) for name, a in arrays.items()
+        )
 
     return max(earlier, key=agreement, default=None)
 
@@ -106,6 +108,17 @@ class Recorder:
             elif not call.context.flowing:
                 self._adopt_graph(call, given, result)
         return result
+
+    def origins_of_gradient(self) -> list[Tensor]:
+        """The weights without which backward would not reach every call."""
+        origins = {}
+        for call in self.calls:
+            # Backward reaches a call on its way to its inputs. If those take no gradient, it needs a reason.
+            if call.children or not call.differentiable & call.feed.inputs.keys():
+                for name in call.differentiable & call.feed.params.keys():
+                    module, table, key = call.context.homes[name][0]
+                    origins[id(getattr(module, table)[key])] = getattr(module, table)[key]
+        return list(origins.values())
 
     def finish(self) -> None:
         self.listening = False

@@ -53,7 +53,7 @@ class Replay:
             setting.device or (instrument.exception_for(call.layer) or (instrument.config.device,))[0]
         )
         self.watch = Watch(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
-        self.watch.poison = setting.poison
+        self.watch.poison, self.watch.pure = setting.poison, setting.guard and bool(setting.listener)
         self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
@@ -80,6 +80,8 @@ class Replay:
         except Exception as error:
             reraise_if_out_of_memory(error)
             self.outcome.crash = Crash(self.watch.phase, error, self.call)
+        finally:
+            self.watch.listeners.clear()  # one of them leads back here
         return self.outcome
 
     def _impose(self, op: Op) -> None:
@@ -157,6 +159,7 @@ class Replay:
                 if module._buffers[key] is not None:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
+            self.outcome.pure = self.watch.pure and framework.uses_only_library_rules([*self._ports.values()])
 
     def _read(self, tensor: Tensor) -> Array:
         array = self.framework.array(tensor)

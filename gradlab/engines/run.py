@@ -50,7 +50,11 @@ class RecordedRun:
                     outputs, cotangents = instrument.starting_points(result)
                 # A layer that cannot take float64 cannot take it in backward either.
                 watch.phase, watch.lifted = "backward", watch.lifted and not instrument.exceptions
-                if outputs and (sources := sources + list(instrument.parameters().values())):
+                # The replays give the weights' gradients. A reference needs only the flow between layers.
+                sources += (
+                    instrument.parameters().values() if like is None else recorder.origins_of_gradient()
+                )
+                if outputs and sources:
                     framework.gradients(outputs, cotangents, sources)
             except Exception as error:
                 reraise_if_out_of_memory(error)
@@ -60,6 +64,10 @@ class RecordedRun:
                 self.crash = Crash(watch.phase, error, culprit)
         recorder.finish()
         self.calls = recorder.calls
+        self._awaited: set[Call] = set()  # calls whose input gradients a parent's replay will ask for
+        for call in reversed(self.calls):
+            if call in self._awaited or not call.only_routes:
+                self._awaited.update(call.children.values())
         self._drop_graphs()
 
     def _drop_graphs(self) -> None:
@@ -88,12 +96,12 @@ class RecordedRun:
         cotangents = dict(context.cotangents)
         for tag, child in call.children.items():
             if child not in self._input_grads:
+                self._awaited.add(child)
                 self.observe(child)
             arguments = child.context.argument_names
-            cotangents |= {
-                f"{tag}:{n}": grad for n, grad in self._input_grads[child].items() if n in arguments
-            }
-        spare = context.spare if call.made and call not in self._input_grads else {}
+            grads = self._input_grads.pop(child)
+            cotangents |= {f"{tag}:{name}": grad for name, grad in grads.items() if name in arguments}
+        spare = context.spare if call.made and call not in self._surveys else {}
         feed = replace(call.feed, params=call.feed.params | spare, cotangents=cotangents)
 
         survey = Survey()
@@ -106,7 +114,9 @@ class RecordedRun:
             )
         outcome = self.replay(call, feed, setting)
         call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
-        self._surveys[call], self._input_grads[call] = survey, outcome.input_grads
+        self._surveys[call] = survey
+        if call in self._awaited:
+            self._input_grads[call] = outcome.input_grads
         return replace(call.feed, cotangents=cotangents), outcome
 
     def survey(self, call: Call) -> Survey:

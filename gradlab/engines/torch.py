@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
@@ -14,6 +15,7 @@ from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.layout import copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.torch_arrays import array_of, tensor_of, torch_dtype
+from gradlab.engines.torch_audit import AuditMode, graph_nodes
 from gradlab.engines.torch_ops import WatchMode
 
 
@@ -35,7 +37,7 @@ class _Activation(torch.autograd.Function):
         return tensor_of(copy_of(array_of(leaf))) if copy else leaf.data
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad, None
 
 
@@ -46,7 +48,7 @@ class Torch:
     tensor_type: type = torch.Tensor
     draws_alike = False
 
-    def array(self, tensor: torch.Tensor) -> Array | None:
+    def array(self, tensor: torch.Tensor) -> Array:
         return array_of(tensor)
 
     def leaf(self, array: Array, requires_grad: bool) -> torch.Tensor:
@@ -81,7 +83,8 @@ class Torch:
     ) -> list[Array | None]:
         seeds = [tensor_of(cotangent) for cotangent in cotangents]
         grads: Sequence[torch.Tensor | None]
-        if _has_reentrant_checkpoint(outputs):  # which refuses autograd.grad
+        # Reentrant checkpointing refuses autograd.grad.
+        if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(outputs)):
             torch.autograd.backward(outputs, seeds)
             grads = [leaf.grad for leaf in leaves]
             for leaf in leaves:
@@ -182,8 +185,14 @@ class Torch:
         for generator, data in zip(_generators(device), state, strict=True):
             generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
 
-    def watching(self, watch: Watch) -> AbstractContextManager[Any]:
-        return WatchMode(watch)
+    @contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        with WatchMode(watch), AuditMode(watch) if watch.pure else nullcontext():
+            yield
+
+    def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
+        custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
+        return all(node.name() == "_ActivationBackward" for node in custom)
 
 
 def _generators(device: str) -> list[torch.Generator]:
@@ -191,16 +200,3 @@ def _generators(device: str) -> list[torch.Generator]:
         return [torch.default_generator]
     torch.cuda.init()
     return [torch.default_generator, torch.cuda.default_generators[gpu_index(device)]]
-
-
-def _has_reentrant_checkpoint(outputs: Sequence[torch.Tensor]) -> bool:
-    pending = [output.grad_fn for output in outputs]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return False

@@ -31,7 +31,7 @@ class WatchMode(TorchDispatchMode):
         if not watch.listeners:
             return self._run(func, name, args, kwargs)
 
-        values = list(_flat((args, tuple(kwargs.values()))))
+        values = list(flat((args, tuple(kwargs.values()))))
         operands = _arrays(values)
         if func._schema.is_mutable and operands:
             operands[0] = copy_of(operands[0])
@@ -42,7 +42,7 @@ class WatchMode(TorchDispatchMode):
         if name in _ALLOCATORS:
             return result
 
-        results = _arrays(_flat(result))
+        results = _arrays(flat(result))
         if state is not None:
             self._tell("dropout_mask", [], [_attention_mask(func, args, kwargs, state)], random=True)
         elif random and name == "native_dropout":
@@ -93,7 +93,7 @@ class WatchMode(TorchDispatchMode):
         written = {it.name for it in schema if it.alias_info and it.alias_info.is_write}
         args = [value if it.name in written else lift(value) for it, value in zip(schema, args, strict=False)]
         kwargs = {key: value if key in written else lift(value) for key, value in kwargs.items()}
-        tensors = [value for value in _flat(args) if isinstance(value, torch.Tensor)]
+        tensors = [value for value in flat(args) if isinstance(value, torch.Tensor)]
         if not any(tensor.is_floating_point() for tensor in tensors) and _makes_floats(
             func, name, args, kwargs
         ):
@@ -151,10 +151,10 @@ def _attention_mask(func: Any, args: Any, kwargs: Any, state: torch.Tensor) -> A
     return array_of(torch.cat(columns, -1)[..., :keys])
 
 
-def _flat(value: Any) -> Iterator[Any]:
+def flat(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _flat(item)
+            yield from flat(item)
     else:
         yield value
 

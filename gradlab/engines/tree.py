@@ -6,7 +6,7 @@ import logging
 import random
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,39 +45,48 @@ def map_leaves(
 
     With `objects`, plain objects such as key-value caches are entered and copied too.
     """
-    seen: dict[int, Any] = {}
+    return _Mapper(kind, change, objects, other).visit(value, path, 0)
 
-    def visit(value: Any, path: str, depth: int) -> Any:
-        def inner(key: Any, item: Any) -> Any:
-            return visit(item, f"{path}.{key}" if path else str(key), depth + 1)
 
-        if isinstance(value, kind):
-            return change(path, value)
-        if id(value) in seen:
-            return seen[id(value)]
+@dataclass
+class _Mapper:
+    """A class, because a recursive closure would keep the tensors until the next garbage collection."""
+
+    kind: type | tuple[type, ...]
+    change: Callable[[str, Any], Any]
+    objects: bool
+    other: Callable[[Any], Any]
+    seen: dict[int, Any] = field(default_factory=dict)
+
+    def visit(self, value: Any, path: str, depth: int) -> Any:
+        if isinstance(value, self.kind):
+            return self.change(path, value)
+        if value is None or isinstance(value, _SHARED) or callable(value) or depth > _DEEPEST:
+            return value
+        if id(value) in self.seen:
+            return self.seen[id(value)]
         if is_generator(value):
             return copy.deepcopy(value)
-        if depth > _DEEPEST or callable(value) or isinstance(value, _SHARED):
-            return value
+
+        def inner(key: Any, item: Any) -> Any:
+            return self.visit(item, f"{path}.{key}" if path else str(key), depth + 1)
+
         if isinstance(value, tuple):
             items = [inner(key, item) for key, item in enumerate(value)]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, list | dict):
-            clone = seen[id(value)] = copy.copy(value)
+            clone = self.seen[id(value)] = copy.copy(value)
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 clone[key] = inner(key, item)
             return clone
-        if objects and hasattr(value, "__dict__") and type(value).__new__ is object.__new__:
-            clone = seen[id(value)] = object.__new__(type(value))
-            vars(clone).update({key: inner(key, item) for key, item in vars(value).items()})
-            return clone
-        if objects and isinstance(value, types.SimpleNamespace):
-            return type(value)(**{key: inner(key, item) for key, item in vars(value).items()})
-        return other(value)
-
-    return visit(value, path, 0)
+        plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
+        if self.objects and plain and hasattr(value, "__dict__"):
+            twin = self.seen[id(value)] = type(value).__new__(type(value))
+            vars(twin).update({key: inner(key, item) for key, item in vars(value).items()})
+            return twin
+        return self.other(value)
 
 
 def leaves(

@@ -300,7 +300,7 @@ def test_a_kernel_without_float64_is_judged_against_the_reference(factor, expect
         narrow_only(lambda x: x.tanh() * factor, lambda x, grad: grad * (1 - x.tanh() ** 2))
     )
     report = compare(model, randn(4, 8), f"{device}/float32", reference_model=nn.Sequential(nn.Tanh()))
-    assert errors(report) == expected and not report.unjudged
+    assert errors(report) == expected and not report.steps[0].unjudged
 
 
 def test_a_port_is_checked_against_the_other_framework():
@@ -322,7 +322,7 @@ def test_a_compiled_model_is_checked_against_its_eager_self(broken, device):
     compiled = torch.compile(model, backend="inductor" if device == "cuda" and not broken else backend)
     for reference in (None, model):
         report = compare(compiled, randn(4, 8), f"{device}/float32", reference_model=reference)
-        assert errors(report) == [("", "forward", "mismatch")] * broken and not report.unjudged
+        assert errors(report) == [("", "forward", "mismatch")] * broken and not report.steps[0].unjudged
         assert set(report.steps[-1].param_grads) == {name for name, _ in model.named_parameters()}
 
 

@@ -19,6 +19,7 @@ from gradlab.diagnose.checks import (
     slope,
     tf32,
     underflow,
+    wider,
 )
 
 CHECKS = [
@@ -31,6 +32,7 @@ CHECKS = [
         backward_rule,
         nonfinite,
         own_error,
+        wider,
         slope,
         saturation,
         underflow,

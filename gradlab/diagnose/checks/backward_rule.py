@@ -8,10 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, namespace, to_device
+from gradlab.backend.devices import Array, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.diagnose.alarm import Alarm, alarm, describe
-from gradlab.diagnose.arrays import MASK_VALUE, finite_part, is_finite, largest, noise, number, position, rms, wide
+from gradlab.diagnose.arrays import (
+    MASK_VALUE,
+    finite_part,
+    is_finite,
+    largest,
+    mask_level,
+    noise,
+    number,
+    position,
+    rms,
+    wide,
+)
 from gradlab.diagnose.fixes import ADVICE
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
@@ -22,6 +33,7 @@ from gradlab.trace.steps import Phase
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
 _FINE_STEPS = (1e-6, 1e-7, 1e-8)
 _COARSE_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # for layers that round to float32 where it cannot be lifted
+_KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
 _COARSE_TOLERANCE = 1e-2
 
 
@@ -49,7 +61,7 @@ class Probe:
             values = noise(to_device(trial.call.outputs[name], str(self.device)), self.generator)
             cotangents[name] = laid_out_as(feed.cotangents.get(name, values), values)
         feed = feed.map(lambda _, array: _soften(wide(array, self.device)), cotangents=False)
-        if min(trial.survey.scalars, default=0) <= MASK_VALUE:
+        if min(trial.survey.scalars, default=0) <= mask_level(trial.dtype("forward")):
             self.oracle = replace(self.oracle, setting=replace(self.oracle.setting, listener=_soften_results))
         self.feed = replace(feed, cotangents=cotangents)
         self.centre = self.oracle(self.feed)
@@ -135,7 +147,16 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         or not (call.tracked and call.made and isinstance(trial.own, tuple))
     ):
         return
-    if trial.varies or trial.is_tainted("forward", "") or trial.own[1].crash or not call.differentiable or not _outputs_to_test(trial):
+    if (
+        trial.varies
+        or trial.is_tainted("forward", "")
+        or trial.own[1].crash
+        or not call.differentiable
+        or not _outputs_to_test(trial)
+    ):
+        return
+    # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
+    if trial.replayed.pure and not any(word in op.name for op in trial.survey.ops for word in _KINKED):
         return
     probe = Probe(trial, trial.nudged_feed)
     if probe.centre.crash:
@@ -259,7 +280,10 @@ def _wrong_backward(trial: Trial, evidence: str) -> Alarm:
     opening = Opening(trial)
     hints = (
         lambda it: it.op.phase == "backward" and (it.written or not it.op.builtin),
-        lambda it: it.written and it.op.name in ("detach", "numpy"),
+        # PyTorch detaches what it saves for backward, too.
+        lambda it: (
+            it.op.name in ("detach", "numpy") and any(cut in it.code for cut in ("detach", ".data", "numpy"))
+        ),
     )
     guilty = next((it for hint in hints for it in opening.all_ops if hint(it)), None)
     trial.ops["backward"] = opening.statistics("backward", guilty)

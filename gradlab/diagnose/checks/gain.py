@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab.diagnose import symptoms
 from gradlab.diagnose.alarm import Alarm, alarm, describe
-from gradlab.diagnose.arrays import compare_arrays, number
+from gradlab.diagnose.arrays import number
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
 from gradlab.trace.steps import Phase
@@ -21,13 +21,9 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     for name in trial.call.made:
         if name not in trial.tested("forward") or trial.call.outputs[name].size < _FEWEST_ELEMENTS:
             continue
-        score = trial.score("forward", name)
-        if score is None or score.budget < _WARNING / 4 * score.pair.rms or trial.is_tainted("forward", name):
+        pair = trial.inherited("forward", name)
+        if pair is None or pair.error_rms <= _WARNING * pair.rms or trial.is_tainted("forward", name):
             continue
-        reference = trial.counterpart(trial.reference[1], "forward", name)
-        if reference is None:
-            continue
-        pair = compare_arrays(trial.counterpart(trial.exact, "forward", name), reference)
         change, roundoff = trial.change(trial.shaken, "forward", name), trial.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.
         if pair.rms <= 1e-4 * change or change < _WARNING / 4 * pair.rms:

@@ -6,13 +6,11 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import limits
 from gradlab.diagnose.alarm import Alarm, alarm, describe, explained_alarm
 from gradlab.diagnose.arrays import (
-    compare_arrays,
     has_nan,
     is_finite,
     largest,
     number,
     wide,
-    with_masks_alike,
 )
 from gradlab.diagnose.causes import Explanation, explain_error, explain_nonfinite
 from gradlab.diagnose.tracing import Opening
@@ -23,7 +21,9 @@ from gradlab.trace.steps import Phase
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     for phase in PHASES:
         for name, array in trial.tested(phase).items():
-            if explained & {"forward", phase} or is_finite(array):
+            if explained & {"forward", phase} or not (
+                trial.values(phase, name).nans or trial.values(phase, name).infs
+            ):
                 continue
             if raised := _blame(trial, phase, name, array):
                 yield raised

@@ -10,7 +10,7 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
 from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
 from gradlab.diagnose.arrays import finite_part, largest, noise, number, position, rms, wide
-from gradlab.diagnose.budget import ELEMENT_LIMIT, LIMIT, Score
+from gradlab.diagnose.budget import LIMIT, Score, element_limit
 from gradlab.diagnose.causes import explain_error
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
@@ -45,16 +45,21 @@ class Excess:
     phase: Phase
     name: str
     score: Score
+    sensitivity: Array = 0.0  # how far shakes move each element
+    jump: float = 0.0  # the largest jump of any element across a kink
 
     def stands(self) -> bool:
         """Whether the error is still too large once chance has been ruled out."""
         trial, pair = self.trial, self.score.pair
         if (
             pair.error_rms <= LIMIT * self.score.budget
-            and pair.largest_error <= ELEMENT_LIMIT * self.score.budget
+            and pair.largest_error <= self.element_limit * self.score.budget
         ):
             return False
-        self.sensitivity, self.jump = self._moved(trial.shaken), 0.0
+        if not self._too_large():
+            return False
+        self.sensitivity = self._moved(trial.shaken)
+        self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity)))
         if not self._too_large():
             return False
 
@@ -66,6 +71,12 @@ class Excess:
                 self.sensitivity, self._moved(trial.shake(roundoff, draw, listener=listener))
             )
         self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
+        for draw in range(_MORE_SHAKES if self.phase == "backward" and self._too_large() else 0):
+            listener = partial(_shake_forward, roundoff, np.random.default_rng(draw))
+            self.sensitivity = xp.maximum(
+                self.sensitivity, self._moved(trial.shake(roundoff, draw, listener=listener))
+            )
         reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
         for draw in range(_KINK_PROBES):
             if not self._too_large():
@@ -80,6 +91,10 @@ class Excess:
     def _widen(self, budget: float) -> None:
         self.score = replace(self.score, budget=max(self.score.budget, budget))
         self.trial.scores[self.phase, self.name] = self.score
+
+    @property
+    def element_limit(self) -> float:
+        return element_limit(self.trial.roundoff(self.phase))
 
     @cached_property
     def exact(self) -> Array:
@@ -106,7 +121,7 @@ class Excess:
     def _too_large(self) -> bool:
         return (
             self.score.pair.error_rms > LIMIT * self.score.budget
-            or float(self._element_scores().max()) > ELEMENT_LIMIT
+            or float(self._element_scores().max()) > self.element_limit
         )
 
     def sentence(self) -> str:
@@ -131,6 +146,12 @@ def _shake_constants(generator: np.random.Generator, op: Op) -> None:
         for array in op.results:
             if is_float(array.dtype):
                 array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)
+
+
+def _shake_forward(roundoff: float, generator: np.random.Generator, op: Op) -> None:
+    for array in () if op.random or op.view or op.phase == "backward" else op.results:
+        if is_float(array.dtype):
+            array *= 1 + roundoff * noise(array, generator)
 
 
 def _whereabouts(wrong: Array) -> str:

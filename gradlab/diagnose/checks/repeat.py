@@ -17,8 +17,10 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     if not trial.recorded or first.crash:
         return
     unfaithful = _difference(trial, "forward", first.outputs, trial.tested("forward"))
+    poisoned = any(trial.values("backward", name).nans for name in trial.tested("backward"))
+    trusted = (call.stock or first.pure) and not (unfaithful or poisoned)
     # Without the NaNs that the first replay wrote into fresh memory.
-    second = first if call.stock and not unfaithful else trial.rerun(poison=0.0)
+    second = first if trusted else trial.rerun(poison=0.0)
     for phase in PHASES:
         if phase in explained or not (found := _difference(trial, phase, first.of(phase), second.of(phase))):
             continue

@@ -18,16 +18,9 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     if explained or not trial.recorded:
         return
     for name, tested in trial.tested("backward").items():
-        reference, bounds = trial.counterpart(trial.reference[1], "backward", name), limits(tested.dtype)
-        exact, score = trial.counterpart(trial.exact, "backward", name), trial.score("backward", name)
-        if (
-            reference is None
-            or exact is None
-            or score is None
-            or score.pair.rms > 4 * bounds.smallest_subnormal
-        ):
+        bounds, pair = limits(tested.dtype), trial.total("backward", name)
+        if pair is None or (inherited := trial.inherited("backward", name)) is None:
             continue
-        pair = compare_arrays(tested, reference)
         lost = pair.flushed_squares / pair.squares if pair.squares else 0.0
         if lost < _WARNING or pair.rms > 4 * bounds.smallest_subnormal or _is_zero_anyway(trial, name):
             continue
@@ -41,7 +34,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         )
         yield (
             raised
-            if lost >= _ERROR and relative_error(exact, reference) < 10
+            if lost >= _ERROR and inherited.error_rms < 10 * pair.rms
             else raised.but(severity="warning")
         )
 

@@ -1,0 +1,68 @@
+"""A fast path that is another function than the float64 path, by less than half precision can show.
+
+Such a path usually takes float32 too, and there the difference stands out.
+"""
+
+from collections.abc import Iterator
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.backend.dtypes import float32
+from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
+from gradlab.diagnose.arrays import compare_arrays, finite_part, number, position, wide
+from gradlab.diagnose.causes import another_function
+from gradlab.diagnose.tracing import Opening
+from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.engines.layout import converted
+from gradlab.engines.protocol import Feed, Outcome, Setting
+from gradlab.trace.steps import Phase
+
+
+def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    oracle = trial.oracle
+    if trial.call.stock or trial.dtype("backward").itemsize > 2 or not (oracle and oracle.precise):
+        return
+    if "forward" in explained or trial.is_tainted("backward", ""):
+        return
+    single = _in_float32(trial, trial.feed)
+    for phase in PHASES:
+        for name, tested in trial.tested(phase).items():
+            if explained & {"forward", phase} or phase in trial.unjudged:
+                break
+            if (gap := _gap(trial, single, trial.exact, phase, name)) is None:
+                continue
+            exact = wide(trial.counterpart(trial.exact, phase, name))
+            error = finite_part(wide(tested, device_of(exact)) - exact)
+            if not 0.5 < float((error * gap).sum() / (gap * gap).sum()) < 1.5:
+                continue  # the tested run does not share it
+            # One value at a kink can fall on the other side in float32. That does not happen twice.
+            nearby = trial.nudged_feed.map(lambda _, array: converted(array, None, float32))
+            if _gap(trial, _in_float32(trial, nearby), oracle(nearby), phase, name) is None:
+                continue
+            index, opening = position(abs(gap)), Opening(trial)
+            hidden = next((it for it in opening.ops if not it.op.builtin and it.op.phase == phase), None)
+            why = f"Run in float32 on {trial.device}, it differs from its exact result just as it does in {tested.dtype}"
+            effect = (
+                f"There {describe(phase, name)} at {list(index)} is {number(float(exact[index] + gap[index]))} "
+                f"in place of {number(float(exact[index]))}, far more than float32 rounds."
+            )
+            yield explained_alarm(opening, phase, name, another_function(phase, why, hidden), effect)
+
+
+def _in_float32(trial: Trial, feed: Feed) -> Outcome:
+    setting = Setting(dtype=float32, like=trial.survey, tf32=False, attributes=trial.attributes)
+    return trial.sides.tested.replay(trial.call, feed, setting)
+
+
+def _gap(trial: Trial, single: Outcome, exact: Outcome, phase: Phase, name: str) -> Array | None:
+    """The float32 result less the exact one, if that is a fair share of the half type's budget."""
+    a, b = (trial.counterpart(outcome, phase, name) for outcome in (single, exact))
+    score = trial.score(phase, name)
+    if a is None or b is None or score is None:
+        return None
+    pair = compare_arrays(a, b)
+    # A result that is zero in exact arithmetic has a budget of next to nothing.
+    if score.budget > pair.rms or (
+        pair.error_rms < score.budget / 20 and pair.largest_error < 4 * score.budget
+    ):
+        return None
+    return finite_part(wide(a, device_of(b)) - wide(b))
