@@ -1,6 +1,6 @@
 """Forward plus backward of gradlab's layers beside PyTorch's, as a share of the memory floor's speed.
 
-    python benchmarks/kernels.py [main] [odd] [statistics] [--no-compile] [--only TEXT]
+    python benchmarks/kernels.py [main] [odd] [statistics] [host] [--no-compile] [--only TEXT]
 
 The floor is five passes over the tensor at the bandwidth of an elementwise kernel. Each time is the median
 of 25 replays of a CUDA graph, and gradlab's results are checked against float64 first.
@@ -19,10 +19,13 @@ from typing import NamedTuple
 import torch
 
 import gradlab as gl
+from gradlab import fused
 from gradlab.backend.devices import require_device
 from gradlab.fused.bridge import alongside, as_array, as_tensor
 from gradlab.kernels.statistics import pair_statistics
+from gradlab.kernels.statistics_gpu import pair_rows
 
+PARTS = ("main", "odd", "statistics", "host")
 REPLAYS = 25
 DTYPES = (torch.bfloat16, torch.float32)
 ACTIVATIONS = {None: "Identity", "relu": "ReLU", "leaky_relu": "LeakyReLU", "silu": "SiLU", "mish": "Mish"}
@@ -205,28 +208,49 @@ def table(cases, compiled, workers, floor):
     print(f"Worst row against the faster peer: {min(ours / max(peers) for ours, *peers in rows):.3f}×")
 
 
+def wall_seconds(call):
+    return statistics.median(timeit.repeat(call, number=1, repeat=8 * REPLAYS))
+
+
 def time_statistics(floor):
-    """By the wall clock, with the copy of the figures to the host. The floor is reading both tensors once."""
-    print("\n| pair_statistics of 2²⁷ elements | Time | Share of the floor |\n|---|---|---|")
+    """The floor is reading both tensors once. A whole call also brings the figures to the host."""
+    print("\n| pair_statistics, 2²⁷ elements | Kernel | Whole call |\n|---|---|---|")
     for left, right in [("bfloat16",) * 2, ("float32",) * 2, ("bfloat16", "float64"), ("float32", "float64")]:
         a, b = (torch.randn(1 << 27, device="cuda", dtype=getattr(torch, name)) for name in (left, right))
         arrays = as_array(a), as_array(b)
         want = float((a.double() - b.double()).square().sum())
         assert abs(pair_statistics(*arrays).error_squares - want) < 1e-12 * want
-        wall = statistics.median(timeit.repeat(partial(pair_statistics, *arrays), number=1, repeat=REPLAYS))
-        print(f"| {left}, {right} | {wall * 1000:.2f} ms | {(a.nbytes + b.nbytes) / floor / wall:.0%} |")
+        kernel = seconds(partial(launch_statistics, a, b))
+        call = wall_seconds(partial(pair_statistics, *arrays))
+        least = (a.nbytes + b.nbytes) / floor
+        print(f"| {left}, {right} | {least / kernel:.0%} | {least / call:.0%} |")
+
+
+def launch_statistics(a, b):
+    with alongside(a):
+        pair_rows(as_array(a), as_array(b))
+
+
+def time_host():
+    """On a tiny tensor, with no graph, the time is Python's."""
+    case = Case("tiny", "LayerNorm", (8, 64))
+    x, dy = operands(case, torch.float32)
+    steps = {"fused.LayerNorm": fused.LayerNorm(64), "torch.nn.LayerNorm": torch.nn.LayerNorm(64)}
+    print()
+    for name, layer in steps.items():
+        print(f"Host time of {name}: {wall_seconds(torch_step(layer.cuda(), x, dy)) * 1e6:.0f} µs")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="main, odd or statistics; all three by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     options = parser.parse_args()
-    parts = options.parts or ["main", "odd", "statistics"]
-    if unknown := set(parts) - {"main", "odd", "statistics"}:
+    parts = options.parts or PARTS
+    if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}")
     require_device("cuda")
 
@@ -238,10 +262,14 @@ def main():
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {floor / 1e12:.2f} TB/s")
     if "statistics" in parts:
         time_statistics(floor)
+    if "host" in parts:
+        time_host()
     torch.cuda.empty_cache()
     for part, cases in {"main": MAIN, "odd": ODD}.items():
         if part in parts and (cases := [case for case in cases if options.only in case.name]):
             table(cases, part == "main" and not options.no_compile, workers, floor)
+    for worker in workers:
+        worker.shutdown()
 
 
 if __name__ == "__main__":

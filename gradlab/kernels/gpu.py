@@ -23,6 +23,10 @@ def on_gpu(array: Array) -> bool:
     return not isinstance(array, np.ndarray | np.generic)
 
 
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
 def packed(array: Array) -> Array:
     """`array`, or a copy if it is strided or unaligned. So results never depend on where the input lay."""
     if array is None or cuda.is_packed(array):
@@ -58,7 +62,7 @@ def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: A
     vec = min(8, cuda.ALIGNMENT // max(x.itemsize, dtype.itemsize))
     kernel = cuda.kernel(SOURCES / f"{name}.cu", VEC=vec, **ELEMENTWISE, **settings)
     threads = ELEMENTWISE["THREADS"]
-    blocks = -(-x.size // (threads * ELEMENTWISE["PACKS"] * vec))
+    blocks = ceil_div(x.size, threads * ELEMENTWISE["PACKS"] * vec)
     with on_device(device_of(x)):
         out = namespace(x).empty(x.shape, dtype)
         cuda.launch(kernel, blocks, threads, np.int64(x.size), out, *map(packed, inputs), *scalars)

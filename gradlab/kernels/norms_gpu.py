@@ -9,8 +9,10 @@ import numpy as np
 from gradlab.backend import cuda
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import widened
-from gradlab.kernels.gpu import C_TYPES, SOURCES, packed, untranspose
-from gradlab.kernels.tiling import Sets, plan
+from gradlab.kernels.activations import FORMULAS
+from gradlab.kernels.gpu import C_TYPES, SOURCES, ceil_div, packed, untranspose
+from gradlab.kernels.planning import plan
+from gradlab.kernels.tiling import Job, Sets
 
 if TYPE_CHECKING:
     from gradlab.kernels.norms import Norm, Stats
@@ -21,13 +23,9 @@ def forward(x: Array, weight: Array, bias: Array, norm: Norm, stats: Stats) -> A
     sets, order = _sets(x, norm, stats.fixed)
     x = packed(x.transpose(order))
     y = namespace(x).empty(x.shape, x.dtype)
-    plan(sets, x.dtype, cuda.current_card(), 1).launch(
-        "norm_forward",
-        y,
-        x,
-        *_operands(weight, bias, norm, stats),
-        **_settings(x, weight, bias, norm, stats),
-    )
+    tiles = plan(Job(sets, x.dtype, cuda.current_card(), inputs=1, reduces=not stats.fixed))
+    operands, settings = _operands(weight, bias, norm, stats), _settings(x, weight, bias, norm, stats)
+    tiles.launch("norm_forward", y, x, *operands, **settings)
     return untranspose(y, order)
 
 
@@ -38,31 +36,41 @@ def backward(
     dweight, dbias = (None if like is None else xp.empty(like.shape, like.dtype) for like in (weight, bias))
     learns = weight is not None or bias is not None
     sets, order = _sets(x, norm, stats.fixed)
-    tiles = plan(sets, x.dtype, cuda.current_card(), 2, learns and sets.layout == "ROWS")
+    accumulates, costly = learns and sets.layout == "ROWS", FORMULAS[norm.activation.name].costly
+    tiles = plan(Job(sets, x.dtype, cuda.current_card(), inputs=2, accumulates=accumulates, costly=costly))
     settings = _settings(x, weight, bias, norm, stats)
 
     outer, channels, inner = {
-        "ROWS": (tiles.teams, sets.length, 1),
-        "GROUPS": (sets.count // sets.groups, sets.groups * sets.segments, tiles.strips),
+        "ROWS": (tiles.partial_rows, sets.length, 1),
+        "GROUPS": (sets.count // sets.groups, sets.groups * sets.segments, tiles.cut.strips),
         "PLANES": (sets.count // sets.groups, sets.groups, 1),
         "COLUMNS": (1, sets.length, 1),
     }[sets.layout]
-    partials = xp.empty((outer, channels, inner, 2), wide) if learns else None
+    complete = outer == 1 and sets.layout in ("PLANES", "COLUMNS")  # one set has all of a weight's terms
+    partials = xp.empty((outer, channels, inner, 2), wide) if learns and not complete else None
     x, dy = packed(x.transpose(order)), packed(dy.transpose(order))
     dx = xp.empty(x.shape, x.dtype)
     operands = _operands(weight, bias, norm, stats)
-    tiles.launch("norm_backward", dx, partials, x, dy, *operands, wide.type(1 / stats.count), **settings)
-
-    if learns:
-        # Enough blocks to fill the card, if there are many terms; neighbouring channels share a sector.
-        threads = 1024 if outer * inner >= 256 else 128
-        width = 1 if inner > 1 else min(32, 1 << max(0, channels.bit_length() - 8))
-        kernel = cuda.kernel(
-            SOURCES / "sum_partials.cu", T=C_TYPES[wide], PARAMETER=settings["PARAMETER"], THREADS=threads
-        )
-        sizes = map(np.int64, (outer, channels, inner))
-        cuda.launch(kernel, -(-channels // width), threads, dweight, dbias, partials, *sizes, np.int32(width))
+    share = wide.type(1 / stats.count)
+    tiles.launch("norm_backward", dx, dweight, dbias, partials, x, dy, *operands, share, **settings)
+    if partials is not None:
+        _sum_partials(dweight, dbias, partials, settings["PARAMETER"])
     return untranspose(dx, order), dweight, dbias
+
+
+def _sum_partials(dweight: Array, dbias: Array, partials: Array, parameter_type: str) -> None:
+    outer, channels, inner, _ = partials.shape
+    threads = 1024 if outer * inner >= 256 else 128
+    # Channels for each block: neighbours share a sector, but there should be blocks enough to fill the card.
+    width = 1 if inner > 1 else min(32, 1 << max(0, channels.bit_length() - 8))
+    kernel = cuda.kernel(
+        SOURCES / "sum_partials.cu",
+        PARTIAL=C_TYPES[partials.dtype],
+        PARAMETER=parameter_type,
+        THREADS=threads,
+    )
+    sizes = map(np.int64, (outer, channels, inner))
+    cuda.launch(kernel, ceil_div(channels, width), threads, dweight, dbias, partials, *sizes, np.int32(width))
 
 
 def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbias: float) -> None:
@@ -72,7 +80,7 @@ def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbia
     )
     sizes = np.int64(stats.mean.size // mean.size), np.int64(mean.size)
     factors = np.float64(momentum), np.float64(unbias)
-    cuda.launch(kernel, -(-mean.size // 128), 128, *running, stats.mean, stats.var, *sizes, *factors)
+    cuda.launch(kernel, ceil_div(mean.size, 128), 128, *running, stats.mean, stats.var, *sizes, *factors)
     for given, updated in zip((mean, var), running, strict=True):
         if updated is not given:
             given[...] = updated

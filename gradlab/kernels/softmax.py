@@ -8,8 +8,9 @@ from gradlab.backend.devices import Array, device_of, namespace, on_device
 from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.gpu import on_gpu, packed
 from gradlab.kernels.operands import check_operands
+from gradlab.kernels.planning import plan
 from gradlab.kernels.sums import long_sum
-from gradlab.kernels.tiling import Sets, plan
+from gradlab.kernels.tiling import Job, Sets
 
 
 @np.errstate(all="ignore")
@@ -56,6 +57,6 @@ def _launch(x: Array, dy: Array | None, axis: int, log: bool) -> Array:
         out = namespace(x).empty(x.shape, x.dtype)
         if x.size:
             rows = Sets("ROWS", x.size // x.shape[-1], x.shape[-1])
-            tiles = plan(rows, x.dtype, cuda.current_card(), 1 if dy is None else 2)
+            tiles = plan(Job(rows, x.dtype, cuda.current_card(), 1 if dy is None else 2))
             tiles.launch("softmax", out, x, dy, LOG=log, BACKWARD=dy is not None)
     return out.swapaxes(axis, -1)

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, namespace, on_device, to_numpy
+from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float64
+from gradlab.kernels import statistics_gpu
 from gradlab.kernels.cast import cast
+from gradlab.kernels.gpu import on_gpu
 
 EXPONENT_BIAS = 1023
 EXPONENTS = 2048
+CHUNK = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -44,55 +47,54 @@ class ValueStatistics:
     exponents: np.ndarray  # counts by float64's exponent field: zeros first, NaN and Inf last
 
 
-def _chunks(array: Array) -> Iterator[Array]:
-    """Flat float64 pieces: small enough to stay in a CPU's cache, large enough to fill a GPU."""
-    size = 1 << (15 if device_of(array) == "cpu" else 24)
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, size):
-        yield cast(flat[start : start + size], float64)
-
-
 @np.errstate(all="ignore")
 def pair_statistics(a: Array, b: Array) -> PairStatistics:
     """The two have one shape and one device, and any float dtypes."""
-    xp = namespace(b)
+    if a.shape != b.shape:
+        raise ValueError(f"Cannot compare a tensor of shape {a.shape} with one of shape {b.shape}.")
+    if on_gpu(b):
+        return PairStatistics(*statistics_gpu.pair_figures(a, b))
     count = disagreements = 0
     sums, largest = np.zeros(4), 0.0
-    with on_device(device_of(b)):
-        for x, y in zip(_chunks(a), _chunks(b), strict=True):
-            error = x - y
-            peak = float(xp.abs(error).max())
-            if not math.isfinite(peak):
-                finite = xp.isfinite(x) & xp.isfinite(y)
-                disagreements += int((~(finite | (x == y) | (xp.isnan(x) & xp.isnan(y)))).sum())
-                x, y, error = x[finite], y[finite], error[finite]
-                peak = float(xp.abs(error).max()) if error.size else 0.0
-            flushed = y * (x == 0)
-            products = [(y, y), (error, error), (error, y), (flushed, flushed)]
-            sums += to_numpy(xp.stack([_dot(left, right) for left, right in products]))
-            count, largest = count + error.size, max(largest, peak)
+    for x, y in zip(_chunks(a), _chunks(b), strict=True):
+        error = x - y
+        peak = float(np.abs(error).max())
+        if not math.isfinite(peak):
+            finite = np.isfinite(x) & np.isfinite(y)
+            disagreements += int((~(finite | (x == y) | (np.isnan(x) & np.isnan(y)))).sum())
+            x, y, error = x[finite], y[finite], error[finite]
+            peak = float(np.abs(error).max()) if error.size else 0.0
+        flushed = y * (x == 0)
+        sums += [_dot(y, y), _dot(error, error), _dot(error, y), _dot(flushed, flushed)]
+        count, largest = count + error.size, max(largest, peak)
     squares, error_squares, error_dot, flushed_squares = sums.tolist()
     return PairStatistics(count, squares, error_squares, error_dot, largest, flushed_squares, disagreements)
 
 
 @np.errstate(all="ignore")
 def value_statistics(a: Array) -> ValueStatistics:
-    xp = namespace(a)
+    if on_gpu(a):
+        return ValueStatistics(*statistics_gpu.value_figures(a, EXPONENTS))
     squares = largest = 0.0
     nans = 0
     exponents = np.zeros(EXPONENTS, np.int64)
-    with on_device(device_of(a)):
-        for x in _chunks(a):
-            size = xp.abs(x)
-            counts = to_numpy(xp.bincount(size.view(np.int64) >> 52 & (EXPONENTS - 1), minlength=EXPONENTS))
-            if counts[-1]:
-                nans += int(xp.isnan(size).sum())
-                size = xp.where(xp.isfinite(size), size, 0.0)
-            exponents += counts
-            squares, largest = squares + float(_dot(size, size)), max(largest, float(size.max()))
+    for x in _chunks(a):
+        size = np.abs(x)
+        counts = np.bincount(size.view(np.int64) >> 52 & (EXPONENTS - 1), minlength=EXPONENTS)
+        if counts[-1]:
+            nans += int(np.isnan(size).sum())
+            size = np.where(np.isfinite(size), size, 0.0)
+        exponents += counts
+        squares, largest = squares + _dot(size, size), max(largest, float(size.max()))
     return ValueStatistics(squares, largest, nans, int(exponents[-1]) - nans, exponents)
 
 
-def _dot(a: Array, b: Array) -> Array:
-    # Not BLAS on the CPU: waking its threads costs more than a chunk does.
-    return np.einsum("i,i->", a, b) if isinstance(a, np.ndarray) else (a * b).sum()
+def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Flat float64 pieces, small enough to stay in the cache."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, CHUNK):
+        yield cast(flat[start : start + CHUNK], float64)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.einsum("i,i->", a, b))  # not BLAS: waking its threads costs more than a chunk does

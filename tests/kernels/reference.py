@@ -66,6 +66,8 @@ def assert_rounded(got, want, dtype, slack=8.0, scale=None):
     wide = limits("float64" if dtype == np.float64 else "float32")
     if dtype == np.float64:
         slack *= 8  # the answer is float64 too, and PyTorch's long sums drift further than ours
+    elif dtype.itemsize == 2:
+        slack = max(slack, 64)  # quicker exponentials, still under 1% of a rounding to 16 bits
     allowed = limits(dtype).roundoff * np.abs(want) + limits(dtype).smallest_subnormal
     allowed = allowed + slack * (wide.roundoff * scale + wide.smallest_subnormal)
     ratio = np.abs(host(got) - want) / allowed

@@ -11,7 +11,9 @@ from gradlab.backend import cuda
 from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
-from gradlab.kernels.tiling import Sets, plan
+from gradlab.kernels.planning import plan
+from gradlab.kernels.statistics_gpu import SHAPE
+from gradlab.kernels.tiling import Job, Sets
 
 pytest.importorskip("cuda.core")
 pytestmark = pytest.mark.nvrtc
@@ -19,9 +21,9 @@ pytestmark = pytest.mark.nvrtc
 CARDS = [cuda.Card(75, 4, 65536), cuda.Card(90, 132, 233472)]
 SETS = [
     Sets("ROWS", 99, 7),
-    Sets("ROWS", 2, 1 << 24),
+    Sets("ROWS", 2, 1 << 17),
     Sets("GROUPS", 8, 4096, 10, groups=4),
-    Sets("PLANES", 3, 49, 5, interleaved=True, groups=3),
+    Sets("PLANES", 3, 3136, 50, interleaved=True, groups=3),
     Sets("COLUMNS", 1, 1024, 65536),
 ]
 TYPES = [C_TYPES[dtype] for dtype in FLOATS]
@@ -32,7 +34,8 @@ def norms(card, inputs):
     for index, (sets, dtype) in enumerate(zip(SETS * 2, itertools.cycle(FLOATS))):
         flags = {name: index % period != 1 for name, period in {"WEIGHT": 4, "BIAS": 3, "CENTRED": 5}.items()}
         flags |= {"FIXED": index in (3, 9), "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype]}
-        yield plan(sets, dtype, card, inputs).settings | flags | {"ACTIVATION": list(FORMULAS)[index]}
+        job = Job(sets, dtype, card, inputs, inputs == 2 and sets.layout == "ROWS", costly=inputs == 2)
+        yield plan(job).settings | flags | {"ACTIVATION": list(FORMULAS)[index]}
 
 
 def instantiations(card):
@@ -40,7 +43,7 @@ def instantiations(card):
         "norm_forward": norms(card, 1),
         "norm_backward": norms(card, 2),
         "softmax": (
-            plan(SETS[index % 2], dtype, card, 1 + backward).settings
+            plan(Job(SETS[index % 2], dtype, card, 1 + backward)).settings
             | {"LOG": index < 2, "BACKWARD": backward}
             for index, dtype in enumerate(FLOATS)
             for backward in (False, True)
@@ -53,10 +56,10 @@ def instantiations(card):
             ELEMENTWISE | {"FROM": source, "TO": target, "VEC": 2}
             for source, target in zip(C_TYPES.values(), [*C_TYPES.values()][::-1], strict=True)
         ),
-        "sum_partials": [{"T": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
+        "sum_partials": [{"PARTIAL": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
         "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
-        "pair_statistics": ({"LEFT": kind, "RIGHT": "float", "THREADS": 256, "VEC": 8} for kind in TYPES),
-        "value_statistics": ({"VALUE": kind, "THREADS": 256, "VEC": 8} for kind in TYPES),
+        "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
+        "value_statistics": (SHAPE | {"VALUE": kind, "PACKS": 2, "VEC": 2} for kind in TYPES),
     }
 
 

@@ -19,6 +19,8 @@ MISH = Activation("mish")
 LARGE = [
     (Norm("layer", 1e-5, 1, MISH), (9001, 520)),
     (Norm("layer", 1e-5, 1, MISH), (2, 3_000_008)),
+    (Norm("rms", 1e-5), (400, 40_000)),
+    (Norm("instance", 1e-5), (3, 70, 50_008)),
     (Norm("group", 1e-5, 4, MISH), (40, 16, 96, 96)),
     (Norm("batch", 1e-5, 1, MISH), (64, 30, 56, 56)),
     (Norm("batch", 1e-5, 1, MISH), (20_001, 264)),
@@ -66,7 +68,7 @@ def test_more_than_2_to_the_31_elements():
 def test_kernels_run_on_the_current_stream():
     import cupy
 
-    norm, shape = LARGE[3]
+    norm, shape = LARGE[-2]
     operands = send("cuda", *norm_operands(norm, shape, float32))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.cuda.Device().synchronize()

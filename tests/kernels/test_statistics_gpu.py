@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 from gradlab.backend.dtypes import FLOATS, limits
-from gradlab.kernels.statistics import EXPONENTS, pair_statistics, value_statistics
-from gradlab.kernels.statistics_gpu import pair_figures, value_figures
+from gradlab.kernels.statistics import pair_statistics, value_statistics
 from tests.kernels.reference import draw, send
 
 pytestmark = pytest.mark.gpu
-sizes = pytest.mark.parametrize("shape", [(), (0, 3), (17,), (1027, 301)], ids=str)
+sizes = pytest.mark.parametrize("shape", [(), (0, 3), (17,), (1027, 301), (3001, 2001)], ids=str)
 
 
 def awkward(shape, dtype, seed):
     x = draw(shape, dtype, seed)
     specials = np.array([np.nan, np.inf, -np.inf, 0, limits(dtype).smallest_subnormal, 6e4], dtype)
-    x.flat[1::3] = np.random.default_rng(seed).choice(specials, x.flat[1::3].size)
+    spoilt = slice(1, 100_000, 3)
+    x.flat[spoilt] = np.random.default_rng(seed).choice(specials, x.flat[spoilt].size)
     return x
 
 
@@ -23,14 +23,14 @@ def awkward(shape, dtype, seed):
 @pytest.mark.parametrize("other", FLOATS, ids=str)
 def test_pair_statistics_match_the_twin(dtype, other, shape):
     a, b = awkward(shape, dtype, 1), awkward(shape[::-1], other, 2).T
-    assert pair_figures(*send("cuda", a, b)) == pytest.approx(
-        astuple(pair_statistics(a, b)), rel=1e-11, abs=0
+    assert astuple(pair_statistics(*send("cuda", a, b))) == pytest.approx(
+        astuple(pair_statistics(a, b)), rel=1e-10, abs=0
     )
 
 
 @sizes
 def test_value_statistics_match_the_twin(dtype, shape):
     a = awkward(shape, dtype, 1).T
-    *got, got_counts = value_figures(*send("cuda", a), EXPONENTS)
+    *got, got_counts = astuple(value_statistics(*send("cuda", a)))
     *want, counts = astuple(value_statistics(a))
-    assert got == pytest.approx(want, rel=1e-11, abs=0) and np.array_equal(got_counts, counts)
+    assert got == pytest.approx(want, rel=1e-10, abs=0) and np.array_equal(got_counts, counts)

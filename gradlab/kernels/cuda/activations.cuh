@@ -6,7 +6,12 @@ namespace activations {
 
 struct Curve { Wide value, slope; };
 
+// For 16 bits the slope is rough to the right of 0, where it is small beside the value.
 INLINE Curve logistic(Wide x) {
+    if constexpr (is_narrow<T>) {
+        Wide value = reciprocal(power_of_two(fmaf(x, -LOG2_E, -LIFT)) + UNLIFT) * UNLIFT;
+        return {value, fmaf(-value, value, value)};
+    }
     Wide decay = exponential(-fabs(x)), upper = reciprocal(1 + decay), lower = decay * upper;
     return {x < 0 ? lower : upper, lower * upper};
 }
@@ -92,12 +97,12 @@ INLINE Wide backward(Wide x, Wide dy, Wide beta) { return dy * logistic(beta * x
 
 namespace sigmoid {
 INLINE Wide forward(Wide x, Wide) { return logistic(x).value; }
-INLINE Wide backward(Wide x, Wide dy, Wide) { return dy * logistic(x).slope; }
+INLINE Wide backward(Wide x, Wide dy, Wide) { return dy * logistic(-fabs(x)).slope; }
 }
 
 namespace tanh {
 INLINE Wide forward(Wide x, Wide) { return ::tanh(x); }
-INLINE Wide backward(Wide x, Wide dy, Wide) { return dy * (4 * logistic(2 * x).slope); }
+INLINE Wide backward(Wide x, Wide dy, Wide) { return dy * (4 * logistic(-2 * fabs(x)).slope); }
 }
 
 }  // namespace activations

@@ -8,26 +8,31 @@ using activations::ACTIVATION::forward;
 
 struct Affine {
     static constexpr int HELD = LAYOUT == ROWS || LAYOUT == COLUMNS ? VEC : 1;
-    const PARAMETER *weights, *biases;
-    Pack<PARAMETER, HELD> held_weight, held_bias;
+    Pack<PARAMETER, HELD> weights, biases;
 
-    // Along a row every pack has its own; elsewhere one load serves the whole tile.
-    INLINE void begin_tile(const Place& place) {
-        if (LAYOUT != ROWS) fetch(place.packs ? place.parameter : 0);
-    }
-    INLINE void begin_pack(const Place& place, int j) {
-        if (LAYOUT == ROWS) fetch(place.parameter + j * place.step);
-    }
-
-    INLINE Wide weight(int i) const { return WEIGHT ? held_weight[i % HELD] : 1; }
+    INLINE Wide weight(int i) const { return WEIGHT ? weights[i % HELD] : 1; }
 
     // Backward must find the very same bits, or it would put an element on the other side of a kink.
-    INLINE Wide operator()(Wide unit, int i) const {
-        return BIAS ? fma(unit, weight(i), Wide(held_bias[i % HELD])) : unit * weight(i);
+    INLINE Wide operator()(Wide centred, Wide scale, int i) const {
+        Wide left = LAYOUT == ROWS ? centred * scale : centred, right = LAYOUT == ROWS ? weight(i) : scale * weight(i);
+        return BIAS ? fma(left, right, Wide(biases[i % HELD])) : left * right;
+    }
+};
+
+// Along a row every pack has its own; elsewhere one load serves the whole tile.
+struct Parameters {
+    const PARAMETER *weights, *biases;
+
+    INLINE Affine of_tile(const Place& place) const { return LAYOUT == ROWS ? Affine{} : at(place.rest ? place.parameter : 0); }
+
+    INLINE Affine of_pack(const Place& place, int j, const Affine& of_tile) const {
+        return LAYOUT != ROWS ? of_tile : place.has(j) ? at(place.parameter + j * place.step) : Affine{};
     }
 
-    INLINE void fetch(Index index) {
-        if (WEIGHT) held_weight = load<HELD>(weights + index);
-        if (BIAS) held_bias = load<HELD>(biases + index);
+    INLINE Affine at(Index index) const {
+        Affine affine = {};
+        if (WEIGHT) affine.weights = load<Affine::HELD>(weights + index);
+        if (BIAS) affine.biases = load<Affine::HELD>(biases + index);
+        return affine;
     }
 };

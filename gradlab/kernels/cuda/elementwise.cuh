@@ -17,5 +17,5 @@ INLINE void elementwise(Index size, Formula formula, Out* __restrict__ out, cons
         [&](auto... packs) {
             UNROLL for (int i = 0; i < VEC; ++i) results[j][i] = formula(packs[i]...);
         }(load<VEC>(in + start + j * STEP)...);
-    UNROLL for (int j = 0; j < PACKS; ++j) store(out + start + j * STEP, results[j]);
+    UNROLL for (int j = 0; j < PACKS; ++j) store(out + start + j * STEP, Pack<Out, VEC>::of(results[j]));
 }

@@ -1,11 +1,18 @@
-// Calls add(in[i]...) for each i of this thread's share. Settings: THREADS, VEC.
+// Calls add(packs...) for each pack of this thread's share of the tensors. Settings: THREADS, PACKS, VEC.
 #pragma once
 #include "reduce.cuh"
 
+template <class A> struct Batch {
+    Pack<A, VEC> packs[PACKS];
+    INLINE explicit Batch(const A* first) { UNROLL for (int j = 0; j < PACKS; ++j) packs[j] = load<VEC>(first + j * THREADS * VEC); }
+};
+
 template <class Add, class... In> INLINE void gather(Index size, Add add, const In* __restrict__... in) {
-    Index thread = Index(blockIdx.x) * THREADS + threadIdx.x, step = Index(gridDim.x) * THREADS * VEC;
-    Index whole = size / VEC * VEC;
-    _Pragma("unroll 1") for (Index start = thread * VEC; start < whole; start += step)
-        [&](auto... packs) { UNROLL for (int i = 0; i < VEC; ++i) add(packs[i]...); }(load<VEC>(in + start)...);
-    if (whole + thread < size) add(widen(in[whole + thread])...);
+    constexpr int SPAN = THREADS * PACKS * VEC;
+    Index start = Index(blockIdx.x) * SPAN;
+    _Pragma("unroll 1") for (; start + SPAN <= size; start += Index(gridDim.x) * SPAN)
+        [&](auto... batches) {
+            UNROLL for (int j = 0; j < PACKS; ++j) add(batches.packs[j]...);
+        }(Batch<In>(in + start + threadIdx.x * VEC)...);
+    _Pragma("unroll 1") for (Index i = start + threadIdx.x; i < size; i += THREADS) add(load<1>(in + i)...);
 }

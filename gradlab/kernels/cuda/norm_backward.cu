@@ -1,100 +1,112 @@
 // With unit = (x - mean) scale, dz the gradient before the activation, and g = dz weight:
 //   dx = scale (g - mean(g) - unit mean(g unit)),  dbias = sum(dz),  dweight = sum(dz unit).
-// The last two are left as partial sums, for sum_partials.cu. Settings: as in norm_forward.cu.
+// The last two are left as partial sums, for sum_partials.cu. 
+// Settings: as in norm_forward.cu, and KEEPS (dz stays in registers while a tile waits).
 #include "affine.cuh"
 
 constexpr bool LEARNS = WEIGHT || BIAS;
+constexpr bool ONE_WEIGHT = LAYOUT == PLANES || LAYOUT == COLUMNS;  // for a whole set, so it is applied last
 
-struct Backward {
+struct Backward : Op {
     using Summary = Sums;
-    static constexpr bool REDUCES = true;
-    const Team& team;
     T* dx;
-    Wide* partials;  // pairs of dbias and dweight
+    PARAMETER *dweight, *dbias;
+    Wide* partials;  // pairs of dbias and dweight; null if a set's sums are all that they need
     const Wide *means, *variances;
     Wide eps, parameter, share;
-    Affine affine;
-    Wide unit[PACKS][VEC], g[PACKS][VEC], mean[SETS_HELD], variance[SETS_HELD], scale[SETS_HELD];
+    Index width;
+    Parameters parameters;
+    struct Given { Affine affine; Wide mean[SETS_HELD], variance[SETS_HELD]; } given;
+    Wide unit[PACKS][VEC], dz[PACKS][VEC], g[PACKS][VEC], scale[SETS_HELD];
     Sums averages[SETS_HELD];
     Sums of_column[PACKS][VEC];  // a thread meets the same columns in every row
 
-    INLINE void prepare(const Place& place) {
-        affine.begin_tile(place);
-        Index set = place.packs ? place.set : 0;
-        UNROLL for (int i = 0; i < SETS_HELD; ++i)
-            mean[i] = CENTRED ? means[set + i] : 0, variance[i] = variances[set + i];
+    INLINE Given fetch(const Place& place) const {
+        Given next = {parameters.of_tile(place)};
+        Index set = place.rest ? place.set : 0;
+        FOR_SETS(i) next.mean[i] = CENTRED ? means[set + i] : 0, next.variance[i] = variances[set + i];
+        return next;
     }
 
-    INLINE void read(const Place& place, Tile (&tiles)[2], Sums (&sums)[SETS_HELD], bool fresh) {
-        UNROLL for (int i = 0; i < SETS_HELD; ++i) scale[i] = inverse_root(variance[i] + eps);
-        UNROLL for (int j = 0; j < PACKS; ++j) FOR_ITEMS(i) unit[j][i] = g[j][i] = 0;
-        FOR_PACKS(j, place) {
-            affine.begin_pack(place, j);
+    INLINE void read(const Place& place, Tile (&tiles)[2]) {
+        FOR_SETS(i) scale[i] = place.has(0) ? inverse_root(given.variance[i] + eps) : 0;
+        unpack(place, tiles, false);
+    }
+
+    INLINE void reread(const Place& place, Tile (&tiles)[2]) { unpack(place, tiles, KEEPS); }
+
+    INLINE void unpack(const Place& place, Tile (&tiles)[2], bool has_dz) {
+        FOR_PACKS(j) {
+            Affine affine = parameters.of_pack(place, j, given.affine);
             FOR_ITEMS(i) {
-                Wide u = unit[j][i] = (tiles[0][j][i] - mean[i % SETS_HELD]) * scale[i % SETS_HELD];
-                Wide dz = backward(affine(u, i), tiles[1][j][i], parameter);
-                g[j][i] = dz * affine.weight(i);
-                add(sums[i % SETS_HELD], LAYOUT == ROWS ? g[j][i] : dz, u);
-                if (LAYOUT == ROWS && fresh) add(of_column[j][i], dz, u);
+                Wide centred = tiles[0][j][i] - (place.has(j) ? given.mean[i % SETS_HELD] : 0);
+                unit[j][i] = centred * scale[i % SETS_HELD];
+                if (!has_dz) dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), tiles[1][j][i], parameter);
+                g[j][i] = ONE_WEIGHT ? dz[j][i] : dz[j][i] * affine.weight(i);
             }
         }
-        if (LAYOUT == ROWS && STREAMED && fresh) save_columns(place, place.set != team.index);
+    }
+
+    INLINE void summarise(const Place& place, Sums (&sums)[SETS_HELD]) {
+        FOR_PACKS(j) FOR_ITEMS(i) {
+            add(sums[i % SETS_HELD], LAYOUT == ROWS ? g[j][i] : dz[j][i], unit[j][i]);
+            if (LAYOUT == ROWS) add(of_column[j][i], dz[j][i], unit[j][i]);
+        }
+        if (!place.has(0)) FOR_SETS(i) sums[i] = {};  // it was given another set's weight, which may be NaN
         if (LAYOUT == GROUPS) {
-            int lanes = 1 << team.tiling.strip_bits;
-            Sums of_strip = reduce_warp(sums[0], lanes);
-            if (fresh && place.packs && (threadIdx.x & (lanes - 1)) == 0) save(place.strip, of_strip);
-            sums[0] = place.packs ? times(sums[0], affine.weight(0)) : Sums{};
+            Sums of_strip = reduce_warp(sums[0], STRIP);
+            if (place.rest && threadIdx.x % STRIP == 0) save(place.strip, of_strip);
+            if (place.has(0)) sums[0] = times(sums[0], given.affine.weight(0));
         }
     }
 
     INLINE void finish(const Place& place, Sums (&sums)[SETS_HELD]) {
-        constexpr bool ONE_WEIGHT = LAYOUT == PLANES || LAYOUT == COLUMNS;  // so it was left out of the sums
-        if (ONE_WEIGHT && STREAMED) affine.begin_tile(place);  // the last round may have passed this thread by
-        UNROLL for (int i = 0; i < SETS_HELD; ++i) {
+        FOR_SETS(i) {
             if (ONE_WEIGHT && place.leads) save(place.set + i, sums[i]);
-            averages[i] = times(sums[i], ONE_WEIGHT ? share * affine.weight(i) : share);
+            averages[i] = times(sums[i], share);
         }
     }
 
     INLINE void write(const Place& place) {
-        FOR_PACKS(j, place) {
+        FOR_PACKS(j) {
             Wide out[VEC];
             FOR_ITEMS(i) {
                 Sums average = averages[i % SETS_HELD];
-                Wide centred = g[j][i] - (CENTRED ? average.plain : 0);
-                out[i] = scale[i % SETS_HELD] * (FIXED ? g[j][i] : centred - unit[j][i] * average.weighted);
+                Wide projected = g[j][i] - (CENTRED ? average.plain : 0) - unit[j][i] * average.weighted;
+                out[i] = (FIXED ? g[j][i] : projected) * (scale[i % SETS_HELD] * (ONE_WEIGHT ? given.affine.weight(i) : 1));
             }
-            store(dx + place.offset + j * place.step, out);
+            place.write(dx, j, out);
         }
     }
 
-    // Each team has a row of partial sums to itself.
-    INLINE void save_columns(const Place& place, bool adding) {
-        Index first = team.index * team.tiling.set_stride + place.parameter;
-        if (LEARNS) FOR_PACKS(j, place) {
-            Wide *to = partials + 2 * (first + j * place.step), pairs[2 * VEC];
+    // One row of partial sums for each team, or for each block where it holds several.
+    INLINE void conclude(const Place& place, Index row) {
+        if constexpr (LAYOUT == ROWS && LEARNS) FOR_PACKS(j) {
+            if constexpr (LANES < THREADS) reduce_strided(of_column[j], LANES);
+            Wide pairs[2 * VEC];
             FOR_ITEMS(i) {
-                Sums sums = of_column[j][i];
-                if (adding) sums = merge(sums, {to[2 * i], to[2 * i + 1]});
-                pairs[2 * i] = BIAS ? sums.plain : 0, pairs[2 * i + 1] = WEIGHT ? sums.weighted : 0;
-                of_column[j][i] = {};
+                pairs[2 * i] = BIAS ? of_column[j][i].plain : 0;
+                pairs[2 * i + 1] = WEIGHT ? of_column[j][i].weighted : 0;
             }
-            store(to, pairs);
+            Index column = place.parameter + j * place.step;
+            if (threadIdx.x < LANES && place.has(j)) store(partials + 2 * (row * width + column), Pack<Wide, 2 * VEC>::of(pairs));
         }
     }
 
     INLINE void save(Index index, Sums sums) {
-        if (LEARNS) store<2, Wide, Wide>(partials + 2 * index, {sums.plain, sums.weighted});
+        if (LEARNS && partials) return store(partials + 2 * index, Pack<Wide, 2>{sums.plain, sums.weighted});
+        if (ONE_WEIGHT && WEIGHT) dweight[index] = convert<PARAMETER>(sums.weighted);
+        if (ONE_WEIGHT && BIAS) dbias[index] = convert<PARAMETER>(sums.plain);
     }
     static INLINE void add(Sums& sums, Wide term, Wide unit) { sums.plain += term, sums.weighted += term * unit; }
     static INLINE Sums times(Sums sums, Wide factor) { return {sums.plain * factor, sums.weighted * factor}; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-norm_backward(Tiling tiling, Sums* mail, T* dx, Wide* partials, const T* x, const T* dy, const PARAMETER* weights,
-              const PARAMETER* biases, const Wide* means, const Wide* variances, Wide eps, Wide parameter, Wide share) {
-    Team team(tiling);
-    Backward op{team, dx, partials, means, variances, eps, parameter, share, {weights, biases}};
-    sweep(op, Reader<2>{x, dy}, team, mail);
-    if (LAYOUT == ROWS && !STREAMED) op.save_columns(team.locate(team.index, 0), false);
+KERNEL norm_backward(Tiling tiling, void* mail, T* __restrict__ dx, PARAMETER* dweight, PARAMETER* dbias,
+                     Wide* partials, const T* __restrict__ x, const T* __restrict__ dy,
+                     const PARAMETER* __restrict__ weights, const PARAMETER* __restrict__ biases,
+                     const Wide* means, const Wide* variances, Wide eps, Wide parameter, Wide share) {
+    Backward op{{}, dx, dweight, dbias, partials, means, variances, eps, parameter, share, tiling.set_stride,
+                {weights, biases}};
+    sweep(op, Inputs<2>{x, dy}, tiling, mail);
 }

@@ -1,4 +1,4 @@
-// Settings: those of sweep.cuh and affine.cuh, T, ACTIVATION, CENTRED (not RMS), FIXED (statistics are given).
+// Settings: those of the sweep and affine.cuh, ACTIVATION, CENTRED (not RMS), FIXED (statistics are given).
 #include "affine.cuh"
 
 struct Moments { Wide count = 0, mean = 0, squares = 0; };  // squares of the distances from the mean
@@ -11,64 +11,63 @@ INLINE Moments merge(Moments a, Moments b) {
     return {count, a.mean + shift, a.squares + b.squares + shift * a.count * gap};
 }
 
-struct Forward {
+struct Forward : Op {
     using Summary = Moments;
-    static constexpr bool REDUCES = !FIXED;
     T* y;
     Wide *means, *variances;
     Wide eps, parameter;
-    Affine affine;
+    Parameters parameters;
+    Affine given;
     Tile x;
     Wide mean[SETS_HELD], scale[SETS_HELD];
 
-    INLINE void prepare(const Place& place) { affine.begin_tile(place); }
+    INLINE Affine fetch(const Place& place) const { return parameters.of_tile(place); }
 
-    // Two passes over the registers. The second also finds the rounding error of the first.
-    INLINE void read(const Place& place, Tile (&tiles)[1], Moments (&moments)[SETS_HELD], bool) {
-        Wide count = place.packs * (VEC / SETS_HELD), share = reciprocal(fmax(count, Wide(1)));
-        Wide guess[SETS_HELD] = {}, error[SETS_HELD] = {};
-        UNROLL for (int j = 0; j < PACKS; ++j) {  // absent packs are zero
-            x[j] = tiles[0][j];
-            if (CENTRED) FOR_ITEMS(i) guess[i % SETS_HELD] += x[j][i] * share;
-        }
-        FOR_PACKS(j, place) FOR_ITEMS(i) {
-            Wide distance = x[j][i] - guess[i % SETS_HELD];
+    INLINE void read(const Place&, Tile (&tiles)[1]) { FOR_PACKS(j) x[j] = tiles[0][j]; }
+
+    INLINE void reread(const Place& place, Tile (&tiles)[1]) { read(place, tiles); }
+
+    // Sums of distances from a guess at the mean. Even at its worst, a thread's first element costs only
+    // the bits of its count, which a 16-bit type can spare.
+    INLINE void summarise(const Place& place, Moments (&moments)[SETS_HELD]) {
+        Wide count = place.packs() * (VEC / SETS_HELD), share = reciprocal(fmax(count, Wide(1)));
+        Wide guess[SETS_HELD] = {}, error[SETS_HELD] = {}, squares[SETS_HELD] = {};
+        if (CENTRED && is_narrow<T>) FOR_SETS(i) guess[i] = x[0][i];
+        else if (CENTRED) FOR_PACKS(j) FOR_ITEMS(i) guess[i % SETS_HELD] += x[j][i] * share;
+        FOR_PACKS(j) FOR_ITEMS(i) {
+            Wide distance = x[j][i] - (place.has(j) ? guess[i % SETS_HELD] : 0);
             if (CENTRED) error[i % SETS_HELD] += distance;
-            moments[i % SETS_HELD].squares += distance * distance;
+            squares[i % SETS_HELD] += distance * distance;
         }
-        UNROLL for (int i = 0; i < SETS_HELD; ++i) {
-            Wide drift = error[i] * share, squares = moments[i].squares - drift * error[i];
-            moments[i] = {count, guess[i] + drift, squares < 0 ? 0 : squares};
+        FOR_SETS(i) {
+            Wide drift = error[i] * share, about_mean = squares[i] - drift * error[i];
+            moments[i] = {count, guess[i] + drift, about_mean < 0 ? 0 : about_mean};
         }
     }
 
     INLINE void finish(const Place& place, Moments (&moments)[SETS_HELD]) {
-        UNROLL for (int i = 0; i < SETS_HELD; ++i) {
-            Wide variance = moments[i].squares / moments[i].count;
-            mean[i] = moments[i].mean;
-            if (FIXED && place.packs) mean[i] = means[place.set + i], variance = variances[place.set + i];
-            if (!FIXED && place.leads) means[place.set + i] = mean[i], variances[place.set + i] = variance;
+        Index set = place.rest ? place.set : 0;
+        FOR_SETS(i) {
+            Wide variance = FIXED ? variances[set + i] : moments[i].squares * reciprocal(moments[i].count);
+            mean[i] = FIXED ? means[set + i] : CENTRED ? moments[i].mean : 0;
             scale[i] = inverse_root(variance + eps);
+            if (!FIXED && place.leads) means[set + i] = mean[i], variances[set + i] = variance;
         }
     }
 
     INLINE void write(const Place& place) {
-        FOR_PACKS(j, place) {
-            affine.begin_pack(place, j);
+        FOR_PACKS(j) {
+            Affine affine = parameters.of_pack(place, j, given);
             Wide out[VEC];
-            FOR_ITEMS(i) {
-                Wide unit = (x[j][i] - mean[i % SETS_HELD]) * scale[i % SETS_HELD];
-                out[i] = forward(affine(unit, i), parameter);
-            }
-            store(y + place.offset + j * place.step, out);
+            FOR_ITEMS(i) out[i] = forward(affine(x[j][i] - mean[i % SETS_HELD], scale[i % SETS_HELD], i), parameter);
+            place.write(y, j, out);
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-norm_forward(Tiling tiling, Moments* mail, T* y, const T* x, const PARAMETER* weights, const PARAMETER* biases,
-             Wide* means, Wide* variances, Wide eps, Wide parameter) {
-    Team team(tiling);
-    Forward op{y, means, variances, eps, parameter, {weights, biases}};
-    sweep(op, Reader<1>{x}, team, mail);
+KERNEL norm_forward(Tiling tiling, void* mail, T* __restrict__ y, const T* __restrict__ x,
+                    const PARAMETER* __restrict__ weights, const PARAMETER* __restrict__ biases, Wide* means,
+                    Wide* variances, Wide eps, Wide parameter) {
+    Forward op{{}, y, means, variances, eps, parameter, {weights, biases}};
+    sweep(op, Inputs<1>{x}, tiling, mail);
 }

@@ -54,6 +54,7 @@ template <class To, class From> INLINE To convert(From x) {
 
 template <class A, int N, bool PAIRED = is_narrow<A> && (N > 1)>
 struct alignas(sizeof(A) * N < 16 ? sizeof(A) * N : 16) Pack {
+    static constexpr int SIZE = N;
     A items[N];
 
     INLINE auto operator[](int i) const { return widen(items[i]); }
@@ -66,6 +67,7 @@ struct alignas(sizeof(A) * N < 16 ? sizeof(A) * N : 16) Pack {
 
 // Kept as words: otherwise the compiler spends a register and an instruction on each half.
 template <class A, int N> struct alignas(2 * N) Pack<A, N, true> {
+    static constexpr int SIZE = N;
     unsigned words[N / 2];
 
     INLINE float operator[](int i) const {
@@ -86,23 +88,23 @@ template <int N, class A> INLINE Pack<A, N> load(const A* from) {
     return *reinterpret_cast<const Pack<A, N>*>(from);
 }
 
-#if HINT
-#define STORE "st.global.cs"
-#else
-#define STORE "st.global"
-#endif
-// Left to itself the compiler sometimes splits a store into single words.
-template <int N, class A, class From> INLINE void store(A* to, const From (&values)[N]) {
-    Pack<A, N> pack = Pack<A, N>::of(values);
-    unsigned w[(sizeof pack + 3) / 4];
+// In assembly, because the compiler sometimes splits a store into words, and makes a branch of `wanted`
+// into which it then moves the loads, so that they wait for each other.
+#define STORE_IF(operands) "{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." operands ";}"
+
+template <class A, int N> INLINE void store(A* to, Pack<A, N> pack, int wanted = true) {
+    unsigned w[(sizeof pack + 3) / 4] = {};
     memcpy(w, &pack, sizeof pack);
-    if constexpr (sizeof pack % 16 == 0) {
+    if constexpr (sizeof pack >= 16) {
         UNROLL for (int i = 0; i < sizeof pack / 4; i += 4)
-            asm volatile(STORE ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<unsigned*>(to) + i),
-                         "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]) : "memory");
+            asm volatile(STORE_IF("v4.b32 [%0], {%2, %3, %4, %5}") ::"l"(reinterpret_cast<unsigned*>(to) + i),
+                         "r"(wanted), "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]));
     } else if constexpr (sizeof pack == 8) {
-        asm volatile(STORE ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+        asm volatile(STORE_IF("v2.b32 [%0], {%2, %3}") ::"l"(to), "r"(wanted), "r"(w[0]), "r"(w[1]));
+    } else if constexpr (sizeof pack == 4) {
+        asm volatile(STORE_IF("b32 [%0], %2") ::"l"(to), "r"(wanted), "r"(w[0]));
     } else {
-        *reinterpret_cast<Pack<A, N>*>(to) = pack;
+        static_assert(sizeof pack == 2);
+        asm volatile(STORE_IF("b16 [%0], %2") ::"l"(to), "r"(wanted), "h"((unsigned short)w[0]));
     }
 }

@@ -1,4 +1,4 @@
-// Reductions across a warp, a block and several blocks, always in the same order.
+// Reductions across a warp and a block, always in the same order.
 //
 // A summary is a struct of Wide words. Its default value stands for no elements, and merge(a, b) joins two.
 #pragma once
@@ -6,6 +6,10 @@
 
 template <class Summary> constexpr int WORDS = sizeof(Summary) / sizeof(Wide);
 template <class Summary> INLINE Wide* words(Summary& summary) { return reinterpret_cast<Wide*>(&summary); }
+
+struct Sums { Wide plain = 0, weighted = 0; };
+
+INLINE Sums merge(Sums a, Sums b) { return {a.plain + b.plain, a.weighted + b.weighted}; }
 
 // `lanes` is a power of two. Each run of that many neighbouring threads gets its own total.
 template <class Summary> INLINE Summary reduce_warp(Summary mine, int lanes) {
@@ -16,11 +20,13 @@ template <class Summary> INLINE Summary reduce_warp(Summary mine, int lanes) {
             words(other)[k] = __shfl_xor_sync(~0u, words(mine)[k], distance);
         mine = merge(mine, other);
     }
-    UNROLL for (int k = 0; k < WORDS<Summary>; ++k)  // merge(a, b) and merge(b, a) may round apart
-        words(mine)[k] = __shfl_sync(~0u, words(mine)[k], 0, min(lanes, 32));
+    if (lanes > 1 && !is_same<Summary, Sums>)  // merge(a, b) and merge(b, a) may round apart
+        UNROLL for (int k = 0; k < WORDS<Summary>; ++k)
+            words(mine)[k] = __shfl_sync(~0u, words(mine)[k], 0, min(lanes, 32));
     return mine;
 }
 
+// The same, for runs as long as the block.
 struct BlockReducer {
     int turn = 0;  // two buffers in turn need only one barrier for each reduction
 
@@ -36,37 +42,16 @@ struct BlockReducer {
     }
 };
 
-// Blocks pass summaries through global memory that starts as all ones. A word is its own flag, so there
-// is no fence, which would wait for every store in flight.
-INLINE bool is_blank(float word) { return __float_as_int(word) == -1; }
-INLINE bool is_blank(double word) { return __double_as_longlong(word) == -1; }
-
-template <class Summary> INLINE void post(Summary* box, Summary summary) {
-    volatile Wide* to = words(*box);
-    UNROLL for (int k = 0; k < WORDS<Summary>; ++k) {
-        Wide word = words(summary)[k];
-        to[k] = is_blank(word) ? Wide(__int_as_float(0x7fc00000)) : word;  // one NaN for another
+// Joins the threads that lie `period` apart, a power of two. The first `period` threads get the totals.
+template <class Summary, int N> INLINE void reduce_strided(Summary (&mine)[N], int period) {
+    __shared__ Wide buffer[N * THREADS][WORDS<Summary>];
+    Summary* of_thread = reinterpret_cast<Summary*>(buffer) + threadIdx.x;
+    _Pragma("unroll 1") for (int half = THREADS / 2; half >= period; half /= 2) {
+        if (threadIdx.x >= half && threadIdx.x < 2 * half)
+            UNROLL for (int i = 0; i < N; ++i) of_thread[i * THREADS] = mine[i];
+        __syncthreads();
+        if (threadIdx.x < half)
+            UNROLL for (int i = 0; i < N; ++i) mine[i] = merge(mine[i], of_thread[i * THREADS + half]);
     }
+    __syncthreads();
 }
-
-template <class Summary> INLINE Summary await(Summary* box) {
-    volatile Wide* from = words(*box);
-    Summary summary;
-    for (bool waiting = true; waiting;) {
-        waiting = false;
-        UNROLL for (int k = 0; k < WORDS<Summary>; ++k) waiting |= is_blank(words(summary)[k] = from[k]);
-    }
-    return summary;
-}
-
-// This thread's share of `count` boxes that `lanes` threads collect together.
-template <class Summary> INLINE Summary collect(Summary* boxes, int count, int lanes) {
-    Summary mine;
-    _Pragma("unroll 1") for (int i = threadIdx.x & (lanes - 1); i < count; i += lanes)
-        mine = merge(mine, await(boxes + i));
-    return mine;
-}
-
-struct Sums { Wide plain = 0, weighted = 0; };
-
-INLINE Sums merge(Sums a, Sums b) { return {a.plain + b.plain, a.weighted + b.weighted}; }

@@ -1,0 +1,127 @@
+"""Launch shapes by rule. The size of a set chooses among three methods, each with its cuda/sweep_*.cuh."""
+
+from functools import lru_cache
+
+from gradlab.backend import cuda
+from gradlab.kernels.gpu import ceil_div
+from gradlab.kernels.tiling import WARP, Cut, Job, Plan
+
+PACK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32)  # few, because each is compiled apart
+
+
+@lru_cache(maxsize=4096)
+def plan(job: Job) -> Plan:
+    sets = job.sets
+    if sets.layout == "COLUMNS":
+        return _two_passes(job)
+    if sets.layout != "ROWS" and sets.count * sets.segments >= 2**32:
+        raise ValueError("On the GPU a norm takes fewer than 2³² samples times channels. Split the batch.")
+    # A block of 1,024 threads has its processor to itself, which then idles while the block reduces.
+    return _in_registers(job, 512) or _relay(job) or _in_registers(job, 1024) or _two_passes(job)
+
+
+def _in_registers(job: Job, most_threads: int) -> Plan | None:
+    cut = _even_cut(job)
+    if cut.slots > min(most_threads, _threads_per_processor(job)):
+        return None
+    lanes = _power_of_two(cut.slots)
+    threads = max(lanes, 256 if job.accumulates else 128)
+    resident = _threads_per_processor(job) // threads
+    blocks = ceil_div(job.sets.count, threads // lanes)
+    if job.accumulates:
+        blocks = min(blocks, resident * job.card.processors)
+    whole = cut.whole and lanes == cut.slots and job.sets.count % (threads // lanes) == 0
+    settings = job.settings(
+        "IN_REGISTERS", cut, threads, resident, WHOLE=whole, LANES=lanes, PERSISTENT=job.accumulates
+    )
+    return Plan(settings, [(blocks, job.tiling(cut))], cut, blocks)
+
+
+def _relay(job: Job) -> Plan | None:
+    """One block on each processor, with room in its ring for at least three tiles a thread."""
+    if job.card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or job.length < 16 or not job.reduces:
+        return None
+    # Few threads spend the least on their fixed work, but long arithmetic needs more to hide its latency.
+    # In 16 bits there is no time to do it twice, so its results are kept: 448 threads have the registers.
+    keeps = job.costly and job.dtype.itemsize == 2
+    threads = 448 if keeps else 512 if job.costly or job.accumulates else 256
+    room, bytes_per_pack = job.card.shared_memory - 4096, threads * job.inputs * job.pack_bytes
+    most_packs = room // (3 * bytes_per_pack)
+    if job.accumulates:
+        most_packs = min(most_packs, job.packs_in(32))
+
+    def teams_for(cut: Cut) -> int:
+        return min(job.sets.count, job.card.processors // ceil_div(cut.slots, threads))
+
+    def work(cut: Cut) -> int:
+        return ceil_div(job.sets.count, teams_for(cut)) * (cut.packs + 2)  # a turn costs about two packs
+
+    cuts = (job.cut(strip, packs) for strip in (32, 16, 8) for packs in range(1, most_packs + 1))
+    cut = min(filter(teams_for, cuts), key=work, default=None)
+    if cut is None:
+        return None
+    teams = teams_for(cut)
+    lanes = WARP * ceil_div(cut.slots, WARP * (job.card.processors // teams))
+    blocks = ceil_div(cut.slots, lanes)
+    stages = min(5, room // (cut.packs * bytes_per_pack))
+    couriers = 2 if keeps else stages - 1
+    whole = cut.whole and cut.slots % WARP == 0
+    settings = job.settings(
+        "RELAY", cut, threads, 1, WHOLE=whole, STAGES=stages, COURIERS=couriers, KEEPS=keeps
+    )
+    launch = teams * blocks, job.tiling(cut, lanes=lanes, blocks=blocks)
+    return Plan(settings, [launch], cut, teams, job.sets.count * blocks, stages * cut.packs * bytes_per_pack)
+
+
+def _two_passes(job: Job) -> Plan:
+    sets, threads = job.sets, 256
+    resident = _threads_per_processor(job) // threads
+    capacity = resident * job.card.processors
+    if sets.layout == "COLUMNS":
+        strip = min(_power_of_two(job.length), WARP)
+        packs = min(job.packs_in(64), _power_of_two(ceil_div(sets.segments, threads // strip)), 32)
+        cut, count, totals = job.cut(strip, packs), ceil_div(job.length, strip), sets.length
+    else:
+        cut, count, totals = _even_cut(job), sets.count, sets.count
+    tiles = ceil_div(cut.slots, threads)
+    blocks = min(tiles, max(1, capacity // count)) if sets.layout == "COLUMNS" else tiles
+    teams = min(count, max(1, capacity // blocks)) if job.accumulates else count
+    lanes = min(threads, _power_of_two(ceil_div(blocks, 4)))  # that join the parts of one set
+    summarise, join, write = (
+        (teams * blocks, job.tiling(cut, phase=0, sets=count, blocks=blocks, tiles=tiles)),
+        (
+            ceil_div(totals, threads // lanes),
+            job.tiling(cut, phase=1, sets=count, blocks=blocks, lanes=lanes),
+        ),
+        (count * tiles, job.tiling(cut, phase=2, sets=count, blocks=tiles)),
+    )
+    settings = job.settings(
+        "TWO_PASSES", cut, threads, resident, WHOLE=cut.whole and cut.slots % threads == 0
+    )
+    if not job.reduces:
+        return Plan(settings, [write], cut, teams)
+    return Plan(settings, [summarise, join, write], cut, teams, totals * (blocks + 1))
+
+
+def _threads_per_processor(job: Job) -> int:
+    """1,024 leaves a thread 64 registers, and 512 twice that."""
+    return 512 if job.accumulates or job.sets.layout == "COLUMNS" else 1024
+
+
+def _even_cut(job: Job) -> Cut:
+    """Tiles of up to 32 registers, with few threads idle and few packs absent."""
+    # A strip should fill a 32-byte sector, unless that leaves its threads too little to do.
+    narrowest = min(32 // job.pack_bytes, 8, _power_of_two(job.length) // 4)
+
+    def cost(cut: Cut) -> float:
+        slots = _power_of_two(cut.slots) if cut.slots < 1024 else cut.slots
+        requests = 1 + 16 / (cut.strip * job.pack_bytes)  # short strips make more, and smaller ones
+        return slots * (cut.packs * job.vec + 12) * requests  # a thread's fixed work is about 12 elements
+
+    strips = [strip for strip in (32, 16, 8, 4, 2, 1) if strip >= narrowest]
+    pack_counts = [packs for packs in PACK_COUNTS if packs <= job.packs_in(32)]
+    return min((job.cut(strip, packs) for strip in strips for packs in pack_counts), key=cost)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
