@@ -15,7 +15,7 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 90  # seconds; only a failure ever waits this long
+PATIENCE = 60  # seconds; only a failure ever waits this long
 _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
@@ -130,12 +130,14 @@ class Notebook:
         """Run code in the kernel, outside any cell, and return what it prints."""
         return self.page.evaluate(_EXECUTE, code).strip()
 
-    def run(self, code):
-        """Put code in the notebook's cell, and run it."""
+    def type(self, code):
+        """Replace the notebook's one cell."""
         self.command("notebook:clear-all-cell-outputs")
-        self.page.evaluate(
-            "code => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(code)", code
-        )
+        script = "code => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(code)"
+        self.page.evaluate(script, code)
+
+    def run(self, code):
+        self.type(code)
         self.command("notebook:run-all-cells")
         failures = self.page.locator(
             '[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback"
@@ -185,9 +187,13 @@ class LabOnPage:
     def row(self, name):
         return self.root.locator(f'.gl-row[data-name="{name}"]')
 
+    def select(self, name):
+        self.row(name).locator(".gl-name").click()
+        expect(self.row(name)).to_contain_class("gl-selected")
+
     def set(self, label, value):
         """A field of the toolbar or of a drawer."""
-        self._enter(self.root.get_by_label(label, exact=True), value)
+        self._enter(self.root.get_by_label(label, exact=True).locator("visible=true"), value)
 
     def edit(self, argument, value):
         """A field of the selected layer's form."""
@@ -214,10 +220,12 @@ class LabOnPage:
         script = "(node, name) => node.data.find((trace) => trace.name === name).y"
         return self.root.locator(f".gl-plot.gl-{plot}").evaluate(script, name)
 
-    def click_plot(self, plot, column, columns):
-        area = self.root.locator(f".gl-plot.gl-{plot} .nsewdrag")
+    def click_plot(self, plot, column):
+        figure = self.root.locator(f".gl-plot.gl-{plot}")
+        start, end = figure.evaluate("node => node.layout.xaxis.range")
+        area = figure.locator(".nsewdrag")
         box = area.bounding_box()
-        place = {"x": box["width"] * (column + 0.5) / columns, "y": box["height"] / 2}
+        place = {"x": box["width"] * (column - start) / (end - start), "y": box["height"] / 2}
         area.hover(position=place)
-        expect(self.root.locator(f".gl-plot.gl-{plot} .hovertext")).to_be_visible()
+        expect(figure.locator(".hovertext")).to_be_visible()
         area.click(position=place)

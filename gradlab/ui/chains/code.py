@@ -9,6 +9,8 @@ from gradlab.ui.chains import palette
 from gradlab.ui.chains.assembly import Assembly
 from gradlab.ui.chains.layers import Layer
 
+_IMPORTS = {"copy.": "import copy", "functools.": "import functools", "np.": "import numpy as np"}
+
 
 def config_code(config: Config) -> str:
     plain = Config(config.device, config.dtype)
@@ -45,7 +47,7 @@ def chain_code(
     arguments = "".join(f"    {name}={code},\n" for name, code in options.items())
     body = "\n".join([*lines, *afterwards, f"report = gl.compare(\n    model,\n    x,\n{arguments})"])
 
-    head = ["import functools"] * ("functools." in body) + ["import numpy as np"] * ("np." in body)
+    head = [line for prefix, line in _IMPORTS.items() if prefix in body]
     head += ["import gradlab as gl", "from gradlab import nn", "", f"gl.manual_seed({options['seed']})"]
     if "given." in body:
         here = "lab.given  # what you passed to this Lab, if you named it `lab`"
@@ -57,7 +59,9 @@ def _layer_code(layer: Layer, assembly: Assembly) -> str:
     if layer.own:
         if layer.origin is None:
             return f"lab.layers[{layer.kind!r}]"
-        return f"given.model.get_submodule({layer.origin!r})"
+        code = f"given.model.get_submodule({layer.origin!r})"
+        copies = sum(it.origin == layer.origin for _, it in assembly.recipe.layers.walk())
+        return f"copy.deepcopy({code})" if copies > 1 else code
     arguments = palette.call_text(layer.kind, assembly.parts[layer.key].values)
     if not layer.children:
         return f"nn.{layer.kind}({arguments})"

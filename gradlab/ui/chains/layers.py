@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -81,37 +81,41 @@ class Layer:
 EMPTY = Layer(0, "Chain")
 
 
-def label_of(module: nn.Module) -> str:
-    function = getattr(module, "fn", None) if isinstance(module, nn.Lambda) else None
-    if isinstance(owner := getattr(function, "__self__", None), type):  # a gl.Function's `apply`
-        return owner.__name__
-    name = getattr(function, "__name__", "")
-    return name if name.isidentifier() else type(module).__name__
+def _label(module: nn.Module, taken: set[str]) -> str:
+    """A file finds the user's own layer by its label, so no two may share one."""
+    function = module.fn if isinstance(module, nn.Lambda) else None
+    owner = getattr(function, "__self__", None)  # the class of a gl.Function's `apply`
+    name = getattr(owner if isinstance(owner, type) else function, "__name__", "")
+    name = name if name.isidentifier() else type(module).__name__
+    labels = (f"{name} ({number})" if number > 1 else name for number in count(1))
+    taken.add(label := next(it for it in labels if it not in taken))
+    return label
 
 
-def describe(module: nn.Module, origin: str | None = "", new_key: Callable[[], int] | None = None) -> Layer:
-    """A module as a tree. What the palette cannot make is kept whole, as one of the user's own layers."""
-    new_key = new_key or count().__next__
-    key, values = new_key(), palette.values_of(module)
-    if values is None:
-        return Layer(key, label_of(module), own=True, source=module, origin=origin)
-    arguments = {
-        name: value if isinstance(value, str) else repr(value)
-        for name, value in values.items()
-        if name not in palette.INPUT_AXES or isinstance(value, tuple)
-    }
-    layer = Layer(key, type(module).__name__, arguments, source=module, origin=origin)
-    if not layer.is_block:
-        return layer
-    numbered = list(module._modules) == list(map(str, range(len(module._modules))))
-    children = (
-        replace(
-            describe(child, None if origin is None else join(origin, name), new_key),
-            name=None if numbered else name,
+def describe(model: nn.Module, given: bool = True, first_key: int = 0, labels: Iterable[str] = ()) -> Layer:
+    """A module as a tree. What the palette cannot make is kept whole, as one of the user's own layers.
+
+    `given` says that this is the model that the Lab was opened on. `labels` are in use already.
+    """
+    keys, taken = count(first_key), set(labels)
+
+    def visit(module: nn.Module, path: str, name: str | None) -> Layer:
+        layer = Layer(
+            next(keys), type(module).__name__, name=name, source=module, origin=path if given else None
         )
-        for name, child in module._modules.items()
-    )
-    return replace(layer, children=tuple(children))
+        if (values := palette.values_of(module)) is None:
+            return replace(layer, kind=_label(module, taken), own=True)
+        arguments = {
+            argument: value if isinstance(value, str) else repr(value)
+            for argument, value in values.items()
+            if argument not in palette.INPUT_AXES or isinstance(value, tuple)
+        }
+        inside = module._modules if layer.is_block else {}
+        numbered = list(inside) == list(map(str, range(len(inside))))
+        children = (visit(child, join(path, key), None if numbered else key) for key, child in inside.items())
+        return replace(layer, arguments=arguments, children=tuple(children))
+
+    return visit(model, "", None)
 
 
 def renamer(old: Layer | None, new: Layer | None) -> Callable[[str], str | None]:

@@ -46,13 +46,13 @@ class LogScale:
         logs = [math.log10(value) for value in known if 0 < value < math.inf]
         self.high = math.ceil(max(logs, default=0))
         self.low = min(math.floor(min(logs, default=-8)), self.high - 2)
-        self._lane = lane = (self.high - self.low) / 6
+        self._lane = lane = (self.high - self.low) / 4.5
         self.lanes = {"0": self.low - lane}
         self._labels = {"0": zero}
         for label, test in (("Inf", math.isinf), ("NaN", math.isnan)):
             if any(map(test, known)):
                 self.lanes[label] = self.high + lane * len(self.lanes)
-        self.bottom, self.top = self.low - 1.6 * lane, max(self.high, *self.lanes.values()) + 0.6 * lane
+        self.bottom, self.top = self.low - 1.5 * lane, max(self.high, *self.lanes.values()) + 0.4 * lane
 
     @staticmethod
     def lane_of(value: float) -> str | None:

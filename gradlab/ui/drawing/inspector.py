@@ -63,9 +63,10 @@ def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
 
 
 def _facts(tensor: TensorStats) -> list[list[str]]:
+    own = None if tensor.own == 0 and tensor.inherited == math.inf else tensor.own
     facts = [
         ["shape", words.shape(tensor.shape), ""],
-        ["own error", words.error(tensor.own), "Against this layer in float64, on the very same input"],
+        ["own error", words.error(own), "Against this layer in float64, on the very same input"],
         [
             "allowed",
             words.error(tensor.budget and LIMIT * tensor.budget),
@@ -86,7 +87,7 @@ def _counts(tensor: TensorStats) -> list[list[str]]:
             f"{count:,} {label}" for count, label in ((summary.nans, "NaN"), (summary.infs, "Inf")) if count
         ]
         parts += [f"{words.number(100 * summary.zeros / size)}% zero"] * bool(summary.zeros)
-        return ", ".join([f"max {words.number(summary.largest)}", *parts])
+        return ", ".join([f"max {words.number(summary.largest)}"] * bool(summary.largest) + parts)
 
     sides = (("own", "tested", tensor.tested), ("inherited", "reference", tensor.reference))
     return [[color, f"{label}: {text(summary)}"] for color, label, summary in sides if summary]
@@ -136,17 +137,20 @@ def histogram(tensor: TensorStats) -> Figure | str:
             shapes.append(box | {"type": "rect", "fillcolor": color, "line": {"width": 0}})
             place = {"x": int(side == "right"), "y": 1, "xref": "paper", "yref": "paper", "xanchor": side}
             notes += [place | {"text": label, "showarrow": False, "yanchor": "top"}] * bool(label)
-    first, last = math.ceil(low * _DECADE), math.floor(high * _DECADE)
-    ticks = range(last, first - 1, -max(1, math.ceil((last - first) / 4)))
-    xaxis = {
-        "range": [low, high],
-        "tickvals": [it / _DECADE for it in ticks],
-        "ticktext": list(map(axes.power, ticks)),
-        "tickangle": 0,
-    }
+    xaxis = {"range": [low, high], "tickangle": 0} | _ticks(low, high)
     margin = {"l": 12, "r": 14, "t": 2, "b": 18, "autoexpand": False}
     yaxis = {"visible": False, "rangemode": "tozero"}
     return axes.figure(traces, xaxis, yaxis, shapes=shapes, annotations=notes, margin=margin, hovermode=False)
+
+
+def _ticks(low: float, high: float) -> dict[str, Any]:
+    """Between two powers of two: powers of ten, or of two where those would be too few."""
+    first, last = math.ceil(low * _DECADE), math.floor(high * _DECADE)
+    if last - first < 2:
+        twos = range(math.ceil(low), math.floor(high) + 1, math.ceil((high - low) / 3))
+        return {"tickvals": list(twos), "ticktext": [words.number(2.0 ** min(it, 1023), 2) for it in twos]}
+    tens = range(last, first - 1, -math.ceil((last - first) / 4))
+    return {"tickvals": [it / _DECADE for it in tens], "ticktext": list(map(axes.power, tens))}
 
 
 def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | str:
@@ -201,7 +205,11 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
     traces = [cells(plane, broken, [axes.GRID, axes.OWN], "%{z:.2e}")]
     caption = [["own", f"own error up to {words.number(largest, 2)}"]] if largest else []
     if broken.any():
-        crosses = {"texttemplate": "×", "textfont": {"color": "--gl-paper", "size": 10}}
+        crosses = {
+            "text": np.where(broken, "×", "").tolist(),
+            "texttemplate": "%{text}",
+            "textfont": {"color": "--gl-paper", "size": 10},
+        }
         traces.append(cells(np.ones(plane.shape), ~broken, [axes.ERROR] * 2, "NaN or Inf") | crosses)
         caption.append(["error", "× NaN or Inf"])
     margin = {"l": 32, "r": 12, "t": 4, "b": 18, "autoexpand": False}

@@ -43,6 +43,8 @@ def _error(tensor: TensorStats | None, which: str) -> float | None:
     if tensor is None:
         return None
     value = getattr(tensor, which)
+    if which == "own" and value == 0 and tensor.inherited == math.inf:
+        return None  # nothing finite was left to compare, which is no exact match
     if value == math.inf and (tensor.tested.nans or (tensor.reference and tensor.reference.nans)):
         return math.nan
     return value

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from gradlab import nn
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.assembly import Recipe
-from gradlab.ui.chains.layers import Layer, describe, label_of
+from gradlab.ui.chains.layers import Layer, describe
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import copy_of
 
@@ -59,10 +58,10 @@ def add(session: Session, kind: str, *, own: bool = False, inside: bool = False)
 def add_module(session: Session, layer: Any) -> None:
     """From Python: any module or function, with its weights, at the end of the chain."""
     root, module = recipe_of(session).layers, copy_of(nn.Chain([layer])[0])
-    new = describe(module, None, count(root.new_key()).__next__)
+    new = describe(module, False, root.new_key(), own_layers(session))
     for _, it in new.walk():
         if it.own and it.source is not None:
-            session.own_layers[label_of(it.source)] = it.source
+            session.own_layers[it.kind] = it.source
     session.selected = None
     _insert(session, new, False)
 

@@ -244,8 +244,6 @@ class Session:
         self.start("Comparing", work)
 
     def _show(self, report: Report, setup: Setup) -> None:
-        if report.inspector:
-            report = replace(report, inspector=worker.InTurn(report.inspector))
         old, cursor = self.cursor, Cursor(report)
         if old and self.reported:
             rename = renamer(self.reported.layers, setup.layers)

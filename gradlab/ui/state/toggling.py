@@ -117,7 +117,7 @@ def apply_fix(session: Session, fix: Fix) -> None:
         else:
             assert session.prepared and session.prepared.example
             module = builtin_for(session.prepared.example.model.get_submodule(name), str(remedy.value))
-            new = replace(describe(module, None), key=layer.key, name=layer.name)
+            new = replace(describe(module, False, layer.key), name=layer.name)
         session.change(
             setup.with_recipe(replace(setup.recipe, layers=setup.recipe.layers.swapped(layer, new)))
         )

@@ -7,11 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
-from gradlab.trace import Step
-from gradlab.trace.report import Inspector, Values
-from gradlab.trace.steps import OpStats
+from gradlab.diagnose.comparer import TURN
 
-TURN = threading.RLock()
 _leaving = threading.Event()
 
 
@@ -56,18 +53,3 @@ def _stop() -> None:
     """PyTorch aborts a process that exits in the middle of an op."""
     _leaving.set()
     TURN.acquire(timeout=5)
-
-
-@dataclass(frozen=True)
-class InTurn:
-    """An inspector that any thread may use."""
-
-    inner: Inspector
-
-    def tensors(self, step: Step) -> dict[str, Values]:
-        with TURN:
-            return self.inner.tensors(step)
-
-    def ops(self, step: Step) -> tuple[OpStats, ...]:
-        with TURN:
-            return self.inner.ops(step)

@@ -130,12 +130,7 @@ class VerdictBar:
         )
         self._again = parts.button("Run again", Session.run)
         buttons = parts.box("bar actions", *self._fixes, self._show, self._plan, self._shrink, self._again)
-        self._verdict = parts.box("verdict", self._text, buttons)
-
-        self._notice_text, self._snippet = parts.text("sentence"), parts.make(Snippet)
-        dismiss = parts.button("✕", setattr, "notice", None, tip="Dismiss")
-        self._notice = parts.box("notice", parts.box("column", self._notice_text, self._snippet), dismiss)
-        self.box = parts.box("column", self._verdict, self._notice)
+        self.box = parts.box("verdict", self._text, buttons)
 
     @staticmethod
     def _fix(session: Session, index: int) -> None:
@@ -145,8 +140,8 @@ class VerdictBar:
     def draw(self, session: Session) -> None:
         said, fixes = verdict.verdict(session), toggling.fixes(session)
         self._text.value = verdict.as_html(said)
-        tint(self._verdict, said.status)
-        flag(self._verdict, "gl-stale", session.jobs and not session.is_current)
+        tint(self.box, said.status)
+        flag(self.box, "gl-stale", session.jobs and not session.is_current)
         for index, button in enumerate(self._fixes):
             show(button, index < len(fixes))
             button.description = fixes[index].label if index < len(fixes) else ""
@@ -160,10 +155,18 @@ class VerdictBar:
         )
         show(self._again, not session.is_current and not session.jobs and runnable)
 
-        show(self._notice, notice := session.notice)
+
+class NoticeBar:
+    def __init__(self, parts: Parts) -> None:
+        self._text, self._snippet = parts.text("sentence"), parts.make(Snippet)
+        dismiss = parts.button("✕", setattr, "notice", None, tip="Dismiss")
+        self.box = parts.box("notice", parts.box("column", self._text, self._snippet), dismiss)
+
+    def draw(self, session: Session) -> None:
+        show(self.box, notice := session.notice)
         if notice:
-            tint(self._notice, "error" if notice.kind == "failed" else "idle")
-            self._notice_text.value = f'<p role="status">{words.as_html(notice.text)}</p>'
+            tint(self.box, "error" if notice.kind == "failed" else "idle")
+            self._text.value = f'<p role="status">{words.as_html(notice.text)}</p>'
             self._snippet.text = notice.code
 
 

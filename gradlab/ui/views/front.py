@@ -1,11 +1,10 @@
-"""The three widgets that have a front end of their own: the layer list, the plots, and code to copy."""
+"""The widgets that have a front end of their own: the layer list, the plots, and code to copy."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import anywidget
 import traitlets
@@ -20,12 +19,22 @@ def _static(*names: str) -> str:
     return "\n".join((files(__package__) / "static" / name).read_text("utf-8") for name in names)
 
 
-@cache
-def _plotly_js() -> bytes:
-    """The copy that the plotly package ships, found without the seconds that importing it takes."""
-    spec = find_spec("plotly")
-    assert spec and spec.origin
-    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+class Library(anywidget.AnyWidget):
+    """Carries plotly.js to the page. It has 5 MB, so all Labs hold the same one."""
+
+    _esm = _static("common.js", "library.js")
+    source: Any = traitlets.Bytes().tag(sync=True)
+    _shared: ClassVar["Library | None"] = None
+
+    @classmethod
+    def shared(cls) -> "Library":
+        if cls._shared is None or cls._shared.comm is None:
+            # The file that the plotly package ships, found without the time that importing it takes.
+            spec = find_spec("plotly")
+            assert spec and spec.origin
+            source = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+            cls._shared = cls(source=source, _dom_classes=["gl-hidden"])
+        return cls._shared
 
 
 def _choose_plot(session: Session, plot: Any) -> None:
@@ -82,13 +91,12 @@ class Layers(_View):
 
 class Plots(_View):
     _esm = _static("common.js", "plots.js")
-    library: Any = traitlets.Bytes().tag(sync=True)
     figures: Any = traitlets.Dict().tag(sync=True)
     step: Any = traitlets.Dict(allow_none=True).tag(sync=True)
     stale: Any = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session, library=_plotly_js())
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**traits)
         self._columns: dict[tuple[str, int], int] = {}
 
     def draw(self, session: Session) -> None:

@@ -29,10 +29,15 @@ class Parts:
         self._changes = Changes()
         self._writing = False
         # Each widget would otherwise open a model of its own for each of these.
-        self._layout, self._style = widgets.Layout(), widgets.ButtonStyle()
-        self._made: list[Any] = [self._layout, self._style]
+        self._layout = widgets.Layout()
+        self._styles: dict[type, Any] = {}
+        self._made: list[Any] = [self._layout]
 
     def make(self, kind: Any, *classes: str, **traits: Any) -> Any:
+        if style := kind.class_traits().get("style"):
+            if style.klass not in self._styles:
+                self._styles[style.klass] = style.klass()
+            traits["style"] = self._styles[style.klass]
         widget = kind(layout=self._layout, _dom_classes=classes, **traits)
         self._made.append(widget)
         return widget
@@ -45,7 +50,7 @@ class Parts:
 
     def button(self, label: str, action: Callable[..., Any], *args: Any, tip: str = "") -> Any:
         """The action is called with the session and `args`."""
-        button = self.make(widgets.Button, description=label, tooltip=tip, style=self._style)
+        button = self.make(widgets.Button, description=label, tooltip=tip)
         button.on_click(lambda _: self.session.attempt(action, self.session, *args))
         return button
 
@@ -75,7 +80,7 @@ class Parts:
                 self._writing = False
 
     def close(self) -> None:
-        for widget in self._made:
+        for widget in (*self._made, *self._styles.values()):
             widget.close()
 
 

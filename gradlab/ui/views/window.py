@@ -1,9 +1,9 @@
 """The whole Lab as one widget."""
 
 from gradlab.ui.state.session import Session, failure_notice
-from gradlab.ui.views.bars import StepBar, Toolbar, VerdictBar
+from gradlab.ui.views.bars import NoticeBar, StepBar, Toolbar, VerdictBar
 from gradlab.ui.views.drawers import Drawers
-from gradlab.ui.views.front import Layers, Plots
+from gradlab.ui.views.front import Layers, Library, Plots
 from gradlab.ui.views.parts import Parts, flag
 
 
@@ -12,8 +12,9 @@ class Window:
         self._session, self._parts = session, Parts(session)
         parts = self._parts
         # First, so that the browser reads plotly while Python gets on with the rest.
-        self.plots, self.layers = Plots(session), Layers(session)
-        self._drawers, self._verdict = Drawers(parts), VerdictBar(parts)
+        library = Library.shared()
+        self.plots, self.layers = parts.make(Plots, session=session), parts.make(Layers, session=session)
+        self._drawers, self._verdict, self._notice = Drawers(parts), VerdictBar(parts), NoticeBar(parts)
         self._toolbar, self._steps = Toolbar(parts), StepBar(parts, self._drawers.tabs.box)
         self.box = parts.box(
             "lab column",
@@ -21,20 +22,20 @@ class Window:
             self._verdict.box,
             self._steps.box,
             self._drawers.box,
+            self._notice.box,
             parts.box("main", self.layers, self.plots),
+            library,
         )
 
     def draw(self) -> None:
         session = self._session
-        for part in (self.plots, self.layers, self._toolbar, self._drawers, self._steps):
+        for part in (self.plots, self.layers, self._toolbar, self._verdict, self._drawers, self._steps):
             try:
                 part.draw(session)
             except Exception as error:  # it would otherwise reach only a log
                 session.notice = failure_notice(error)
-        self._verdict.draw(session)
+        self._notice.draw(session)
         flag(self.box, "gl-working", session.jobs)
 
     def close(self) -> None:
-        self.plots.close()
-        self.layers.close()
         self._parts.close()

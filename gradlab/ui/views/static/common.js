@@ -2,6 +2,10 @@
 
 const MARKS = { error: "✖", warning: "!", unjudged: "?", clean: "✓" };
 
+// library.js resolves this, for all the Labs on the page.
+const plotly = (globalThis.gradlabPlotly ??= {});
+plotly.loaded ??= new Promise((resolve) => (plotly.resolve = resolve));
+
 // Children are nodes or text, never markup.
 function h(spec, properties = {}, ...children) {
   const [tag, ...classes] = spec.split(".");

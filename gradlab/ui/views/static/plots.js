@@ -7,17 +7,6 @@ const HEADINGS = {
   drift: ["Loss, by optimizer step", "Relative distance between the sides"],
 };
 
-// Once a page, however many Labs it holds.
-function loadPlotly(model) {
-  globalThis.gradlabPlotly ??= (async () => {
-    const url = URL.createObjectURL(new Blob([model.get("library")], { type: "text/javascript" }));
-    await import(url);
-    URL.revokeObjectURL(url);
-    return globalThis.Plotly;
-  })();
-  return globalThis.gradlabPlotly;
-}
-
 // A copy of a figure, with the theme's colours in place of the names of CSS variables.
 function themed(value, style, isColor = false) {
   if (typeof value === "string") {
@@ -236,7 +225,7 @@ function makeInspector(send, paint) {
 }
 
 async function render({ model, el }) {
-  const Plotly = await loadPlotly(model);
+  const Plotly = await plotly.loaded;
   const send = sender(model);
   const paint = (plot, figure) => {
     const [width, height] = [plot.clientWidth, plot.clientHeight];
@@ -267,7 +256,12 @@ async function render({ model, el }) {
     width = el.clientWidth;
   });
   resized.observe(el);
-  const rethemed = new MutationObserver(drawAll);
+  // JupyterLab hides everything while it swaps themes, so draw when there is a size again.
+  const rethemed = new MutationObserver(() => {
+    width = 0;
+    resized.unobserve(el);
+    resized.observe(el);
+  });
   rethemed.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
   const stop = follow(model, handlers);
   return () => {
@@ -278,4 +272,4 @@ async function render({ model, el }) {
   };
 }
 
-export default { initialize: ({ model }) => void loadPlotly(model), render };
+export default { render };

@@ -1,0 +1,203 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gradlab as gl
+from gradlab import nn
+from gradlab.ui.chains import data, palette
+from gradlab.ui.chains.layers import describe
+from gradlab.ui.drawing import verdict
+from gradlab.ui.state import editing, sharing, stepping, toggling
+from gradlab.ui.state.session import Session
+from tests.ui.sessions import do, draw_all, empty, example, listed, opened, small, square_norm, values
+
+
+def model_of(session):
+    return session.prepared.example.model
+
+
+def run(code, **names):
+    exec(code, names)
+    return names
+
+
+def test_sizes_follow_the_layer_before():
+    session = empty()
+    do(session, editing.set_data, shape="3, 16, 16", batch=5)
+    for kind in ("Conv2d", "GroupNorm", "MaxPool", "Flatten", "Linear"):
+        do(session, editing.add, kind)
+    assert list(listed(session, "shape").values()) == ["5×8×14×14", "5×8×14×14", "5×8×7×7", "5×392", "5×16"]
+    do(session, editing.set_argument, "0", "out_channels", "4")
+    assert (model_of(session)[1].num_channels, model_of(session)[4].in_features) == (4, 196)
+    assert session.is_current and session.report.ok
+
+
+@pytest.mark.parametrize("kind", [kind for kinds in palette.MENU.values() for kind in kinds])
+def test_every_layer_of_the_palette_runs_as_added_and_so_does_its_code(kind):
+    session = empty()
+    shape = {"1d": "2, 8", "3d": "2, 4, 4, 4"}.get(kind[-2:], "4, 6" if "Attention" in kind else "2, 6, 6")
+    do(session, editing.set_data, source="tokens" if kind == "Embedding" else "random", shape=shape, batch=2)
+    do(session, editing.add, kind)
+    assert session.is_current and session.report.ok, verdict.verdict(session)
+    assert repr(run(sharing.code(session))["model"]) == repr(model_of(session))
+    draw_all(session)
+
+
+def test_the_palette_has_every_layer_that_fits_in_a_chain():
+    classes = {it for it in vars(nn).values() if isinstance(it, type) and issubclass(it, nn.Module)}
+    left = {it.__name__ for it in classes - set(palette.KINDS.values()) if not it.__name__.endswith("Loss")}
+    assert left == {"Module", "ModuleList", "Lambda", "MultiheadAttention"}
+
+
+@pytest.mark.parametrize(
+    ("argument", "text", "cause"),
+    [
+        ("in_features", "7", "7"),
+        ("out_features", "0", "whole number of at least 1"),
+        ("out_features", "", "out_features needs a value"),
+        ("out_features", "3 +", "Cannot read '3 \\+'"),
+        ("out_features", "print(1)", "Cannot read"),
+        ("out_features", "10000000000", "above the limit"),
+        ("bias", "maybe", "True or False"),
+    ],
+)
+def test_an_invalid_edit_is_explained_at_its_row_and_loses_nothing(argument, text, cause):
+    session = small()
+    before, weights = session.report, model_of(session)[0].weight.numpy()
+    do(session, editing.set_argument, "0", argument, text)
+    problems = listed(session, "problem")
+    assert [name for name, problem in problems.items() if problem] == ["0"]
+    with pytest.raises(ValueError, match=cause):
+        raise ValueError(problems["0"])
+    assert session.setup.layers.find("0").arguments.get(argument, "") == text
+    assert session.report is before and not session.is_current
+    assert verdict.verdict(session).headline == "The chain does not run yet."
+
+    do(session, Session.undo)
+    assert session.report == before
+    np.testing.assert_array_equal(model_of(session)[0].weight.numpy(), weights)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [(" 3 ", 3), ("3,5", (3, 5)), ("[3, 5]", (3, 5)), ("3x5", (3, 5)), ("3 × 5", (3, 5)), ("1E-5", 1e-5)]
+    + [("TRUE", True), ("none", None), ("same", "same"), ("'same'", "same")],
+)
+def test_values_are_read_as_people_type_them(text, value):
+    assert palette.parse("padding", text) == value
+
+
+def test_edits_keep_the_weights_that_still_fit_and_never_touch_the_users_model():
+    model = nn.Chain(nn.Linear(6, 5), nn.BatchNorm(5), nn.Linear(5, 3))
+    model[1].weight.data[:] = 2
+    state = {name: value.numpy().copy() for name, value in model.state_dict().items()}
+    session = opened(model, values(4, 6))
+    do(session, editing.set_argument, "1", "eps", "1e-3")
+    do(session, editing.set_argument, "2", "out_features", "2")
+    do(session, toggling.set_training, False)
+    edited = model_of(session)
+    assert (edited[1].eps, edited[1].training, edited[2].weight.shape) == (1e-3, False, (2, 5))
+    for name in ("0.weight", "1.weight", "1.running_mean"):
+        np.testing.assert_array_equal(edited.state_dict()[name].numpy(), state[name])
+    assert (len(model), model[1].eps, model[1].training) == (3, 1e-5, True)
+    for name, value in model.state_dict().items():
+        np.testing.assert_array_equal(value.numpy(), state[name])
+
+
+def test_blocks_take_layers_and_a_residual_must_keep_its_shape():
+    session = small()
+    do(session, stepping.select, "0")
+    do(session, editing.add, "Residual")
+    do(session, editing.add, "Linear", inside=True)
+    assert "must keep its input's shape" in listed(session, "problem")["1"]
+    do(session, editing.set_argument, "1.0", "out_features", "5")
+    do(session, editing.move, "2", -1)
+    assert [type(it).__name__ for it in model_of(session)[1]] == ["Linear", "LayerNorm"]
+    assert listed(session, "forward")["1.1"] == "clean"
+
+
+def test_a_layers_dtype_and_the_selection_follow_it_through_edits():
+    session = small()
+    do(session, toggling.set_layer_dtype, "1", "float64")
+    do(session, stepping.select, "1")
+    do(session, editing.move, "1", 1)
+    assert (session.setup.on.layers, session.selected, session.cursor.step.kind) == (
+        {"2": "float64"},
+        "2",
+        "LayerNorm",
+    )
+    do(session, editing.remove, "2")
+    assert session.setup.on.layers == {} and session.is_current
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.sampled_from([-1, 1])), max_size=12))
+def test_a_move_loses_no_layer_and_the_opposite_move_takes_it_back(moves):
+    root = describe(
+        nn.Chain(nn.ReLU(), nn.Residual(nn.Tanh(), nn.Chain()), nn.GELU(), nn.SkipConcat(nn.ELU()))
+    )
+    for index, by in moves:
+        layer = next(it for _, it in root.walk() if it.key == index + 1)
+        moved = root.moved(layer, by)
+        assert sorted(it.key for _, it in moved.walk()) == list(range(8))
+        assert moved is root or moved.moved(layer, -by) == root
+        root = moved
+
+
+def test_own_layers_can_be_added_again_and_named_chains_keep_their_names():
+    session = opened(nn.Chain({"first": nn.Linear(6, 4), "it's <b>": square_norm}), values(3, 6))
+    do(session, editing.add, "square_norm", own=True)
+    assert listed(session, "kind") == {"first": "Linear", "layer3": "square_norm", "it's <b>": "square_norm"}
+    assert run(sharing.code(session), lab=session.subject)["report"].steps == session.report.steps
+
+
+@pytest.mark.parametrize("name", ["unet", "mlp_batchnorm", "linear_overflow", "unbiased_layernorm"])
+def test_an_examples_code_gives_the_same_report(name):
+    session = example(name)
+    report = run(sharing.code(session))["report"]
+    assert report.findings == session.report.findings
+    assert [it.output.tested for it in report.steps if it.output] == [
+        it.output.tested for it in session.report.steps if it.output
+    ]
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("source", ["digits", "photographs", "random"])
+def test_each_loss_gets_a_target_that_its_code_makes_too(source, width):
+    session = opened(nn.Chain(nn.Linear(16, width), nn.Sigmoid()), values(6, 16))
+    do(session, editing.set_data, source=source, mean=0.5, scale=2.0)
+    for loss in list(data.LOSSES)[2:]:
+        do(session, editing.set_loss, loss)
+        assert session.is_current, verdict.verdict(session)
+        again = run(sharing.code(session), lab=session.subject)["report"]
+        losses = [
+            next(it.output.tested for it in r.steps if it.layer == "loss") for r in (again, session.report)
+        ]
+        assert losses[0] == losses[1]
+
+
+def test_the_data_is_real_and_follows_the_batch_and_the_seed():
+    session = empty()
+    do(session, editing.add, "ReLU")
+    do(session, editing.set_data, shape="784", batch=3)
+    do(session, toggling.set_seed, 7)
+    np.testing.assert_array_equal(
+        session.prepared.example.inputs, gl.examples.digits(28, 1, 3, 7)[0].reshape(3, 784)
+    )
+    do(session, editing.set_data, shape="5, 7")
+    assert "square" in verdict.verdict(session).details[0]
+
+
+def test_the_given_batch_can_be_cut_but_not_grown():
+    session = opened(nn.Chain(nn.Linear(6, 3)), values(4, 6), loss=nn.cross_entropy, target=np.arange(4) % 3)
+    do(session, editing.set_data, batch=2)
+    assert session.report.steps[0].output.shape == (2, 3)
+    do(session, editing.set_data, batch=5)
+    assert "has 4 samples" in verdict.verdict(session).details[0]
+
+
+def test_a_reference_model_is_set_aside_once_the_layers_no_longer_line_up():
+    session = example("unbiased_layernorm")
+    assert session.report.culprit.cause == "mismatch"
+    do(session, editing.add, "Tanh")
+    assert "`reference_model` is set aside" in session.report.notes[-1]

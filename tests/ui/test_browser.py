@@ -1,0 +1,243 @@
+"""The Lab in real JupyterLab, by mouse and keyboard. Most tests share one notebook, to save its start."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+import gradlab as gl
+from gradlab.backend.devices import why_no_gpu
+from tests.ui.jupyter import jupyterlab
+from tests.ui.walkthrough import build_groupnorm_network
+
+pytestmark = pytest.mark.browser
+
+PRELUDE = """
+import threading
+import numpy as np
+import gradlab as gl
+from gradlab import nn
+from gradlab.examples.faulty_layers import HandRMSNorm
+x = np.random.default_rng(0).normal(0, 400, (4, 8)).astype("float32")
+broken = nn.Chain(nn.ReLU(), HandRMSNorm(), nn.Linear(8, 3))
+"""
+BROKEN = "lab = gl.Lab(broken, x, on='cpu/float16'); lab"
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(tmp_path_factory):
+    assert shutil.which("chromium"), "The browser tests need `chromium` on the PATH."
+    with jupyterlab(tmp_path_factory.mktemp("jupyter")) as server, server.notebook() as notebook:
+        notebook.python(PRELUDE)
+        yield notebook
+
+
+@pytest.fixture
+def notebook(shared_notebook):
+    shared_notebook.errors.clear()
+    yield shared_notebook
+    assert not shared_notebook.errors
+    shared_notebook.python("lab.close()")
+
+
+def test_the_groupnorm_network_is_assembled_toggled_and_stepped_by_clicking(notebook):
+    lab = notebook.show("lab = gl.Lab('only_rounding'); lab")
+    build_groupnorm_network(lab)
+    assert (
+        notebook.python("print(repr(lab.model) == repr(gl.examples.load('groupnorm_cnn').model))") == "True"
+    )
+    lab.toggle("f32")
+    before = [lab.plotted(plot, "inherited") for plot in ("forward", "backward")]
+    lab.toggle("f16")
+    expect(lab.verdict).to_contain_text("No fault")
+    expect(lab.root.locator(".gl-legend").last).to_contain_text("before: cpu/float32")
+    for plot, heights in zip(("forward", "backward"), before, strict=True):
+        assert lab.plotted(plot, "inherited")[3] > heights[3] + 2  # powers of ten
+    lab.click("⇤")
+    for _ in range(8):
+        lab.click("Step ▸")
+    expect(lab.inspector).to_contain_text("lossforward")
+    for _ in range(9):
+        lab.click("Step ▸")
+    expect(lab.position).to_have_text("backward 9 of 9")
+    expect(lab.inspector).to_contain_text("0 Conv2d")
+
+
+def test_an_invalid_edit_is_explained_at_its_row_and_undone(notebook):
+    lab = notebook.show(BROKEN)
+    lab.select("2")
+    lab.edit("in_features", "9")
+    expect(lab.row("2").locator(".gl-problem")).to_contain_text("9")
+    expect(lab.verdict).to_contain_text("does not run yet")
+    lab.click("Undo")
+    expect(lab.root.locator(".gl-problem")).to_have_count(0)
+    expect(lab.root.locator("[name=in_features]")).to_have_value("")
+    lab.click("Move up")
+    expect(lab.row("1")).to_contain_text("Linear")
+    lab.add("Residual")
+    lab.add("HandRMSNorm", "Add inside")
+    expect(lab.row("2.0")).to_contain_text("4×3")
+    lab.select("2")
+    lab.click("Remove")
+    expect(lab.rows).to_have_count(3)
+
+
+def test_toggles_the_overview_and_one_layers_dtype(notebook):
+    lab = notebook.show(BROKEN)
+    if reason := why_no_gpu():
+        expect(lab.button("GPU", ".gl-on")).to_be_disabled()
+        lab.root.get_by_text("No GPU here").click()
+        expect(lab.root.locator(".gl-no-gpu")).to_contain_text(reason, use_inner_text=True)
+    lab.click("Overview")
+    cells = lab.root.locator(".gl-overview button")
+    for index, text in enumerate(["no fault", "no fault", "overflow at 1", "no fault"]):
+        expect(cells.nth(index)).to_contain_text(text)
+    cells.nth(3).click()
+    expect(lab.inspector).to_contain_text("1 HandRMSNormforward, in bfloat16")
+    lab.toggle("f32", "against")
+    lab.toggle("f16")
+    lab.edit("run in", "float32")
+    expect(lab.verdict).to_contain_text("No fault")
+    assert (
+        notebook.python("print(lab.report.against, lab.report.on.layers)") == "cpu/float32 {'1': 'float32'}"
+    )
+
+
+def test_stepping_by_key_and_by_plot_and_training(notebook):
+    lab = notebook.show(
+        "lab = gl.Lab(broken, x, on='cpu/float16', loss=nn.mse_loss, target=x[:, :3] / 400); lab"
+    )
+    expect(lab.position).to_have_text("forward 2 of 4")
+    lab.select("0")
+    keys = [("ArrowDown", "forward 2 of 4"), ("End", "backward 4 of 4"), ("ArrowLeft", "backward 3 of 4")]
+    keys += [
+        ("n", "forward 2 of 4"),
+        ("i", "forward 2 of 4, op 1 of 5"),
+        ("ArrowRight", "forward 2 of 4, op 2 of 5"),
+    ]
+    for key, position in [*keys, ("o", "forward 2 of 4"), ("Home", "forward 1 of 4")]:
+        notebook.page.keyboard.press(key)
+        expect(lab.position).to_have_text(position)
+    for _ in range(6):
+        notebook.page.keyboard.press("ArrowRight")
+    expect(lab.position).to_have_text("backward 3 of 4")
+    notebook.page.keyboard.press("Escape")
+    expect(notebook.page.locator(".jp-Cell")).to_be_focused()
+
+    lab.click_plot("backward", 2)
+    expect(lab.inspector).to_contain_text("2 Linearbackward")
+    assert notebook.python("print(lab.step.layer, sorted(lab.tensors()))") == "2 ['bias', 'input', 'weight']"
+    lab.click("Train")
+    lab.set("Steps", 7)
+    lab.click("Train both sides")
+    expect(lab.root.locator(".gl-train")).to_contain_text("After 7 steps")
+    assert len(lab.settle().plotted("backward", "weights")) == 7
+
+
+def test_a_fault_is_inspected_and_mended(notebook):
+    lab = notebook.show(BROKEN)
+    expect(lab.verdict).to_contain_text(re.compile(r"Layer 1 .*overflow.*x \* x reached"))
+    expect(lab.inspector.locator(".gl-guilty")).to_contain_text("x * x")
+    expect(lab.inspector.locator(".gl-worst tbody tr")).to_have_count(5)
+    expect(lab.inspector.locator(".gl-histogram")).to_contain_text("Inf")
+    lab.set("Rows", "↕ axis 1")
+    notebook.page.wait_for_function("document.querySelector('.gl-map').data[0].z.length === 8")
+    lab.click("Size")
+    expect(lab.root.locator(".gl-plot.gl-forward")).to_contain_text("zero")
+    lab.click("Run it in float32")
+    expect(lab.verdict).to_contain_text("No fault")
+    expect(lab.row("1")).to_contain_text("f32")
+
+
+def test_what_is_shared_opens_again(notebook):
+    lab = notebook.show(BROKEN)
+    lab.click("Share")
+    lab.set("Save as", "bug")
+    files = ["bug.gradlab", "bug_2.gradlab", "bug.html", "bug.json", "bug.md", "bug.chain.json"]
+    for label, name in zip(["Report", "Report", "HTML", "JSON", "Markdown", "Chain"], files, strict=True):
+        lab.click(label)
+        expect(lab.notice).to_contain_text(name)
+        assert (notebook.folder / name).stat().st_size
+    assert gl.load(notebook.folder / "bug.gradlab").culprit.layer == "1"
+    lab.click("Python code")
+    expect(lab.notice).to_contain_text("nn.Linear(8, 3)")
+    assert (
+        notebook.python(lab.notice.locator("pre").inner_text() + "\nprint(report.culprit.cause)")
+        == "overflow"
+    )
+
+    lab.set("File", "bug.json")
+    lab.click("Open")
+    expect(lab.notice).to_contain_text("Cannot open bug.json")
+    lab.set("File", "bug.gradlab")
+    lab.click("Open")
+    expect(lab.root.locator(".gl-recording")).to_contain_text("A recording")
+    expect(lab.button("f32", ".gl-on")).to_be_disabled()
+    expect(lab.inspector.locator(".gl-guilty")).to_contain_text("x * x")
+    lab.set("Model", "Your model")
+    expect(lab.button("Run it in float32")).to_be_visible()
+
+
+def test_a_large_tree_opens_at_the_culprit_and_folds_and_is_searched(notebook):
+    lab = notebook.show(
+        "blocks = [nn.Chain({'a': nn.ReLU(), '<b>b': HandRMSNorm() if i == 23 else nn.ReLU()}) for i in range(30)]\n"
+        "lab = gl.Lab(gl.compare(nn.Chain(blocks), x, on='cpu/float16')); lab"
+    )
+    expect(lab.rows).to_have_count(32)
+    expect(lab.row("23.<b>b")).to_be_in_viewport()
+    expect(lab.row("23.<b>b")).to_contain_text("<b>b")
+    lab.row("23").locator(".gl-fold").click()
+    expect(lab.rows).to_have_count(30)
+    expect(lab.row("23").locator(".gl-below")).to_be_visible()
+    lab.set("Search layers", "rmsnorm")
+    expect(lab.rows).to_have_count(2)
+
+
+def test_a_long_run_shows_progress_and_is_cancelled(notebook):
+    notebook.run("gate = threading.Event()\nlab = gl.Lab(nn.Chain(lambda x: gate.wait(90) * x), x); lab")
+    lab = notebook.lab()
+    expect(lab.root.locator("progress")).to_be_visible()
+    lab.click("Cancel")
+    expect(lab.button("Cancel")).to_be_hidden()
+    notebook.python("gate.set()")
+    expect(lab.verdict).to_contain_text("Cancelled")
+    lab.click("Run again")
+    expect(lab.verdict).to_contain_text("No fault")
+
+
+def test_the_dark_theme_and_a_narrow_window(notebook):
+    lab, page = notebook.show(BROKEN), notebook.page
+    tick = lab.root.locator(".gl-plot.gl-forward .ytick text").first
+    try:
+        notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+        expect(tick).to_have_css("fill", re.compile(r"rgb\(2\d\d, 2\d\d, 2\d\d\)"))
+        page.set_viewport_size({"width": 560, "height": 1100})
+        page.wait_for_function(
+            """() => {
+                const edge = document.querySelector('.gl-lab').getBoundingClientRect().right;
+                const parts = [...document.querySelectorAll('.gl-lab :is(button, select, .main-svg, .gl-row)')];
+                return edge < 560 && parts.every((part) => part.getBoundingClientRect().right <= edge + 1);
+            }"""
+        )
+        assert lab.root.locator(".gl-plot.gl-forward .main-svg").first.bounding_box()["width"] > 300
+    finally:
+        page.set_viewport_size({"width": 1300, "height": 1100})
+        notebook.command("apputils:change-theme", theme="JupyterLab Light")
+    expect(tick).not_to_have_css("fill", re.compile(r"rgb\(2\d\d, 2\d\d, 2\d\d\)"))
+
+
+def test_two_labs_keep_apart_and_outlast_a_reload(notebook):
+    notebook.run("other = gl.Lab('naive_mish'); display(other)\n" + BROKEN)
+    first, second = notebook.lab(0).settle(), notebook.lab(1).settle()
+    second.toggle("bf16")
+    second.click("Step ▸")
+    expect(second.position).to_have_text("forward 3 of 3")
+    heights = second.plotted("forward", "own")
+    notebook.reload()
+    expect(first.settle().verdict).to_contain_text("backward: overflow")
+    expect(second.settle().verdict).to_contain_text("No fault")
+    assert second.plotted("forward", "own") == heights
+    second.click("Step ▸")
+    expect(second.position).to_have_text("backward 1 of 3")
+    expect(first.position).to_have_text("backward 1 of 1")

@@ -1,0 +1,101 @@
+import math
+
+import numpy as np
+import plotly.graph_objects as go
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gradlab as gl
+from gradlab import nn
+from gradlab.backend.devices import why_no_gpu
+from gradlab.ui.drawing import inspector, layer_plots, verdict, words
+from gradlab.ui.drawing.axes import LogScale
+from gradlab.ui.state import stepping, toggling
+from tests.ui.sessions import broken, do, draw_all, example, opened, small, values
+
+
+def trace(figure, name):
+    return next(it for it in figure["data"] if it.get("name") == name)
+
+
+@pytest.mark.parametrize("name", [it for it in gl.examples.names() if it not in ("unet", "groupnorm_cnn")])
+def test_every_step_of_every_example_can_be_drawn(name):
+    session = example(name)
+    if session.setup.on.device != "cpu" and why_no_gpu():
+        do(session, toggling.set_device, "on", "cpu")
+    for index, step in enumerate(session.report.steps):
+        do(session, stepping.go, index)
+        for tensor in step.tensors:
+            do(session, stepping.choose_tensor, tensor.name)
+            assert f'"tensor": "{tensor.name}"' in draw_all(session)
+
+
+def test_the_figures_are_valid_plotly():
+    def recolored(value):
+        if isinstance(value, dict):
+            return {key: recolored(it) for key, it in value.items()}
+        if isinstance(value, list | tuple):
+            return [recolored(it) for it in value]
+        return "red" if isinstance(value, str) and value.startswith("--gl-") else value
+
+    session = example("linear_overflow")
+    drawn = inspector.inspect(session.cursor)
+    figures = [layer_plots.by_layer(session.report, {}, "forward", it) for it in ("error", "size")]
+    for figure in [*figures, drawn["histogram"], drawn["map"], *layer_plots.drift(())]:
+        assert go.Figure(recolored(figure["data"]), recolored(figure["layout"])).data
+
+
+def test_the_plots_show_the_reports_figures_and_the_run_before():
+    session = small()
+    before = [step.output.total for step in session.report.steps[:4]]
+    do(session, toggling.set_dtype, "on", "float16")
+    figure = layer_plots.by_layer(session.report, session.previous, "forward", "error")
+    own = [step.output.own for step in session.report.steps[:4]]
+    np.testing.assert_allclose(10.0 ** np.array(trace(figure, "own")["y"]), own, rtol=0.01)
+    np.testing.assert_allclose(10.0 ** np.array(trace(figure, "before")["y"]), before, rtol=0.01)
+
+
+@given(st.lists(st.floats(1e-300, 1e300), max_size=5))
+def test_nan_inf_and_an_exact_match_each_have_a_place_and_a_marker_of_their_own(finite):
+    points = [0.0, math.inf, math.nan, *finite]
+    scale = LogScale(points, "exact")
+    drawn = scale.trace(range(len(points)), points, "red")
+    zero, inf, nan, *rest = drawn["y"]
+    assert scale.bottom < zero < inf < nan < scale.top and all(zero < it < inf for it in rest)
+    assert len({*drawn["marker"]["symbol"][:3], "circle"}) == 4
+
+
+def test_an_overflow_is_inf_where_it_starts_and_nan_where_that_is_inherited():
+    figure = layer_plots.by_layer(example("linear_overflow").report, {}, "forward", "error")
+    assert trace(figure, "own")["marker"]["symbol"][0] == "triangle-up"
+    assert trace(figure, "inherited")["marker"]["symbol"][1] == "x"
+    assert trace(figure, "own")["y"][1] is None and trace(figure, "error")["x"] == [0]
+
+
+def test_the_map_shows_where_the_error_lies_along_any_two_axes():
+    x = values(3, 4, 5)
+    x[2, 1, 3] = 300
+    session = opened(nn.Chain(lambda x: x * x), x, "cpu/float16")
+    for axes, cell in [((0, 1), [2, 1]), ((2, 0), [3, 2])]:
+        do(session, stepping.choose_axes, *axes)
+        drawn = inspector.inspect(session.cursor)
+        assert np.argwhere(np.array(drawn["map"]["data"][1]["z"]) == 1).tolist() == [cell]
+    assert drawn["worst"][0][:3] == ["2,1,3", "Inf", "90,000"]
+
+
+def test_the_histogram_shades_what_float16_cannot_hold():
+    zones = inspector.inspect(broken().cursor)["histogram"]["layout"]["shapes"]
+    assert (2 ** zones[0]["x1"], round(2 ** zones[-1]["x0"])) == (2**-24, 65504)
+
+
+def test_a_layers_name_stays_text():
+    model = nn.Chain({"<img src=x>": lambda x: x * x})
+    session = opened(model, values(2, 3, scale=1000), "cpu/float16")
+    assert "&lt;img" in verdict.as_html(verdict.verdict(session))
+    assert "<img" not in str(layer_plots.by_layer(session.report, {}, "forward", "error"))
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300))
+def test_a_number_reads_back_to_three_digits(value):
+    assert float(words.number(value).replace(",", "")) == pytest.approx(value, rel=6e-3, abs=1e-320)
