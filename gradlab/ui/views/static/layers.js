@@ -58,7 +58,8 @@ function makeTree(send) {
     return node;
   }
 
-  list.onclick = ({ target }) => {
+  // Not a click: leaving a field commits an edit, which may redraw the rows before the button comes up.
+  list.onmousedown = ({ target }) => {
     const name = target.closest(".gl-row")?.dataset.name;
     if (name === undefined) return;
     if (!target.matches(".gl-fold")) return send("select", { layer: name, phase: target.dataset.phase ?? null });
@@ -143,6 +144,8 @@ function makeForm(send) {
       ? h("select", {}, option(""), choices.map((choice) => option(choice)))
       : h("input", { type: "text", spellcheck: false });
     Object.assign(field, { name, onchange: () => onchange(field.value) });
+    // JupyterLab cancels the input event through which Enter would commit the text.
+    field.onkeydown = ({ key }) => void (key === "Enter" && !choices && onchange(field.value));
     inputs.set(name, field);
     return h("label", {}, h("span", { title: name }, name), field);
   }

@@ -237,21 +237,26 @@ async function render({ model, el }) {
   const [byLayer, inspector] = [makeByLayer(send, paint), makeInspector(send, paint)];
   el.classList.add("gl-plots");
   el.append(...byLayer.nodes, inspector.node);
-  takeKeys(el, send);
+  el.tabIndex = -1;
   // Plotly keeps a click from giving its plot the focus, and the keys need it.
   el.addEventListener("pointerdown", ({ target }) => target.matches("select") || el.focus({ preventScroll: true }));
 
   const handlers = {
     figures: () => byLayer.draw(model.get("figures")),
     step: () => {
+      const focused = el.contains(document.activeElement);
       byLayer.point(model.get("step"));
       inspector.draw(model.get("step"));
+      if (focused) el.focus({ preventScroll: true }); // the control that had it is gone
     },
     stale: () => flag(el, "stale", model.get("stale")),
   };
   const drawAll = () => Object.values(handlers).forEach((handler) => handler());
   let width = 0;
   const resized = new ResizeObserver(() => {
+    // The keys work anywhere in the Lab, which can be found only once this view is in the page.
+    const lab = el.closest(".gl-lab");
+    if (lab && !lab.dataset.lmSuppressShortcuts) takeKeys(lab, send);
     if (el.clientWidth && el.clientWidth !== width) drawAll();
     width = el.clientWidth;
   });
