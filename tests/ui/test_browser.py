@@ -145,9 +145,13 @@ def test_a_fault_is_inspected_and_mended(notebook):
     notebook.page.wait_for_function("document.querySelector('.gl-map').data[0].z.length === 8")
     lab.click("Size")
     expect(lab.root.locator(".gl-plot.gl-forward")).to_contain_text("zero")
-    lab.click("Run it in float32")
-    expect(lab.verdict).to_contain_text("No fault")
-    expect(lab.row("1")).to_contain_text("f32")
+    lab.click("Shrink")
+    expect(lab.notice).to_contain_text("test_repro.py")
+    for fix in ("Run it in float32", "Plan precision"):
+        lab.click(fix)
+        expect(lab.verdict).to_contain_text("No fault")
+        expect(lab.row("1")).to_contain_text("f32")
+        lab.click("Undo")
 
 
 def test_what_is_shared_opens_again(notebook):

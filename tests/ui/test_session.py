@@ -85,8 +85,26 @@ def test_a_fix_mends_the_model_and_undo_breaks_it_again(name, kind):
     assert not session.report.ok
 
 
-def test_no_fix_is_offered_whose_result_would_overflow_on_the_way_back():
-    assert toggling.fixes(example("linear_overflow")) == []
+def test_a_result_that_must_stay_wide_takes_a_precision_plan():
+    session = example("linear_overflow")
+    assert toggling.fixes(session) == []
+    do(session, studies.plan_precision)
+    assert session.is_current and session.report.ok and session.setup.on.keep_wide == ("0",)
+    assert "gl.with_precision" in session.notice.code
+
+
+def test_a_plan_that_cannot_mend_changes_nothing():
+    session = example("atan2_backward")
+    do(session, studies.plan_precision)
+    assert session.notice.kind == "failed" and not session.past
+
+
+def test_shrinking_saves_a_new_test_each_time(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    session = broken()
+    for name in ("test_repro.py", "test_repro_2.py"):
+        do(session, studies.shrink)
+        assert name in session.notice.text and "overflow" in (tmp_path / name).read_text()
 
 
 def test_a_pytorch_model_is_a_tree_that_takes_fixes_on_a_copy():

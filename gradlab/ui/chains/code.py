@@ -1,27 +1,13 @@
 """A chain as Python that runs. The user's text enters it only through repr."""
 
-import dataclasses
 import textwrap
 from collections.abc import Mapping
 
-from gradlab.backend import Config
 from gradlab.ui.chains import palette
 from gradlab.ui.chains.assembly import Assembly
 from gradlab.ui.chains.layers import Layer
 
 _IMPORTS = {"copy.": "import copy", "functools.": "import functools", "np.": "import numpy as np"}
-
-
-def config_code(config: Config) -> str:
-    plain = Config(config.device, config.dtype)
-    extras = [
-        f"{it.name}={value!r}"
-        for it in dataclasses.fields(config)
-        if (value := getattr(config, it.name)) != getattr(plain, it.name)
-    ]
-    if not extras:
-        return repr(str(config))
-    return f"gl.Config({config.device!r}, {config.dtype!r}, {', '.join(extras)})"
 
 
 def chain_code(

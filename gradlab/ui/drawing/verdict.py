@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from gradlab.trace import Report
-from gradlab.trace.text import MARKS
+from gradlab.trace import Report, text
 from gradlab.ui.drawing import words
 from gradlab.ui.state.cursor import Cursor
 from gradlab.ui.state.session import Session, failure_notice
@@ -14,18 +13,6 @@ class Verdict(NamedTuple):
     headline: str
     details: tuple[str, ...] = ()
     traceback: str = ""
-
-
-def status_of(report: Report) -> str:
-    return (
-        "error"
-        if not report.ok
-        else "warning"
-        if report.findings
-        else "unjudged"
-        if report.unjudged
-        else "clean"
-    )
 
 
 def verdict(session: Session) -> Verdict:
@@ -59,7 +46,7 @@ def verdict(session: Session) -> Verdict:
     details += report.notes[:3] + [f"{len(report.notes) - 3} more notes are in `lab.report.notes`."] * (
         len(report.notes) > 3
     )
-    return Verdict(status_of(report), headline.rstrip(".") + ".", tuple(filter(None, details)))
+    return Verdict(text.status(report), headline.rstrip(".") + ".", tuple(filter(None, details)))
 
 
 def as_html(said: Verdict) -> str:
@@ -68,7 +55,7 @@ def as_html(said: Verdict) -> str:
         details += (
             f"<details><summary>Traceback</summary><pre>{words.as_html(said.traceback)}</pre></details>"
         )
-    mark = MARKS.get(said.status, "…")
+    mark = text.MARKS.get(said.status, "…")
     return f'<div role="status"><b><i>{mark}</i>{words.as_html(said.headline)}</b>{details}</div>'
 
 
@@ -99,6 +86,6 @@ def cell(result: Report | str | None) -> tuple[str, str, str]:
         return "idle", "…", ""
     if isinstance(result, str):
         return "unjudged", "? did not run", result
-    status, first = status_of(result), result.culprit or next(iter(result.findings), None)
-    text = f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}" if first else "no fault"
-    return status, f"{MARKS[status]} {text}", result.verdict
+    status, first = text.status(result), result.culprit or next(iter(result.findings), None)
+    label = f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}" if first else "no fault"
+    return status, f"{text.MARKS[status]} {label}", result.verdict

@@ -4,7 +4,7 @@ import html
 import math
 import re
 
-from gradlab.trace import Step
+from gradlab.trace import Step, text
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -40,9 +40,10 @@ def title(step: Step) -> str:
 
 def as_html(sentence: str) -> str:
     """Text stays text. Only `code` is marked up."""
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(sentence))
+    spans = text.spans(sentence)
+    return "".join(f"<code>{html.escape(it)}</code>" if is_code else html.escape(it) for it, is_code in spans)
 
 
-def for_plotly(text: str) -> str:
+def for_plotly(label: str) -> str:
     """Plotly reads tags in its labels, and MathJax what lies between dollars."""
-    return html.escape(text, quote=False).replace("$", "&#36;")
+    return html.escape(label, quote=False).replace("$", "&#36;")

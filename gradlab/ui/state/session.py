@@ -101,7 +101,7 @@ class Session:
     # Opening
 
     def open(self, subject: Subject, on: Config | str | None, against: Config | str, seed: int) -> None:
-        dtype = engine_for(subject.given.model, subject.given.inputs).dtype.name
+        dtype = engine_for(subject.given.model, subject.given.inputs, None, None, seed).dtype.name
         on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
         against = Config.parse(against, device="cpu", dtype="float64")
         recipe = Recipe() if subject.given.inputs is None else subject.recipe

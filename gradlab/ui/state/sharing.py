@@ -20,8 +20,8 @@ def _path(typed: str) -> Path:
     return Path(typed).expanduser()
 
 
-def unused(name: str, suffix: str) -> Path:
-    """name.suffix, or else name_2.suffix, and so on."""
+def unused(name: str, suffix: str, *companions: str) -> Path:
+    """name.suffix, or else name_2.suffix, and so on. The name is free with each companion suffix too."""
     path = _path(name)
     if not path.parent.is_dir():
         raise ValueError(f"Cannot save {path}: there is no folder {path.parent}.")
@@ -32,7 +32,7 @@ def unused(name: str, suffix: str) -> Path:
     )
     stem = path.name.removesuffix(next(known, ""))
     paths = (path.with_name(f"{stem}{f'_{number}' if number > 1 else ''}{suffix}") for number in count(1))
-    return next(it for it in paths if not it.exists())
+    return next(it for it in paths if not any(map(Path.exists, [it, *map(it.with_suffix, companions)])))
 
 
 def save(session: Session, what: str, name: str) -> Path:

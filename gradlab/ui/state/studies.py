@@ -5,30 +5,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import gradlab
+from gradlab import repair
 from gradlab.backend import Config
 from gradlab.backend.devices import why_no_gpu
 from gradlab.diagnose.comparer import Comparer, Drift
-from gradlab.examples import Example
+from gradlab.engines import is_numbers
 from gradlab.nn.arguments import whole, within
 from gradlab.ui.state import sharing
 from gradlab.ui.state.session import Notice, Session
-from gradlab.ui.state.subject import Setup, options_of
+from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
 from gradlab.ui.state.worker import Job
 
 MOST_STEPS = 10_000
 
 
-def _study(session: Session, label: str, work: Callable[[Job, Comparer, Example, Setup], None]) -> None:
+def _study(session: Session, label: str, work: Callable[[Job, Comparer, Setup], None]) -> None:
     """It waits its turn behind the comparison, which prepares the model."""
     setup = session.setup
 
     def when_ready(job: Job) -> None:
         prepared = session.prepared
-        if not (prepared and prepared.comparer and prepared.example and prepared.serves(setup)):
+        if not (prepared and prepared.comparer and prepared.serves(setup)):
             raise ValueError("That needs a model that runs.")
-        work(job, prepared.comparer, prepared.example, setup)
+        work(job, prepared.comparer, setup)
 
     for job in session.jobs:
         job.cancelled |= job.label == label
@@ -43,7 +43,7 @@ def variant(on: Config, device: str, dtype: str) -> Config:
 def survey(session: Session) -> None:
     """Fill in the overview: the verdict for each device and dtype."""
 
-    def work(job: Job, comparer: Comparer, example: Example, setup: Setup) -> None:
+    def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         devices = ["cpu"] if why_no_gpu() else ["cpu", "cuda"]
         cells = [(device, dtype) for device in devices for dtype in DTYPES]
         for done, cell in enumerate(cells):
@@ -65,7 +65,7 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
     within("The number of steps", whole("The number of steps", steps), 1, MOST_STEPS)
     within("The learning rate", rate, 0)
 
-    def work(job: Job, comparer: Comparer, example: Example, setup: Setup) -> None:
+    def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         points: list[Drift] = []
         drawn = 0.0
         for point in comparer.drift(setup.on, setup.against, steps, optimizer, rate):
@@ -80,35 +80,42 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
     _study(session, "Training both sides", work)
 
 
-def _repair(name: str, example: Example, setup: Setup, **options: Any) -> Any:
-    options |= options_of(example, setup.seed)
-    return getattr(gradlab, name)(
-        example.model, example.inputs, on=setup.on, against=setup.against, **options
+def _repair(session: Session, job: Job, tool: Callable[..., Any], setup: Setup, **options: Any) -> Any:
+    assert session.prepared and session.prepared.example
+    example = session.prepared.example
+    options |= {"progress": session.progress_of(job), **session.prepared.options}
+    # To a plan, a list is several batches.
+    several = isinstance(example.inputs, list) and not is_numbers(example.inputs)
+    return tool(
+        example.model,
+        tuple(example.inputs) if several else example.inputs,
+        setup.on,
+        setup.against,
+        **options,
     )
 
 
 def plan_precision(session: Session) -> None:
-    def work(job: Job, comparer: Comparer, example: Example, setup: Setup) -> None:
-        plan = _repair("plan_precision", example, setup, progress=session.progress_of(job))
+    def work(job: Job, comparer: Comparer, setup: Setup) -> None:
+        plan = _repair(session, job, repair.plan_precision, setup)
         with session.publishing(job):
             if plan.ok:
                 session.change(replace(setup, on=plan.config))
-            text = str(plan).replace(plan.code, "").strip()
-            session.notice = Notice("done", text, plan.code) if plan.ok else Notice("failed", text)
+                session.notice = Notice("done", "The tested side now follows this plan:", str(plan))
+            else:
+                session.notice = Notice("failed", "No precision plan mends this model.", str(plan))
 
     _study(session, "Planning the precision", work)
 
 
 def shrink(session: Session) -> None:
-    finding = session.report and session.report.culprit
+    finding = session.report.culprit if session.report else None
 
-    def work(job: Job, comparer: Comparer, example: Example, setup: Setup) -> None:
-        reproducer = _repair("shrink", example, setup, finding=finding)
+    def work(job: Job, comparer: Comparer, setup: Setup) -> None:
+        reproducer = _repair(session, job, repair.shrink, setup, finding=finding)
         with session.publishing(job):
-            path = sharing.unused("test_repro", ".py")
-            reproducer.save(path)
-            session.notice = Notice(
-                "done", f"Saved {path.resolve()}, a test that fails until this is mended.", str(reproducer)
-            )
+            path = reproducer.save(sharing.unused("test_repro", ".py", ".npz")).resolve()
+            text = f"Saved {path}, a test that fails until this is mended."
+            session.notice = Notice("done", text, str(reproducer))
 
     _study(session, "Shrinking the failure", work)

@@ -11,10 +11,11 @@ from gradlab.diagnose.comparer import Comparer
 from gradlab.engines import framework_for, frameworks
 from gradlab.engines.modules import placed_copy
 from gradlab.examples import Example
+from gradlab.repair.source import config_code
 from gradlab.trace.findings import Remedy
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe
-from gradlab.ui.chains.code import chain_code, config_code
+from gradlab.ui.chains.code import chain_code
 from gradlab.ui.chains.layers import Layer, describe, renamer
 
 
@@ -57,6 +58,7 @@ class Prepared:
     example: Example | None = None
     comparer: Comparer | None = None
     notes: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # for `compare`, after the model and its inputs
 
     def serves(self, setup: Setup) -> bool:
         return replace(setup, on=self.setup.on, against=self.setup.against) == self.setup
@@ -119,8 +121,10 @@ class Subject:
             for model in (example.model, example.reference_model):
                 if setup.training is not None and hasattr(model, "train"):
                     model.train(setup.training)
-        comparer = Comparer(example.model, example.inputs, **options_of(example, setup.seed), **selection)
-        return Prepared(setup, assembly, example, comparer, tuple(notes))
+        options = {name: getattr(example, name) for name in ("loss", "target", "reference_model")}
+        options |= {"seed": setup.seed, **selection}
+        comparer = Comparer(example.model, example.inputs, **options)
+        return Prepared(setup, assembly, example, comparer, tuple(notes), options)
 
     def _lines_up(self, assembly: Assembly) -> bool:
         """Whether every layer still has the name and the weights that it was given with."""
@@ -137,6 +141,7 @@ class Subject:
         }
         if prepared.example.reference_model is not None:
             options["reference_model"] = "given.reference_model"
+        options |= {name: repr(it) for name, it in self.selection.items() if name in prepared.options}
         lines = []
         for name, remedy in setup.patches.items():
             layer = prepared.example.model.get_submodule(name)
@@ -148,15 +153,6 @@ class Subject:
                 lines.append(f"# In the Lab, layer {name!r} was replaced by nn.{remedy.value}.")
         lines += [] if prepared.example.model.training else ["model.eval()"]
         return chain_code(prepared.assembly, self.name, lines, options)
-
-
-def options_of(example: Example, seed: int) -> dict[str, Any]:
-    return {
-        "loss": example.loss,
-        "target": example.target,
-        "reference_model": example.reference_model,
-        "seed": seed,
-    }
 
 
 def builtin_for(old: Any, call: str) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-import gradlab
 from gradlab import examples
 from gradlab.backend.devices import why_no_gpu
 from gradlab.ui.drawing import verdict, words
@@ -15,6 +14,16 @@ from gradlab.ui.state.subject import Setup, Subject
 from gradlab.ui.views.front import Snippet
 from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
 
+_NOT_BY_PRECISION = (
+    "wrong_backward",
+    "mismatch",
+    "mutation",
+    "nondeterminism",
+    "crash",
+    "host_transfer",
+    "singularity",
+    "dtype_leak",
+)
 _EMPTY, _OTHER = "(empty)", "(other)"
 
 
@@ -148,8 +157,12 @@ class VerdictBar:
         report = session.report if session.is_current else None
         culprit = report.culprit if report and session.subject else None
         show(self._show, report and report.findings)
-        show(self._plan, culprit and session.setup.on.dtype != "float64" and "plan_precision" in dir(gradlab))
-        show(self._shrink, culprit and "shrink" in dir(gradlab))
+        show(
+            self._plan,
+            culprit and culprit.cause not in _NOT_BY_PRECISION and session.setup.on.dtype != "float64",
+        )
+        flag(self._plan, "gl-primary", not fixes)
+        show(self._shrink, culprit)
         runnable = (
             not session.prepared or session.prepared.comparer or not session.prepared.serves(session.setup)
         )
