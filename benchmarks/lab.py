@@ -43,7 +43,8 @@ def timed(notebook: Notebook, start: str, shown: str) -> float:
 
 
 def click(within: str, label: str) -> str:
-    return f"[...document.querySelectorAll('{within} button')].find((it) => it.textContent === '{label}').click()"
+    buttons = f"[...document.querySelectorAll('{within} button')]"
+    return f"{buttons}.find((it) => it.textContent === '{label}').click()"
 
 
 def first_paint(server: Server) -> float:

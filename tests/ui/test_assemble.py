@@ -81,8 +81,18 @@ def test_an_invalid_edit_is_explained_at_its_row_and_loses_nothing(argument, tex
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [(" 3 ", 3), ("3,5", (3, 5)), ("[3, 5]", (3, 5)), ("3x5", (3, 5)), ("3 × 5", (3, 5)), ("1E-5", 1e-5)]
-    + [("TRUE", True), ("none", None), ("same", "same"), ("'same'", "same")],
+    [
+        (" 3 ", 3),
+        ("3,5", (3, 5)),
+        ("[3, 5]", (3, 5)),
+        ("3x5", (3, 5)),
+        ("3 × 5", (3, 5)),
+        ("1E-5", 1e-5),
+        ("TRUE", True),
+        ("none", None),
+        ("same", "same"),
+        ("'same'", "same"),
+    ],
 )
 def test_values_are_read_as_people_type_them(text, value):
     assert palette.parse("padding", text) == value

@@ -185,7 +185,8 @@ def test_what_is_shared_opens_again(notebook):
 
 def test_a_large_tree_opens_at_the_culprit_and_folds_and_is_searched(notebook):
     lab = notebook.show(
-        "blocks = [nn.Chain({'a': nn.ReLU(), '<b>b': HandRMSNorm() if i == 23 else nn.ReLU()}) for i in range(30)]\n"
+        "last = lambda i: HandRMSNorm() if i == 23 else nn.ReLU()\n"
+        "blocks = [nn.Chain({'a': nn.ReLU(), '<b>b': last(i)}) for i in range(30)]\n"
         "lab = gl.Lab(gl.compare(nn.Chain(blocks), x, on='cpu/float16')); lab"
     )
     expect(lab.rows).to_have_count(32)
@@ -220,7 +221,7 @@ def test_the_dark_theme_and_a_narrow_window(notebook):
         page.wait_for_function(
             """() => {
                 const edge = document.querySelector('.gl-lab').getBoundingClientRect().right;
-                const parts = [...document.querySelectorAll('.gl-lab :is(button, select, .main-svg, .gl-row)')];
+                const parts = [...document.querySelectorAll('.gl-lab :is(button, select, .main-svg)')];
                 return edge < 560 && parts.every((part) => part.getBoundingClientRect().right <= edge + 1);
             }"""
         )

@@ -160,6 +160,12 @@ def test_training_drifts_further_in_a_narrower_type():
     assert gaps[0] < 1e-5 < gaps[1]
 
 
+def test_a_lab_that_gave_up_its_recorded_runs_still_gives_tensors():
+    first, second = small(), small()
+    assert first.prepared.comparer._tested is None and second.prepared.comparer._tested is not None
+    assert first.report.tensors(first.cursor.step)["output"].tested.shape == (4, 5)
+
+
 def gated():
     """A session whose first layer waits at a gate."""
     reached, gate = threading.Event(), threading.Event()

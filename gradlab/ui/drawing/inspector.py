@@ -177,6 +177,7 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
         return {
             "tickvals": sorted({0, length // 2, length - 1}),
             "ticks": "",
+            "ticklabeloverflow": "allow",
             "showgrid": False,
             "showline": False,
         }
@@ -212,7 +213,7 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
         }
         traces.append(cells(np.ones(plane.shape), ~broken, [axes.ERROR] * 2, "NaN or Inf") | crosses)
         caption.append(["error", "× NaN or Inf"])
-    margin = {"l": 32, "r": 12, "t": 4, "b": 18, "autoexpand": False}
+    margin = {"l": 32, "r": 12, "t": 6, "b": 18, "autoexpand": False}
     yaxis = axis_of(rows) | {"autorange": "reversed", "visible": rank > 1}
     drawn = axes.figure(traces, axis_of(columns), yaxis, margin=margin)
     return drawn | {"axes": [rows, columns], "shape": list(tensor.shape), "caption": caption}

@@ -1,6 +1,7 @@
 """The two plots by layer, activations and gradients, and the two plots of training."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -155,25 +156,27 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
             "line": {"width": 0},
         }
     )
-    named = {(step.layer, step.call): step for step in report.steps}
-    labels = [words.name(named[key]) for key in keys]
     spare = max(_FEWEST_COLUMNS - len(keys), 0) / 2
-    xaxis = {"range": [-0.5 - spare, len(keys) - 0.5 + spare], "fixedrange": False, "tickangle": 0}
-    margin = {"l": 46, "r": 8, "t": 16, "b": 20, "autoexpand": False}
-    layout = {
-        "hovermode": "x",
-        "hoverdistance": -1,
-        "barmode": "overlay",
-        "margin": margin,
+    xaxis = {
+        "range": [-0.5 - spare, len(keys) - 0.5 + spare],
+        "fixedrange": False,
+        "tickangle": 0,
+        "tickcolor": axes.FAINT,
     }
-    drawn = axes.figure(traces, xaxis, scale.axis(), **layout)
-    # The view knows its width, and so chooses how many of these fit.
-    return drawn | {
-        "labels": [
-            [words.for_plotly(it), words.for_plotly(words.title(named[key]))]
-            for it, key in zip(labels, keys, strict=True)
-        ]
-    }
+    margin = {"l": 46, "r": 8, "t": 16, "b": 22, "autoexpand": False}
+    drawn = axes.figure(
+        traces, xaxis, scale.axis(), hovermode="x", hoverdistance=-1, barmode="overlay", margin=margin
+    )
+    # The view knows its width, and so chooses which of these fit.
+    named = {(step.layer, step.call): step for step in report.steps}
+    return drawn | {"labels": [_labels(named[key]) for key in keys]}
+
+
+def _labels(step: Step) -> list[str]:
+    """The section of "encoder.block.6.attention.q" is "encoder.block.6"."""
+    section = re.match(r"(.*?\.)??\d+(?=\.|$)|[^.]*", step.layer)
+    labels = words.title(step), words.name(step), section[0] if section else ""
+    return list(map(words.for_plotly, labels))
 
 
 def drift(points: Sequence[Drift]) -> list[Figure]:

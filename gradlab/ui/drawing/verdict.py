@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradlab.trace import Report, text
+from gradlab.ui.chains import data
 from gradlab.ui.drawing import words
 from gradlab.ui.state.cursor import Cursor
 from gradlab.ui.state.session import Session, failure_notice
@@ -62,8 +63,12 @@ def as_html(said: Verdict) -> str:
 def caption(session: Session) -> str:
     """What is being looked at."""
     report = session.report
-    if session.subject:
-        return session.subject.given.description if session.setup.recipe == session.subject.recipe else ""
+    if subject := session.subject:
+        recipe = session.setup.recipe
+        if recipe is None or (recipe == subject.recipe and subject.given.description):
+            return subject.given.description
+        source = "given" if recipe.data.source == "given" else data.SOURCES[recipe.data.source].lower()
+        return f"Input: {source}, a batch of {recipe.data.batch}, each of shape ({recipe.data.shape})."
     if report is None:
         return ""
     gpu = report.environment.get("gpu")

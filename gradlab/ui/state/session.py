@@ -233,6 +233,7 @@ class Session:
                     with self.publishing(job):
                         self.prepared = prepared
                 if prepared.comparer:
+                    worker.make_room_for(prepared.comparer)
                     report = prepared.comparer.report(setup.on, setup.against, self.progress_of(job))
                     report.notes += prepared.notes
                     with self.publishing(job):

@@ -3,13 +3,15 @@
 import atexit
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
-from gradlab.diagnose.comparer import TURN
+from gradlab.diagnose.comparer import TURN, Comparer
 
 _leaving = threading.Event()
+_recorded: weakref.WeakSet[Comparer] = weakref.WeakSet()
 
 
 class Cancelled(BaseException):
@@ -27,6 +29,13 @@ class Job:
     def check(self) -> None:
         if self.cancelled or _leaving.is_set():
             raise Cancelled
+
+
+def make_room_for(comparer: Comparer) -> None:
+    """Only one Lab keeps its recorded runs. Running a cell again would otherwise fill the memory."""
+    for other in set(_recorded) - {comparer}:
+        other.forget()
+    _recorded.add(comparer)
 
 
 def submit(work: Callable[[], None]) -> None:

@@ -14,16 +14,7 @@ from gradlab.ui.state.subject import Setup, Subject
 from gradlab.ui.views.front import Snippet
 from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
 
-_NOT_BY_PRECISION = (
-    "wrong_backward",
-    "mismatch",
-    "mutation",
-    "nondeterminism",
-    "crash",
-    "host_transfer",
-    "singularity",
-    "dtype_leak",
-)
+_BY_PRECISION = ("overflow", "underflow", "cancellation", "accumulation", "saturation", "precision_loss")
 _EMPTY, _OTHER = "(empty)", "(other)"
 
 
@@ -92,7 +83,7 @@ class Toolbar:
         subject, setup, entry = session.subject, session.setup, self._entry(session)
         if subject:
             self._left[entry] = subject, setup
-        special = {_OTHER: "Your model", "(report)": "The saved report"}
+        special = {_OTHER: "Your model", "(report)": "The report"}
         options = {key: label for key, label in special.items() if key == entry or key in self._left}
         self._parts.write(
             self._menu, entry, options | {_EMPTY: "New chain"} | {it: it for it in examples.names()}
@@ -159,7 +150,7 @@ class VerdictBar:
         show(self._show, report and report.findings)
         show(
             self._plan,
-            culprit and culprit.cause not in _NOT_BY_PRECISION and session.setup.on.dtype != "float64",
+            culprit and culprit.cause in (*_BY_PRECISION, "unknown") and session.setup.on.dtype != "float64",
         )
         flag(self._plan, "gl-primary", not fixes)
         show(self._shrink, culprit)

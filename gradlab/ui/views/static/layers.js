@@ -143,9 +143,14 @@ function makeForm(send) {
     const field = choices
       ? h("select", {}, option(""), choices.map((choice) => option(choice)))
       : h("input", { type: "text", spellcheck: false });
-    Object.assign(field, { name, onchange: () => onchange(field.value) });
+    const commit = () => {
+      // The browser also reports a change as the field is taken away, when the form is another layer's.
+      if (!form || inputs.get(name) !== field || field.value === field.dataset.sent) return;
+      field.dataset.sent = field.value;
+      onchange(field.value);
+    };
     // JupyterLab cancels the input event through which Enter would commit the text.
-    field.onkeydown = ({ key }) => void (key === "Enter" && !choices && onchange(field.value));
+    Object.assign(field, { name, onchange: commit, onkeydown: ({ key }) => void (key === "Enter" && commit()) });
     inputs.set(name, field);
     return h("label", {}, h("span", { title: name }, name), field);
   }
@@ -181,7 +186,9 @@ function makeForm(send) {
         if (field.options) field.options[0].textContent = hint;
         else field.placeholder = hint;
         // A redraw must not undo what is being typed.
-        if (field.dataset.text !== `${form.name} ${text}` || document.activeElement !== field) field.value = text;
+        if (field.dataset.text !== `${form.name} ${text}` || document.activeElement !== field) {
+          field.value = field.dataset.sent = text;
+        }
         field.dataset.text = `${form.name} ${text}`;
         flag(field, "default", !text);
       }

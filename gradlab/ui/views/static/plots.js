@@ -17,15 +17,23 @@ function themed(value, style, isColor = false) {
   return Object.fromEntries(Object.entries(value).map(([key, it]) => [key, themed(it, style, key.includes("color"))]));
 }
 
-// As many of the layers' labels as fit in the range that is shown, with their kinds if there is room.
+// Each layer has three labels: with its kind, without, and only its section. Use the fullest that fit.
 function ticks(labels, [from, to], width) {
   const shown = labels.map((_, index) => index).filter((index) => index >= from && index <= to);
-  const room = (which) => 10 + 6.2 * Math.max(...shown.map((index) => labels[index][which].length));
-  const which = room(1) <= width / shown.length ? 1 : 0;
-  const every = Math.ceil((room(which) * shown.length) / width);
-  const inside = (index) => every === 1 || Math.min(index - from, to - index) * (width / (to - from)) > room(which) / 2 - 12;
-  const tickvals = shown.filter((index) => index % every === 0 && inside(index));
-  return { tickvals, ticktext: tickvals.map((index) => labels[index][which]) };
+  const each = width / (to - from);
+  const room = (index, which) => 10 + 6.2 * labels[index][which].length;
+  const fit = (which, space) => shown.every((index) => room(index, which) <= space);
+  const which = fit(0, each) ? 0 : fit(1, Math.max(each, 60)) ? 1 : 2;
+  const tickvals = [];
+  let free = -40;
+  for (const index of shown) {
+    const [middle, half] = [(index - from) * each, room(index, which) / 2];
+    const starts = which < 2 || index === shown[0] || labels[index][2] !== labels[index - 1][2];
+    if (!starts || middle - half < free || middle + half > width + 14) continue;
+    tickvals.push(index);
+    free = middle + half;
+  }
+  return { tickvals, ticktext: tickvals.map((index) => labels[index][which]), ticks: "outside", ticklen: 3 };
 }
 
 function key(color, symbol, text, title = "") {
@@ -54,7 +62,8 @@ function legends({ plot, before, buffers }) {
 }
 
 function table(name, head, rows) {
-  const row = (tag, cells) => h("tr", {}, cells.map((cell) => h(tag, { title: cell }, cell)));
+  const used = (_, column) => rows.some((cells) => cells[column]);
+  const row = (tag, cells) => h("tr", {}, cells.filter(used).map((cell) => h(tag, { title: cell }, cell)));
   return h(`table.${name}`, {}, h("thead", {}, row("th", head)), h("tbody", {}, rows.map((cells) => row("td", cells))));
 }
 
@@ -167,7 +176,7 @@ function makeInspector(send, paint) {
 
   function drawOps(step) {
     const titles = ["", "op", "code", "dtype", "shape", "largest finite", "in float64", "NaN/Inf", "error", "source"];
-    const rows = step.ops.map((op) => [op.guilty ? MARKS.error : "", ...op.cells]);
+    const rows = step.ops.map((op) => [op.guilty ? MARKS.error : " ", ...op.cells]);
     fill(ops, rows.length > 0 && table("op-table", titles, rows));
     let current = null;
     ops.querySelectorAll("tbody tr").forEach((row, position) => {
@@ -181,13 +190,15 @@ function makeInspector(send, paint) {
   }
 
   function drawFinding({ severity, cause, text, source, traceback }) {
+    const lines = h("pre", {}, traceback);
+    const ontoggle = () => (lines.scrollTop = lines.scrollHeight); // the user's own line is at the end
     return h(
       `.finding.is-${severity}`,
       {},
       h("b", {}, `${MARKS[severity]} ${cause}`),
       source && ` at ${source}`,
       text && [". ", withCode(text)],
-      traceback && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, traceback)),
+      traceback && h("details", { ontoggle }, h("summary", {}, "Traceback"), lines),
     );
   }
 
