@@ -202,7 +202,8 @@ def main() -> None:
     totals = Counter(result.mutation for result in visible)
     for mutation, total in sorted(totals.items()):
         print(
-            f"  {mutation}: {sum(it.found['gradlab'] for it in visible if it.mutation == mutation)} of {total}"
+            f"  {mutation}: {sum(it.found['gradlab'] for it in visible if it.mutation == mutation)} of "
+            f"{total}"
         )
 
 

@@ -31,7 +31,8 @@ def compare(
 
     model: a gradlab or PyTorch module, or a function. It is never changed.
     inputs: an array or tensor, a tuple of them, or a dict of keyword arguments.
-    on: the configuration under test, such as "cuda/float16". By default the best device, in the model's dtype.
+    on: the configuration under test, such as "cuda/float16". By default, the best device
+        and the model's dtype.
     loss: `loss(output, target)`. Without one, backward starts from a seeded random cotangent.
     reference_model: a trusted implementation with the same layer names and weights.
     include, exclude: patterns such as "encoder.*.norm", for the layers to judge.

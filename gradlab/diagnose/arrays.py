@@ -8,6 +8,7 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.engines.layout import converted
+from gradlab.engines.randomness import private_generator
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
@@ -104,7 +105,7 @@ def with_masks_alike(tested: Array, other: Array, given_mask: bool) -> Array:
 
 @cache
 def _noise_table(device: str) -> Array:
-    values = np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, _NOISE_LENGTH)
+    values = private_generator(0).uniform(-(3**0.5), 3**0.5, _NOISE_LENGTH)
     return to_device(np.concatenate([values, values]), device)
 
 

@@ -10,6 +10,7 @@ from gradlab.backend.dtypes import float32, is_float, limits
 from gradlab.diagnose.arrays import noise, rms, wide
 from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Call, Feed, Survey
+from gradlab.engines.randomness import private_generator
 from gradlab.kernels.statistics import PairStatistics
 from gradlab.trace.steps import Phase
 
@@ -78,7 +79,7 @@ def shake(array: Array, size: float, generator: np.random.Generator, floor: floa
 
 def nudged(feed: Feed, names: set[str], seed: int) -> Feed:
     """A nearby feed without ties or zeros. Values keep their signs and stay inside bounds such as 1."""
-    generator = np.random.default_rng(seed)
+    generator = private_generator(seed)
 
     def nudge(name: str, array: Array) -> Array:
         if name not in names:
@@ -93,7 +94,7 @@ def nudged(feed: Feed, names: set[str], seed: int) -> Feed:
 
 def shaken_feed(feed: Feed, size: float, seed: int, *, cotangents: bool = True) -> Feed:
     """With a negative `size`, the same noise the other way."""
-    generator = np.random.default_rng(seed)
+    generator = private_generator(seed)
     forward = feed.map(lambda _, array: shake(array, size, generator), cotangents=False)
     if not cotangents:
         return forward

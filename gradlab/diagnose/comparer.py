@@ -1,28 +1,28 @@
 """Compare one model under pairs of configurations, reusing a side that did not change."""
 
-import math
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device, device_name, on_device, require_device
-from gradlab.backend.dtypes import limits
+from gradlab.diagnose import whole_run
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import relative_error
 from gradlab.diagnose.checks import underflow
 from gradlab.diagnose.inspector import TURN, LiveInspector
-from gradlab.diagnose.judge import crash_alarm, judge, weigh
+from gradlab.diagnose.judge import judge, weigh
 from gradlab.diagnose.measure import measure
 from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.trial import Sides, Trial
 from gradlab.engines import engine_for
+from gradlab.engines.instrument import Start
 from gradlab.engines.protocol import Run
-from gradlab.trace import Finding, Report, Step
-from gradlab.trace.findings import Remedy
+from gradlab.trace import Report, Step
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
 
@@ -50,14 +50,16 @@ class Comparer:
         include: Patterns = None,
         exclude: Patterns = None,
         accept: Accept = None,
+        start: Start | None = None,
+        framework: str = "",
     ) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
         self.seed = int(seed)
-        self.engine = engine_for(model, inputs, loss, target, self.seed)
+        self.engine = engine_for(model, inputs, loss, target, self.seed, start, framework)
         self.separate_models = reference_model is not None
         self.reference_engine = (
-            engine_for(reference_model, inputs, loss, target, self.seed)
+            engine_for(reference_model, inputs, loss, target, self.seed, start, self.engine.name)
             if self.separate_models
             else self.engine
         )
@@ -79,7 +81,7 @@ class Comparer:
                 raise ValueError(
                     "Autocast is PyTorch's. For a gradlab model, use Config(layers={name: dtype})."
                 )
-        return on, against
+        return self.engine.with_plan(on), against
 
     def sides(self, on: Config, against: Config) -> Sides:
         """Both runs. The last of each is kept, so a toggle records only the side that changed."""
@@ -117,7 +119,8 @@ class Comparer:
         except MemoryError as error:
             self.forget()
             raise MemoryError(
-                f"There is not enough memory to compare {on} against {against} ({str(error).partition(chr(10))[0]}). "
+                f"There is not enough memory to compare {on} against {against} "
+                f"({str(error).partition(chr(10))[0]}). "
                 "A comparison keeps each layer's input and gradient on both sides. Use a smaller batch, "
                 "or put the reference on the device that has more memory."
             ) from None
@@ -146,9 +149,19 @@ class Comparer:
         progress(len(calls), len(calls))
 
         steps = forward + backward[::-1]
-        alarms += _run_alarms(sides, alarms, notes)
-        findings = [self._settle(alarm, steps, sides) for alarm in weigh(alarms)]
-        _add_missing_steps(steps, findings, sides)
+        alarms += whole_run.crashes(sides, located=any(alarm.finding.cause == "crash" for alarm in alarms))
+        notes += whole_run.fallback_notes(sides.reference)
+        if parting := whole_run.parting(sides):
+            alarms.append(parting)
+            notes.append(parting.finding.evidence)
+        findings = []
+        for alarm in weigh([whole_run.weigh_underflow(alarm, steps) for alarm in alarms]):
+            finding = alarm.finding
+            if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
+                retry = partial(self.report, against=against, try_fixes=False)
+                finding = whole_run.try_loss_scale(finding, steps, on, retry)
+            findings.append(finding)
+        whole_run.add_missing_steps(steps, findings, sides)
         if left_out := {call.layer for call in sides.tested.calls if not self.selection.judges(call.layer)}:
             notes.append(f"{len(left_out)} layer(s) were left out by name, and are not judged.")
         environment = {
@@ -162,40 +175,6 @@ class Comparer:
         return Report(
             self.engine.kind, on, against, steps, findings, self.seed, notes, environment, inspector
         )
-
-    def _settle(self, alarm: Alarm, steps: list[Step], sides: Sides) -> Finding:
-        """Lost gradients are a matter of the whole run, and so is their fix."""
-        finding = alarm.finding
-        if alarm.group != underflow.GROUP:
-            return finding
-        grads = [tensor for step in steps if step.phase == "backward" for tensor in step.tensors]
-        weights = [tensor for tensor in grads if tensor.role == "param_grad"]
-        emptied = [it for it in weights if underflow.is_lost(it)]
-        if weights and not emptied:
-            finding = replace(finding, severity="warning")
-        if emptied:
-            finding = replace(
-                finding,
-                evidence=f"{finding.evidence} {len(emptied)} of {len(weights)} parameter gradients are lost.",
-            )
-        if not sides.try_fixes or finding.severity != "error":
-            return finding
-        on, against = sides.tested.config, sides.reference.config
-        peak = max((it.reference.largest for it in grads if it.reference), default=0.0)
-        room = limits(on.autocast or on.dtype).largest / 16 / max(peak, 1e-30)
-        scale = on.loss_scale * 2.0 ** min(max(math.floor(math.log2(room)), 1), 24)
-        # One that float16 itself can hold is the easiest to use.
-        for scale in dict.fromkeys([min(scale, max(2.0**15, 2 * on.loss_scale)), scale]):  # noqa: B020
-            retry = self.report(replace(on, loss_scale=scale), against, try_fixes=False)
-            worked = not any(
-                f.cause in ("underflow", "overflow") and f.phase == "backward" and f.severity == "error"
-                for f in retry.findings
-            )
-            if worked:
-                fix = f"Use loss scaling: tried with loss_scale={scale:.0f}, and the gradients then survive."
-                return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, True),))
-        fix = f"Use bfloat16, which has float32's range. A loss scale of {scale:.0f} was tried, and does not help."
-        return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, False),))
 
     def drift(
         self,
@@ -216,61 +195,3 @@ class Comparer:
                 (loss, mine), (true_loss, theirs) = next(tested), next(reference)
             gaps = {name: relative_error(mine[name], theirs[name]) for name in mine if name in theirs}
             yield Drift(loss, true_loss, max(gaps.values(), default=0.0), gaps)
-
-
-def _run_alarms(sides: Sides, alarms: Iterable[Alarm], notes: list[str]) -> list[Alarm]:
-    """What shows only in the runs as a whole: crashes, and paths that part."""
-    tested, reference, raised = sides.tested, sides.reference, []
-    located = any(alarm.finding.cause == "crash" for alarm in alarms)
-    crashed = [run.crash and run.crash.call and run.crash.call.layer for run in (tested, reference)]
-    for run in (tested, reference):
-        if run.crash and run.crash.call is None:
-            raise run.crash.error
-    if tested.crash and not located:
-        both = reference.crash is not None and crashed[0] == crashed[1]
-        raised.append(crash_alarm(tested.crash, "on both sides" if both else f"on {tested.config} only"))
-    if reference.crash and (not tested.crash or crashed[0] != crashed[1]):
-        raised.append(crash_alarm(reference.crash, f"on the reference side, {reference.config}"))
-    for name, (crash, place) in reference.fallbacks.items():
-        notes.append(
-            f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); the reference ran it on {place}."
-        )
-
-    paths = [
-        [call.key for call in sorted(run.calls, key=lambda call: call.started)] for run in (tested, reference)
-    ]
-    if paths[0] != paths[1] and not (tested.crash or reference.crash):
-        fork = next(
-            i
-            for i, keys in enumerate(zip([*paths[0], None], [*paths[1], None], strict=False))
-            if keys[0] != keys[1]
-        )
-        mine, theirs = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
-        evidence = f"The two runs part after `{paths[0][fork - 1][0]}`: the tested run calls {mine}, and the reference calls {theirs}."
-        notes.append(evidence)
-        call = next(call for call in tested.calls if call.key == paths[0][min(fork, len(paths[0]) - 1)])
-        fix = "Look for a branch on a value or a dtype. Layers that line up are still compared, and every layer is still replayed."
-        raised.append(
-            Alarm(
-                Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index),
-                call.started,
-                True,
-            )
-        )
-    return raised
-
-
-def _add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
-    """A layer that crashed never returned, but a finding needs a step to stand at."""
-    crashed = [run.crash.call for run in (sides.tested, sides.reference) if run.crash and run.crash.call]
-    kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
-    for finding in findings:
-        if not any(
-            (step.layer, step.call, step.phase) == (finding.layer, finding.call, finding.phase)
-            for step in steps
-        ):
-            step = Step(finding.layer, finding.phase, kinds[finding.layer, finding.call], finding.call)
-            steps.insert(
-                len(steps) if finding.phase == "backward" else sum(it.phase == "forward" for it in steps),
-                step,
-            )

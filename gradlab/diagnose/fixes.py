@@ -25,7 +25,9 @@ ADVICE: dict[Cause, str] = {
     "cancellation": "Subtract first and square afterwards, or use a form that avoids the subtraction.",
     "accumulation": "Add the terms in float32 and round once at the end.",
     "saturation": "Keep the logits: use a loss that takes them, such as binary_cross_entropy_with_logits.",
-    "singularity": "Keep that op away from its singular point: add an epsilon, or mask its input, not its result.",
+    "singularity": (
+        "Keep that op away from its singular point: add an epsilon, or mask its input, not its result."
+    ),
     "precision_loss": "Keep that value in a wider type.",
     "wrong_backward": "Correct the backward rule. If the gradient is meant to differ, accept this finding.",
     "mismatch": "Make the two compute the same function. If the difference is meant, accept this finding.",
@@ -71,7 +73,7 @@ def _wider_dtype(trial: Trial, phase: Phase) -> Attempt | None:
     for dtype in (float32, float64):
         if limits(dtype).roundoff >= limits(trial.dtype(phase)).roundoff:
             continue
-        outcome = trial.rerun(dtype=dtype, like=trial.survey)
+        outcome = trial.rerun(dtype=dtype, like=trial.survey, backward=phase == "backward")
         results = outcome.of(phase)
         if trial.budgets_of(outcome, phase) > LIMIT or any(
             not is_finite(results[n]) and not trial.is_mask(phase, n)
@@ -94,8 +96,10 @@ def _wider_dtype(trial: Trial, phase: Phase) -> Attempt | None:
                 "dtype", dtype.name, True
             ), f"Run this layer in {dtype}: tried, and its error is then within budget."
         sentence = (
-            f"Run this layer in {dtype}: tried, and its error is then within budget. Its result, {number(max(too_large))}, "
-            f"must stay in {dtype} until a later layer brings it back into range; gl.plan_precision finds that layer."
+            f"Run this layer in {dtype}: tried, and its error is then within budget. Its result, "
+            f"{number(max(too_large))}, "
+            f"must stay in {dtype} until a later layer brings it back into range; "
+            "gl.plan_precision finds that layer."
         )
         return Remedy("dtype", dtype.name, True), sentence
     return failure

@@ -63,4 +63,4 @@ class LiveInspector:
 
     @_taking_turn()
     def ops(self, step: Step) -> tuple[OpStats, ...]:
-        return Opening(self._trial(step)).statistics(step.phase) if step.tensors else ()
+        return Opening(self._trial(step), step.phase).statistics(step.phase) if step.tensors else ()

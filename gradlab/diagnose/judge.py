@@ -1,19 +1,16 @@
 """Run the checks on one call, and weigh the alarms of all calls against each other."""
 
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import is_finite, noise, wide
 from gradlab.diagnose.checks import CHECKS, gain
 from gradlab.diagnose.trial import PHASES, Trial
+from gradlab.diagnose.whole_run import crash_alarm
 from gradlab.engines.layout import converted, laid_out_as
-from gradlab.engines.protocol import Crash
-from gradlab.trace import Finding
+from gradlab.engines.randomness import private_generator
 from gradlab.trace.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
@@ -21,7 +18,7 @@ _FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, n
 
 
 def judge(trial: Trial) -> list[Alarm]:
-    """A layer behind a fault is also tried on the reference run's feed, so that a second fault cannot hide."""
+    """A layer behind a fault is tried on the reference run's feed too, so that a second fault shows."""
     if crash := trial.replayed.crash:
         run_crash = trial.sides.tested.crash
         if run_crash and run_crash.phase == crash.phase == "backward":
@@ -73,7 +70,7 @@ def _run_checks(trial: Trial) -> list[Alarm]:
 
 
 def _on_reference_feed(trial: Trial) -> Trial:
-    theirs, generator = trial.reference[0], np.random.default_rng(trial.sides.seed)
+    theirs, generator = trial.reference[0], private_generator(trial.sides.seed)
 
     def rounded(value: Array | None, like: Array) -> Array:
         if value is None or value.shape != like.shape:
@@ -89,7 +86,7 @@ def _on_reference_feed(trial: Trial) -> Trial:
 
 
 def _with_finite_inputs(trial: Trial) -> Trial:
-    generator, inputs = np.random.default_rng(trial.sides.seed), dict(trial.feed.inputs)
+    generator, inputs = private_generator(trial.sides.seed), dict(trial.feed.inputs)
     for _, name in trial.spoiled_sources("forward", ""):
         if name in inputs:
             array, values = inputs[name], wide(inputs[name])
@@ -99,46 +96,6 @@ def _with_finite_inputs(trial: Trial) -> Trial:
             )
             inputs[name] = laid_out_as(array, converted(values, None, array.dtype))
     return trial.with_feed(replace(trial.feed, inputs=inputs))
-
-
-def crash_alarm(crash: Crash, where: str) -> Alarm:
-    assert crash.call is not None
-    call, frames = crash.call, traceback.extract_tb(crash.error.__traceback__)
-    libraries = ("/gradlab/", "/torch/", "/numpy/", "/cupy/", "/contextlib.py")
-    users = [
-        it
-        for it in frames
-        if "/gradlab/examples/" in it.filename
-        or not any(part in it.filename.replace("\\", "/") for part in libraries)
-    ]
-    strays = [
-        f"`{name}` is on {device_of(array)} in {array.dtype}"
-        for name, array in call.feed.inputs.items()
-        if name.startswith("self.")
-        and any(
-            (device_of(array), array.dtype) != (device_of(x), x.dtype)
-            for x in list(call.feed.inputs.values())[:1]
-        )
-    ]
-    evidence = f"It raised {crash.summary.rstrip('.')}, {where}."
-    fix = "See the traceback."
-    if strays:
-        evidence += f" {strays[0]}: a plain attribute does not move with the model."
-        fix = "Register that tensor as a buffer, so that `.to()` moves it."
-    finding = Finding(
-        call.layer,
-        crash.phase,
-        "error",
-        "crash",
-        evidence,
-        fix,
-        call.index,
-        source=f"{users[-1].filename.replace(chr(92), '/').rpartition('/')[2]}:{users[-1].lineno}"
-        if users
-        else None,
-        traceback="".join(traceback.format_exception(crash.error)),
-    )
-    return Alarm(finding, call.ended or 2**62, numeric=False)
 
 
 def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:

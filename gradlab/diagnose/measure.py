@@ -102,7 +102,9 @@ def _locate(
         return None, ()
     device, shape = max(device_of(tested), device_of(against)), tested.shape or (1,)
     cell = _cell(shape)
-    grid, flat = worst_by_cell(*(to_device(it, device).reshape(shape) for it in (tested, against)), cell)
+    grid, flat = worst_by_cell(
+        to_device(tested, device).reshape(shape), to_device(against, device).reshape(shape), cell
+    )
     places = np.unravel_index(flat.flat[np.argsort(-grid, axis=None, kind="stable")[:_WORST_ELEMENTS]], shape)
 
     def pick(array: Array | None) -> list:

@@ -78,7 +78,10 @@ def overflow(traced: TracedOp) -> str | None:
         and traced.operands
         and largest(traced.operands[0]) > largest(result) > ceiling / 2
     ):
-        return f"{traced.label} cut {number(largest(traced.operands[0]))} down to fit {dtype}'s {number(ceiling)}"
+        return (
+            f"{traced.label} cut {number(largest(traced.operands[0]))} down to fit {dtype}'s "
+            f"{number(ceiling)}"
+        )
     if is_finite(result) or not all(map(is_finite, traced.operands)):
         return None
     if reached > ceiling * (1 - 2 * limits(result.dtype).roundoff):
@@ -116,7 +119,8 @@ def underflow(traced: TracedOp) -> str | None:
         return None
     index = position(abs(exact) * (lost & (result == 0) if bool((lost & (result == 0)).any()) else lost))
     return (
-        f"{traced.label} should be {number(float(exact[index]))}, below {traced.result.dtype.name}'s smallest normal "
+        f"{traced.label} should be {number(float(exact[index]))}, "
+        f"below {traced.result.dtype.name}'s smallest normal "
         f"number, {number(bounds.smallest_normal)}, and became {number(float(result[index]))}"
     )
 
@@ -136,7 +140,8 @@ def saturation(traced: TracedOp, later: list[TracedOp]) -> str | None:
         return None
     index = position(gap * (pinned if bool(pinned.any()) else near))
     return (
-        f"{traced.label} comes within {number(float(gap[index]))} of 1, and {traced.result.dtype.name} rounds that "
+        f"{traced.label} comes within {number(float(gap[index]))} of 1, "
+        f"and {traced.result.dtype.name} rounds that "
         f"to {float(result[index]):.8g}: the distance from 1 is lost"
     )
 
@@ -197,8 +202,10 @@ def cancellation(traced: TracedOp) -> str:
     xp, size = namespace(result), abs(wide(traced.operands[0], device_of(result)))
     index = position(xp.nan_to_num(abs(result - exact) / (abs(exact) + 1e-3 * rms(exact))))
     return (
-        f"{traced.label} subtracts nearly equal numbers of about {number(_at(size, index, result.shape) or 0.0)}: "
-        f"{traced.result.dtype.name} leaves {number(float(result[index]))} in place of {number(float(exact[index]))}"
+        f"{traced.label} subtracts nearly equal numbers of about "
+        f"{number(_at(size, index, result.shape) or 0.0)}: "
+        f"{traced.result.dtype.name} leaves {number(float(result[index]))} in place of "
+        f"{number(float(exact[index]))}"
     )
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -15,7 +15,7 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float
 from gradlab.diagnose.arrays import largest, relative_error, wide
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import copy_of
+from gradlab.engines.layout import copy_of, same_bits
 from gradlab.engines.protocol import Op, Outcome
 from gradlab.trace.steps import OpStats, Phase
 
@@ -62,10 +62,21 @@ def _users_frame() -> FrameType | None:
         module = frame.f_globals.get("__name__", "")
         if module == "gradlab.engines.replaying" or module.startswith("threading"):
             return None
-        if module.partition(".")[0] not in _LIBRARIES or module.startswith("gradlab.examples"):
+        if is_users(module):
             return frame
         frame = frame.f_back
     return None
+
+
+def source_label(filename: str, line: int | None) -> str:
+    """As "model.py:12", or for a notebook's cell "In[3]:12"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = shell and shell.compile.format_code_name(filename)
+    return f"{cell[1] if cell else Path(filename).name}:{line}"
+
+
+def is_users(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES or module.startswith("gradlab.examples")
 
 
 @lru_cache(maxsize=1024)
@@ -75,17 +86,30 @@ def _locate(code: CodeType, instruction: int) -> tuple[str, str, object]:
     line = linecache.getline(code.co_filename, first or code.co_firstlineno)
     # Columns count bytes.
     text = line.encode()[start : end if first == last else None].decode(errors="replace").strip()
-    return text[:100], f"{Path(code.co_filename).name}:{first}", (code.co_filename, first, start, end)
+    return text[:100], source_label(code.co_filename, first), (code.co_filename, first, start, end)
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data if device_of(array) == "cpu" else array.data.ptr
 
 
 def _trace(replay: Callable[..., Outcome]) -> list[TracedOp]:
     traced: list[TracedOp] = []
+    copies: dict[object, Array] = {}
     origins: dict[Any, TracedOp] = {}
 
+    def keep(array: Array) -> Array:
+        """One copy of a value, however many ops read it."""
+        key = _address(array), array.shape, array.strides
+        if key not in copies or not same_bits(copies[key], array):
+            copies[key] = copy_of(array)
+        return copies[key]
+
     def listen(op: Op) -> None:
-        kept = TracedOp(
-            replace(op, operands=[copy_of(a) for a in op.operands], results=[copy_of(a) for a in op.results])
+        operands, results = (
+            (op.operands[:0], op.results) if op.view else (map(keep, op.operands), map(keep, op.results))
         )
+        kept = TracedOp(replace(op, operands=list(operands), results=list(results)))
         frame = _users_frame()
         if frame is not None:
             (kept.code, kept.source, kept.site), kept.written = _locate(frame.f_code, frame.f_lasti), True
@@ -102,13 +126,13 @@ def _trace(replay: Callable[..., Outcome]) -> list[TracedOp]:
 class Opening:
     """A layer's ops as tested, each paired with the same op of the exact replay where there is one."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    def __init__(self, trial: Trial, phase: Phase) -> None:
+        self.trial, self._backward = trial, phase == "backward"
         self.oracle = trial.own[0] if isinstance(trial.own, tuple) else trial.oracle
-        self.all_ops = _trace(trial.rerun)
+        self.all_ops = _trace(partial(trial.rerun, backward=self._backward))
         self.ops = [traced for traced in self.all_ops if not traced.op.view]
         oracle = self.oracle
-        self.exact_ops = _trace(lambda **changes: oracle(trial.feed, **changes)) if oracle else []
+        self.exact_ops = _trace(partial(oracle, trial.feed, backward=self._backward)) if oracle else []
         partners = dict(zip(_keys(self.exact_ops), self.exact_ops, strict=True))
         for key, traced in zip(_keys(self.all_ops), self.all_ops, strict=True):
             traced.exact = partners.get(key)
@@ -158,7 +182,7 @@ class Opening:
                 if is_float(target.dtype) and target.shape == value.shape:
                     target[...] = wide(value, device_of(target))
 
-        return self.oracle(self.trial.feed, listener=plant)
+        return self.oracle(self.trial.feed, listener=plant, backward=self._backward)
 
     def statistics(self, phase: Phase, guilty: TracedOp | None = None) -> tuple[OpStats, ...]:
         shown = [it for it in self.ops if it.result is not None and (it.op.phase == phase or it is guilty)]

@@ -342,7 +342,7 @@ class Trial:
                 return None
             pair = compare_arrays(self.tested(phase)[name], exact)
             budget = self.budget(phase, name, pair.rms, 0.0)
-            if pair.error_rms > budget:  # otherwise it is plainly sound, and a shake is not worth its cost
+            if pair.error_rms > LIMIT / 4 * budget:  # otherwise it is plainly sound, and needs no shake
                 budget = self.budget(phase, name, pair.rms, self.change(self.shaken, phase, name))
             self.scores[phase, name] = Score(pair, budget)
         return self.scores[phase, name]

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,9 @@ from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
 from gradlab.engines.framework import Watch
 from gradlab.engines.instrument import Instrument, Problem
 from gradlab.engines.layout import converted
-from gradlab.engines.modules import Placement, main_dtype, walk
-from gradlab.engines.protocol import LOSS, Arrays, Crash, Run
+from gradlab.engines.modules import Placement, is_from, main_dtype, walk
+from gradlab.engines.precision import planned_layers
+from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Run
 from gradlab.engines.run import RecordedRun
 from gradlab.engines.tree import arrays_in
 
@@ -25,6 +28,8 @@ class ModuleEngine:
     @property
     def dtype(self) -> np.dtype:
         problem = self._problem
+        if root := planned_layers(problem.model).get(""):
+            return root.outside or root.inside
         given = (array.dtype for array in arrays_in((problem.args, problem.kwargs)) if is_float(array.dtype))
         return main_dtype(problem.framework, problem.model) or next(given, float32)
 
@@ -32,6 +37,20 @@ class ModuleEngine:
         is_compiled = self._problem.framework.is_compiled
         layers = walk(self._problem.model, enter=lambda parent, _: not is_compiled(parent))
         return [name for name, _ in layers] + [LOSS] * (self._problem.loss is not None)
+
+    def layer(self, call: Call) -> Any:
+        problem = self._problem
+        module: Any = problem.loss if call.is_loss else dict(walk(problem.model)).get(call.layer)
+        return module.function if is_from("gradlab.engines", type(module)) else module
+
+    def with_plan(self, config: Config) -> Config:
+        planned = {name: it for name, it in planned_layers(self._problem.model).items() if not it.is_default}
+        wider = {
+            name: it for name, it in planned.items() if it.inside.itemsize > as_dtype(config.dtype).itemsize
+        }
+        layers = {name: casts.inside.name for name, casts in wider.items()} | dict(config.layers)
+        kept = {name for name, casts in wider.items() if casts.outside is None} | set(config.keep_wide)
+        return replace(config, layers=layers, keep_wide=tuple(kept))
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         return RecordedRun(Instrument(self._problem, config, only=only))

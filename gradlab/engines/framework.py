@@ -63,7 +63,7 @@ class Framework(Protocol):
     def history(self, tensor: Tensor) -> object:
         """Something that changes when autograd is told of a change in place."""
 
-    def convert(self, tensor: Tensor, device: str, dtype: np.dtype | None) -> Tensor: ...
+    def convert(self, tensor: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor: ...
 
     def relocate(self, value: Any, device: str) -> Any:
         """A device object becomes `device`; other values stay."""
@@ -99,6 +99,24 @@ class Framework(Protocol):
         """A value that can be compared with ==."""
 
     def set_random_state(self, state: Any, device: str) -> None: ...
+
+    # For a live training loop
+
+    def unwrapped(self, model: Module) -> Module:
+        """The model inside a wrapper for distributed training."""
+
+    def copies(self, tensors: list[Tensor]) -> list[Tensor]: ...
+
+    def peak_and_norm(self, values: list[Tensor], grads: list[Any]) -> tuple[float, float]:
+        """The greatest of `values`, or NaN, and the norm of all `grads`, in one read from the device."""
+
+    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
+        """Call `hook(skipping)` before each step. Returns a function that undoes this."""
+
+    def share(self, number: int, device: str) -> tuple[list[int], int]:
+        """Every process's number, and this one's rank."""
+
+    # For ops
 
     def watching(self, watch: Watch) -> AbstractContextManager[Any]: ...
 

@@ -15,11 +15,21 @@ from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
 from gradlab.engines.framework import Framework, Modes, Module, Tensor, Watch
 from gradlab.engines.layout import converted
 from gradlab.engines.modules import Placement, main_dtype, placed_copy, walk
-from gradlab.engines.protocol import LOSS
-from gradlab.engines.randomness import seeded
-from gradlab.engines.tree import leaves, map_arrays, map_leaves
+from gradlab.engines.precision import moved, nearest, planned_layers
+from gradlab.engines.protocol import LOSS, Arrays
+from gradlab.engines.randomness import private_generator, seeded
+from gradlab.engines.tree import leaves, map_arrays
 
 _LARGEST_COTANGENT = 64.0  # as a norm. With more, the cotangent of a large output would overflow float16
+
+
+@dataclass(frozen=True)
+class Start:
+    """A pass out of a training loop starts from this, not from a seed."""
+
+    random_state: Any
+    cotangents: Arrays | None  # by output
+    buffers: list[tuple[Tensor, Tensor]]  # each of the model's, and the value that it had then
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Problem:
     loss: Module | None
     target: Any
     seed: int
+    start: Start | None = None
 
 
 @dataclass(eq=False)
@@ -77,16 +88,21 @@ class Instrument:
             self._intercept(LOSS, self.loss)
 
     def exception_for(self, name: str) -> Placement | None:
-        """The placement of the nearest layer, from this one upwards, that has its own."""
-        while name not in self.exceptions and name and name != LOSS:
-            name = name.rpartition(".")[0]
-        return self.exceptions.get(name)
+        return nearest(self.exceptions, name)
 
     def _copy(self, model: Module, prefix: str, as_it_is: bool) -> Module:
         default = (self.config.device, None if as_it_is else self.dtype)
-        return placed_copy(
-            self.framework, model, lambda name: self.exception_for(prefix or name) or default, self.lifted
+        start = self.problem.start
+        copy = placed_copy(
+            self.framework,
+            model,
+            lambda name: self.exception_for(prefix or name) or default,
+            self.lifted,
+            start.buffers if start else (),
         )
+        for casts in planned_layers(copy).values():  # the configuration says where the casts go
+            del casts.module.__dict__["_call_impl"]
+        return copy
 
     def _intercept(self, name: str, module: Module) -> None:
         plain = module._call_impl
@@ -96,12 +112,12 @@ class Instrument:
         def call(*args: Any, **kwargs: Any) -> Any:
             return self.handler(layer, args, kwargs) if self.handler else placed(*args, **kwargs)
 
-        vars(module)["_call_impl"] = call
+        module.__dict__["_call_impl"] = call
 
     def release(self) -> None:
         """Break the cycles through the intercepted calls, so that memory is freed at once."""
         for layer in self.layers.values():
-            vars(layer.module).pop("_call_impl", None)
+            layer.module.__dict__.pop("_call_impl", None)
         self.layers.clear()
 
     def _call_placed(self, name: str, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -177,10 +193,16 @@ class Instrument:
     def starting_points(self, result: Any) -> tuple[list[Tensor], list[Any]]:
         """The outputs that backward starts from, and their cotangents."""
         outputs = leaves(result, self.framework.tensor_type)
+        if (start := self.problem.start) and start.cotangents is not None:
+            given = {name: tensor for name, tensor in outputs.items() if name in start.cotangents}
+            places = [(as_device(tensor.device), as_dtype(tensor.dtype)) for tensor in given.values()]
+            return [*given.values()], [
+                converted(start.cotangents[n], *at, copy=True) for n, at in zip(given, places, strict=True)
+            ]
         if LOSS in outputs and not outputs[LOSS].shape:  # the model computes its own loss
             outputs = {LOSS: outputs[LOSS]}
         tensors = list({id(t): t for t in outputs.values() if t.requires_grad}.values())
-        generator, cotangents = np.random.default_rng(self.problem.seed), []
+        generator, cotangents = private_generator(self.problem.seed), []
         for tensor in tensors:
             # A plain sum would give zero gradients through softmax and norms.
             values = np.ones(tuple(tensor.shape), float32)
@@ -190,19 +212,6 @@ class Instrument:
             scaled = np.asarray(values * self.config.loss_scale)
             cotangents.append(converted(scaled, as_device(tensor.device), as_dtype(tensor.dtype)))
         return tensors, cotangents
-
-
-def moved(framework: Framework, value: Any, device: str, dtype: np.dtype | None) -> Any:
-    """`value` with its tensors on `device` and its floats in `dtype`. Gradients flow through the move."""
-    made: dict[int, Tensor] = {}
-
-    def move(_: str, tensor: Tensor) -> Tensor:
-        if id(tensor) not in made:
-            made[id(tensor)] = framework.convert(tensor, device, dtype)
-        return made[id(tensor)]
-
-    # Objects such as caches are left alone: the layer must write into the caller's own.
-    return map_leaves(value, framework.tensor_type, move, objects=False)
 
 
 def _takes_one(loss: Module) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -55,7 +55,9 @@ def is_from(package: str, function: Any) -> bool:
 
 def function_name(function: Any) -> str:
     function = getattr(function, "func", function)  # a partial
-    return getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__self__", None)
+    named = owner if isinstance(owner, type) else function  # MyFunction.apply
+    return getattr(named, "__name__", type(named).__name__).replace("<lambda>", "Lambda")
 
 
 def main_dtype(framework: Framework, model: Module) -> np.dtype | None:
@@ -70,16 +72,25 @@ def main_dtype(framework: Framework, model: Module) -> np.dtype | None:
 
 
 def placed_copy(
-    framework: Framework, model: Module, placement: Callable[[str], Placement], strays: bool
+    framework: Framework,
+    model: Module,
+    placement: Callable[[str], Placement],
+    strays: bool,
+    substitutes: Iterable[tuple[Tensor, Tensor]] = (),
 ) -> Module:
     """A deep copy, with each layer's weights and buffers where `placement(name)` says.
 
     Tensors in plain attributes stay behind, as they do under `.to()`, unless `strays` is set.
     """
     memo: dict[int, Any] = {}
+    values = {id(tensor): value for tensor, value in substitutes}
 
     def place(tensor: Tensor, device: str | None, dtype: np.dtype | None, parameter: bool = False) -> None:
-        if tensor is not None and id(tensor) not in memo and (array := framework.array(tensor)) is not None:
+        if (
+            tensor is not None
+            and id(tensor) not in memo
+            and (array := framework.array(values.get(id(tensor), tensor))) is not None
+        ):
             array = converted(array, device, dtype, copy=True)
             memo[id(tensor)] = (
                 framework.parameter(array, tensor) if parameter else framework.leaf(array, False)

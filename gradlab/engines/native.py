@@ -1,5 +1,6 @@
 """gradlab's own autograd core as a framework."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from gradlab import nn, optim
 from gradlab.autograd import Tensor, engine
-from gradlab.autograd.function import Builtin
+from gradlab.autograd.function import Builtin, unwrap
 from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
 from gradlab.backend.devices import Array, device_of, is_array, namespace
@@ -22,6 +23,8 @@ from gradlab.engines.host_reads import counting_reads, plain
 from gradlab.engines.layout import converted, copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.protocol import Op
+from gradlab.kernels.cast import widen
+from gradlab.kernels.statistics import value_statistics
 
 
 @cache
@@ -87,7 +90,7 @@ class Native:
     def history(self, tensor: Tensor) -> object:
         return tensor._slot or object()  # outside the graph, writing in place is ordinary
 
-    def convert(self, tensor: Tensor, device: str, dtype: np.dtype | None) -> Tensor:
+    def convert(self, tensor: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor:
         return tensor.to(device=device, dtype=dtype if is_float(tensor.dtype) else None)
 
     def relocate(self, value: Any, device: str) -> Any:
@@ -105,6 +108,8 @@ class Native:
         return Lambda(function)
 
     def kind(self, module: nn.Module) -> str:
+        if type(module) is nn.Lambda:
+            return function_name(module.fn)
         return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
 
     def is_stock(self, module: nn.Module) -> bool:
@@ -148,6 +153,31 @@ class Native:
 
     def set_random_state(self, state: Any, device: str) -> None:
         generator().bit_generator.state = state
+
+    def unwrapped(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [Tensor(copy_of(tensor.data)) for tensor in tensors]
+
+    def peak_and_norm(self, values: list[Tensor], grads: list[Any]) -> tuple[float, float]:
+        peaks = [float(widen(value.data).max()) for value in values if value.size]
+        sizes = [value_statistics(unwrap(grad)) for grad in grads]
+        squares = sum(math.inf if size.nans or size.infs else size.squares for size in sizes)
+        return float(np.max([0.0, *peaks])), math.sqrt(squares)
+
+    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
+        step = optimizer.step
+
+        def watched_step() -> Any:
+            hook(False)
+            return step()
+
+        optimizer.step = watched_step
+        return partial(delattr, optimizer, "step")
+
+    def share(self, number: int, device: str) -> tuple[list[int], int]:
+        return [number], 0
 
     def watching(self, watch: Watch) -> AbstractContextManager[Any]:
         return observing(partial(_observe, watch))

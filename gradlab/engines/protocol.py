@@ -210,6 +210,9 @@ class Run(Protocol):
 
     def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome: ...
 
+    def arguments(self, call: Call) -> tuple[Any, ...] | dict[str, Any]:
+        """What the layer was called with, as `compare` takes its inputs."""
+
     def attributes(self, call: Call) -> Mapping[str, Any]:
         """The layer's plain attributes."""
 
@@ -225,6 +228,12 @@ class Engine(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def layer_names(self) -> list[str]: ...
+
+    def layer(self, call: Call) -> Any:
+        """The user's own layer, or function, that goes by this call's name."""
+
+    def with_plan(self, config: Config) -> Config:
+        """`config`, with the wide layers that the model brings along from a precision plan."""
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         """Run under exactly `config`. Layers outside `only` count as their parent's code."""

@@ -13,6 +13,11 @@ from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Op
 
 
+def private_generator(seed: int) -> np.random.Generator:
+    """Not `default_rng(seed)`, which may be the very stream that the user's input came from."""
+    return np.random.default_rng([seed, 0x6C6162])
+
+
 def random_state(framework: Framework, device: str) -> tuple[Any, ...]:
     name, key, *position = np.random.get_state()
     return framework.random_state(device), (name, np.asarray(key).tobytes(), *position), random.getstate()

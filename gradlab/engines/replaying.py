@@ -120,21 +120,23 @@ class Replay:
                     name: self._hand_out(name) for name in feed.inputs if ":" not in name
                 }
                 for module, _ in saved.values():
-                    vars(module).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+                    module.__dict__.update(
+                        _parameters=dict(module._parameters), _buffers=dict(module._buffers)
+                    )
                 for name in feed.params | feed.buffers:
                     for module, table, key in context.homes[name]:
                         getattr(module, table)[key] = tensors[name]
                 for module, template in context.attributes:
                     for key in plain_attributes(module):
-                        del vars(module)[key]
-                    vars(module).update(self._rebuild(template, tensors.__getitem__, objects=False))
+                        del module.__dict__[key]
+                    module.__dict__.update(self._rebuild(template, tensors.__getitem__, objects=False))
                 later = context.attributes_after if setting.again else {}
-                vars(context.layer.module).update(later | dict(setting.attributes))
+                context.layer.module.__dict__.update(later | dict(setting.attributes))
             yield tensors
         finally:
             for module, attributes in saved.values():
-                vars(module).clear()
-                vars(module).update(attributes)
+                module.__dict__.clear()
+                module.__dict__.update(attributes)
 
     def _forward(self, tensors: dict[str, Tensor]) -> None:
         context, framework = self.context, self.framework

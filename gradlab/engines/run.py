@@ -1,5 +1,6 @@
 """A recorded run, whose calls can be replayed."""
 
+import inspect
 import math
 import weakref
 from collections.abc import Mapping
@@ -11,10 +12,11 @@ from gradlab.engines.framework import Watch
 from gradlab.engines.instrument import Instrument
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
+from gradlab.engines.randomness import set_random_state
 from gradlab.engines.recording import Recorder, paused
 from gradlab.engines.replaying import Replay, reraise_if_out_of_memory, stand_in_constants
 from gradlab.engines.survey import note
-from gradlab.engines.tree import map_leaves
+from gradlab.engines.tree import Slot, map_leaves
 
 
 class RecordedRun:
@@ -43,6 +45,8 @@ class RecordedRun:
         ):
             with paused(watch):
                 args, kwargs, target, sources = instrument.inputs()
+            if start := instrument.problem.start:
+                set_random_state(framework, config.device, start.random_state)
             instrument.handler = recorder
             try:
                 result = instrument.forward(args, kwargs, target)
@@ -80,7 +84,7 @@ class RecordedRun:
                 return tensor.detach() if tensor.requires_grad and id(tensor) not in state else tensor
 
             attributes = plain_attributes(layer.module)
-            vars(layer.module).update(map_leaves(attributes, framework.tensor_type, detach, objects=False))
+            layer.module.__dict__.update(map_leaves(attributes, framework.tensor_type, detach, objects=False))
 
     def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome:
         is_reference = self._like is not None
@@ -123,6 +127,18 @@ class RecordedRun:
         if call not in self._surveys:
             self.observe(call)
         return self._surveys[call]
+
+    def arguments(self, call: Call) -> tuple[Any, ...] | dict[str, Any]:
+        context = call.context
+        values = list(
+            map_leaves(context.arguments, Slot, lambda _, slot: call.feed.arguments[slot.name]).values()
+        )
+        if not context.keywords:
+            return tuple(values)
+        names = list(inspect.signature(context.layer.module.forward).parameters)
+        return dict(
+            zip([*names[: len(values) - len(context.keywords)], *context.keywords], values, strict=True)
+        )
 
     def attributes(self, call: Call) -> Mapping[str, Any]:
         return call.context.attributes[0][1]

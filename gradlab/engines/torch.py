@@ -71,9 +71,9 @@ class Torch:
     def history(self, tensor: torch.Tensor) -> object:
         return tensor.grad_fn if tensor.requires_grad else tensor._version
 
-    def convert(self, tensor: torch.Tensor, device: str, dtype: np.dtype | None) -> torch.Tensor:
+    def convert(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
         floats = dtype is not None and tensor.is_floating_point()
-        return tensor.to(device, torch_dtype(dtype) if floats else None)
+        return tensor.to(device=device, dtype=torch_dtype(dtype) if floats else None)
 
     def relocate(self, value: Any, device: str) -> Any:
         return torch.device(device) if isinstance(value, torch.device) else value
@@ -185,6 +185,43 @@ class Torch:
         for generator, data in zip(_generators(device), state, strict=True):
             generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
 
+    def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
+        return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+    @torch.no_grad()
+    def copies(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        copies = [torch.empty_like(tensor) for tensor in tensors]
+        for dtype in {tensor.dtype for tensor in tensors}:  # one launch for all of a type
+            pairs = [pair for pair in zip(copies, tensors, strict=True) if pair[0].dtype == dtype]
+            torch._foreach_copy_([copy for copy, _ in pairs], [tensor for _, tensor in pairs])
+        return copies
+
+    @torch.no_grad()
+    def peak_and_norm(self, values: list[torch.Tensor], grads: list[torch.Tensor]) -> tuple[float, float]:
+        dense = [grad._values() if grad.is_sparse else grad for grad in grads]
+        wide = torch.float64 if any(grad.dtype == torch.float64 for grad in dense) else torch.float32
+        # A mask of −inf in an output is normal; a loss of −inf shows in the gradients.
+        figures = [value.max().to(wide) for value in values if value.numel()]
+        peaks = len(figures)
+        figures += torch._foreach_norm(dense, 2, wide) if dense else []
+        read = np.array(torch.stack([it.to(figures[0].device) for it in figures]).tolist() if figures else [])
+        return float(read[:peaks].max(initial=0.0)), float(np.linalg.norm(read[peaks:]))
+
+    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
+        # A gradient scaler calls a fused optimizer even for a step that it skips.
+        return optimizer.register_step_pre_hook(
+            lambda it, *_: hook(bool(getattr(it, "found_inf", False)))
+        ).remove
+
+    def share(self, number: int, device: str) -> tuple[list[int], int]:
+        group = torch.distributed
+        if not (group.is_available() and group.is_initialized()):
+            return [number], 0
+        numbers = torch.zeros(group.get_world_size(), dtype=torch.int32, device=device)
+        numbers[group.get_rank()] = number
+        group.all_reduce(numbers)
+        return numbers.tolist(), group.get_rank()
+
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
         with WatchMode(watch), AuditMode(watch) if watch.pure else nullcontext():
@@ -192,7 +229,7 @@ class Torch:
 
     def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
         custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
-        return all(node.name() == "_ActivationBackward" for node in custom)
+        return all(type(node).__name__ == "_ActivationBackward" for node in custom)
 
 
 def _generators(device: str) -> list[torch.Generator]:

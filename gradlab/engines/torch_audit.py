@@ -28,7 +28,7 @@ class AuditMode(TorchFunctionMode):
         if self.watch.paused or self.watch.phase == "backward" or not self.watch.pure:
             return result
         name = getattr(func, "__name__", "")
-        shape_only = name.endswith("_like") or name.startswith("new_") and name != "new_tensor"
+        shape_only = name.endswith("_like") or (name.startswith("new_") and name != "new_tensor")
         tracked = any(
             isinstance(it, torch.Tensor) and it.requires_grad for it in flat((args, [*kwargs.values()]))
         )

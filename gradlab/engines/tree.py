@@ -83,7 +83,8 @@ class _Mapper:
             return clone
         plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
         if self.objects and plain and hasattr(value, "__dict__"):
-            twin = self.seen[id(value)] = type(value).__new__(type(value))
+            kind: Any = type(value)
+            twin = self.seen[id(value)] = kind.__new__(kind)
             vars(twin).update({key: inner(key, item) for key, item in vars(value).items()})
             return twin
         return self.other(value)

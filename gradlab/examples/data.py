@@ -5,6 +5,8 @@ The photographs are china.jpg and flower.jpg, from the Flickr users danielbueche
 """
 
 from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 
@@ -64,10 +66,10 @@ def _resized(plane: np.ndarray, size: int) -> np.ndarray:
 
 @cache
 def _digits() -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    return (data.images / 16).astype(np.float32), data.target.astype(np.int64)
+    # Straight from scikit-learn's file: importing the package would be a third of the Lab's first paint.
+    folder = Path(str(distribution("scikit-learn").locate_file("sklearn/datasets/data")))
+    table = np.loadtxt(folder / "digits.csv.gz", delimiter=",", dtype=np.int64)
+    return (table[:, :64].reshape(-1, 8, 8) / 16).astype(np.float32), table[:, 64]
 
 
 @cache

@@ -246,6 +246,21 @@ def test_other_faults_of_each_kind(layer, x, dtype, cause, device):
     assert {layer for layer, _, _ in errors(report)} == {"1"}
 
 
+def test_values_lost_in_forward_are_an_error_only_if_the_result_shows_it():
+    def tiny(x):
+        return x * 1e-9
+
+    x = randn(8, 8)
+    assert gl.compare(nn.Residual(tiny), x, "cpu/float16").ok
+    report = gl.compare(nn.Chain(tiny, nn.RMSNorm(8, eps=1e-20)), x, "cpu/float16")
+    assert errors(report) == [("0", "forward", "underflow")]
+
+
+def test_the_cotangent_is_not_the_input_that_everyone_draws():
+    x = np.random.default_rng(0).standard_normal((200, 33), dtype=np.float32)
+    assert gl.compare(nn.LayerNorm(33), x, "cpu").steps[-1].input_grad.tested.rms > 0.1
+
+
 def test_one_wrong_element_is_found_and_located(device):
     def kernel(x):
         keep = np.ones(x.shape, bool)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from gradlab.backend.devices import Array, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.diagnose.alarm import Alarm, alarm, describe
@@ -28,6 +26,7 @@ from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Arrays, Feed, Op
+from gradlab.engines.randomness import private_generator
 from gradlab.trace.steps import Phase
 
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
@@ -52,7 +51,7 @@ class Probe:
 
     def __init__(self, trial: Trial, feed: Feed) -> None:
         assert isinstance(trial.own, tuple)
-        self.oracle, self.generator = trial.own[0], np.random.default_rng(trial.sides.seed)
+        self.oracle, self.generator = trial.own[0], private_generator(trial.sides.seed)
         self.device = self.oracle.setting.device
         self.names = [n for n, a in feed.arguments.items() if n in trial.call.differentiable and a.size]
         # Not the run's own cotangents, which may be zero or NaN; but laid out like them.
@@ -116,7 +115,7 @@ class Probe:
         return direction
 
     def tie_keeping_direction(self, zeros_move: bool) -> Arrays:
-        """Equal values move alike, so a tie stays a tie and any fair sharing of its gradient is right."""
+        """Equal values move alike, so ties stay ties, and any fair sharing of a gradient is right."""
         turn, direction = self.generator.uniform(1, 2) * 1e3, {}
         for name in self.names:
             values = finite_part(self.feed.arguments[name])
@@ -218,7 +217,10 @@ def _away_from_kinks(trial: Trial, probe: Probe) -> str | None:
     name, found = wrong or ("", found)
     what = describe("backward", name) if name else "its gradients"
     if name and name not in probe.centre.grads:
-        return f"{what} is missing, though the output depends on it: finite differences give a slope of {number(found.measured)}."
+        return (
+            f"{what} is missing, though the output depends on it: "
+            f"finite differences give a slope of {number(found.measured)}."
+        )
     return (
         f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
         f"and finite differences in {probe.oracle.setting.dtype} give {found.measured:.6g}."
@@ -243,7 +245,8 @@ def _at_the_input(probe: Probe) -> str | None:
                 break
         else:
             return (
-                f"at ties or kinks of this very input, the rule gives a slope of {ahead.claimed:.6g} where both sides give "
+                f"at ties or kinks of this very input, the rule gives a slope of {ahead.claimed:.6g} where "
+                "both sides give "
                 f"{ahead.measured:.6g}. Tied elements must share a gradient, not each get all of it."
             )
     return _beyond_both_sides(probe)
@@ -277,7 +280,7 @@ def _beyond_both_sides(probe: Probe) -> str | None:
 
 
 def _wrong_backward(trial: Trial, evidence: str) -> Alarm:
-    opening = Opening(trial)
+    opening = Opening(trial, "backward")
     hints = (
         lambda it: it.op.phase == "backward" and (it.written or not it.op.builtin),
         # PyTorch detaches what it saves for backward, too.
@@ -291,7 +294,10 @@ def _wrong_backward(trial: Trial, evidence: str) -> Alarm:
     if guilty and guilty.op.phase == "forward":
         trip = " on a trip through the host" if _trip_through_host(trial) else ""
         evidence += f" {guilty.label} cuts the gradient{trip}."
-        fix = "Compute it with tensor ops, or wrap it in a Function with a backward rule. If the cut is meant, accept this finding."
+        fix = (
+            "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
+            "If the cut is meant, accept this finding."
+        )
     elif guilty and not guilty.op.builtin:
         evidence += f" The rule is {guilty.label}."
     raised = alarm(trial, "backward", "wrong_backward", evidence, fix, numeric=False)

@@ -31,17 +31,21 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         error, handed = pair.error_rms / pair.rms, max(trial.handed_error("forward"), roundoff / 2)
         if error < max(_WARNING, _LEAST_GAIN * handed):
             continue
-        opening = Opening(trial)
+        opening = Opening(trial, "forward")
         trial.ops["forward"] = opening.statistics("forward")
         subtracts = any(
             it.written and it.op.name in symptoms.SUBTRACTING and symptoms.shrinks(it) for it in opening.ops
         )
         dtype = trial.dtype("forward")
         evidence = (
-            f"The layer is sound, but {dtype} keeps too few bits of what it is given: an error of {handed:.2g} "
+            f"The layer is sound, but {dtype} keeps too few bits of what it is given: "
+            f"an error of {handed:.2g} "
             f"becomes {error:.0%} of {describe('forward', name)}, a gain of {number(error / handed)}."
         )
-        fix = "Keep this layer's input and weights in a wider type from where they are made, or remove the input's large offset first."
+        fix = (
+            "Keep this layer's input and weights in a wider type from where they are made, "
+            "or remove the input's large offset first."
+        )
         cause = "cancellation" if subtracts else "precision_loss"
-        raised = alarm(trial, "forward", cause, evidence, fix, name, may_be_inherited=True, group=GROUP)  # type: ignore[arg-type]
+        raised = alarm(trial, ("forward"), cause, evidence, fix, name, may_be_inherited=True, group=GROUP)  # type: ignore[arg-type]
         yield raised if error >= _ERROR else raised.but(severity="warning")

@@ -17,8 +17,14 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             ceiling, values = limits(array.dtype).largest, trial.values(phase, name)
             if values.largest * _CLOSE < ceiling or values.infs or trial.is_mask(phase, name):
                 continue
-            evidence = f"In {array.dtype}, {describe(phase, name)} reaches {number(values.largest)}: {values.largest / ceiling:.0%} of the largest number, {number(ceiling)}."
-            fix = "Nothing is wrong yet. A larger input would overflow: scale it down, or use bfloat16 or float32 here."
+            evidence = (
+                f"In {array.dtype}, {describe(phase, name)} reaches {number(values.largest)}: "
+                f"{values.largest / ceiling:.0%} of the largest number, {number(ceiling)}."
+            )
+            fix = (
+                "Nothing is wrong yet. A larger input would overflow: scale it down, "
+                "or use bfloat16 or float32 here."
+            )
             raised = alarm(
                 trial, phase, "overflow", evidence, fix, name, may_be_inherited=True, group="headroom"
             )

@@ -28,13 +28,18 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         elif len(reads) >= _MANY and trial.device == "cpu":
             severity, evidence = (
                 "warning",
-                f"Its {phase} reads {len(reads):,} values into Python one by one. On a GPU each read would wait for the card.",
+                f"Its {phase} reads {len(reads):,} values into Python one by one. "
+                "On a GPU each read would wait for the card.",
             )
         else:
             continue
         fix = "Do the work with whole-array ops, on the device that holds the data."
         read = next(
-            (it for it in Opening(trial).all_ops if it.op.phase == phase and it.op.name == reads[-1].name),
+            (
+                it
+                for it in Opening(trial, phase).all_ops
+                if it.op.phase == phase and it.op.name == reads[-1].name
+            ),
             None,
         )
         raised = alarm(trial, phase, "host_transfer", evidence, fix, numeric=False).but(severity=severity)

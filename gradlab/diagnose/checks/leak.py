@@ -24,7 +24,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         # Float32 from a half-precision layer is often meant. It is a fault once a later layer chokes on it.
         if result.dtype != float64 and not _reaches_crash(trial, name):
             continue
-        opening = Opening(trial)
+        opening = Opening(trial, "forward")
         first = next(
             (
                 it

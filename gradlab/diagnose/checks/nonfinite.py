@@ -45,12 +45,12 @@ def _blame(trial: Trial, phase: Phase, name: str, array: Array) -> Alarm | None:
 
     exact = trial.counterpart(trial.exact, phase, name)
     if exact is not None and _only_in_the_test(array, exact):
-        opening = Opening(trial)
+        opening = Opening(trial, phase)
         why = explain_error(opening, phase, name) or explain_nonfinite(opening)
     elif sources and not has_nan(array):
         return None  # a mask passing through
     else:
-        opening = Opening(trial)
+        opening = Opening(trial, phase)
         why = explain_nonfinite(opening)
         if not has_nan(array) and phase == "forward" and (why is None or _harmless(trial, array, why)):
             return None
@@ -72,7 +72,10 @@ def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -
     values, theirs = trial.nonfinite_feed[source], trial.reference[0].arguments.get(source[1])
     what, state = describe(*source), source[1] in trial.feed.params | trial.feed.buffers
     if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
-        evidence = f"The cast to {values.dtype} overflows {what}: it reaches {number(largest(theirs))}, above {number(limits(values.dtype).largest)}."
+        evidence = (
+            f"The cast to {values.dtype} overflows {what}: it reaches {number(largest(theirs))}, "
+            f"above {number(limits(values.dtype).largest)}."
+        )
         fix = "Scale those values down, or use bfloat16, which has float32's range."
         return alarm(trial, phase, "overflow", evidence, fix, name, may_be_inherited=not state)
     evidence = f"Before this layer runs, {what} holds {_count(values)}."
@@ -103,6 +106,9 @@ def _handed_a_pole(trial: Trial, phase: Phase, name: str, why: Explanation | Non
         mine, theirs = wide(mine, "cpu"), wide(theirs, "cpu")
         for cause, pole in (("saturation", 1), ("underflow", 0)):
             if (rounded := (mine == pole) & (theirs != pole)).any():
-                sentence = f"{describe('forward', source)} was rounded from {theirs[rounded][0]:.10g} to exactly {pole}, so {why.sentence}"
+                sentence = (
+                    f"{describe('forward', source)} was rounded from {theirs[rounded][0]:.10g} to exactly "
+                    f"{pole}, so {why.sentence}"
+                )
                 return Explanation(cause, sentence, why.op)  # type: ignore[arg-type]
     return None

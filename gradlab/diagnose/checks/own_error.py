@@ -15,6 +15,7 @@ from gradlab.diagnose.causes import explain_error
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.protocol import Op, Outcome
+from gradlab.engines.randomness import private_generator
 from gradlab.trace.steps import Phase
 
 _MORE_SHAKES = 5
@@ -32,7 +33,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             excess = Excess(trial, phase, name, score)
             if not excess.stands():
                 continue
-            opening = Opening(trial)
+            opening = Opening(trial, phase)
             if why := explain_error(opening, phase, name):
                 yield explained_alarm(opening, phase, name, why, excess.sentence())
             else:  # the rounding of one op's operands accounts for all of it
@@ -64,25 +65,26 @@ class Excess:
             return False
 
         # One shake may have missed what rounding can do: to a small tensor, or to a value at a kink.
+        shake = partial(trial.shake, backward=self.phase == "backward")
         xp, roundoff = namespace(self.exact), trial.roundoff(self.phase)
         for draw in range(1, 1 + _MORE_SHAKES):
-            listener = partial(_shake_constants, np.random.default_rng(draw))
+            listener = partial(_shake_constants, private_generator(draw))
             self.sensitivity = xp.maximum(
-                self.sensitivity, self._moved(trial.shake(roundoff, draw, listener=listener))
+                self.sensitivity, self._moved(shake(roundoff, draw, listener=listener))
             )
         self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
         # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
         for draw in range(_MORE_SHAKES if self.phase == "backward" and self._too_large() else 0):
-            listener = partial(_shake_forward, roundoff, np.random.default_rng(draw))
+            listener = partial(_shake_forward, roundoff, private_generator(draw))
             self.sensitivity = xp.maximum(
-                self.sensitivity, self._moved(trial.shake(roundoff, draw, listener=listener))
+                self.sensitivity, self._moved(shake(roundoff, draw, listener=listener))
             )
         reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
         for draw in range(_KINK_PROBES):
             if not self._too_large():
                 break
             # Opposite shakes cancel where the layer is smooth, and leave its jumps.
-            there, back = (trial.shake(size, draw, cotangents=False) for size in (reach, -reach))
+            there, back = (shake(size, draw, cotangents=False) for size in (reach, -reach))
             jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
             self.jump = max(self.jump, largest(jumps))
             self._widen(rms(jumps) * 2 / LIMIT)
@@ -141,7 +143,7 @@ class Excess:
 
 
 def _shake_constants(generator: np.random.Generator, op: Op) -> None:
-    """Floats that a layer makes from integers, such as positions, are its inputs too. Float32 is fair for them."""
+    """Floats that a layer makes from integers, such as positions, may be rounded as float32 inputs are."""
     if not (op.random or op.view or any(is_float(array.dtype) for array in op.operands)):
         for array in op.results:
             if is_float(array.dtype):

@@ -84,7 +84,10 @@ def _difference(trial: Trial, own: Outcome, phase: Phase, name: str) -> Alarm | 
     gaps = abs(mine - theirs)
     gaps[gaps != gaps] = 0
     index = position(gaps)
-    evidence = f"Even in float64, {what} at {list(index)} is {mine[index]:.7g} where the reference model's layer gives {theirs[index]:.7g}"
+    evidence = (
+        f"Even in float64, {what} at {list(index)} is {mine[index]:.7g} where the reference model's layer "
+        f"gives {theirs[index]:.7g}"
+    )
     x = trial.feed.inputs.get("input")
     evidence += (
         f", for an input of {number(float(wide(x, 'cpu')[index]))}."

@@ -36,7 +36,10 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         yield alarm(trial, phase, "nondeterminism", evidence, fix, name, numeric=False)
         return
     if unfaithful and (child := next((it for it in call.children.values() if it.changed), None)):
-        evidence = f"It changes {describe('forward', child.changed[0])} in place, and its parent then uses the changed values."
+        evidence = (
+            f"It changes {describe('forward', child.changed[0])} in place, "
+            "and its parent then uses the changed values."
+        )
         fix = "Write the result into a new tensor, or copy the input first."
         raised = alarm(trial, "forward", "mutation", evidence, fix, numeric=False)
         yield replace(raised.but(layer=child.layer, call=child.index), time=child.ended)

@@ -46,13 +46,16 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     lost &= abs(true_dx) > 0.1 * abs(true_dx).max()
     if not bool(lost.any()):
         return
-    opening = Opening(trial)
+    opening = Opening(trial, "backward")
     guilty = next(
         (it for it in reversed(opening.ops) if it.op.name in SQUASHING and it.op.phase == "forward"), None
     )
     if guilty and (sentence := saturation(guilty, [])):
         index = position(namespace(y).where(lost, abs(true_dx), 0))
-        effect = f"So the gradient of the input at {list(index)} is {number(float(dx[index]))} in place of {number(float(true_dx[index]))}."
+        effect = (
+            f"So the gradient of the input at {list(index)} is {number(float(dx[index]))} in place of "
+            f"{number(float(true_dx[index]))}."
+        )
         yield explained_alarm(
             opening,
             "backward",

@@ -36,7 +36,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             if abs(slope) < max(least, _SIGNIFICANT * error):
                 continue
             # The same code rounds its constants, and that gives a slope too.
-            opening = Opening(trial)
+            opening = Opening(trial, phase)
             hidden = next((it for it in opening.ops if not it.op.builtin and it.op.phase == phase), None)
             foreign = (
                 trial.oracle is not None
@@ -53,7 +53,10 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                     f"{describe(phase, name)} is {1 + slope:.6g} times the exact value throughout",
                     hidden,
                 )
-                effect = f"That is {abs(slope) / max(error, 1e-300):.0f} standard errors from 1; rounding has no such bias."
+                effect = (
+                    f"That is {abs(slope) / max(error, 1e-300):.0f} standard errors from 1; "
+                    "rounding has no such bias."
+                )
                 yield explained_alarm(opening, phase, name, why, effect)
 
 

@@ -38,11 +38,15 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             nearby = trial.nudged_feed.map(lambda _, array: converted(array, None, float32))
             if _gap(trial, _in_float32(trial, nearby), oracle(nearby), phase, name) is None:
                 continue
-            index, opening = position(abs(gap)), Opening(trial)
+            index, opening = position(abs(gap)), Opening(trial, phase)
             hidden = next((it for it in opening.ops if not it.op.builtin and it.op.phase == phase), None)
-            why = f"Run in float32 on {trial.device}, it differs from its exact result just as it does in {tested.dtype}"
+            why = (
+                f"Run in float32 on {trial.device}, it differs from its exact result just as it does in "
+                f"{tested.dtype}"
+            )
             effect = (
-                f"There {describe(phase, name)} at {list(index)} is {number(float(exact[index] + gap[index]))} "
+                f"There {describe(phase, name)} at {list(index)} is "
+                f"{number(float(exact[index] + gap[index]))} "
                 f"in place of {number(float(exact[index]))}, far more than float32 rounds."
             )
             yield explained_alarm(opening, phase, name, another_function(phase, why, hidden), effect)

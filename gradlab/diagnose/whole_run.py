@@ -1,0 +1,146 @@
+"""What shows only in the runs as a whole: crashes, paths that part, and the harm done by underflow."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from gradlab.backend import Config
+from gradlab.backend.devices import device_of
+from gradlab.backend.dtypes import is_float, limits
+from gradlab.diagnose.alarm import Alarm
+from gradlab.diagnose.checks import underflow
+from gradlab.diagnose.tracing import is_users, source_label
+from gradlab.diagnose.trial import Sides
+from gradlab.engines.protocol import Crash, Run
+from gradlab.trace import Finding, Report, Step
+from gradlab.trace.findings import Remedy
+from gradlab.trace.steps import TensorStats
+
+
+def crash_alarm(crash: Crash, where: str) -> Alarm:
+    call = crash.call
+    assert call is not None
+    evidence, fix = f"It raised {crash.summary.rstrip('.')}, {where}.", "See the traceback."
+    floats = {name: array for name, array in call.feed.inputs.items() if is_float(array.dtype)}
+    places = {name: f"{device_of(array)} in {array.dtype}" for name, array in floats.items()}
+    usual = next(iter(places.values()), None)
+    if stray := next((it for it in places if it.startswith("self.") and places[it] != usual), None):
+        evidence += f" `{stray}` is on {places[stray]}: a plain attribute does not move with the model."
+        fix = "Register that tensor as a buffer, so that `.to()` moves it."
+    sources = [
+        source_label(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(crash.error.__traceback__)
+        if is_users(frame.f_globals.get("__name__", ""))
+    ]
+    finding = Finding(call.layer, crash.phase, "error", "crash", evidence, fix, call.index)
+    text = "".join(traceback.format_exception(crash.error))
+    finding = replace(finding, source=sources[-1] if sources else None, traceback=text)
+    return Alarm(finding, call.ended or 2**62, numeric=False)
+
+
+def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
+    """`located` says that a layer's replay has shown the tested run's crash already."""
+    tested, reference = sides.tested, sides.reference
+    layers = []
+    for run in (tested, reference):
+        if run.crash and run.crash.call is None:
+            raise run.crash.error
+        layers.append(run.crash and run.crash.call and run.crash.call.layer)
+    if tested.crash and not located:
+        yield crash_alarm(
+            tested.crash, "on both sides" if layers[0] == layers[1] else f"on {tested.config} only"
+        )
+    if reference.crash and layers[0] != layers[1]:
+        yield crash_alarm(reference.crash, f"on the reference side, {reference.config}")
+
+
+def fallback_notes(reference: Run) -> Iterator[str]:
+    for name, (crash, place) in reference.fallbacks.items():
+        yield (
+            f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); "
+            f"the reference ran it on {place}."
+        )
+
+
+def parting(sides: Sides) -> Alarm | None:
+    mine, theirs = (
+        sorted(run.calls, key=lambda call: call.started) for run in (sides.tested, sides.reference)
+    )
+    paths = [[call.key for call in calls] + [None] for calls in (mine, theirs)]
+    if paths[0] == paths[1] or sides.tested.crash or sides.reference.crash:
+        return None
+    fork = next(i for i, (a, b) in enumerate(zip(*paths, strict=False)) if a != b)
+    a, b = (f"`{calls[fork].layer}`" if fork < len(calls) else "nothing more" for calls in (mine, theirs))
+    call, last = mine[min(fork, len(mine) - 1)], mine[fork - 1].layer or "the start"
+    evidence = f"The two runs part after `{last}`: the tested run calls {a}, and the reference calls {b}."
+    fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
+    return Alarm(
+        Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index), call.started, True
+    )
+
+
+def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
+    """Lost values are an error if the result shows it, and lost gradients if a parameter goes without."""
+    phase = alarm.finding.phase
+    if alarm.group != underflow.GROUPS[phase]:
+        return alarm
+    tensors = [tensor for step in steps if step.phase == phase for tensor in step.tensors]
+    if phase == "forward":
+        results = [
+            step.output for step in steps if step.phase == phase and step.layer != "loss" and step.output
+        ]
+        harmful = bool(results) and (results[-1].total or 0.0) ** 2 >= underflow.MOSTLY / 2
+        return alarm if harmful else alarm.but(severity="warning")
+    weights = [tensor for tensor in tensors if tensor.role == "param_grad"]
+    if lost := sum(map(_is_lost, weights)):
+        return alarm.but(
+            evidence=f"{alarm.finding.evidence} {lost} of {len(weights)} parameter gradients are lost."
+        )
+    # The model's own input gradient is that of the outermost layer round the last step.
+    last = f"{steps[-1].layer}."
+    outermost = next(
+        it for it in steps if it.phase == phase and (not it.layer or last.startswith(f"{it.layer}."))
+    )
+    final = outermost.input_grad
+    grave = final and _is_lost(final) and not (weights and final.tested.largest)
+    return alarm if grave else alarm.but(severity="warning")
+
+
+def _is_lost(gradient: TensorStats) -> bool:
+    if not (
+        gradient.reference and gradient.tested.zeros and (gradient.total or 0.0) ** 2 >= underflow.MOSTLY
+    ):
+        return False
+    return underflow.NOISE < gradient.reference.rms < limits(gradient.tested.dtype).smallest_normal
+
+
+def try_loss_scale(
+    finding: Finding, steps: list[Step], on: Config, compare: Callable[[Config], Report]
+) -> Finding:
+    grads = [tensor.reference for step in steps if step.phase == "backward" for tensor in step.tensors]
+    peak = max((summary.largest for summary in grads if summary), default=0.0)
+    room = limits(on.autocast or on.dtype).largest / 16 / max(peak, 1e-30)
+    largest = on.loss_scale * 2.0 ** min(max(math.floor(math.log2(room)), 1), 24)
+    # One that float16 itself can hold is the easiest to use.
+    for scale in dict.fromkeys([min(largest, max(2.0**15, 2 * on.loss_scale)), largest]):
+        errors = [it for it in compare(replace(on, loss_scale=scale)).findings if it.severity == "error"]
+        if not any(it.phase == "backward" and it.cause in ("underflow", "overflow") for it in errors):
+            fix = f"Use loss scaling: tried with loss_scale={scale:.0f}, and the gradients then survive."
+            return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, True),))
+    fix = (
+        f"Use bfloat16, which has float32's range. A loss scale of {largest:.0f} was tried, "
+        "and does not help."
+    )
+    return replace(finding, fix=fix, remedies=(Remedy("loss_scale", largest, False),))
+
+
+def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
+    """A layer that crashed never returned, but a finding needs a step to stand at."""
+    crashed = [run.crash.call for run in (sides.tested, sides.reference) if run.crash and run.crash.call]
+    kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
+    known = {(step.layer, step.call, step.phase) for step in steps}
+    for layer, call, phase in dict.fromkeys((it.layer, it.call, it.phase) for it in findings):
+        if (layer, call, phase) not in known:
+            place = len(steps) if phase == "backward" else sum(step.phase == "forward" for step in steps)
+            steps.insert(place, Step(layer, phase, kinds[layer, call], call))

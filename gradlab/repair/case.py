@@ -1,0 +1,117 @@
+"""One layer with its inputs, cut out of a model, and the test of whether it still shows the fault."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.devices import Array
+from gradlab.backend.dtypes import is_float, widened
+from gradlab.diagnose.comparer import Comparer
+from gradlab.engines.layout import converted
+from gradlab.engines.precision import nearest
+from gradlab.engines.protocol import LOSS
+from gradlab.engines.tree import arrays_in, map_arrays
+from gradlab.trace import Finding
+
+
+def weighted_sum(output: Any, cotangent: Any) -> Any:
+    return (output * cotangent).sum()
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Any
+    inputs: Any  # a tuple, or a dict of keyword arguments
+    on: Config
+    against: Config
+    seed: int
+    fault: Finding  # as it showed in the whole model
+    loss: Any = None
+    target: Any = None
+    reference: Any = None
+    framework: str = ""
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return list({id(array): array for array in arrays_in((self.inputs, self.target))}.values())
+
+    def with_arrays(self, arrays: list[np.ndarray]) -> "Case":
+        new = dict(zip(map(id, self.arrays), arrays, strict=True))
+        inputs, target = map_arrays((self.inputs, self.target), lambda array: new[id(array)])
+        return replace(self, inputs=inputs, target=target)
+
+    def finding(self, try_fixes: bool = False) -> Finding | None:
+        """The same cause in the same op, if this case has it. Any other finding is another bug."""
+        comparer = Comparer(
+            self.layer,
+            self.inputs,
+            loss=self.loss,
+            target=self.target,
+            reference_model=self.reference,
+            seed=self.seed,
+            framework=self.framework,
+        )
+        findings = comparer.report(self.on, self.against, try_fixes=try_fixes).findings
+        return next(
+            (it for it in findings if _signature(it) == _signature(self.fault) and it.layer == ""), None
+        )
+
+
+def _signature(finding: Finding) -> tuple[object, ...]:
+    exception = finding.evidence.partition(":")[0] if finding.cause == "crash" else None
+    return finding.phase, finding.cause, finding.severity, finding.op, finding.source, exception
+
+
+def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> Iterator[Case]:
+    """The guilty layer on its inputs: alone, then with its incoming gradient, then with the loss."""
+    sides = comparer.sides(on, against)
+    run, key = sides.tested, (fault.layer, fault.call)
+    calls = [*run.calls, *([run.crash.call] if run.crash and run.crash.call else [])]
+    call = next(call for call in calls if call.key == key)
+    layer = comparer.engine.layer(call)
+    reference = comparer.reference_engine.layer(call) if comparer.separate_models else None
+    prefix = f"{fault.layer}." if fault.layer else ""
+    inside = {
+        name.removeprefix(prefix): dtype for name, dtype in on.layers.items() if name.startswith(prefix)
+    }
+    own = {"": dtype} if (dtype := nearest(dict(on.layers), fault.layer)) else {}
+    alone = replace(on, layers=inside | own, keep_wide=(), loss_scale=1)
+
+    # A fault that hides behind another shows only on the reference run's inputs.
+    twins = [(run, call), *((sides.reference, it) for it in sides.reference.calls if it.key == key)]
+    for source, recorded in twins:
+        case = Case(
+            layer,
+            _plain(source.arguments(recorded)),
+            alone,
+            against,
+            comparer.seed,
+            fault,
+            reference=reference,
+        )
+        case = replace(case, framework=comparer.engine.name)
+        yield case
+        if recorded not in source.calls:
+            continue
+        if (cotangent := source.observe(recorded)[0].cotangents.get("output")) is not None:
+            yield replace(case, loss=weighted_sum, target=_plain(cotangent))
+        last = source.calls[-1]
+        if last.layer == LOSS and any(
+            a is b for a in last.feed.inputs.values() for b in recorded.outputs.values()
+        ):
+            target = _plain(source.arguments(last))[1:] or (None,)
+            yield replace(case, loss=comparer.engine.layer(last), target=target[0])
+
+
+def _plain(value: Any) -> Any:
+    """NumPy arrays in a type that NumPy can write down, in the layout that they had."""
+    made: dict[int, np.ndarray] = {}
+
+    def convert(array: Array) -> np.ndarray:
+        dtype = widened(array.dtype) if is_float(array.dtype) else None
+        return made.setdefault(id(array), converted(array, "cpu", dtype, copy=True))
+
+    return map_arrays(value, convert)

@@ -1,0 +1,244 @@
+"""Find the fewest layers that must run in a wider type, and the loss scale."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradlab.backend import Config
+from gradlab.backend.devices import require_device
+from gradlab.backend.dtypes import as_dtype
+from gradlab.diagnose.api import progress_bar
+from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.diagnose.selection import Selection
+from gradlab.engines import framework_for, is_numbers
+from gradlab.engines.modules import walk
+from gradlab.engines.precision import copy_with_precision, nearest
+from gradlab.engines.protocol import LOSS
+from gradlab.repair.source import config_code
+from gradlab.trace import Finding, Report
+
+_BY_PRECISION = {
+    "overflow",
+    "underflow",
+    "cancellation",
+    "accumulation",
+    "saturation",
+    "precision_loss",
+    "unknown",
+}
+_WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
+_MOST_ROUNDS = 64
+_LEAST_SCALE = 2.0**-12
+
+
+def with_precision(model: Any, config: Config | str) -> Any:
+    """A copy of `model` on the config's device and in its dtype, with casts round `config.layers`."""
+    config, framework = Config.parse(config), framework_for(model)
+    if not isinstance(model, framework.module_type):
+        raise TypeError("Only a module has layers to cast. Wrap the function in one, such as nn.Lambda.")
+    require_device(config.device)
+    Selection([*(name for name, _ in walk(model)), LOSS], None, None, None).require_layers(config.layers)
+    return copy_with_precision(framework, model, config)
+
+
+@dataclass(repr=False)
+class Plan:
+    config: Config
+    report: Report  # under the plan: of the first batch that still fails, or else of the first
+    runs: int  # configurations tried
+    extra_bytes: int  # for the wide layers' weights, outputs and gradients
+
+    @property
+    def layers(self) -> dict[str, str]:
+        return dict(self.config.layers)
+
+    @property
+    def loss_scale(self) -> float:
+        return self.config.loss_scale
+
+    @property
+    def ok(self) -> bool:
+        return self.report.ok
+
+    def apply(self, model: Any) -> Any:
+        """A copy of the model that runs as planned. Scaling the loss is left to the training loop."""
+        return with_precision(model, self.config)
+
+    @property
+    def code(self) -> str:
+        lines = [f"model = gl.with_precision(model, {config_code(self.config)})"]
+        if self.config.autocast:
+            lines.append(f"# Run forward under autocast to {self.config.autocast}, as before.")
+        if LOSS in self.layers:
+            lines.append(f"# Cast the output to {self.layers[LOSS]} before the loss.")
+        if self.loss_scale != 1:
+            lines.append(
+                f"loss_scale = {self.loss_scale:g}  # (loss.float() * loss_scale).backward(); "
+                "divide the update by it"
+            )
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        size = (
+            f"{self.extra_bytes / 1e6:,.1f} MB" if self.extra_bytes > 1e5 else f"{self.extra_bytes:,} bytes"
+        )
+        lines = [
+            f"{len(self.layers)} layer(s) in a wider type, for {size} more memory; "
+            f"found in {self.runs} run(s)."
+        ]
+        for finding in _errors([self.report]):
+            lines.append(f"Precision cannot mend this: {finding}")
+        comments = "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
+        return f"{comments}\n{self.code}"
+
+
+def plan_precision(
+    model: Any,
+    inputs: Any,
+    on: Config | str | None = None,
+    against: Config | str = "cpu/float64",
+    loss: Any = None,
+    target: Any = None,
+    reference_model: Any = None,
+    seed: int = 0,
+    *,
+    progress: bool | Progress = True,
+    **selection: Any,
+) -> Plan:
+    """Take `compare`'s arguments. A list of inputs, with a list of targets, is several batches."""
+    batches = [(inputs, target)]
+    if isinstance(inputs, list) and not is_numbers(inputs):
+        targets = [None] * len(inputs) if target is None else target
+        if not inputs or not isinstance(targets, list) or len(targets) != len(inputs):
+            raise ValueError(
+                f"There are {len(inputs)} batches. Give at least one, and a list of as many targets."
+            )
+        batches = list(zip(inputs, targets, strict=True))
+    comparers = [
+        Comparer(model, x, loss=loss, target=y, reference_model=reference_model, seed=seed, **selection)
+        for x, y in batches
+    ]
+    start, reference = comparers[0].configs(on, against)
+    with progress_bar(progress) as advance:
+        search = _Search(comparers, reference, advance)
+        try:
+            config = search.prune(search.widen(start), start)
+        finally:
+            for comparer in comparers:
+                comparer.forget()
+    reports = search.reports(config)
+    report = next((it for it in reports if not it.ok), reports[0])
+    return Plan(config, report, len(search.tried), _extra_bytes(report))
+
+
+def _errors(reports: list[Report]) -> list[Finding]:
+    return [finding for report in reports for finding in report.findings if finding.severity == "error"]
+
+
+class _Search:
+    def __init__(self, comparers: list[Comparer], against: Config, progress: Progress | None) -> None:
+        self.comparers, self.against, self.progress = comparers, against, progress
+        self.tried: dict[Config, list[Report]] = {}
+
+    def reports(self, config: Config) -> list[Report]:
+        if config not in self.tried:
+            self.tried[config] = []
+            for comparer in self.comparers:
+                self.tried[config].append(comparer.report(config, self.against, self.progress))
+                if len(self.comparers) > 1:  # or memory would grow with the batches
+                    comparer.forget()
+        return self.tried[config]
+
+    def faults(self, config: Config) -> set[tuple[str, str, str]]:
+        return {(it.layer, it.phase, it.cause) for it in _errors(self.reports(config))}
+
+    def widen(self, config: Config) -> Config:
+        """Answer every finding at once, round after round, until none is left that precision could mend."""
+        for _ in range(_MOST_ROUNDS):
+            proposal = config
+            for report in self.reports(config):
+                for finding in _errors([report]):
+                    # One step a round for each layer, however many batches and phases show its fault.
+                    if _entry(proposal, finding.layer) == _entry(config, finding.layer):
+                        proposal = _answer(proposal, finding, report)
+            if proposal in self.tried:
+                break
+            config = proposal
+        return min(self.tried, key=lambda it: (len(self.faults(it)), len(it.layers)))
+
+    def prune(self, config: Config, start: Config) -> Config:
+        """Drop whatever can be dropped, until nothing can."""
+        remaining = self.faults(config)
+        while simpler := next((it for it in _simpler(config, start) if self.faults(it) <= remaining), None):
+            config = simpler
+        return config
+
+
+def _entry(config: Config, layer: str) -> tuple[str | None, bool]:
+    return config.layers.get(layer), layer in config.keep_wide
+
+
+def _set(config: Config, layer: str, dtype: str, keep_wide: bool) -> Config:
+    kept = {*config.keep_wide, layer} if keep_wide else set(config.keep_wide)
+    return replace(config, layers={**config.layers, layer: dtype}, keep_wide=tuple(kept))
+
+
+def _answer(config: Config, finding: Finding, report: Report) -> Config:
+    """The next thing to try against a finding."""
+    layer, narrow = finding.layer, report.on.autocast or report.on.dtype
+    worked = {remedy.kind: remedy.value for remedy in finding.remedies if remedy.worked}
+    if "loss_scale" in worked:
+        return replace(config, loss_scale=float(worked["loss_scale"]))
+    # A layer with narrow weights that is handed a wide value raises. It is the one to narrow it again.
+    if finding.cause not in _BY_PRECISION and not (finding.cause == "crash" and report.on.keep_wide):
+        return config
+    dtype, kept = _entry(config, layer)
+    widest = max([config.layers[it] for it in config.keep_wide] + [_WIDER.get(narrow, "float64")], key=_bytes)
+    needed = str(worked.get("dtype", widest))
+    if dtype is None or _bytes(needed) > _bytes(dtype):
+        return _set(config, layer, needed, _needs_wide_result(finding, report))
+    if finding.phase == "backward" and finding.cause == "overflow" and config.loss_scale > _LEAST_SCALE:
+        return replace(config, loss_scale=report.on.loss_scale / 16)
+    if not kept and finding.cause in ("overflow", "underflow", "saturation"):
+        return _set(config, layer, dtype, True)
+    # The bits are lost before the layer: widen the nearest one in front that still narrows its result.
+    order = [step.layer for step in report.steps if step.phase == "forward"]
+    earlier = [
+        it
+        for it in order[: order.index(layer)]
+        if it not in config.keep_wide and not it.startswith(f"{layer}.")
+    ]
+    return _set(config, earlier[-1], dtype, True) if earlier and not finding.remedies else config
+
+
+def _needs_wide_result(finding: Finding, report: Report) -> bool:
+    step = next(step for step in report.steps if finding in report.findings_at(step))
+    spilled = any(
+        it.tested.infs and any(op.guilty and op.shape == it.shape for op in step.ops[-1:])
+        for it in step.tensors
+    )
+    return finding.phase == "forward" and finding.cause == "overflow" and spilled
+
+
+def _simpler(config: Config, start: Config) -> Iterator[Config]:
+    for layer in sorted(config.layers.keys() - start.layers.keys()):
+        layers = {name: dtype for name, dtype in config.layers.items() if name != layer}
+        yield replace(config, layers=layers, keep_wide=tuple(set(config.keep_wide) - {layer}))
+    if config.loss_scale != start.loss_scale:
+        yield replace(config, loss_scale=start.loss_scale)
+
+
+def _bytes(dtype: str) -> int:
+    return as_dtype(dtype).itemsize
+
+
+def _extra_bytes(report: Report) -> int:
+    config, total = report.on, 0
+    for step in report.steps:
+        extra = _bytes(nearest(dict(config.layers), step.layer) or config.dtype) - _bytes(config.dtype)
+        for tensor in step.tensors:
+            copies = 2 * (step.call == 0) if tensor.role == "param_grad" else 1  # the weight and its gradient
+            stored = max(extra, _bytes(tensor.tested.dtype) - _bytes(config.dtype))
+            total += copies * stored * math.prod(tensor.shape)
+    return total

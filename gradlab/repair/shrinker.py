@@ -1,0 +1,179 @@
+"""Cut a failure down to one layer, and the smallest, plainest input that shows it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.dtypes import is_float
+from gradlab.diagnose.api import progress_bar
+from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.repair.case import Case, cut_out
+from gradlab.repair.pytest_file import write_test
+from gradlab.trace import Finding
+
+_MOST_TRIES = 300
+_FEW = 64  # up to so many, elements are tried one by one
+
+
+@dataclass(repr=False)
+class Reproducer:
+    finding: Finding  # on the small input, under the layer's name in the model
+    _case: Case
+
+    @property
+    def layer(self) -> Any:
+        return self._case.layer
+
+    @property
+    def inputs(self) -> Any:
+        """As `compare` takes them: an array, a tuple of them, or a dict."""
+        inputs = self._case.inputs
+        return inputs[0] if isinstance(inputs, tuple) and len(inputs) == 1 else inputs
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Write a pytest file, and beside it an .npz file if there are weights or large arrays."""
+        return write_test(Path(path).expanduser(), self._case, self.finding)
+
+    def __repr__(self) -> str:
+        return f"{self.finding}\n  Shown by this layer alone, on {self.inputs!r}"
+
+
+def shrink(
+    model: Any,
+    inputs: Any,
+    on: Config | str | None = None,
+    against: Config | str = "cpu/float64",
+    loss: Any = None,
+    target: Any = None,
+    reference_model: Any = None,
+    seed: int = 0,
+    *,
+    finding: Finding | None = None,
+    progress: bool | Progress = True,
+    **selection: Any,
+) -> Reproducer:
+    """Take `compare`'s arguments. `finding` picks one of a report's findings; by default, the culprit."""
+    comparer = Comparer(
+        model, inputs, loss=loss, target=target, reference_model=reference_model, seed=seed, **selection
+    )
+    on, against = comparer.configs(on, against)
+    with progress_bar(progress) as advance:
+        fault = finding or comparer.report(on, against, advance, try_fixes=False).culprit
+        if fault is None:
+            raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
+        comparer.selection.require_layers([fault.layer])
+        case = next((it for it in cut_out(comparer, on, against, fault) if it.finding()), None)
+        comparer.forget()
+        if case is None:
+            raise ValueError(
+                f"{fault.place} does not show this {fault.cause} when it runs alone: "
+                "the fault needs the layers "
+                "around it. Share the whole report instead, with report.save."
+            )
+        shrinker = _Shrinker(case, advance or (lambda done, total: None))
+        shrinker.cut()
+        shrinker.simplify()
+    shown = shrinker.case.finding(try_fixes=True) or fault
+    return Reproducer(replace(shown, layer=fault.layer, call=fault.call), shrinker.case)
+
+
+class _Shrinker:
+    def __init__(self, case: Case, progress: Progress) -> None:
+        self.case, self.progress, self.tries = case, progress, 0
+
+    def attempt(self, arrays: list[np.ndarray]) -> bool:
+        if self.tries >= _MOST_TRIES or all(
+            map(partial(np.array_equal, equal_nan=True), arrays, self.case.arrays)
+        ):
+            return False
+        self.tries += 1
+        self.progress(self.tries, _MOST_TRIES)
+        candidate = self.case.with_arrays(arrays)
+        self.case = candidate if candidate.finding() else self.case
+        return self.case is candidate
+
+    def cut(self) -> None:
+        shapes = None
+        while shapes != (shapes := [array.shape for array in self.case.arrays]):
+            for axes in _axis_groups(shapes):
+                self._cut_along(axes)
+            if all(max(array.shape, default=1) >= array.size for array in self.case.arrays):
+                return  # one axis is left, and it has been cut as far as it goes
+
+    def _cut_along(self, axes: list[tuple[int, int]]) -> None:
+        def length() -> int:
+            return min(self.case.arrays[number].shape[axis] for number, axis in axes)
+
+        def keeps(kept: np.ndarray) -> bool:
+            arrays = self.case.arrays
+            for number, axis in axes:
+                arrays[number] = _in_order_of(arrays[number], arrays[number].take(kept, axis))
+            return self.attempt(arrays)
+
+        if length() > 1 and keeps(np.arange(1)):
+            return
+        step = length() // 2
+        # Past a sixteenth of a long axis, each element fewer costs another run and shows nothing new.
+        while step and (length() <= _FEW or step * 16 >= length()):
+            size = length()
+            starts = range(0, size, step) if size <= 8 * step or size <= _FEW // 4 else (0, size - step)
+            dropped = step < size and any(
+                keeps(np.delete(np.arange(size), slice(at, at + step))) for at in reversed(starts)
+            )
+            step = min(step, length() // 2) if dropped else step // 2
+
+    def simplify(self) -> None:
+        for number, array in enumerate(self.case.arrays):
+            if not is_float(array.dtype) or array.size > _FEW:
+                continue
+            roundings = (partial(_rounded, digits=digits) for digits in range(1, 7))
+            self._first_change(number, [np.zeros_like, np.ones_like, *roundings])
+            for index in np.ndindex(array.shape) if array.size <= _FEW // 4 else ():
+                self._first_change(number, [partial(_with_element, index, value) for value in (0, 1)])
+
+    def _first_change(self, number: int, changes: list[Callable[..., np.ndarray]]) -> None:
+        """Make the first of the changes to one array that keeps the fault."""
+        for change in changes:
+            arrays = self.case.arrays
+            before, arrays[number] = arrays[number], _in_order_of(arrays[number], change(arrays[number]))
+            if np.array_equal(before, arrays[number]) or self.attempt(arrays):
+                return
+
+
+def _axis_groups(shapes: list[tuple[int, ...]]) -> Iterator[list[tuple[int, int]]]:
+    """Axes to cut together: those of one position and length, those of one length, then each alone."""
+    axes = [
+        (number, axis)
+        for number, shape in enumerate(shapes)
+        for axis, length in enumerate(shape)
+        if length > 1
+    ]
+    seen = []
+    for alike in (lambda n, a: (a, shapes[n][a]), lambda n, a: shapes[n][a], lambda n, a: (n, a)):
+        for key in dict.fromkeys(alike(*it) for it in axes):
+            if (group := [it for it in axes if alike(*it) == key]) not in seen:
+                seen.append(group)
+                yield group
+
+
+def _in_order_of(model: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`values` with its axes in the memory order of `model`, on which the fault may depend."""
+    result = np.empty_like(model, shape=values.shape)
+    result[...] = values
+    return result
+
+
+def _rounded(array: np.ndarray, digits: int) -> np.ndarray:
+    return np.array([float(f"{value:.{digits}g}") for value in array.ravel().tolist()]).reshape(array.shape)
+
+
+def _with_element(index: tuple[int, ...], value: float, array: np.ndarray) -> np.ndarray:
+    changed = array.copy()
+    changed[index] = value
+    return changed

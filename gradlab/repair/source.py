@@ -1,0 +1,135 @@
+"""Python source for configurations, arrays and the user's layers. Text goes in only through `repr`."""
+
+import inspect
+import itertools
+import keyword
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import Config
+
+_MOST_GUESSES = 16
+
+
+@dataclass(frozen=True)
+class Code:
+    """An expression, the modules that it names, and its value."""
+
+    text: str
+    modules: frozenset[str]
+    value: Any
+
+
+def config_code(config: Config) -> str:
+    plain = Config(config.device, config.dtype)
+    extras = [
+        f"{it.name}={getattr(config, it.name)!r}"
+        for it in fields(config)
+        if getattr(config, it.name) != getattr(plain, it.name)
+    ]
+    return f"gl.Config({', '.join([repr(config.device), repr(config.dtype), *extras])})"
+
+
+def array_code(array: np.ndarray) -> str:
+    def spell(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(spell, value))}]"
+        if not isinstance(value, float):
+            return repr(value)
+        return (
+            str(array.dtype.type(value))
+            if math.isfinite(value)
+            else repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
+        )
+
+    return (
+        f"np.array({spell(array.tolist())}, {array.dtype.name!r})"
+        if array.size
+        else f"np.zeros({array.shape}, {array.dtype.name!r})"
+    )
+
+
+def name_code(value: Any) -> Code | None:
+    """A function or a class by the name under which another process can import it."""
+    owner = getattr(value, "__self__", None)
+    if inspect.isclass(owner) and (base := name_code(owner)):  # such as MyFunction.apply
+        return Code(f"{base.text}.{value.__name__}", base.modules, value)
+    home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+    public = [
+        it
+        for it in ("gradlab.nn", "gradlab", "torch.nn", "torch.nn.functional", "torch")
+        if home.startswith(it.split(".")[0])
+    ]
+    for module in [*public, home]:
+        importable = module != "__main__" and all(
+            part.isidentifier() and not keyword.iskeyword(part) for part in module.split(".")
+        )
+        if importable and name.isidentifier() and getattr(sys.modules.get(module), name, None) is value:
+            return Code(f"{module}.{name}", frozenset([module]), value)
+    return None
+
+
+def value_code(value: Any) -> Code | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return Code(f"float({str(value)!r})", frozenset(), value)
+    if type(value) in (bool, int, float, str, type(None)):
+        return Code(repr(value), frozenset(), value)
+    if isinstance(value, tuple | list):
+        items = [it for item in value if (it := value_code(item))]
+        text = f"({', '.join(it.text for it in items)}{',' * (len(items) == 1)})"
+        return (
+            Code(text, _modules(items), tuple(it.value for it in items)) if len(items) == len(value) else None
+        )
+    return next(layer_codes(value), None) if hasattr(value, "_modules") else name_code(value)
+
+
+def layer_codes(layer: Any) -> Iterator[Code]:
+    """Constructor calls, read off the layer's attributes, that build one of the same shapes."""
+    if not hasattr(layer, "_modules"):
+        yield from filter(None, [name_code(layer)])
+        return
+    if (maker := name_code(type(layer))) is None:
+        return
+    shapes = _shapes(layer)
+    sizes = list(dict.fromkeys(length for shape in shapes.values() for length in shape))
+    positional: list[Code | None] = []
+    choices: dict[str, list[Code | None]] = {}
+    for name, parameter in list(inspect.signature(type(layer).__init__).parameters.items())[1:]:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional = [value_code(child) for child in layer._modules.values()]
+        elif name in layer._parameters and isinstance(parameter.default, bool):  # bias=False
+            choices[name] = [value_code(layer._parameters[name] is not None)]
+        elif hasattr(layer, name) and (code := value_code(getattr(layer, name))):
+            if type(code.value) is not type(parameter.default) or code.value != parameter.default:
+                choices[name] = [code]
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
+            choices[name] = (
+                [] if hasattr(layer, name) else [value_code(size) for size in sizes]
+            )  # a size that it did not keep
+    args = [it for it in positional if it]
+    for picked in itertools.islice(
+        itertools.product(*choices.values()), _MOST_GUESSES * (len(args) == len(positional))
+    ):
+        kwargs = {name: it for name, it in zip(choices, picked, strict=True) if it}
+        try:
+            built = maker.value(*(it.value for it in args), **{name: it.value for name, it in kwargs.items()})
+        except Exception:  # a wrong guess
+            continue
+        if _shapes(built) == shapes:
+            listed = [it.text for it in args] + [f"{name}={it.text}" for name, it in kwargs.items()]
+            yield Code(
+                f"{maker.text}({', '.join(listed)})", _modules([maker, *args, *kwargs.values()]), built
+            )
+
+
+def _shapes(layer: Any) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(getattr(value, "shape", ())) for name, value in layer.state_dict().items()}
+
+
+def _modules(codes: list[Code]) -> frozenset[str]:
+    return frozenset().union(*(code.modules for code in codes))

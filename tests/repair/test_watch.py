@@ -1,0 +1,206 @@
+import copy
+import gc
+import pickle
+import sys
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradlab as gl
+from gradlab.examples.faulty_layers import Length
+from tests.diagnose.torch_faults import Fn
+
+
+def network(device="cpu", middle=None):
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.ReLU(inplace=True), nn.Linear(16, 3)]
+    return nn.Sequential(middle or nn.Identity(), *layers).to(device)
+
+
+def batches(steps, device="cpu", spoil=None, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for step in range(steps):
+        x = torch.randn(16, 8, generator=generator)
+        yield (spoil(step, x) if spoil else x).to(device), x[:, :3].argmax(1).to(device)
+
+
+def train(model, optimizer, data, loss=F.cross_entropy):
+    for x, y in data:
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        optimizer.step()
+
+
+def weights(model):
+    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def at_step(when, value):
+    return lambda step, x: x.index_fill(1, torch.tensor([2]), value) if step == when else x
+
+
+def naive_softplus():
+    return Fn(lambda x: (1 + x.exp()).log())
+
+
+def test_a_late_fault_is_caught_at_its_step_and_layer(tmp_path, device):
+    model = network(device, naive_softplus())
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.manual_seed(1)
+    with (
+        pytest.raises(gl.TrainingFault, match="step 317 had a NaN or Inf in forward") as caught,
+        gl.watch(model, optimizer, folder=tmp_path),
+    ):
+        train(model, optimizer, batches(400, device, at_step(317, 100.0)))
+    culprit = gl.load(caught.value.path).culprit
+    assert (caught.value.step, culprit.layer, culprit.cause) == (317, "0", "overflow")
+    assert [finding.layer for finding in caught.value.report.findings] == ["0"]
+    torch.manual_seed(1)
+    train(twin, torch.optim.Adam(twin.parameters()), batches(317, device))
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+
+
+def test_the_diagnosis_has_that_steps_dropout_masks(tmp_path, device):
+    # The square root fails only in a step where dropout removes a whole row.
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(8, 12), nn.Dropout(0.5), Fn(lambda x: (x * x).sum(1, keepdim=True).sqrt())
+    ).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        train(model, optimizer, batches(3000, device), lambda output, _: output.mean())
+    culprit = caught.value.report.culprit
+    assert caught.value.step > 5 and (culprit.layer, culprit.phase, culprit.cause) == (
+        "2",
+        "backward",
+        "singularity",
+    )
+
+
+def test_a_wrapped_loss_is_diagnosed_too(tmp_path):
+    model = network().eval()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path) as watch:
+        loss = watch.loss(lambda output, target: F.nll_loss(output.softmax(1).log(), target))
+        train(model, optimizer, batches(50, spoil=at_step(30, 5000.0)), loss)
+    assert (caught.value.step, caught.value.report.culprit.layer) == (30, "loss")
+
+
+def test_a_spike_is_reported_and_earlier_files_stay(tmp_path):
+    (tmp_path / "gradlab-step60.gradlab").write_text("mine")
+    model = network().eval()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with (
+        pytest.warns(RuntimeWarning, match="step 60 had a gradient spike"),
+        gl.watch(model, optimizer, folder=tmp_path, stop=False) as watch,
+    ):
+        train(model, optimizer, batches(70, spoil=at_step(60, 1e4)))
+    assert watch.fault.path.name == "gradlab-step60-1.gradlab" and watch.fault.report.ok
+    assert (tmp_path / "gradlab-step60.gradlab").read_text() == "mine"
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scalers_skipped_steps_are_no_alarm(fused, tmp_path, device):
+    model, scaler = network(device), torch.amp.GradScaler(device, init_scale=2.0**24, growth_interval=5)
+    optimizer, scales = torch.optim.Adam(model.parameters(), fused=fused), []
+    with gl.watch(model, optimizer, folder=tmp_path, every=3) as watch:
+        for x, y in batches(60, device):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = F.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+    assert sum(np.diff(scales) < 0) > 5 and watch.fault is None
+
+
+def test_a_fault_in_an_accumulated_batch_is_not_lost(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 4, bias=False), Fn(lambda x: x.square().sum(1).sqrt()))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        for step, (x, _) in enumerate(batches(12, spoil=lambda step, x: x * (step != 5))):
+            model(x).mean().backward()
+            if step % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert (caught.value.step, caught.value.report.culprit.cause) == (5, "singularity")
+
+
+def test_watching_changes_no_bit_and_leaves_nothing_behind(tmp_path, device):
+    results = []
+    for watched in (False, True):
+        model = network(device)
+        optimizer, attributes = (
+            torch.optim.Adam(model.parameters()),
+            [set(vars(it)) for it in model.modules()],
+        )
+        with gl.watch(model, optimizer, folder=tmp_path, every=2) if watched else nullcontext():
+            train(model, optimizer, batches(30, device))
+            saved = pickle.loads(pickle.dumps(model)).eval()
+        assert [set(vars(it)) for it in model.modules()] == attributes
+        results.append(
+            (weights(model), saved(torch.ones(2, 8, device=device)).tolist(), torch.rand(1).item())
+        )
+    assert results[0] == results[1]
+
+
+def test_figures_are_right_and_memory_is_flat(tmp_path):
+    def tensors():
+        gc.collect()
+        return sum(type(it) is torch.Tensor for it in gc.get_objects())
+
+    model = network(middle=Fn(lambda x: x * 1e-4)).half()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with gl.watch(model, optimizer, folder=tmp_path, every=1, keep=5) as watch:
+        train(model, optimizer, batches(10, spoil=lambda _, x: x.half()))
+        early = tensors()
+        train(model, optimizer, data := list(batches(60, spoil=lambda _, x: x.half())))
+        scaled = np.array((data[-1][0] * 1e-4).tolist())
+        del data
+        assert tensors() <= early and len(watch.history) == 5
+    size, nonzero = watch.history[-1].activations["0"], abs(scaled[scaled != 0])
+    assert size.rms == pytest.approx(np.sqrt(np.mean(scaled**2)))
+    assert size.headroom == pytest.approx(65504 / nonzero.max())
+    assert size.underflow == pytest.approx(np.mean(nonzero < 2**-14))
+    assert set(watch.history[-1].gradients) == set("12345")
+
+
+def test_a_gradlab_model_is_watched_alike(tmp_path, device):
+    model = gl.nn.Chain(gl.nn.Linear(8, 4, bias=False), Length()).to(device)
+    optimizer = gl.optim.SGD(model.parameters(), lr=1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        for x, _ in batches(300, spoil=lambda step, x: x * (step != 211)):
+            optimizer.zero_grad()
+            model(gl.tensor(x.numpy(), device=device)).mean().backward()
+            optimizer.step()
+    assert (caught.value.step, caught.value.report.culprit.layer) == (211, "1")
+    assert np.isfinite(model[0].weight.numpy()).all() and "step" not in vars(optimizer)
+
+
+def run_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(network(middle=naive_softplus()))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    try:
+        with gl.watch(model, optimizer, folder=folder):
+            train(model, optimizer, batches(60, spoil=at_step(41, 100.0) if rank else None, seed=rank))
+    except gl.TrainingFault as fault:
+        (folder / f"{rank}.txt").write_text(f"{fault.step} {fault.rank} {fault.report is not None}")
+    torch.distributed.destroy_process_group()
+
+
+def test_the_report_names_the_rank_where_the_fault_began(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    assert [(tmp_path / f"{rank}.txt").read_text() for rank in (0, 1)] == ["41 1 False", "41 1 True"]
+    [path] = tmp_path.glob("*.gradlab")
+    report = gl.load(path)
+    assert (report.environment["rank"], report.culprit.layer) == ("1", "0") and "rank 1 of 2" in report.notes[
+        0
+    ]
