@@ -238,7 +238,8 @@ def time_host():
     steps = {"fused.LayerNorm": fused.LayerNorm(64), "torch.nn.LayerNorm": torch.nn.LayerNorm(64)}
     print()
     for name, layer in steps.items():
-        print(f"Host time of {name}: {wall_seconds(torch_step(layer.cuda(), x, dy)) * 1e6:.0f} µs")
+        with torch.autograd.set_multithreading_enabled(False):  # waking a thread would swamp both
+            print(f"Host time of {name}: {wall_seconds(torch_step(layer.cuda(), x, dy)) * 1e6:.0f} µs")
 
 
 def main():

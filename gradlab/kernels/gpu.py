@@ -1,6 +1,7 @@
 """What the launchers share: the CUDA sources, their type names, and arrays in the form that they read."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ for _size, _name in {1: "char", 2: "short", 4: "int", 8: "long long"}.items():
     C_TYPES |= {np.dtype(f"i{_size}"): f"signed {_name}", np.dtype(f"u{_size}"): f"unsigned {_name}"}
 
 ELEMENTWISE = {"THREADS": 128, "PACKS": 2}
+
+
+@cache
+def kernel_named(name: str, **settings: Any) -> cuda.Kernel:
+    return cuda.kernel(SOURCES / f"{name}.cu", **settings)
 
 
 def on_gpu(array: Array) -> bool:
@@ -60,7 +66,7 @@ def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: A
             inputs = [None if array is None else packed(array.transpose(order)) for array in inputs]
         return untranspose(elementwise(name, inputs, dtype, *scalars, **settings), order)
     vec = min(8, cuda.ALIGNMENT // max(x.itemsize, dtype.itemsize))
-    kernel = cuda.kernel(SOURCES / f"{name}.cu", VEC=vec, **ELEMENTWISE, **settings)
+    kernel = kernel_named(name, VEC=vec, **ELEMENTWISE, **settings)
     threads = ELEMENTWISE["THREADS"]
     blocks = ceil_div(x.size, threads * ELEMENTWISE["PACKS"] * vec)
     with on_device(device_of(x)):

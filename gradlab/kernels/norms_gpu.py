@@ -10,7 +10,7 @@ from gradlab.backend import cuda
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import widened
 from gradlab.kernels.activations import FORMULAS
-from gradlab.kernels.gpu import C_TYPES, SOURCES, ceil_div, packed, untranspose
+from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed, untranspose
 from gradlab.kernels.planning import plan
 from gradlab.kernels.tiling import Job, Sets
 
@@ -63,8 +63,8 @@ def _sum_partials(dweight: Array, dbias: Array, partials: Array, parameter_type:
     threads = 1024 if outer * inner >= 256 else 128
     # Channels for each block: neighbours share a sector, but there should be blocks enough to fill the card.
     width = 1 if inner > 1 else min(32, 1 << max(0, channels.bit_length() - 8))
-    kernel = cuda.kernel(
-        SOURCES / "sum_partials.cu",
+    kernel = kernel_named(
+        "sum_partials",
         PARTIAL=C_TYPES[partials.dtype],
         PARAMETER=parameter_type,
         THREADS=threads,
@@ -75,9 +75,7 @@ def _sum_partials(dweight: Array, dbias: Array, partials: Array, parameter_type:
 
 def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbias: float) -> None:
     running = packed(mean), packed(var)
-    kernel = cuda.kernel(
-        SOURCES / "update_running.cu", RUNNING=C_TYPES[mean.dtype], MEASURED=C_TYPES[stats.mean.dtype]
-    )
+    kernel = kernel_named("update_running", RUNNING=C_TYPES[mean.dtype], MEASURED=C_TYPES[stats.mean.dtype])
     sizes = np.int64(stats.mean.size // mean.size), np.int64(mean.size)
     factors = np.float64(momentum), np.float64(unbias)
     cuda.launch(kernel, ceil_div(mean.size, 128), 128, *running, stats.mean, stats.var, *sizes, *factors)

@@ -6,7 +6,7 @@ from gradlab.backend import cuda
 from gradlab.backend.devices import Array, device_of, namespace, on_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.kernels.cast import cast
-from gradlab.kernels.gpu import C_TYPES, SOURCES, filled, memory_order, packed
+from gradlab.kernels.gpu import C_TYPES, filled, kernel_named, memory_order, packed
 
 SHAPE = {"THREADS": 512, "RESIDENT": 2}
 
@@ -49,6 +49,6 @@ def _gather(name: str, figures: int, itemsize: int, first: Array, second: Array,
     most = SHAPE["RESIDENT"] * cuda.current_card().processors
     blocks = min(most, first.size // (SHAPE["THREADS"] * packs * vec) + 1)
     rows = namespace(first).empty((blocks, figures), float64)
-    kernel = cuda.kernel(SOURCES / f"{name}.cu", **SHAPE, PACKS=packs, VEC=vec, **types)
+    kernel = kernel_named(name, **SHAPE, PACKS=packs, VEC=vec, **types)
     cuda.launch(kernel, blocks, SHAPE["THREADS"], np.int64(first.size), rows, packed(first), packed(second))
     return rows

@@ -13,7 +13,7 @@ import numpy as np
 from gradlab.backend import cuda
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import widened
-from gradlab.kernels.gpu import C_TYPES, SOURCES, ceil_div, filled
+from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named
 
 WARP = 32
 SUMMARY_WORDS = 4  # room for any summary that blocks exchange
@@ -121,7 +121,7 @@ class Plan:
     shared: int = 0  # bytes
 
     def launch(self, name: str, out: Array, *arguments: Any, **settings: Any) -> None:
-        kernel = cuda.kernel(SOURCES / f"{name}.cu", **self.settings, **settings)
+        kernel = kernel_named(name, **self.settings, **settings)
         threads = self.settings["THREADS"] + WARP * self.settings["COURIERS"]
         together = self.settings["METHOD"] == "RELAY"
         shape, wide, mail = (self.summaries, SUMMARY_WORDS), widened(out.dtype), None

@@ -90,6 +90,14 @@ def test_the_output_may_be_changed_in_place(device, dtype):
     assert x.grad.abs().sum() > 0
 
 
+def test_an_empty_batch(device):
+    x = torch.ones(0, 4, 3, device=device)
+    ours, theirs = (
+        step(nn.Sequential(p.LayerNorm(3), p.GELU(), p.Softmax(1)).to(device), x, x) for p in (fused, nn)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_works_inside_torch_compile():
     model = nn.Sequential(nn.Linear(4, 4), fused.LayerNorm(4, activation="gelu"), fused.Mish())
     x = torch.randn(3, 4)

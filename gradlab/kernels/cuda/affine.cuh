@@ -14,7 +14,8 @@ struct Affine {
 
     // Backward must find the very same bits, or it would put an element on the other side of a kink.
     INLINE Wide operator()(Wide centred, Wide scale, int i) const {
-        Wide left = LAYOUT == ROWS ? centred * scale : centred, right = LAYOUT == ROWS ? weight(i) : scale * weight(i);
+        Wide left = LAYOUT == ROWS ? centred * scale : centred,
+             right = LAYOUT == ROWS ? weight(i) : scale * weight(i);
         return BIAS ? fma(left, right, Wide(biases[i % HELD])) : left * right;
     }
 };
@@ -23,7 +24,9 @@ struct Affine {
 struct Parameters {
     const PARAMETER *weights, *biases;
 
-    INLINE Affine of_tile(const Place& place) const { return LAYOUT == ROWS ? Affine{} : at(place.rest ? place.parameter : 0); }
+    INLINE Affine of_tile(const Place& place) const {
+        return LAYOUT == ROWS ? Affine{} : at(place.rest ? place.parameter : 0);
+    }
 
     INLINE Affine of_pack(const Place& place, int j, const Affine& of_tile) const {
         return LAYOUT != ROWS ? of_tile : place.has(j) ? at(place.parameter + j * place.step) : Affine{};

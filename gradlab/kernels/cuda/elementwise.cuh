@@ -7,7 +7,7 @@ INLINE void elementwise(Index size, Formula formula, Out* __restrict__ out, cons
     constexpr int STEP = THREADS * VEC;
     Index start = Index(blockIdx.x) * (PACKS * STEP);
     if (start + PACKS * STEP > size) {  // the last block
-        _Pragma("unroll 1") for (Index i = start + threadIdx.x; i < size; i += THREADS)
+        ROLLED for (Index i = start + threadIdx.x; i < size; i += THREADS)
             out[i] = convert<Out>(formula(widen(in[i])...));
         return;
     }

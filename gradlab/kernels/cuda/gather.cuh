@@ -4,15 +4,17 @@
 
 template <class A> struct Batch {
     Pack<A, VEC> packs[PACKS];
-    INLINE explicit Batch(const A* first) { UNROLL for (int j = 0; j < PACKS; ++j) packs[j] = load<VEC>(first + j * THREADS * VEC); }
+    INLINE explicit Batch(const A* first) {
+        UNROLL for (int j = 0; j < PACKS; ++j) packs[j] = load<VEC>(first + j * THREADS * VEC);
+    }
 };
 
 template <class Add, class... In> INLINE void gather(Index size, Add add, const In* __restrict__... in) {
     constexpr int SPAN = THREADS * PACKS * VEC;
     Index start = Index(blockIdx.x) * SPAN;
-    _Pragma("unroll 1") for (; start + SPAN <= size; start += Index(gridDim.x) * SPAN)
+    ROLLED for (; start + SPAN <= size; start += Index(gridDim.x) * SPAN)
         [&](auto... batches) {
             UNROLL for (int j = 0; j < PACKS; ++j) add(batches.packs[j]...);
         }(Batch<In>(in + start + threadIdx.x * VEC)...);
-    _Pragma("unroll 1") for (Index i = start + threadIdx.x; i < size; i += THREADS) add(load<1>(in + i)...);
+    ROLLED for (Index i = start + threadIdx.x; i < size; i += THREADS) add(load<1>(in + i)...);
 }

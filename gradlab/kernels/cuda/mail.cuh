@@ -10,8 +10,8 @@ template <class Summary> struct alignas(16) Box {
     unsigned bits[sizeof(Wide)];  // room for four words
 
     INLINE void post(Summary summary) {
-        UNROLL for (int k = 0; k < WORDS<Summary>; ++k)
-            if (is_blank(words(summary)[k])) words(summary)[k] = __int_as_float(0x7fc00000);  // one NaN for another
+        UNROLL for (int k = 0; k < WORDS<Summary>; ++k)  // one NaN for another
+            if (is_blank(words(summary)[k])) words(summary)[k] = __int_as_float(0x7fc00000);
         Box letter = {};
         memcpy(&letter, &summary, sizeof summary);
         UNROLL for (int i = 0; i < sizeof summary / 4; i += 4) {
@@ -38,7 +38,7 @@ template <class Summary> struct alignas(16) Box {
 template <class Summary> INLINE Summary collect(const Box<Summary>* boxes, int count) {
     constexpr int BATCH = 5;  // loads in flight in each lane
     Summary total;
-    _Pragma("unroll 1") for (int first = threadIdx.x % 32; first < count; first += 32 * BATCH) {
+    ROLLED for (int first = threadIdx.x % 32; first < count; first += 32 * BATCH) {
         Summary parts[BATCH];
         bool missing[BATCH];
         UNROLL for (int i = 0; i < BATCH; ++i) missing[i] = first + 32 * i < count;

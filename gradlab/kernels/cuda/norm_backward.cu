@@ -41,7 +41,8 @@ struct Backward : Op {
             FOR_ITEMS(i) {
                 Wide centred = tiles[0][j][i] - (place.has(j) ? given.mean[i % SETS_HELD] : 0);
                 unit[j][i] = centred * scale[i % SETS_HELD];
-                if (!has_dz) dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), tiles[1][j][i], parameter);
+                if (!has_dz)
+                    dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), tiles[1][j][i], parameter);
                 g[j][i] = ONE_WEIGHT ? dz[j][i] : dz[j][i] * affine.weight(i);
             }
         }
@@ -73,7 +74,8 @@ struct Backward : Op {
             FOR_ITEMS(i) {
                 Sums average = averages[i % SETS_HELD];
                 Wide projected = g[j][i] - (CENTRED ? average.plain : 0) - unit[j][i] * average.weighted;
-                out[i] = (FIXED ? g[j][i] : projected) * (scale[i % SETS_HELD] * (ONE_WEIGHT ? given.affine.weight(i) : 1));
+                out[i] = (FIXED ? g[j][i] : projected) *
+                         (scale[i % SETS_HELD] * (ONE_WEIGHT ? given.affine.weight(i) : 1));
             }
             place.write(dx, j, out);
         }
@@ -89,7 +91,8 @@ struct Backward : Op {
                 pairs[2 * i + 1] = WEIGHT ? of_column[j][i].weighted : 0;
             }
             Index column = place.parameter + j * place.step;
-            if (threadIdx.x < LANES && place.has(j)) store(partials + 2 * (row * width + column), Pack<Wide, 2 * VEC>::of(pairs));
+            if (threadIdx.x < LANES && place.has(j))
+                store(partials + 2 * (row * width + column), Pack<Wide, 2 * VEC>::of(pairs));
         }
     }
 
@@ -98,7 +101,9 @@ struct Backward : Op {
         if (ONE_WEIGHT && WEIGHT) dweight[index] = convert<PARAMETER>(sums.weighted);
         if (ONE_WEIGHT && BIAS) dbias[index] = convert<PARAMETER>(sums.plain);
     }
-    static INLINE void add(Sums& sums, Wide term, Wide unit) { sums.plain += term, sums.weighted += term * unit; }
+    static INLINE void add(Sums& sums, Wide term, Wide unit) {
+        sums.plain += term, sums.weighted += term * unit;
+    }
     static INLINE Sums times(Sums sums, Wide factor) { return {sums.plain * factor, sums.weighted * factor}; }
 };
 

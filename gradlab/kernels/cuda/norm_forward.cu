@@ -59,7 +59,8 @@ struct Forward : Op {
         FOR_PACKS(j) {
             Affine affine = parameters.of_pack(place, j, given);
             Wide out[VEC];
-            FOR_ITEMS(i) out[i] = forward(affine(x[j][i] - mean[i % SETS_HELD], scale[i % SETS_HELD], i), parameter);
+            FOR_ITEMS(i)
+                out[i] = forward(affine(x[j][i] - mean[i % SETS_HELD], scale[i % SETS_HELD], i), parameter);
             place.write(y, j, out);
         }
     }

@@ -3,6 +3,7 @@
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 using Index = long long;
 struct Half { unsigned short bits; };

@@ -3,7 +3,8 @@
 #include "gather.cuh"
 
 struct Pair {
-    double count = 0, squares = 0, error_squares = 0, error_dot = 0, largest = 0, flushed = 0, disagreements = 0;
+    double count = 0, squares = 0, error_squares = 0, error_dot = 0, largest = 0, flushed = 0,
+           disagreements = 0;
 };
 
 INLINE Pair merge(Pair a, Pair b) {

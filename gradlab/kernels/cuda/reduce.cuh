@@ -46,7 +46,7 @@ struct BlockReducer {
 template <class Summary, int N> INLINE void reduce_strided(Summary (&mine)[N], int period) {
     __shared__ Wide buffer[N * THREADS][WORDS<Summary>];
     Summary* of_thread = reinterpret_cast<Summary*>(buffer) + threadIdx.x;
-    _Pragma("unroll 1") for (int half = THREADS / 2; half >= period; half /= 2) {
+    ROLLED for (int half = THREADS / 2; half >= period; half /= 2) {
         if (threadIdx.x >= half && threadIdx.x < 2 * half)
             UNROLL for (int i = 0; i < N; ++i) of_thread[i * THREADS] = mine[i];
         __syncthreads();

@@ -8,7 +8,8 @@ template <int N> struct Ring {
 
     INLINE explicit Ring(Inputs<N> inputs) : inputs(inputs) {
         if (threadIdx.x % 32 < STAGES)
-            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier(threadIdx.x % 32)), "n"(32 / STRIP));
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier(threadIdx.x % 32)),
+                         "n"(32 / STRIP));
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
 
@@ -17,17 +18,22 @@ template <int N> struct Ring {
         __syncwarp();
         if (threadIdx.x % STRIP) return;
         unsigned stage = turn % STAGES, bytes = place.rest * 16;
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(stage)), "r"(bytes * N) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(stage)), "r"(bytes * N)
+                     : "memory");
         if (bytes) UNROLL for (int k = 0; k < N; ++k)
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                         ::"r"(address(tile(stage, k))), "l"(inputs.tensors[k] + place.offset), "r"(bytes),
-                         "r"(barrier(stage)) : "memory");
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                ::"r"(address(tile(stage, k))), "l"(inputs.tensors[k] + place.offset), "r"(bytes),
+                "r"(barrier(stage)) : "memory");
     }
 
     INLINE void await(unsigned turn) const {
         for (unsigned arrived = 0; !arrived;)
-            asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                         : "=r"(arrived) : "r"(barrier(turn % STAGES)), "r"(turn / STAGES % 2) : "memory");
+            asm volatile(
+                "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                : "=r"(arrived)
+                : "r"(barrier(turn % STAGES)), "r"(turn / STAGES % 2)
+                : "memory");
     }
 
     INLINE void read(const Place& place, unsigned turn, Tile (&tiles)[N]) const {

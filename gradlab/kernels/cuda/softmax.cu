@@ -68,13 +68,15 @@ struct Backward : Op {
     INLINE void write(const Place& place) {
         FOR_PACKS(j) {
             Wide out[VEC];
-            FOR_ITEMS(i) out[i] = LOG ? dy[j][i] - exponential(y[j][i]) * total : y[j][i] * (dy[j][i] - total);
+            FOR_ITEMS(i)
+                out[i] = LOG ? dy[j][i] - exponential(y[j][i]) * total : y[j][i] * (dy[j][i] - total);
             place.write(dx, j, out);
         }
     }
 };
 
-KERNEL softmax(Tiling tiling, void* mail, T* __restrict__ out, const T* __restrict__ in, const T* __restrict__ dy) {
+KERNEL softmax(Tiling tiling, void* mail, T* __restrict__ out, const T* __restrict__ in,
+               const T* __restrict__ dy) {
 #if BACKWARD
     Backward op{{}, out};
     sweep(op, Inputs<2>{in, dy}, tiling, mail);

@@ -1,11 +1,12 @@
-// Sums pairs laid out as (outer, channels, inner) into dbias and dweight. Settings: PARTIAL, PARAMETER, THREADS.
+// Sums pairs laid out as (outer, channels, inner) into dbias and dweight.
+// Settings: the types PARTIAL and PARAMETER, THREADS.
 #define T double
 #include "reduce.cuh"
 
 // A block takes `width` channels, a power of two.
 extern "C" __global__ void __launch_bounds__(THREADS)
-sum_partials(PARAMETER* dweight, PARAMETER* dbias, const PARTIAL* __restrict__ partials, Index outer, Index channels,
-             Index inner, int width) {
+sum_partials(PARAMETER* dweight, PARAMETER* dbias, const PARTIAL* __restrict__ partials, Index outer,
+             Index channels, Index inner, int width) {
     Index channel = Index(blockIdx.x) * width + threadIdx.x % width;
     Sums sums[1];
     auto add = [&](Index index) {

@@ -17,7 +17,8 @@ INLINE void await(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS + 32) : "memory");
 }
 
-template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail) {
+template <class Kernel, int N>
+INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail) {
     using Summary = typename Kernel::Summary;
     constexpr int WORKERS = THREADS / 32, LAG = COURIERS - 1, HANDED_IN = 1, DELIVERED = HANDED_IN + COURIERS;
     // A courier's desk has a summary from each warp of workers, and then the total.
@@ -26,7 +27,7 @@ template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, c
 
     const int blocks = tiling.blocks, block = blockIdx.x % blocks, team = blockIdx.x / blocks;
     const int teams = gridDim.x / blocks, lane = threadIdx.x % 32;
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32);  // shows the compiler that a warp agrees on it
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32);  // so the compiler knows it is uniform
     const unsigned turns = (tiling.sets - team + teams - 1) / teams;
     auto set_in = [&](unsigned turn) { return team + Index(turn) * teams; };
 
@@ -63,7 +64,8 @@ template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, c
 
     for (unsigned turn = 0; turn < turns + LAG; ++turn) {
         op.given = given_next;
-        given_next = op.fetch(place_in(turn + 1));  // a whole turn early: a load queues behind the ring's copies
+        // A whole turn early, because a load queues behind the ring's copies.
+        given_next = op.fetch(place_in(turn + 1));
         Tile tiles[N];
         if (turn < turns) {
             Place place = place_in(turn);

@@ -5,7 +5,8 @@
 
 enum { SUMMARISE, JOIN, WRITE };
 
-template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail) {
+template <class Kernel, int N>
+INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail) {
     using Summary = typename Kernel::Summary;
     const Index sets = LAYOUT == COLUMNS ? tiling.length * VEC : tiling.sets;
     Summary *totals = static_cast<Summary*>(mail), *parts = totals + sets;
@@ -42,12 +43,13 @@ template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, c
         return;
     }
 
-    _Pragma("unroll 1") for (Index set = team; set < tiling.sets; set += teams) {
+    ROLLED for (Index set = team; set < tiling.sets; set += teams) {
         Place first = place_in(set, block);
         Summary total[SETS_HELD];
         op.given = op.fetch(first);
         // Only in COLUMNS, whose reduction is costly, does a block take several tiles of a set.
-        _Pragma("unroll 1") for (Index tile = block; tile < (LAYOUT == COLUMNS ? tiling.tiles : block + 1); tile += blocks) {
+        ROLLED for (Index tile = block; tile < (LAYOUT == COLUMNS ? tiling.tiles : block + 1);
+                    tile += blocks) {
             Place place = place_in(set, tile);
             Summary part[SETS_HELD];
             inputs.read(place, tiles);

@@ -10,7 +10,9 @@
 enum { ROWS, GROUPS, PLANES, COLUMNS };
 constexpr int SETS_HELD = LAYOUT == COLUMNS ? VEC : 1;
 
-struct Tiling { Index sets, set_stride, segments, segment_stride, length, strips, groups, lanes, blocks, tiles, phase; };
+struct Tiling {
+    Index sets, set_stride, segments, segment_stride, length, strips, groups, lanes, blocks, tiles, phase;
+};
 
 using Tile = Pack<T, VEC>[PACKS];
 
@@ -44,12 +46,13 @@ INLINE Place locate(const Tiling& t, Index set, Index slot) {
     auto clamped = [&](bool valid, Index rest) {
         return valid && set < t.sets ? int(max(Index(0), min(rest, Index(STRIP * PACKS - lane)))) : 0;
     };
-    if constexpr (LAYOUT == COLUMNS) {  // here a strip runs across the sets, and a block's strips down the rows
+    if constexpr (LAYOUT == COLUMNS) {  // a strip runs across the sets, and a block's strips down the rows
         constexpr int HEIGHT = THREADS / STRIP;
         Index pack = set * STRIP + lane, column = pack * VEC;
         Index row = (slot & -Index(THREADS)) / STRIP * PACKS + int(slot & (THREADS - 1)) / STRIP;
         int rest = clamped(pack < t.length, (t.segments - row + HEIGHT - 1) / HEIGHT * STRIP - lane);
-        return {column, row * t.segment_stride + column, HEIGHT * t.segment_stride, column, 0, rest, rest && !row};
+        Index offset = row * t.segment_stride + column;
+        return {column, offset, HEIGHT * t.segment_stride, column, 0, rest, rest && !row};
     }
     Index strip = (unsigned long long)slot / STRIP;
     Index segment = LAYOUT == ROWS ? 0 : unsigned(strip) / unsigned(t.strips);
@@ -67,7 +70,8 @@ template <int N> struct Inputs {
     const T* tensors[N];
 
     INLINE void read(const Place& place, Tile (&tiles)[N]) const {
-        FOR_PACKS(j) UNROLL for (int k = 0; k < N; ++k) tiles[k][j] = place.read(tensors[k] + place.offset, j);
+        FOR_PACKS(j)
+            UNROLL for (int k = 0; k < N; ++k) tiles[k][j] = place.read(tensors[k] + place.offset, j);
     }
     INLINE void prefetch(const Place& place) const {
         if (place.rest) FOR_PACKS(j) UNROLL for (int k = 0; k < N; ++k) if (place.has(j))

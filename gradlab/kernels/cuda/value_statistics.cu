@@ -6,7 +6,9 @@ constexpr int EXPONENTS = 2048;
 
 struct Values { double squares = 0, largest = 0, nans = 0; };
 
-INLINE Values merge(Values a, Values b) { return {a.squares + b.squares, fmax(a.largest, b.largest), a.nans + b.nans}; }
+INLINE Values merge(Values a, Values b) {
+    return {a.squares + b.squares, fmax(a.largest, b.largest), a.nans + b.nans};
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 value_statistics(Index size, Values* of_block, const VALUE* values, unsigned long long* exponents) {

@@ -1,0 +1,48 @@
+"""One small pass through every kernel and method, with each array in an allocation of its own.
+
+compute-sanitizer python -m tests.kernels.sanitize
+"""
+
+import cupy
+import numpy as np
+
+from gradlab.backend.dtypes import bfloat16
+from gradlab.kernels.activations import Activation, activate, activate_backward
+from gradlab.kernels.cast import cast
+from gradlab.kernels.norms import Norm, normalize, normalize_backward, update_running
+from gradlab.kernels.softmax import softmax, softmax_backward
+from gradlab.kernels.statistics import pair_statistics, value_statistics
+
+SILU = Activation("silu")
+CASES = [
+    ("layer", 1, (301, 7)),
+    ("layer", 1, (8, 1024)),
+    ("layer", 1, (3, 40_008)),
+    ("rms", 1, (3, 40_001)),
+    ("group", 2, (5, 6, 49)),
+    ("group", 2, (40, 6, 9000)),
+    ("instance", 1, (2, 3, 40_001)),
+    ("batch", 1, (33, 3, 3136)),
+    ("batch", 1, (301, 36)),
+]
+
+
+def draw(shape):
+    return cast(cupy.asarray(np.random.default_rng(0).standard_normal(shape, np.float32)), bfloat16)
+
+
+if __name__ == "__main__":
+    cupy.cuda.set_allocator(None)  # the pool would hide a read just past the end
+    for kind, size, shape in CASES:
+        norm, x, weight = Norm(kind, 1e-5, size, SILU), draw(shape), draw(shape[1])
+        y, stats = normalize(x, weight, weight, norm)
+        results = [y, *normalize_backward(x, y, weight, weight, norm, stats)]
+        if kind == "batch":
+            update_running(draw(shape[1]), draw(shape[1]), stats, 0.1)
+        if kind == "rms":
+            results += [
+                softmax_backward(softmax(x, -1), x, -1),
+                activate_backward(activate(x, SILU), x, SILU),
+            ]
+        assert all(pair_statistics(a, a).count == a.size and not value_statistics(a).nans for a in results)
+    print(f"Ran {len(CASES)} cases.")
