@@ -27,7 +27,8 @@ BROKEN = "lab = gl.Lab(broken, x, on='cpu/float16'); lab"
 
 @pytest.fixture(scope="module")
 def shared_notebook(tmp_path_factory):
-    assert shutil.which("chromium"), "The browser tests need `chromium` on the PATH."
+    if not shutil.which("chromium"):
+        pytest.skip("The browser tests need `chromium` on the PATH.")
     with jupyterlab(tmp_path_factory.mktemp("jupyter")) as server, server.notebook() as notebook:
         notebook.python(PRELUDE)
         yield notebook
@@ -119,7 +120,9 @@ def test_stepping_by_key_and_by_plot_and_training(notebook):
     for key, position in [*keys, ("o", "forward 2 of 4"), ("Home", "forward 1 of 4")]:
         notebook.page.keyboard.press(key)
         expect(lab.position).to_have_text(position)
-    for _ in range(6):
+    lab.click("Step ▸")  # the keys work from a button too
+    expect(lab.position).to_have_text("forward 2 of 4")
+    for _ in range(5):
         notebook.page.keyboard.press("ArrowRight")
     expect(lab.position).to_have_text("backward 3 of 4")
     notebook.page.keyboard.press("Escape")
@@ -170,6 +173,9 @@ def test_what_is_shared_opens_again(notebook):
         notebook.python(lab.notice.locator("pre").inner_text() + "\nprint(report.culprit.cause)")
         == "overflow"
     )
+
+    lab.click("Copy")
+    expect(lab.button("Copied")).to_be_visible()
 
     lab.set("File", "bug.json")
     lab.click("Open")

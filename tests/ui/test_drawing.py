@@ -69,7 +69,7 @@ def test_nan_inf_and_an_exact_match_each_have_a_place_and_a_marker_of_their_own(
 def test_an_overflow_is_inf_where_it_starts_and_nan_where_that_is_inherited():
     figure = layer_plots.by_layer(example("linear_overflow").report, {}, "forward", "error")
     assert trace(figure, "own")["marker"]["symbol"][0] == "triangle-up"
-    assert trace(figure, "inherited")["marker"]["symbol"][1] == "x"
+    assert trace(figure, "inherited points")["marker"]["symbol"][1] == "x"
     assert trace(figure, "own")["y"][1] is None and trace(figure, "error")["x"] == [0]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 Figure = dict[str, Any]
 TEXT, FAINT, GRID = "--gl-text", "--gl-faint", "--gl-grid"
 OWN, INHERITED, ALLOWED = "--gl-own", "--gl-inherited", "--gl-allowed"
-ERROR, WARNING = "--gl-error", "--gl-warning"
+ERROR, WARNING, BEFORE = "--gl-error", "--gl-warning", "--gl-before"
 # A log axis has no place for these, so each gets a lane and a marker of its own.
 SYMBOLS = {"NaN": "x", "Inf": "triangle-up", "0": "circle-open"}
 
@@ -82,12 +82,13 @@ class LogScale:
     ) -> dict[str, Any]:
         lanes = [None if value is None else self.lane_of(value) for value in values]
         symbols = [SYMBOLS[lane] if lane else symbol for lane in lanes]
+        sizes = [max(size, 9) if lane in ("NaN", "Inf") else size for lane in lanes]
         return {
             "type": "scatter",
             "x": list(x),
             "y": [self.height(value) for value in values],
             "mode": "markers",
-            "marker": {"color": color, "symbol": symbols, "size": size, "line": {"width": 0}},
+            "marker": {"color": color, "symbol": symbols, "size": sizes, "opacity": 1, "line": {"width": 0}},
             "hoverinfo": "skip",
             **style,
         }

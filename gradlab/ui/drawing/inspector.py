@@ -11,6 +11,7 @@ from gradlab.trace import Finding
 from gradlab.trace.steps import Element, OpStats, Summary, TensorStats
 from gradlab.ui.drawing import axes, words
 from gradlab.ui.drawing.axes import Figure
+from gradlab.ui.drawing.layer_plots import is_measured
 from gradlab.ui.state.cursor import Cursor
 
 _ROLES = {"input_grad": "∂ ", "param_grad": "∂ "}
@@ -63,13 +64,13 @@ def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
 
 
 def _facts(tensor: TensorStats) -> list[list[str]]:
-    own = None if tensor.own == 0 and tensor.inherited == math.inf else tensor.own
+    own, budget = (tensor.own, tensor.budget) if is_measured(tensor) else (tensor.own or None, None)
     facts = [
         ["shape", words.shape(tensor.shape), ""],
         ["own error", words.error(own), "Against this layer in float64, on the very same input"],
         [
             "allowed",
-            words.error(tensor.budget and LIMIT * tensor.budget),
+            words.error(budget and LIMIT * budget),
             "What rounding alone may cost here",
         ],
         ["inherited", words.error(tensor.inherited), "What the layer's input had already lost"],
@@ -104,7 +105,7 @@ def histogram(tensor: TensorStats) -> Figure | str:
         return "No finite value other than zero."
     low = min(it.lowest_exponent for it, _ in sides) - 1.0
     high = max(it.lowest_exponent + len(it.histogram) for it, _ in sides) + 1.0
-    traces = []
+    traces: list[dict[str, Any]] = []
     for summary, color in sides:
         start = summary.lowest_exponent
         # Square roots, so that a lone outlier shows beside the bulk.
@@ -139,7 +140,7 @@ def histogram(tensor: TensorStats) -> Figure | str:
             notes += [place | {"text": label, "showarrow": False, "yanchor": "top"}] * bool(label)
     xaxis = {"range": [low, high], "tickangle": 0} | _ticks(low, high)
     margin = {"l": 12, "r": 14, "t": 2, "b": 18, "autoexpand": False}
-    yaxis = {"visible": False, "rangemode": "tozero"}
+    yaxis = {"visible": False, "range": [0, (1.25 if notes else 1.05) * max(max(it["y"]) for it in traces)]}
     return axes.figure(traces, xaxis, yaxis, shapes=shapes, annotations=notes, margin=margin, hovermode=False)
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from gradlab.diagnose.budget import LIMIT
@@ -16,7 +17,10 @@ from gradlab.ui.state.cursor import Place
 
 Pick = Callable[[Step], TensorStats | None]
 Column = list[TensorStats | None]
+Values = list[float | None]
+Trace = dict[str, Any]
 _FEWEST_COLUMNS = 5
+_MOST_MARKERS = 60
 
 
 def columns(report: Report) -> dict[tuple[str, int], int]:
@@ -39,13 +43,18 @@ _SERIES: dict[str, list[tuple[str, Pick]]] = {
 }
 
 
+def is_measured(tensor: TensorStats) -> bool:
+    """False where NaN and Inf left nothing to measure, which is neither an exact match nor a small budget."""
+    return tensor.own != math.inf and not (tensor.own == 0 and tensor.inherited == math.inf)
+
+
 def _error(tensor: TensorStats | None, which: str) -> float | None:
     """A report says Inf for any disagreement about NaN or Inf. The values tell which it was."""
     if tensor is None:
         return None
     value = getattr(tensor, which)
-    if which == "own" and value == 0 and tensor.inherited == math.inf:
-        return None  # nothing finite was left to compare, which is no exact match
+    if which == "own" and value == 0 and not is_measured(tensor):
+        return None
     if value == math.inf and (tensor.tested.nans or (tensor.reference and tensor.reference.nans)):
         return math.nan
     return value
@@ -53,7 +62,7 @@ def _error(tensor: TensorStats | None, which: str) -> float | None:
 
 def _allowed(tensor: TensorStats | None) -> float | None:
     # A gradient that is zero in exact arithmetic has a vast relative budget, which would flatten the rest.
-    return min(LIMIT * tensor.budget, 10.0) if tensor and tensor.budget else None
+    return min(LIMIT * tensor.budget, 10.0) if tensor and is_measured(tensor) and tensor.budget else None
 
 
 def _size(tensor: TensorStats | None, side: str) -> float | None:
@@ -74,55 +83,68 @@ def _hover(report: Report, step: Step | None) -> str:
     return "<br>".join(map(words.for_plotly, [words.title(step), *causes, *tensors]))
 
 
-def _error_traces(
-    now: list[Column], before: Column, x: list[list[float]], symbols: list[str], size: float
-) -> tuple[LogScale, list[Any]]:
-    own, inherited = (
-        [[_error(it, which) for it in column] for column in now] for which in ("own", "inherited")
-    )
-    allowed = [[_allowed(it) for it in column] for column in now]
-    old = [_error(it, "total") for it in before]
-    scale = LogScale([it for column in (*own, *inherited, *allowed, old) for it in column], "exact")
-    traces = []
-    for i, column in enumerate(allowed):
-        tops = [None if it is None else round(math.log10(it) - scale.bottom, 3) for it in column]
-        widths = [0.84 if not i and position == int(position) else 0.42 for position in x[i]]
-        bar = {"x": x[i], "y": tops, "base": scale.bottom, "width": widths, "hoverinfo": "skip"}
-        traces.append(bar | {"type": "bar", "marker": {"color": axes.ALLOWED, "line": {"width": 0}}})
-    traces.append(_previous(scale, x[0], old, size))
-    for i, symbol in enumerate(symbols):
-        line = {} if i else {"mode": "lines+markers", "line": {"color": axes.INHERITED, "width": 1.5}}
-        traces.append(
-            scale.trace(x[i], inherited[i], axes.INHERITED, symbol, size * 0.7, name="inherited", **line)
-        )
-    traces += [
-        scale.trace(x[i], own[i], axes.OWN, it, size * 1.2, name="own") for i, it in enumerate(symbols)
+class _Marks:
+    """The traces of one plot. Series 0 flows from layer to layer; series 1 is buffers or parameters."""
+
+    def __init__(self, now: list[Column], symbols: Sequence[str]) -> None:
+        self._symbols, self._few = symbols, len(now[0]) <= _MOST_MARKERS
+        self._both = [bool(first and second) for first, second in zip(*now, strict=True)]
+        self._x = [[index + shift * both for index, both in enumerate(self._both)] for shift in (-0.21, 0.21)]
+
+    def dots(self, scale: LogScale, series: list[Values], color: str, size: float, name: str) -> list[Trace]:
+        size *= 1 if self._few else 0.6
+        return [
+            scale.trace(x, values, color, symbol, size, name=name)
+            for x, values, symbol in zip(self._x, series, self._symbols, strict=False)
+        ]
+
+    def line(
+        self, scale: LogScale, series: list[Values], color: str, size: float, name: str, dash: str = "solid"
+    ) -> list[Trace]:
+        style = {"color": color, "width": 1.5, "dash": dash}
+        line = scale.trace(self._x[0], series[0], color, mode="lines", line=style, name=name)
+        if not self._few:  # thousands of markers slow every frame of the page; NaN and Inf still need theirs
+            series = [[None if it is None or math.isfinite(it) else it for it in series[0]], *series[1:]]
+        return [line, *self.dots(scale, series, color, size, f"{name} points")]
+
+    def bars(self, scale: LogScale, series: list[Values]) -> Trace:
+        """All in one outline, for the same reason."""
+        corners = []
+        for index, both in enumerate(self._both):
+            for x, values in zip(self._x, series, strict=True):
+                half = (0.21 if both else 0.42) * (1 if self._few else 1.19)
+                if (top := scale.height(values[index])) is not None:
+                    left, right = round(x[index] - half, 2), round(x[index] + half, 2)
+                    corners += [(left, scale.bottom), (left, top), (right, top), (right, scale.bottom)]
+        outline = {"x": [x for x, _ in corners], "y": [y for _, y in corners], "hoverinfo": "skip"}
+        return outline | {"type": "scatter", "mode": "none", "fill": "toself", "fillcolor": axes.ALLOWED}
+
+
+def _each(read: Callable[..., float | None], series: list[Column], *args: str) -> list[Values]:
+    return [[read(it, *args) for it in column] for column in series]
+
+
+def _errors(marks: _Marks, now: list[Column], before: Column) -> tuple[LogScale, list[Trace]]:
+    own, inherited, allowed = _each(_error, now, "own"), _each(_error, now, "inherited"), _each(_allowed, now)
+    old = _each(_error, [before], "total")
+    scale = LogScale(chain(*own, *inherited, *allowed, *old), "exact")
+    return scale, [
+        marks.bars(scale, allowed),
+        *marks.line(scale, old, axes.BEFORE, 4, "before", "dot"),
+        *marks.line(scale, inherited, axes.INHERITED, 5, "inherited"),
+        *marks.dots(scale, own, axes.OWN, 8.5, "own"),
     ]
-    return scale, traces
 
 
-def _size_traces(
-    now: list[Column], before: Column, x: list[list[float]], symbols: list[str], size: float
-) -> tuple[LogScale, list[Any]]:
-    tested = [[_size(it, "tested") for it in column] for column in now]
-    reference = [[_size(it, "reference") for it in column] for column in now]
-    old = [_size(it, "tested") for it in before]
-    scale = LogScale([it for column in (*tested, *reference, old) for it in column], "zero")
-    traces = [_previous(scale, x[0], old, size)]
-    for i, symbol in enumerate(symbols):
-        line = {} if i else {"mode": "lines+markers", "line": {"color": axes.INHERITED, "width": 1.5}}
-        traces.append(
-            scale.trace(x[i], reference[i], axes.INHERITED, symbol, size * 1.6, name="reference", **line)
-        )
-        traces.append(scale.trace(x[i], tested[i], axes.OWN, symbol, size, name="tested"))
-    return scale, traces
-
-
-def _previous(scale: LogScale, x: list[float], values: list[float | None], size: float) -> dict[str, Any]:
-    line = {"color": axes.FAINT, "width": 1.5, "dash": "dot"}
-    return scale.trace(
-        x, values, axes.FAINT, size=size * 0.6, mode="lines+markers", line=line, opacity=0.6, name="before"
-    )
+def _sizes(marks: _Marks, now: list[Column], before: Column) -> tuple[LogScale, list[Trace]]:
+    tested, reference = _each(_size, now, "tested"), _each(_size, now, "reference")
+    old = _each(_size, [before], "tested")
+    scale = LogScale(chain(*tested, *reference, *old), "zero")
+    return scale, [
+        *marks.line(scale, old, axes.BEFORE, 4, "before", "dot"),
+        *marks.line(scale, reference, axes.INHERITED, 11, "reference"),
+        *marks.dots(scale, tested, axes.OWN, 7, "tested"),
+    ]
 
 
 def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: str) -> Figure:
@@ -132,10 +154,7 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
     symbols, picks = zip(*_SERIES[phase], strict=True)
     now = [[pick(step) if step else None for step in steps] for pick in picks]
     before = [picks[0](old) if (old := previous.get((*key, phase))) else None for key in keys]
-    shifts = [0.21 if first and second else 0 for first, second in zip(*now, strict=True)]
-    x = [[index + sign * shift for index, shift in enumerate(shifts)] for sign in (-1, 1)]
-    draw = _size_traces if plot == "size" else _error_traces
-    scale, traces = draw(now, before, x, list(symbols), 7 if len(keys) <= 60 else 4)
+    scale, traces = (_sizes if plot == "size" else _errors)(_Marks(now, symbols), now, before)
 
     for severity, color in (("error", axes.ERROR), ("warning", axes.WARNING)):
         marked = [index for index, step in enumerate(steps) if step and report.status(step) == severity]
@@ -164,9 +183,7 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
         "tickcolor": axes.FAINT,
     }
     margin = {"l": 46, "r": 8, "t": 16, "b": 22, "autoexpand": False}
-    drawn = axes.figure(
-        traces, xaxis, scale.axis(), hovermode="x", hoverdistance=-1, barmode="overlay", margin=margin
-    )
+    drawn = axes.figure(traces, xaxis, scale.axis(), hovermode="x", hoverdistance=-1, margin=margin)
     # The view knows its width, and so chooses which of these fit.
     named = {(step.layer, step.call): step for step in report.steps}
     return drawn | {"labels": [_labels(named[key]) for key in keys]}
@@ -175,7 +192,7 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
 def _labels(step: Step) -> list[str]:
     """The section of "encoder.block.6.attention.q" is "encoder.block.6"."""
     section = re.match(r"(.*?\.)??\d+(?=\.|$)|[^.]*", step.layer)
-    labels = words.title(step), words.name(step), section[0] if section else ""
+    labels = words.title(step), words.name(step), section[0] if section and step.layer else "(model)"
     return list(map(words.for_plotly, labels))
 
 

@@ -1,5 +1,6 @@
 """Where the user is in a report: a step, one of its tensors, and perhaps one of its ops."""
 
+from gradlab.diagnose.budget import LIMIT
 from gradlab.trace import Finding, Report, Step
 from gradlab.trace.steps import OpStats, TensorStats
 
@@ -33,7 +34,9 @@ class Cursor:
         """The one that was chosen, or else the one to blame, or else the one that flows on."""
         if (step := self.step) is None:
             return None
-        usual = step.worst if self.report.findings_at(step) else step.output or step.input_grad or step.worst
+        usual = step.output or step.input_grad or step.worst
+        if self.report.findings_at(step):
+            usual = max(step.tensors, key=lambda it: ((it.score or 0) > LIMIT, it.own or 0), default=None)
         return next((it for it in step.tensors if it.name == self.tensor_name), usual)
 
     def go(self, index: int) -> None:

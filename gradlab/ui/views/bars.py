@@ -106,7 +106,7 @@ class Toolbar:
         self._no_gpu.value = (
             f"<details><summary>No GPU here</summary>{escape(reason)}</details>" if reason else ""
         )
-        changes = [f"{name or 'the model'} in {dtype}" for name, dtype in setup.on.layers.items()]
+        changes = [f"layer {name or '(model)'} in {dtype}" for name, dtype in setup.on.layers.items()]
         changes = [f"{len(changes)} layers in another dtype"] if len(changes) > 2 else changes
         changes += [f"loss × {setup.on.loss_scale:,g}"] * (setup.on.loss_scale != 1)
         changes += [f"{name}: {it.kind} {it.value}" for name, it in setup.patches.items()]
@@ -129,7 +129,7 @@ class VerdictBar:
             "Shrink", studies.shrink, tip="Save the smallest test that shows this fault"
         )
         self._again = parts.button("Run again", Session.run)
-        buttons = parts.box("bar actions", *self._fixes, self._show, self._plan, self._shrink, self._again)
+        buttons = parts.box("bar actions", *self._fixes, self._plan, self._shrink, self._show, self._again)
         self.box = parts.box("verdict", self._text, buttons)
 
     @staticmethod

@@ -228,7 +228,7 @@ function makeInspector(send, paint) {
       flag(cards, "hidden", !step.tensor);
       if (!step.tensor) return;
       const rows = step.worst;
-      fill(worst, rows.length ? table("worst", ["index", "tested", "exact", "reference"], rows) : h(".message", {}, "None differs."));
+      fill(worst, rows.length ? table("worst", ["index", "tested", "exact", "reference"], rows) : h(".message", {}, "None."));
       drawCard(values, step.histogram, "Magnitudes", step.counts);
       drawCard(map, step.map, [h("span", {}, "Error map"), axisMenus(step.map)], step.map.caption);
     },
