@@ -1,5 +1,6 @@
 """Devices, and the choice between NumPy and CuPy. CuPy is imported only once a GPU is asked about."""
 
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -31,6 +32,8 @@ def gpu_index(device: str) -> int:
 
 @cache
 def _probe() -> tuple[int, str]:
+    # CuPy reads this on import. It then parses its headers once, not once for each kernel.
+    os.environ.setdefault("CUPY_NVRTC_USE_PCH", "1")
     try:
         import cupy
     except ImportError:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device, device_name, on_device, require_device
+from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose import whole_run
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import relative_error
@@ -113,8 +114,9 @@ class Comparer:
         try_fixes: bool = True,
     ) -> Report:
         on, against = self.configs(on, against)
+        gpu = max(on.device, against.device)  # or the CPU, if both are there
         try:
-            with TURN, np.errstate(all="ignore"), on_device(max(on.device, against.device)):
+            with TURN, np.errstate(all="ignore"), on_device(gpu), quick_compiles(gpu):
                 return self._report(on, against, progress or (lambda done, total: None), try_fixes)
         except MemoryError as error:
             self.forget()

@@ -1,15 +1,17 @@
 """Try each fix that can be run, and say how it went."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
-from gradlab.diagnose.arrays import compare_arrays, is_finite, largest, number, relative_error
+from gradlab.diagnose.arrays import compare_arrays, is_finite, largest, noise, number, relative_error, wide
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Outcome
+from gradlab.engines.randomness import private_generator
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.norms import Norm, normalize, normalize_backward
 from gradlab.kernels.softmax import softmax, softmax_backward
@@ -131,16 +133,23 @@ def _larger_epsilon(trial: Trial, phase: Phase) -> Attempt | None:
 def _stable_builtin(trial: Trial) -> Attempt | None:
     """A built-in layer that equals this one in float64, whatever this one is called."""
     feed = trial.feed
-    x, exact = feed.inputs.get("input"), trial.exact.outputs.get("output")
-    if trial.call.children or x is None or exact is None or x.shape != exact.shape or not is_float(x.dtype):
+    x, y = feed.inputs.get("input"), trial.exact.outputs.get("output")
+    if trial.call.children or x is None or y is None or x.shape != y.shape or not is_float(x.dtype):
         return None
     affine = [array for array in feed.params.values() if array.shape == x.shape[-1:]]
-    if not x.ndim or not is_finite(exact) or len(affine) != len(feed.params) or len(affine) > 2:
+    if not (x.ndim and trial.oracle) or len(affine) != len(feed.params) or len(affine) > 2:
         return None
     weight, bias = [*affine, None, None][:2]
-    for name, builtin in _builtins(x.shape[-1], trial.survey.scalars, bool(affine)):
-        wide = [None if a is None else converted(a, trial.home, float64) for a in (x, weight, bias)]
-        if relative_error(builtin(wide[0], wide[1], wide[2], None)[0], exact) > 1e-7:
+    # On ordinary values: far out in their tails, many functions agree.
+    probe = 2 * noise(wide(x, trial.home), private_generator(trial.sides.seed))
+    exact = trial.oracle(replace(feed, inputs=feed.inputs | {"input": probe}), backward=False).outputs.get(
+        "output"
+    )
+    for name, builtin in (
+        _builtins(x.shape[-1], trial.survey.scalars, bool(affine)) if exact is not None else ()
+    ):
+        scale, shift = (None if array is None else wide(array, trial.home) for array in (weight, bias))
+        if relative_error(builtin(probe, scale, shift, None)[0], exact) > 1e-7:
             continue
         same = [
             None if a is None else converted(a, None, x.dtype)

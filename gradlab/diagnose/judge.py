@@ -41,6 +41,7 @@ def judge(trial: Trial) -> list[Alarm]:
         second = _with_finite_inputs(second)
         for phase in PHASES if not trial.call.children else ():
             trial.unjudged.setdefault(phase, "it was handed NaN or Inf")
+    invented |= second.handed_error("forward") > _FAR  # the tested type cannot hold the true input
     solid = [] if second.replayed.crash else _run_checks(second)
     # Invented values can show a wrong rule, but say nothing of range or rounding.
     solid = [

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, to_device
+from gradlab.backend.devices import Array, device_of, to_device, to_numpy
 from gradlab.diagnose.arrays import describe_values, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.kernels.error_map import worst_by_cell
@@ -105,12 +105,17 @@ def _locate(
     grid, flat = worst_by_cell(
         to_device(tested, device).reshape(shape), to_device(against, device).reshape(shape), cell
     )
-    places = np.unravel_index(flat.flat[np.argsort(-grid, axis=None, kind="stable")[:_WORST_ELEMENTS]], shape)
+    chosen = flat.flat[np.argsort(-grid, axis=None, kind="stable")[:_WORST_ELEMENTS]]
+    places = np.unravel_index(chosen, shape)
 
     def pick(array: Array | None) -> list:
-        return (
-            [None] * len(places[0]) if array is None else wide(array.reshape(shape)[places], "cpu").tolist()
-        )
+        if array is None:
+            return [None] * len(chosen)
+        # By their offsets in memory, so that no layout needs a copy. As integers, which need no new kernel.
+        order = sorted(range(len(shape)), key=lambda axis: -array.reshape(shape).strides[axis])
+        offsets = np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
+        bits = array.reshape(shape).transpose(order).view(f"u{array.itemsize}")
+        return wide(to_numpy(bits.take(to_device(offsets, device_of(array)))).view(array.dtype)).tolist()
 
     rank = tested.ndim
     indices = [tuple(index[:rank]) for index in np.transpose(places).tolist()]

@@ -149,7 +149,7 @@ class Opening:
             }
 
         constants = any(it.written and it.exact and it.op.scalars != it.exact.op.scalars for it in self.ops)
-        return bool(self.exact_ops) and (constants or lines(self.ops) != lines(self.exact_ops))
+        return self.oracle is not None and (constants or lines(self.ops) != lines(self.exact_ops))
 
     def suspects(self, is_spoiled: Callable[[Outcome], bool]) -> list[TracedOp]:
         """The ops whose own rounding spoils the result.

@@ -90,7 +90,7 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
         results = [
             step.output for step in steps if step.phase == phase and step.layer != "loss" and step.output
         ]
-        harmful = bool(results) and (results[-1].total or 0.0) ** 2 >= underflow.MOSTLY / 2
+        harmful = bool(results) and (results[-1].total or 0.0) >= 0.5
         return alarm if harmful else alarm.but(severity="warning")
     weights = [tensor for tensor in tensors if tensor.role == "param_grad"]
     if lost := sum(map(_is_lost, weights)):
@@ -109,7 +109,7 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
 
 def _is_lost(gradient: TensorStats) -> bool:
     if not (
-        gradient.reference and gradient.tested.zeros and (gradient.total or 0.0) ** 2 >= underflow.MOSTLY
+        gradient.reference and gradient.tested.zeros and (gradient.total or 0.0) >= underflow.MOSTLY**0.5
     ):
         return False
     return underflow.NOISE < gradient.reference.rms < limits(gradient.tested.dtype).smallest_normal

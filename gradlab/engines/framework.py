@@ -34,7 +34,7 @@ class Watch:
 
     @property
     def needed(self) -> bool:
-        return self.lifted or bool(self.listeners)
+        return self.lifted or bool(self.listeners) or self.poison is not None
 
 
 class Framework(Protocol):

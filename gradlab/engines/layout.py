@@ -5,6 +5,7 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace, on_device, to_device
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
+from gradlab.kernels.statistics import pair_statistics
 
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
 
@@ -12,8 +13,9 @@ _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is pa
 def laid_out_as(model: Array, values: Array) -> Array:
     """A copy of `values` with the strides of `model`, gaps and broadcast axes included."""
     xp = namespace(values)
-    if xp is np and model.flags.c_contiguous:
-        return np.array(values, order="C")
+    if model.flags.c_contiguous and (xp is np or values.flags.c_contiguous):
+        with on_device(device_of(values)):
+            return np.array(values, order="C") if xp is np else values.copy()
     steps = [stride // model.itemsize for stride in model.strides]
     span = 1 + sum(step * (length - 1) for step, length in zip(steps, model.shape, strict=True))
     with on_device(device_of(values)):
@@ -50,6 +52,9 @@ def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy:
 def same_bits(a: Array, b: Array) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype or device_of(a) != device_of(b):
         return False
+    if device_of(a) != "cpu" and is_float(a.dtype) and a is not b:
+        pair = pair_statistics(a, b)  # one kernel, where CuPy would compile and run two
+        return not (pair.largest_error or pair.disagreements)
     with on_device(device_of(a)):
         return a is b or bool((_bits(a) == _bits(b)).all())
 

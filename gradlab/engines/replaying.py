@@ -53,7 +53,8 @@ class Replay:
             setting.device or (instrument.exception_for(call.layer) or (instrument.config.device,))[0]
         )
         self.watch = Watch(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
-        self.watch.poison, self.watch.pure = setting.poison, setting.guard and bool(setting.listener)
+        self.watch.poison = 0.0 if setting.lifted else setting.poison  # an exact result holds no garbage
+        self.watch.pure = setting.guard and bool(setting.listener)
         self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)

@@ -37,7 +37,9 @@ class RecordedRun:
         weakref.finalize(self, instrument.release)
 
         recorder = Recorder(instrument, like or {})
-        watch = Watch(lifted=instrument.lifted, constants=stand_in_constants(set()))
+        watch = Watch(
+            instrument.lifted, constants=stand_in_constants(set()), poison=0.0 if instrument.lifted else None
+        )
         watch.listeners = [recorder.impose_draws] if like else []
         framework, config, seed = instrument.framework, self.config, instrument.problem.seed
         with instrument.running(
@@ -92,7 +94,7 @@ class RecordedRun:
             lifted = self._instrument.lifted and self._instrument.exception_for(call.layer) is None
             setting = replace(setting, lifted=lifted, like=setting.like or (self._like or {}).get(call.key))
         if call.compiled and not (is_reference or setting.lifted):
-            setting = replace(setting, listener=None)
+            setting = replace(setting, listener=None, poison=None)
         return Replay(self._instrument, call, feed, setting, eager=is_reference or setting.lifted).run()
 
     def observe(self, call: Call) -> tuple[Feed, Outcome]:

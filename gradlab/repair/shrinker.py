@@ -1,6 +1,6 @@
 """Cut a failure down to one layer, and the smallest, plainest input that shows it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -68,7 +68,9 @@ def shrink(
         if fault is None:
             raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
         comparer.selection.require_layers([fault.layer])
-        case = next((it for it in cut_out(comparer, on, against, fault) if it.finding()), None)
+        case = next(
+            (it for it in _quickest_first(cut_out(comparer, on, against, fault)) if it.finding()), None
+        )
         comparer.forget()
         if case is None:
             raise ValueError(
@@ -78,9 +80,17 @@ def shrink(
             )
         shrinker = _Shrinker(case, advance or (lambda done, total: None))
         shrinker.cut()
+        shrinker.rescale()
         shrinker.simplify()
     shown = shrinker.case.finding(try_fixes=True) or fault
     return Reproducer(replace(shown, layer=fault.layer, call=fault.call), shrinker.case)
+
+
+def _quickest_first(cases: Iterable[Case]) -> Iterator[Case]:
+    """Each case, after its first row alone: a fault that every row shows needs no run of the whole batch."""
+    for case in cases:
+        yield case.with_arrays([_in_order_of(it, it[:1]) if it.ndim > 1 else it for it in case.arrays])
+        yield case
 
 
 class _Shrinker:
@@ -127,6 +137,21 @@ class _Shrinker:
                 keeps(np.delete(np.arange(size), slice(at, at + step))) for at in reversed(starts)
             )
             step = min(step, length() // 2) if dropped else step // 2
+
+    def rescale(self) -> None:
+        """A sum or a mean may need many elements only because they are too small, or too large."""
+        for factor in (1 / 16, 16):
+            while (size := self.size) > _FEW:
+                before, arrays = self.case, self.case.arrays
+                if self.attempt([it * it.dtype.type(factor) if is_float(it.dtype) else it for it in arrays]):
+                    self.cut()
+                if self.size > size // 2:
+                    self.case = before
+                    break
+
+    @property
+    def size(self) -> int:
+        return max((array.size for array in self.case.arrays), default=0)
 
     def simplify(self) -> None:
         for number, array in enumerate(self.case.arrays):

@@ -114,6 +114,18 @@ def padded_attention(x, keep):
     return (x + (1 - keep.to(x.dtype)) * torch.finfo(x.dtype).min).softmax(-1)
 
 
+class PostNorm(nn.Module):
+    """Under autocast its own code adds a half-precision branch to a float32 stream."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.linear, self.last = nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        x = self.first(x.to(self.first.weight.dtype))
+        return self.last(x + self.linear(x))
+
+
 def convnet():
     block = Residual(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(inplace=True), block, nn.Dropout2d(0.2), nn.MaxPool2d(2))
@@ -145,6 +157,7 @@ HEALTHY = {
     "untidy": lambda: (nn.Sequential(Untidy(), nn.Linear(8, 2)), randn(3, 8)),
     "already half": lambda: (convnet().half(), randn(4, 3, 9, 9).half()),
     "padding": lambda: (padded_attention, (randn(6, 6), BATCH["mask"].tril(-1))),
+    "post-norm": lambda: (nn.Sequential(nn.Linear(8, 8), PostNorm()), randn(64, 8)),
     "a function": lambda: (lambda a, b: torch.maximum(a, b).abs(), (randn(9).round(), randn(9).round())),
 }
 
@@ -162,7 +175,8 @@ def test_healthy_constructs_are_clean(name, dtype, device):
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "name", ["language", "fused attention with dropout", "in place, in training mode", "transformer"]
+    "name",
+    ["language", "fused attention with dropout", "in place, in training mode", "transformer", "post-norm"],
 )
 def test_autocast_budgets_each_layer_by_its_own_type(name, half, device):
     report = compare(*HEALTHY[name](), gl.Config(device, "float32", autocast=half, loss_scale=8))

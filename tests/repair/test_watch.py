@@ -57,7 +57,8 @@ def test_a_late_fault_is_caught_at_its_step_and_layer(tmp_path, device):
         gl.watch(model, optimizer, folder=tmp_path),
     ):
         train(model, optimizer, batches(400, device, at_step(317, 100.0)))
-    culprit = gl.load(caught.value.path).culprit
+    culprit = caught.value.report.culprit
+    assert caught.value.path.exists()
     assert (caught.value.step, culprit.layer, culprit.cause) == (317, "0", "overflow")
     assert [finding.layer for finding in caught.value.report.findings] == ["0"]
     torch.manual_seed(1)

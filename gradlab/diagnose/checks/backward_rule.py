@@ -127,7 +127,7 @@ class Probe:
 
 
 def _soften(array: Array) -> Array:
-    """A mask of −3e38 swallows the scores that it is added to, even in float64. One of −10,000 masks as well."""
+    """Adding −3e38 swallows a score, even in float64. Adding −10,000 masks it just as well."""
     masks = (array <= MASK_VALUE) & (array > -math.inf)
     return laid_out_as(array, namespace(array).where(masks, -1e4, array)) if masks.any() else array
 

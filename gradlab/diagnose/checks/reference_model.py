@@ -94,7 +94,7 @@ def _difference(trial: Trial, own: Outcome, phase: Phase, name: str) -> Alarm | 
         if x is not None and x.shape == mine.shape
         else "."
     )
-    if pair.error_dot**2 > 0.9 * pair.error_squares * pair.squares:
+    if pair.error_dot * pair.error_dot > 0.9 * pair.error_squares * pair.squares:
         evidence += f" It is {1 + pair.error_dot / pair.squares:.6g} times the reference's throughout."
     cause = "mismatch" if phase == "forward" else "wrong_backward"
     raised = alarm(trial, phase, cause, evidence, ADVICE[cause], name)  # type: ignore[arg-type, index]

@@ -20,8 +20,10 @@ _FIXES: dict[Phase, str] = {
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
-    for phase in PHASES if trial.recorded and not explained else ():
+    for phase in PHASES if trial.recorded else ():
         for name, tested in trial.tested(phase).items():
+            if explained & {"forward", phase}:
+                break
             least, pair = limits(tested.dtype).smallest_subnormal, trial.total(phase, name)
             if (
                 pair is None

@@ -26,7 +26,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     single = _in_float32(trial, trial.feed)
     for phase in PHASES:
         for name, tested in trial.tested(phase).items():
-            if explained & {"forward", phase} or phase in trial.unjudged:
+            if explained & {"forward", phase} or phase in trial.unjudged or trial.dtype(phase).itemsize > 2:
                 break
             if (gap := _gap(trial, single, trial.exact, phase, name)) is None:
                 continue
