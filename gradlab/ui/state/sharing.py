@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gradlab
 from gradlab.trace.atomic import write_atomically
-from gradlab.ui.chains import data, file
+from gradlab.ui.chains import data
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Notice, Session
 
@@ -38,6 +38,8 @@ def unused(name: str, suffix: str, *companions: str) -> Path:
 def save(session: Session, what: str, name: str) -> Path:
     path, report = unused(name, SUFFIXES[what]), session.report
     if what == "chain":
+        from gradlab.ui.chains import file  # its validator would delay every Lab's first paint
+
         write_atomically(path, file.dumps(editing.recipe_of(session), session.setup.seed, session.training))
     elif report is None or not session.is_current:
         raise ValueError("There is no report of these settings yet. Let the comparison finish.")
@@ -56,6 +58,8 @@ def load(session: Session, name: str) -> None:
     if path.suffix.lower() != ".json":
         session.open_report(gradlab.load(path))
         return
+    from gradlab.ui.chains import file
+
     recipe, seed, training = file.load(path, editing.own_layers(session))
     if session.setup.recipe is None:
         session.open_empty()
