@@ -65,6 +65,11 @@ def test_tour(run):
 
 def test_five_models(run):
     reports = run("five_models")
+    host_reads = reports.pop("host_reads")
+    severity = "warning" if host_reads.on.device == "cpu" else "error"
+    assert [(it.layer, it.cause, it.severity) for it in host_reads.findings] == [
+        ("1", "host_transfer", severity)
+    ]
     assert verdicts(reports) == {
         "cut_gradient": [("1", "backward", "wrong_backward")],
         "stray_epsilon": [("loss", "forward", "crash")],
@@ -72,7 +77,6 @@ def test_five_models(run):
         "stray_statistics": [("1", "forward", "crash")],
         "cpu_only_mish": [("1", "forward", "crash")],
         "overflowing_mish": [("1", "backward", "overflow")],
-        "host_reads": [("1", "backward", "host_transfer")],
         **{f"{name}_mended": CLEAN for name in ("conv1d", "unet", "mlp", "mish", "cnn")},
     }
     assert sum(step.output is not None for step in reports["stray_epsilon"].steps) > 10
