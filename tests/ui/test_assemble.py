@@ -98,6 +98,25 @@ def test_values_are_read_as_people_type_them(text, value):
     assert palette.parse("padding", text) == value
 
 
+@pytest.mark.parametrize(
+    ("kind", "argument"),
+    [("ELU", "alpha"), ("Softmax", "dim"), ("Reshape", "shape"), ("Embedding", "padding_idx")],
+)
+def test_a_word_where_a_number_belongs_is_refused_by_name(kind, argument):
+    session = empty()
+    do(session, editing.add, kind)
+    do(session, editing.set_argument, "0", argument, "two")
+    assert listed(session, "problem")["0"].startswith(f"{argument} must be")
+
+
+def test_a_given_target_that_no_longer_fits_is_explained_at_the_loss():
+    session = example("mish_mlp")
+    do(session, editing.set_argument, "2", "out_features", "3")
+    assert "choose a loss under Setup" in listed(session, "problem")["loss"]
+    do(session, editing.set_loss, "mse_loss")
+    assert session.is_current
+
+
 def test_edits_keep_the_weights_that_still_fit_and_never_touch_the_users_model():
     model = nn.Chain(nn.Linear(6, 5), nn.BatchNorm(5), nn.Linear(5, 3))
     model[1].weight.data[:] = 2

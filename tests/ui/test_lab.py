@@ -84,7 +84,7 @@ def test_a_layer_that_raises_is_a_finding(open_lab):
 def test_bad_arguments_raise_at_once_and_leave_no_widgets(args, options, cause):
     Library.shared()
     before = len(ipywidgets.widgets.widget._instances)
-    with pytest.raises((ValueError, TypeError, RuntimeError), match=cause):
+    with pytest.raises((ValueError, TypeError, RuntimeError, OSError), match=cause):
         gl.Lab(*args, **options)
     assert len(ipywidgets.widgets.widget._instances) == before
 

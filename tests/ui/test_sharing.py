@@ -98,7 +98,7 @@ def holding(**layer):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (None, "No such file"),
+        (None, "no such file"),
         ("", "not JSON"),
         (SAMPLE.read_text()[:200], "damaged"),
         ("[" * 100_000, "not JSON"),
@@ -118,7 +118,7 @@ def test_a_bad_file_is_refused_by_name_and_the_chain_stays(tmp_path, content, ca
     setup = session.setup
     if content is not None:
         path.write_text(content)
-    with pytest.raises(ValueError, match=rf"net\.chain\.json.*{cause}"):
+    with pytest.raises((ValueError, OSError), match=rf"net\.chain\.json.*{cause}"):
         do(session, sharing.load, str(path))
     assert session.setup is setup and session.is_current
 

@@ -63,7 +63,8 @@ class Assembly:
                 try:
                     self._choose_loss(given, labels, y)
                 except Exception as error:
-                    self.loss_problem = _explain(error)
+                    hint = " Or choose a loss under Setup, whose target then fits." * (recipe.loss == "given")
+                    self.loss_problem = _explain(error) + hint
         if recipe.layers.children and not (self.data_problem or self.loss_problem):
             self.model = model
 

@@ -117,12 +117,27 @@ def without_defaults(kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in known if name in values and values[name] != known[name]}
 
 
+def _wrong_kind(name: str, default: Any, value: Any) -> str | None:
+    """For the arguments that the layers do not check by name themselves."""
+    if isinstance(default, float) and name != "momentum" and not isinstance(value, int | float):
+        return "a number"
+    if name in ("dim", "start_dim", "end_dim", "padding_idx") and not isinstance(value, int):
+        return "a whole number"
+    if name == "shape" and not all(
+        isinstance(it, int) for it in (value if isinstance(value, tuple) else [value])
+    ):
+        return "whole numbers, such as 4, -1"
+    return None
+
+
 def construct(kind: str, values: Mapping[str, Any], *children: Any) -> nn.Module:
     for name, default in defaults(kind).items():
         if default is REQUIRED and name not in values:
             raise ValueError(f"{name} needs a value.")
         if isinstance(default, bool) and values.get(name, default) not in (True, False):
             raise ValueError(f"{name} must be True or False, not {values[name]!r}.")
+        if name in values and (wanted := _wrong_kind(name, default, values[name])):
+            raise ValueError(f"{name} must be {wanted}, not {values[name]!r}.")
     make: Any = KINDS[kind]
     return make(values["shape"]) if kind == "Reshape" else make(*children, **values)
 

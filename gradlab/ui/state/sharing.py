@@ -55,6 +55,8 @@ def save(session: Session, what: str, name: str) -> Path:
 def load(session: Session, name: str) -> None:
     """A report, or a chain. A chain is one more edit, which undo takes back."""
     path = _path(name)
+    if not path.is_file():
+        raise FileNotFoundError(f"Cannot open {path}: there is no such file in {path.resolve().parent}.")
     if path.suffix.lower() != ".json":
         session.open_report(gradlab.load(path))
         return
