@@ -56,6 +56,7 @@ def test_it_opens_examples_reports_files_functions_and_other_modules(open_lab, t
 
 def test_own_layers_go_in_from_python_and_come_out_as_code(open_lab):
     lab = open_lab(inputs=values(3, 4), layers={"twice": lambda x: 2 * x})
+    assert "An empty chain" in repr(lab.wait())
     lab.add(nn.Linear(4, 2))
     lab.add(square_norm)
     assert set(lab.layers) == {"twice", "square_norm"}

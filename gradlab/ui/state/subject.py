@@ -93,7 +93,7 @@ class Subject:
     def prepare(self, setup: Setup) -> Prepared:
         example, selection, assembly, notes = self.given, self.selection, None, []
         if recipe := setup.recipe:
-            edited = recipe != self.recipe
+            edited = recipe != self.recipe or not recipe.layers.children
             assembly = Assembly(recipe, example, setup.seed, setup.training, probe=edited)
             if edited and assembly.model is None:
                 return Prepared(setup, assembly)
