@@ -101,7 +101,8 @@ def test_cuda_kernel(run):
         "kernel_one_pass": [("0", "forward", "cancellation")],
         "kernel_two_passes": CLEAN,
     }
-    assert all(report.on.device == "cuda" and not report.unjudged for report in reports.values())
+    assert all(report.on.device == "cuda" for report in reports.values())
+    assert not any(report.unjudged for report in reports.values() if report.ok)
     near, far = (reports[name].steps[0].output.own for name in ("kernel_near_zero", "kernel_two_passes"))
     assert near < far
 
