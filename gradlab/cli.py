@@ -266,7 +266,7 @@ def _require_jupyterlab() -> None:
 def _open(notebook: Path, options: list[str]) -> None:
     from jupyterlab.labapp import LabApp
 
-    print(f"Opening {notebook}. Choose Run ▸ Run All Cells there.", file=sys.stderr)
+    print(f"Opening {notebook}. Press Shift+Enter there to run each cell.", file=sys.stderr)
     start = [f"--ServerApp.root_dir={notebook.parent}", f"--LabApp.default_url=/lab/tree/{notebook.name}"]
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in options
     LabApp.launch_instance([*start, *options, *["--allow-root"] * as_root])
