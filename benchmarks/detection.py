@@ -7,6 +7,7 @@ import argparse
 import copy
 import multiprocessing
 import sys
+import time
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
@@ -175,11 +176,18 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="stop early, and score what is done"
+    )
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     work = partial(_quiet_run, device=options.device, peers=not options.no_peers)
     results = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for result in pool.imap_unordered(work, range(options.first, options.first + options.chains)):
+        for result in pool.imap(work, range(options.first, options.first + options.chains)):
+            if time.monotonic() > deadline:
+                print(f"stopped before seed {result.seed}")
+                break
             if not result.healthy:
                 print(
                     f"chain {result.seed} is left out, since a plain step confirms this: {result.verdict}",

@@ -16,7 +16,7 @@ __all__ += ["TrainingFault", "plan_precision", "shrink", "watch", "with_precisio
 __all__ += autograd.__all__
 
 # Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.
-_LAZY = {"Lab": "gradlab.ui", "load": "gradlab.trace.file"}
+_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.trace.file"}
 
 
 def __getattr__(name: str) -> Any:

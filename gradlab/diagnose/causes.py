@@ -15,6 +15,8 @@ from gradlab.engines.protocol import Outcome
 from gradlab.trace.findings import Cause
 from gradlab.trace.steps import Phase
 
+_LIBRARY_SLACK = 2.0**-13  # relative; a quarter of float16's rounding
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -155,7 +157,9 @@ def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Exp
         worst = max(cancelling, key=symptoms.cancelled_share)
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
-        return _by_experiment(trial, phase, guilty)
+        why = _by_experiment(trial, phase, guilty)
+        # Inside a library's op, float32 rounds things that no shake reaches, such as a resampling's coordinates.
+        return None if why.cause == "unknown" and _error_of(guilty) < _LIBRARY_SLACK else why
     # In backward, autograd's own rules subtract too. That is no choice of the user's.
     by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"
     if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):

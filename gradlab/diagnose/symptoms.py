@@ -114,6 +114,7 @@ def underflow(traced: TracedOp) -> str | None:
     lost = (abs(exact) < bounds.smallest_normal) & (
         abs(result - exact) > 4 * LIMIT * bounds.roundoff * abs(exact)
     )
+    lost &= exact != 0
     # Any large tensor has a few stray values that small.
     if int(lost.sum()) < max(1, lost.size // 100):
         return None
@@ -133,7 +134,7 @@ def saturation(traced: TracedOp, later: list[TracedOp]) -> str | None:
     near = (gap > 0) & (gap < 8 * LIMIT * roundoff) & (result != exact)
     pinned = near & (abs(result) == 1)
     # Written by hand, a sigmoid shows itself when 1 − p comes out as zero.
-    zeroed = any(
+    zeroed = traced.op.name in ("add", "div", "reciprocal") and any(
         it.op.name == "sub" and it.result is not None and bool((it.result == 0).any()) for it in later
     )
     if not (bool(near.any()) if traced.op.name in SQUASHING else bool(pinned.any()) and zeroed):

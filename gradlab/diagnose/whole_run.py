@@ -81,7 +81,7 @@ def parting(sides: Sides) -> Alarm | None:
 
 
 def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
-    """Lost values are an error if the result shows it, and lost gradients if a parameter goes without."""
+    """Lost values are an error if the result shows it, and lost gradients if many parameters go without."""
     phase = alarm.finding.phase
     if alarm.group != underflow.GROUPS[phase]:
         return alarm
@@ -94,9 +94,12 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
         return alarm if harmful else alarm.but(severity="warning")
     weights = [tensor for tensor in tensors if tensor.role == "param_grad"]
     if lost := sum(map(_is_lost, weights)):
-        return alarm.but(
+        alarm = alarm.but(
             evidence=f"{alarm.finding.evidence} {lost} of {len(weights)} parameter gradients are lost."
         )
+        # A side branch may have next to no gradient. The trunk reaches the first layer.
+        if 4 * lost >= len(weights) or any(map(_is_lost, weights[-2:])):
+            return alarm
     # The model's own input gradient is that of the outermost layer round the last step.
     last = f"{steps[-1].layer}."
     outermost = next(

@@ -1,6 +1,7 @@
 """The engine protocol, for any framework whose models are trees of modules."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -53,7 +54,13 @@ class ModuleEngine:
         return replace(config, layers=layers, keep_wide=tuple(kept))
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
-        return RecordedRun(Instrument(self._problem, config, only=only))
+        run = RecordedRun(Instrument(self._problem, config, only=only))
+        if run.crash and self._problem.input_gradients and re.search("requires.grad", run.crash.summary):
+            # Asking for the inputs' gradients was our idea, and some models refuse it.
+            problem = replace(self._problem, input_gradients=False)
+            if not (retry := RecordedRun(Instrument(problem, config, only=only))).crash:
+                self._problem, run = problem, retry
+        return run
 
     def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
         like = {call.key: tested.survey(call) for call in tested.calls if call.random}

@@ -44,6 +44,7 @@ class Problem:
     target: Any
     seed: int
     start: Start | None = None
+    input_gradients: bool = True
 
 
 @dataclass(eq=False)
@@ -137,15 +138,17 @@ class Instrument:
 
     @contextmanager
     def running(
-        self, watch: Watch, *, device: str, tf32: bool | None, eager: bool, seed: int
+        self, watch: Watch, *, device: str, tf32: bool | None, eager: bool, seed: int | None
     ) -> Iterator[None]:
+        """With no seed, the random state is left alone: the code must not draw from it."""
         self.watch = watch
         with ExitStack() as stack:
             stack.callback(setattr, self, "handler", None)
             stack.enter_context(np.errstate(all="ignore"))
             stack.enter_context(on_device(device))
             stack.enter_context(self.framework.running(device, tf32, eager))
-            stack.enter_context(seeded(self.framework, self.config.device, seed))
+            if seed is not None:
+                stack.enter_context(seeded(self.framework, self.config.device, seed))
             if watch.needed:
                 stack.enter_context(self.framework.watching(watch))
             yield
@@ -168,7 +171,7 @@ class Instrument:
 
             return map_arrays(value, leaf)
 
-        args, kwargs = bring((self.problem.args, self.problem.kwargs), True)
+        args, kwargs = bring((self.problem.args, self.problem.kwargs), self.problem.input_gradients)
         return args, kwargs, bring(self.problem.target, False), sources
 
     def parameters(self) -> dict[str, Tensor]:

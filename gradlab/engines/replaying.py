@@ -59,6 +59,7 @@ class Replay:
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
             self.watch.listeners.insert(0, self._impose)
+        self.may_draw = call.random or not call.stock
         self.outcome = Outcome()
         self._pending = iter(call.children.items())
         self._ports: dict[str, Tensor] = {}
@@ -68,7 +69,7 @@ class Replay:
     def run(self) -> Outcome:
         config, setting = self.instrument.config, self.setting
         tf32 = config.tf32 if setting.tf32 is None else setting.tf32
-        seed = self.instrument.problem.seed + 1 + self.call.started
+        seed = self.instrument.problem.seed + 1 + self.call.started if self.may_draw else None
         try:
             with self.instrument.running(
                 self.watch, device=self.device, tf32=tf32, eager=self.eager, seed=seed
@@ -210,7 +211,7 @@ class Replay:
                 self.outcome.overwritten.setdefault(name, (phase, change.largest_error))
 
     def _restore_random_state(self, state: Any) -> None:
-        if not self.setting.again:
+        if self.may_draw and not self.setting.again:
             set_random_state(self.framework, self.instrument.config.device, state)
 
     def _stand_in(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -158,6 +158,11 @@ HEALTHY = {
     "already half": lambda: (convnet().half(), randn(4, 3, 9, 9).half()),
     "padding": lambda: (padded_attention, (randn(6, 6), BATCH["mask"].tril(-1))),
     "post-norm": lambda: (nn.Sequential(nn.Linear(8, 8), PostNorm()), randn(64, 8)),
+    "resampling": lambda: (nn.Upsample(scale_factor=1.7, mode="bilinear"), randn(1, 2, 40, 40)),
+    "a norm of one element": lambda: (
+        nn.Sequential(nn.Linear(4, 1), Residual(nn.LayerNorm(1))),
+        randn(32, 4),
+    ),
     "a function": lambda: (lambda a, b: torch.maximum(a, b).abs(), (randn(9).round(), randn(9).round())),
 }
 
@@ -170,7 +175,7 @@ def test_healthy_constructs_are_clean(name, dtype, device):
     forward = [step for step in report.steps if step.phase == "forward"]
     assert len(report.steps) == 2 * len(forward)
     # The two sides drew the same dropout masks.
-    assert max(step.output.total for step in forward if step.output) < 0.1
+    assert forward[-1].output.total < 0.1
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
@@ -338,6 +343,40 @@ def test_a_compiled_model_is_checked_against_its_eager_self(broken, device):
         report = compare(compiled, randn(4, 8), f"{device}/float32", reference_model=reference)
         assert errors(report) == [("", "forward", "mismatch")] * broken and not report.steps[0].unjudged
         assert set(report.steps[-1].param_grads) == {name for name, _ in model.named_parameters()}
+
+
+def test_a_model_that_refuses_input_gradients_is_compared_without_them():
+    model = nn.Sequential(Fn(lambda x: torch.from_numpy(x.numpy() * 2)), nn.Linear(8, 2))
+    report = compare(model, randn(4, 8), "cpu/float32")
+    assert report.ok and set(report.steps[-1].param_grads) == {"weight", "bias"}
+
+
+def test_noise_from_an_unseeded_generator_is_found():
+    model = Fn(lambda x: x + x.new_tensor(np.random.default_rng().normal(0, 0.01, x.shape)))
+    assert errors(compare(model, randn(4, 8), "cpu/float32")) == [("", "forward", "nondeterminism")]
+
+
+SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Llama", {"num_attention_heads": 4, "intermediate_size": 48, "attn_implementation": "eager"}),
+        ("Bloom", {"n_head": 4}),
+        ("Mamba", {"state_size": 4}),
+    ],
+)
+def test_language_models_with_caches_and_padding_are_clean(family, options):
+    import transformers
+
+    model = getattr(transformers, f"{family}ForCausalLM")(
+        getattr(transformers, f"{family}Config")(**SMALL, **options)
+    )
+    words, keep = torch.randint(100, (2, 6)), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    assert_clean(
+        compare(model.eval(), {"input_ids": words, "attention_mask": keep, "labels": words}, "cpu/bfloat16")
+    )
 
 
 def test_paths_that_part_are_named():

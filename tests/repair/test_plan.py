@@ -74,6 +74,24 @@ def test_every_batch_counts():
         gl.plan_precision(model, [x, x], "cpu/float16", loss=nn.mse_loss, target=[x])
 
 
+@pytest.mark.pretrained
+def test_flan_t5_in_float16_is_mended():
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    name = "google/flan-t5-small"
+    model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).eval()
+    text = "translate English to German: The house is wonderful."
+    batch = AutoTokenizer.from_pretrained(name)(
+        text, text_target="Das Haus ist wunderbar.", return_tensors="pt"
+    )
+    plan = gl.plan_precision(model, batch, "cpu/float16", progress=False)
+    assert plan.ok and 0 < len(plan.layers) <= 3, plan
+    single, planned, half = (
+        it(**batch).loss.item() for it in (model, plan.apply(model), gl.with_precision(model, "cpu/fp16"))
+    )
+    assert abs(planned - single) < abs(half - single) / 2, (single, planned, half)
+
+
 def test_a_model_that_fails_in_float16_trains_with_its_plan():
     from sklearn.datasets import load_digits
 

@@ -69,7 +69,10 @@ def _difference(trial: Trial, phase: Phase, first: Arrays, second: Arrays) -> tu
         if first[name].shape != second[name].shape:
             return name, f"its shape is {first[name].shape} and then {second[name].shape}"
         pair = compare_arrays(first[name], second[name])
-        change = 0.0 if trial.oracle is None else trial.change(trial.shaken, phase, name)
+        change = trial.change(trial.shaken, phase, name)
+        # If the exact result varies too, a shake measures only that.
+        if trial.oracle and trial.change(trial.oracle(trial.feed), phase, name) > change / 10:
+            change = 0.0
         if Score(pair, trial.budget(phase, name, pair.rms, change)).budgets > LIMIT:
             count = f"{pair.disagreements:,} of {first[name].size:,} elements"
             return name, count if pair.disagreements else f"by up to {number(pair.largest_error)}"

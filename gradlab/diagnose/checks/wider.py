@@ -61,7 +61,8 @@ def _gap(trial: Trial, single: Outcome, exact: Outcome, phase: Phase, name: str)
     """The float32 result less the exact one, if that is a fair share of the half type's budget."""
     a, b = (trial.counterpart(outcome, phase, name) for outcome in (single, exact))
     score = trial.score(phase, name)
-    if a is None or b is None or score is None:
+    # A layer may cast to its child's dtype, which this replay leaves narrow.
+    if a is None or b is None or score is None or single.of(phase)[name].itemsize < 4:
         return None
     pair = compare_arrays(a, b)
     # A result that is zero in exact arithmetic has a budget of next to nothing.

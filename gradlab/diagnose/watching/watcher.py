@@ -48,7 +48,7 @@ class Watch:
         self, model: Any, optimizer: Any, folder: Path, every: int, spike: float | None, stop: bool, keep: int
     ) -> None:
         self.history: deque[Sample] = deque(maxlen=keep)
-        self.on_sample: list[Callable[[Sample], None]] = []
+        self.listeners: list[Callable[[bool], None]] = []  # told of each sample, and with True of the end
         self.fault: TrainingFault | None = None
         self.step = -1  # counts the model's forward passes with gradients, from 0
         self._framework = framework_for(model)
@@ -64,6 +64,7 @@ class Watch:
     def __enter__(self) -> Self:
         self._hooks.callback(Tap(self._model, self._forward).remove)
         self._hooks.callback(self._framework.before_step(self._optimizer, self._before_update))
+        self._hooks.callback(lambda: [listener(True) for listener in self.listeners])
         for parameter in self._model.parameters():
             if parameter.requires_grad:
                 self._hooks.callback(parameter.register_hook(self._keep_gradient).remove)
@@ -131,8 +132,8 @@ class Watch:
         sample, self._sample = self._sample, None
         if sample:
             self.history.append(sample)
-            for listener in self.on_sample:
-                listener(sample)
+            for listener in self.listeners:
+                listener(False)
         if not peak < math.inf or (sample and any(not size.headroom for size in sample.activations.values())):
             return _FORWARD, ""
         if not math.isfinite(norm):
