@@ -31,7 +31,8 @@ TIMER = """async () => {{
     const shown = () => JSON.stringify({shown});
     const before = shown(), started = performance.now();
     {start};
-    do await new Promise(requestAnimationFrame); while (shown() === before);
+    while (shown() === before) await new Promise((resolve) => setTimeout(resolve, 5));
+    await new Promise(requestAnimationFrame);
     await new Promise((resolve) => setTimeout(resolve));
     return performance.now() - started;
 }}"""

@@ -212,5 +212,5 @@ class StepBar:
         job = next((it for it in session.jobs if not it.cancelled), None)
         show(self._busy, job)
         if job:
-            amount = f'value="{job.done}" max="{job.total}"' if job.done else ""
+            amount = f'value="{job.done}" max="{job.total or 1}"'
             self._progress.value = f"<progress {amount}></progress> {escape(job.label)}"
