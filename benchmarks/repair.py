@@ -49,7 +49,7 @@ def shrink(names):
         )
 
 
-def watch(_, batch=128, steps=50, rounds=3):
+def watch(_, batch=128, steps=100, rounds=2):
     model = pretrained.from_config("resnet-50")[0].cuda().train().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     x = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)

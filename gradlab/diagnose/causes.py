@@ -12,9 +12,11 @@ from gradlab.diagnose.tracing import Opening, TracedOp
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Outcome
+from gradlab.engines.survey import longest_sum
 from gradlab.trace.findings import Cause
 from gradlab.trace.steps import Phase
 
+_LONG_SUM = 64
 _LIBRARY_SLACK = 2.0**-13  # relative; a quarter of float16's rounding
 
 
@@ -132,6 +134,10 @@ def _plain_symptom(opening: Opening, traced: TracedOp) -> Explanation | None:
     return None
 
 
+def _is_half(traced: TracedOp) -> bool:
+    return traced.result is not None and traced.result.itemsize == 2
+
+
 def _error_of(traced: TracedOp) -> float:
     exact = traced.exact_result
     return (
@@ -158,7 +164,10 @@ def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Exp
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
         why = _by_experiment(trial, phase, guilty)
-        # Inside a library's op, float32 rounds things that no shake reaches, such as a resampling's coordinates.
+        if why.cause == "unknown" and (terms := longest_sum(guilty.op)) >= _LONG_SUM and _is_half(guilty):
+            summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
+            return Explanation("accumulation", summed, guilty)
+        # In a library's op, float32 rounds what no shake reaches, such as a resampling's coordinates.
         return None if why.cause == "unknown" and _error_of(guilty) < _LIBRARY_SLACK else why
     # In backward, autograd's own rules subtract too. That is no choice of the user's.
     by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"

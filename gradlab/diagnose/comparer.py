@@ -158,7 +158,7 @@ class Comparer:
             notes.append(parting.finding.evidence)
         findings = []
         for alarm in weigh([whole_run.weigh_underflow(alarm, steps) for alarm in alarms]):
-            finding = alarm.finding
+            finding = whole_run.weigh_overflow(alarm.finding, steps)
             if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
                 retry = partial(self.report, against=against, try_fixes=False)
                 finding = whole_run.try_loss_scale(finding, steps, on, retry)

@@ -6,7 +6,7 @@ from functools import partial
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
-from gradlab.diagnose.arrays import compare_arrays, is_finite, largest, noise, number, relative_error, wide
+from gradlab.diagnose.arrays import is_finite, largest, noise, number, relative_error, wide
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import converted
@@ -134,7 +134,9 @@ def _stable_builtin(trial: Trial) -> Attempt | None:
     """A built-in layer that equals this one in float64, whatever this one is called."""
     feed = trial.feed
     x, y = feed.inputs.get("input"), trial.exact.outputs.get("output")
-    if trial.call.children or x is None or y is None or x.shape != y.shape or not is_float(x.dtype):
+    if trial.call.stock or trial.call.children:
+        return None
+    if x is None or y is None or x.shape != y.shape or not is_float(x.dtype):
         return None
     affine = [array for array in feed.params.values() if array.shape == x.shape[-1:]]
     if not (x.ndim and trial.oracle) or len(affine) != len(feed.params) or len(affine) > 2:
@@ -158,9 +160,7 @@ def _stable_builtin(trial: Trial) -> Attempt | None:
         y, dx = builtin(x, same[0], same[1], same[2])
         outcome = Outcome(outputs={"output": y}, input_grads={} if dx is None else {"input": dx})
         exact_dx = trial.exact.input_grads.get("input")
-        comparable = (
-            dx is not None and exact_dx is not None and not compare_arrays(dx, exact_dx).disagreements
-        )
+        comparable = dx is not None and exact_dx is not None and is_finite(exact_dx)
         if trial.budgets_of(outcome, "forward") <= LIMIT and (
             not comparable or trial.budgets_of(outcome, "backward") <= LIMIT
         ):

@@ -20,7 +20,7 @@ from gradlab.engines.protocol import Op, Outcome
 from gradlab.trace.steps import OpStats, Phase
 
 _MOST_OPS = 200  # that a report keeps for one step
-_LIBRARIES = ("gradlab", "torch", "numpy", "cupy", "contextlib")
+_LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib")
 
 
 @dataclass(eq=False)

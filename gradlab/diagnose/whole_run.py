@@ -21,7 +21,10 @@ from gradlab.trace.steps import TensorStats
 def crash_alarm(crash: Crash, where: str) -> Alarm:
     call = crash.call
     assert call is not None
-    evidence, fix = f"It raised {crash.summary.rstrip('.')}, {where}.", "See the traceback."
+    evidence, fix = (
+        f"{where[0].upper()}{where[1:]}, it raised {crash.summary.rstrip('.')}.",
+        "See the traceback.",
+    )
     floats = {name: array for name, array in call.feed.inputs.items() if is_float(array.dtype)}
     places = {name: f"{device_of(array)} in {array.dtype}" for name, array in floats.items()}
     usual = next(iter(places.values()), None)
@@ -100,14 +103,36 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
         # A side branch may have next to no gradient. The trunk reaches the first layer.
         if 4 * lost >= len(weights) or any(map(_is_lost, weights[-2:])):
             return alarm
-    # The model's own input gradient is that of the outermost layer round the last step.
-    last = f"{steps[-1].layer}."
-    outermost = next(
-        it for it in steps if it.phase == phase and (not it.layer or last.startswith(f"{it.layer}."))
-    )
-    final = outermost.input_grad
+    final = _input_gradient(steps)
     grave = final and _is_lost(final) and not (weights and final.tested.largest)
     return alarm if grave else alarm.but(severity="warning")
+
+
+def _input_gradient(steps: list[Step]) -> TensorStats | None:
+    """The model's own: that of the outermost layer round the last step."""
+    last = f"{steps[-1].layer}."
+    around = (
+        it for it in steps if it.phase == "backward" and (not it.layer or last.startswith(f"{it.layer}."))
+    )
+    return next(around, steps[-1]).input_grad
+
+
+def weigh_overflow(finding: Finding, steps: list[Step]) -> Finding:
+    """A gradient that overflows where a ReLU then discards it harms nothing."""
+    if (finding.phase, finding.cause, finding.severity) != ("backward", "overflow", "error"):
+        return finding
+    own = next(
+        (it for it in steps if (it.layer, it.call, it.phase) == (finding.layer, finding.call, "backward")),
+        None,
+    )
+    weights = [tensor for step in steps for tensor in step.param_grads.values()]
+    ends = [*weights, *filter(None, [_input_gradient(steps)])]
+    spilled = own is not None and any(tensor.tested.infs for tensor in own.tensors)
+    if not (spilled and weights) or any(tensor.tested.nans or tensor.tested.infs for tensor in ends):
+        return finding
+    return replace(
+        finding, severity="warning", evidence=f"{finding.evidence} None of it reaches a parameter."
+    )
 
 
 def _is_lost(gradient: TensorStats) -> bool:

@@ -17,9 +17,9 @@ from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
 from gradlab.backend.devices import Array, device_of, is_array, namespace
 from gradlab.backend.dtypes import float64, is_float, limits
+from gradlab.backend.host_reads import counting_reads
 from gradlab.backend.tf32 import use_tf32
 from gradlab.engines.framework import Modes, Watch
-from gradlab.engines.host_reads import counting_reads, plain
 from gradlab.engines.layout import converted, copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.protocol import Op
@@ -63,6 +63,7 @@ class Native:
     module_type: type = nn.Module
     tensor_type: type = Tensor
     draws_alike = True
+    keeps_own_gradients = False
 
     def __init__(self) -> None:
         self.version = _version()
@@ -157,14 +158,19 @@ class Native:
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
 
-    def copies(self, tensors: list[Tensor]) -> list[Tensor]:
+    def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
         return [Tensor(copy_of(tensor.data)) for tensor in tensors]
 
-    def peak_and_norm(self, values: list[Tensor], grads: list[Any]) -> tuple[float, float]:
-        peaks = [float(widen(value.data).max()) for value in values if value.size]
+    def norm(self, grads: list[Any]) -> float:
         sizes = [value_statistics(unwrap(grad)) for grad in grads]
-        squares = sum(math.inf if size.nans or size.infs else size.squares for size in sizes)
-        return float(np.max([0.0, *peaks])), math.sqrt(squares)
+        return math.sqrt(sum(math.inf if size.nans or size.infs else size.squares for size in sizes))
+
+    def peak_and_norm(self, values: list[Tensor], norms: list[float]) -> tuple[float, float]:
+        peaks = [float(widen(value.data).max()) for value in values if value.size]
+        return float(np.max([0.0, *peaks])), sum(norms)
+
+    def after_backward(self, hook: Callable[[], None]) -> None:
+        raise NotImplementedError("gradlab's backward has no such hook; see keeps_own_gradients.")
 
     def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
         step = optimizer.step
@@ -198,19 +204,16 @@ def _observe(watch: Watch, call: OpCall, proceed: Proceed) -> Any:
         proceed = partial(_copying, proceed)
     values = [*call.args, *call.kwargs.values()]
     saved = getattr(call.node, "saved_tensors", ()) if call.phase == "backward" else ()
-    operands = [plain(value) for value in (*values, *saved) if is_array(value)]
-    if not call.builtin:
-
-        def note_read(array: Array) -> None:
-            _tell(watch, Op("item", call.phase, [array], [], []))
-
-        call = replace(call, args=tuple(counting_reads(arg, note_read) for arg in call.args))
-    result = _widened(proceed(call), watch)
-    result = tuple(map(plain, result)) if isinstance(result, tuple) else plain(result)
+    operands = [value for value in (*values, *saved) if is_array(value)]
+    # A user's rule works on raw arrays, whose reads are no ops of ours.
+    with counting_reads("cpu" if call.builtin or not operands else device_of(operands[0])) as reads:
+        result = _widened(proceed(call), watch)
+    for _ in reads:
+        _tell(watch, Op("item", watch.phase, [operands[0][(slice(1),) * operands[0].ndim]], [], []))
     results = [value for value in (result if isinstance(result, tuple) else (result,)) if is_array(value)]
     scalars = [float(value) for value in values if isinstance(value, int | float | np.floating)]
     view = call.builtin and any(_shares_memory(a, b) for a in results for b in operands)
-    _tell(watch, Op(call.name, call.phase, operands, results, scalars, call.node, call.builtin, view=view))
+    _tell(watch, Op(call.name, watch.phase, operands, results, scalars, call.node, call.builtin, view=view))
     return result
 
 

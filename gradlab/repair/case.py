@@ -61,7 +61,9 @@ class Case:
 
 
 def _signature(finding: Finding) -> tuple[object, ...]:
-    exception = finding.evidence.partition(":")[0] if finding.cause == "crash" else None
+    exception = (
+        finding.evidence.partition("it raised")[2].partition(":")[0] if finding.cause == "crash" else None
+    )
     return finding.phase, finding.cause, finding.severity, finding.op, finding.source, exception
 
 

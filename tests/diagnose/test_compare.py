@@ -159,7 +159,7 @@ class ElementByElement(gl.Function):
     def backward(ctx, grad):
         result = grad.copy()
         for index in np.ndindex(grad.shape):
-            result[index] = 2 * float(grad[index])
+            result[index] = 2 * float(grad[index].mean())
         return result
 
 
@@ -254,6 +254,15 @@ def test_values_lost_in_forward_are_an_error_only_if_the_result_shows_it():
     assert gl.compare(nn.Residual(tiny), x, "cpu/float16").ok
     report = gl.compare(nn.Chain(tiny, nn.RMSNorm(8, eps=1e-20)), x, "cpu/float16")
     assert errors(report) == [("0", "forward", "underflow")]
+
+
+@pytest.mark.parametrize(("gate", "severity"), [(nn.ReLU(), "warning"), (nn.LeakyReLU(), "error")])
+def test_a_gradient_that_overflows_is_an_error_if_it_reaches_a_parameter(gate, severity):
+    model = nn.Chain(
+        nn.Linear(8, 8), lambda x: x - 10, gate, lambda x: x * 400, lambda x: (x - x.detach()) * 400
+    )
+    findings = gl.compare(model, randn(4, 8), "cpu/float16", exclude="4").findings
+    assert [(it.layer, it.cause, it.severity) for it in findings] == [("3", "overflow", severity)]
 
 
 def test_the_cotangent_is_not_the_input_that_everyone_draws():

@@ -379,6 +379,11 @@ def test_language_models_with_caches_and_padding_are_clean(family, options):
     )
 
 
+def test_a_librarys_long_half_precision_sum_is_no_error():
+    report = compare(nn.LayerNorm(8), randn(4000, 8), "cpu/bfloat16")
+    assert report.ok and {finding.cause for finding in report.findings} <= {"accumulation"}, report.diagnosis
+
+
 def test_paths_that_part_are_named():
     class Branching(nn.Module):
         def __init__(self):

@@ -35,7 +35,13 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 continue
             opening = Opening(trial, phase)
             if why := explain_error(opening, phase, name):
-                yield explained_alarm(opening, phase, name, why, excess.sentence())
+                raised = explained_alarm(opening, phase, name, why, excess.sentence())
+                # PyTorch's CPU kernels sum some weight gradients in half precision. Training bears that.
+                librarys = (
+                    trial.call.stock and why.cause == "accumulation" and name in trial.replayed.param_grads
+                )
+                mild = librarys and score.pair.error_rms < score.pair.rms / 4
+                yield replace(raised.but(severity="warning"), group="library sums") if mild else raised
             else:  # the rounding of one op's operands accounts for all of it
                 trial.scores[phase, name] = replace(score, budget=max(score.budget, score.pair.error_rms))
 

@@ -24,6 +24,8 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         for name, tested in trial.tested(phase).items():
             if explained & {"forward", phase}:
                 break
+            if name in trial.replayed.buffers:
+                continue
             least, pair = limits(tested.dtype).smallest_subnormal, trial.total(phase, name)
             if (
                 pair is None

@@ -6,9 +6,10 @@ Such a path usually takes float32 too, and there the difference stands out.
 from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, device_of
-from gradlab.backend.dtypes import float32
+from gradlab.backend.dtypes import float32, limits
 from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
-from gradlab.diagnose.arrays import compare_arrays, finite_part, number, position, wide
+from gradlab.diagnose.arrays import compare_arrays, finite_part, number, position, rms, wide
+from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.causes import another_function
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
@@ -40,6 +41,12 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 continue
             index, opening = position(abs(gap)), Opening(trial, phase)
             hidden = next((it for it in opening.ops if not it.op.builtin and it.op.phase == phase), None)
+            # A layer that widens by itself shares float32's rounding. That is the same function still.
+            rounding = (
+                trial.change(trial.shaken, phase, name) * limits(float32).roundoff / trial.roundoff(phase)
+            )
+            if not (hidden or opening.takes_another_branch) or rms(gap) < 8 * LIMIT * rounding:
+                continue
             why = (
                 f"Run in float32 on {trial.device}, it differs from its exact result just as it does in "
                 f"{tested.dtype}"

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlab.backend import Config
-from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32
 from gradlab.diagnose.comparer import Comparer
 from gradlab.engines import Arguments
@@ -31,9 +30,7 @@ class Moment:
     target: Any = None
     loss_scale: Any = None  # the gradient that the loss was given
     grads: list[Tensor] = field(default_factory=list)  # this process's own, before any averaging
-
-    def keep_cotangent(self, name: str, gradient: Array) -> None:
-        self.cotangents[name] = gradient.copy()
+    norms: list[Any] = field(default_factory=list)  # or only their norm, taken as backward ended
 
     def diagnose(self, framework: Framework, model: Module, live_buffers: list[Tensor]) -> Report:
         start = Start(

@@ -12,7 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from gradlab.backend.devices import as_device
+from gradlab.backend.devices import Array, as_device
 from gradlab.diagnose.watching.figures import Sample, sample_layers
 from gradlab.diagnose.watching.moment import Moment, detached_copy, float_results
 from gradlab.engines import framework_for
@@ -54,6 +54,10 @@ class Watch:
         self._framework = framework_for(model)
         self._model, self._optimizer = self._framework.unwrapped(model), optimizer
         self._folder, self._every, self._spike, self._stop = folder, every, spike, stop
+        # Walking the model at every step would keep the GPU waiting.
+        self._parameters = list(self._model.parameters())
+        self._buffer_tables = [module._buffers for _, module in walk(self._model) if module._buffers]
+        self._spare_buffers: list[Any] | None = None
         self._norms: deque[float] = deque(maxlen=_WINDOW)
         self._moment: Moment | None = None
         self._suspect: tuple[int, Moment, str] | None = None  # the worst pass since the last update
@@ -65,8 +69,8 @@ class Watch:
         self._hooks.callback(Tap(self._model, self._forward).remove)
         self._hooks.callback(self._framework.before_step(self._optimizer, self._before_update))
         self._hooks.callback(lambda: [listener(True) for listener in self.listeners])
-        for parameter in self._model.parameters():
-            if parameter.requires_grad:
+        for parameter in self._parameters:
+            if parameter.requires_grad and not self._framework.keeps_own_gradients:
                 self._hooks.callback(parameter.register_hook(self._keep_gradient).remove)
         return self
 
@@ -90,7 +94,17 @@ class Watch:
         return watched
 
     def _buffers(self) -> list[Any]:
-        return [it for _, module in walk(self._model) for it in module._buffers.values() if it is not None]
+        return [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
+
+    def _gradient_norm(self) -> Any:
+        grads = (parameter.grad for parameter in self._parameters)
+        return self._framework.norm([grad for grad in grads if grad is not None])
+
+    def _keep_cotangent(self, moment: Moment, name: str, gradient: Array) -> None:
+        if self._framework.keeps_own_gradients and not moment.cotangents:
+            # Before the loop can clip them.
+            self._framework.after_backward(lambda: moment.norms.append(self._gradient_norm()))
+        moment.cotangents[name] = gradient.copy()
 
     def _keep_gradient(self, grad: Any) -> None:
         if self._moment and grad is not None:
@@ -98,7 +112,7 @@ class Watch:
 
     def _forward(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         framework = self._framework
-        device = as_device(next(iter(self._model.parameters())).device)
+        device = as_device(self._parameters[0].device)
         modes = framework.modes(device)
         if self.fault or not modes.grad:
             return call(*args, **kwargs)
@@ -106,9 +120,8 @@ class Watch:
             self._decide(updating=False)
         self.step += 1
         state, arguments = random_state(framework, device), detached_copy(framework, (args, kwargs))
-        moment = Moment(
-            self.step, device, modes.autocast, state, arguments, framework.copies(self._buffers())
-        )
+        buffers, self._spare_buffers = framework.copies(self._buffers(), self._spare_buffers), None
+        moment = Moment(self.step, device, modes.autocast, state, arguments, buffers)
         with ExitStack() as taps:
             if self.step % self._every == 0:
                 self._sample = Sample(self.step)
@@ -117,7 +130,7 @@ class Watch:
             result = call(*args, **kwargs)
         for name, tensor in float_results(framework, result).items():
             moment.results.append(tensor.detach())
-            framework.on_gradient(tensor, partial(moment.keep_cotangent, name))
+            framework.on_gradient(tensor, partial(self._keep_cotangent, moment, name))
         self._moment = moment
         return result
 
@@ -127,7 +140,9 @@ class Watch:
 
     def _trouble(self, moment: Moment) -> tuple[int, str]:
         """The one read from the device in an ordinary step."""
-        peak, norm = self._framework.peak_and_norm(moment.results, moment.grads)
+        peak, norm = self._framework.peak_and_norm(
+            moment.results, moment.norms or [self._framework.norm(moment.grads)]
+        )
         moment.results, moment.grads = [], []
         sample, self._sample = self._sample, None
         if sample:
@@ -153,16 +168,17 @@ class Watch:
         self._skips = self._skips + 1 if trouble == _BACKWARD and not updating else 0
         if trouble and (self._suspect is None or trouble > self._suspect[0]):
             self._suspect = trouble, moment, detail
-        if updating and self._suspect and self._suspect[0] == _BACKWARD and self._suspect[1] is not moment:
-            grads = [parameter.grad for parameter in self._model.parameters() if parameter.grad is not None]
-            if math.isfinite(self._framework.peak_and_norm([], grads)[1]):  # a scaler threw that pass away
-                self._suspect = (trouble, moment, detail) if trouble else None
+        earlier = self._suspect and self._suspect[0] == _BACKWARD and self._suspect[1] is not moment
+        if updating and earlier and math.isfinite(self._gradient_norm()):  # a scaler threw that pass away
+            self._suspect = (trouble, moment, detail) if trouble else None
         due = self._suspect and (updating or self._suspect[0] == _FORWARD or self._skips >= _MOST_SKIPS)
         troubles, rank = self._framework.share(
             self._suspect[0] if self._suspect and due else 0, moment.device
         )
         if max(troubles):
             self._raise_alarm(troubles, rank, moment)
+        elif not trouble:
+            self._spare_buffers = moment.buffers
 
     def _raise_alarm(self, troubles: list[int], rank: int, latest: Moment) -> None:
         origin, suspect, report, path = troubles.index(max(troubles)), self._suspect, None, None
@@ -191,7 +207,7 @@ def watch(
     optimizer: Any,
     *,
     folder: str | PathLike[str] = ".",
-    every: int = 50,
+    every: int = 100,
     spike: float | None = 100.0,
     stop: bool = True,
     keep: int = 200,

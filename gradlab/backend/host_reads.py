@@ -1,0 +1,27 @@
+"""Count CuPy's reads from the GPU. Its hook for that is private, so it is touched only here."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def counting_reads(device: str) -> Iterator[list[None]]:
+    """Yields a list that gains an entry whenever this thread waits for a value: float(x), x.get(), `if x`."""
+    reads: list[None] = []
+    if device == "cpu":
+        yield reads
+        return
+    from cupy._core import syncdetect
+
+    allowed, thread = syncdetect._is_allowed, threading.get_ident()
+
+    def note() -> bool:
+        reads.extend([None] * (threading.get_ident() == thread))
+        return allowed()
+
+    syncdetect._is_allowed = note
+    try:
+        yield reads
+    finally:
+        syncdetect._is_allowed = allowed
