@@ -20,7 +20,7 @@ import psutil
 from playwright.sync_api import Page, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]
-OFFERED = ["tour", "five_models", "half_precision", "cuda_kernel"]
+OFFERED = ["tour", "five_models", "half_precision", "cuda_kernel", "repair"]
 LIMIT = 1000  # MB
 READY = """(name) => {
     const panel = window.jupyterapp?.shell.currentWidget, kernel = panel?.sessionContext?.session?.kernel;
