@@ -6,14 +6,14 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float
-from gradlab.diagnose.arrays import largest, relative_error, wide
+from gradlab.diagnose.arrays import is_finite, largest, relative_error, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import copy_of, same_bits
 from gradlab.engines.protocol import Op, Outcome
@@ -32,9 +32,19 @@ class TracedOp:
     written: bool = False  # the user wrote this very op; it is not part of a library's rule
     exact: "TracedOp | None" = None
 
+    @cached_property
+    def _shown(self) -> int | None:
+        """Which result speaks for the op: one that is not finite, or else the first."""
+        results = self.op.results
+        floats = [i for i, array in enumerate(results) if is_float(array.dtype) and array.size]
+        spoiled = (
+            i for i in floats if len(floats) > 1 and self.op.phase == "backward" and not is_finite(results[i])
+        )
+        return next(spoiled, floats[0] if floats else None)
+
     @property
     def result(self) -> Array | None:
-        return next((array for array in self.op.results if is_float(array.dtype) and array.size), None)
+        return None if self._shown is None else self.op.results[self._shown]
 
     @property
     def operands(self) -> list[Array]:
@@ -43,7 +53,8 @@ class TracedOp:
     @property
     def exact_result(self) -> Array | None:
         """The exact replay's result, beside the tested one. For a cast, its operand will do."""
-        result = self.exact.result if self.exact else None
+        results = self.exact.op.results if self.exact else []
+        result = results[self._shown] if self._shown is not None and self._shown < len(results) else None
         if result is None and self.op.name == "cast" and self.operands:
             result = self.operands[0]
         return None if result is None or self.result is None else wide(result, device_of(self.result))

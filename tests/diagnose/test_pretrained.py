@@ -45,6 +45,7 @@ def test_a_planted_fault_is_the_only_error(name):
 @pytest.mark.parametrize("name", pretrained.NAMES)
 def test_the_architectures_are_clean_on_the_gpu(name, training, half):
     model, inputs = pretrained.from_config(name)
-    on = gl.Config("cuda", "float32", autocast=half, loss_scale=64 if half == "float16" else 1)
+    # A mean loss needs scaling. A random cotangent is large already: scaled, ResNet's really overflows.
+    on = gl.Config("cuda", "float32", autocast=half, loss_scale=64 if "labels" in inputs else 1)
     report = gl.compare(model.train(training), inputs, on=on, against="cuda/float64", progress=False)
     assert report.ok and not report.unjudged, report.diagnosis

@@ -384,6 +384,16 @@ def test_a_librarys_long_half_precision_sum_is_no_error():
     assert report.ok and {finding.cause for finding in report.findings} <= {"accumulation"}, report.diagnosis
 
 
+def test_an_overflow_in_one_of_an_ops_gradients_is_named():
+    report = compare(
+        nn.Conv1d(1, 1, 1, bias=False),
+        randn(8, 1, 64).abs() * 300,
+        "cpu/float16",
+        loss=lambda y: y.float().sum(),
+    )
+    assert errors(report) == [("", "backward", "overflow")] and "above float16's" in report.culprit.evidence
+
+
 def test_paths_that_part_are_named():
     class Branching(nn.Module):
         def __init__(self):
