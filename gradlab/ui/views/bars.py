@@ -7,6 +7,7 @@ import ipywidgets as widgets
 
 from gradlab import examples
 from gradlab.backend.devices import why_no_gpu
+from gradlab.diagnose.fixes import BY_PRECISION
 from gradlab.ui.drawing import verdict, words
 from gradlab.ui.state import stepping, studies, toggling
 from gradlab.ui.state.session import Session
@@ -14,7 +15,6 @@ from gradlab.ui.state.subject import Setup, Subject
 from gradlab.ui.views.front import Snippet
 from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
 
-_BY_PRECISION = ("overflow", "underflow", "cancellation", "accumulation", "saturation", "precision_loss")
 _EMPTY, _OTHER = "(empty)", "(other)"
 
 
@@ -150,7 +150,7 @@ class VerdictBar:
         show(self._show, report and report.findings)
         show(
             self._plan,
-            culprit and culprit.cause in (*_BY_PRECISION, "unknown") and session.setup.on.dtype != "float64",
+            culprit and culprit.cause in BY_PRECISION and session.setup.on.dtype != "float64",
         )
         flag(self._plan, "gl-primary", not fixes)
         show(self._shrink, culprit)
