@@ -35,7 +35,7 @@ ADVICE: dict[Cause, str] = {
     "mismatch": "Make the two compute the same function. If the difference is meant, accept this finding.",
     "unknown": "Look at where the error lies, and at the ops of this step.",
 }
-_BY_PRECISION = {
+BY_PRECISION = {
     "overflow",
     "underflow",
     "cancellation",
@@ -59,7 +59,7 @@ _ACTIVATIONS = {
 def find_fix(trial: Trial, phase: Phase, cause: Cause) -> tuple[str, tuple[Remedy, ...]]:
     attempts: list[Attempt | None] = []
     if trial.sides.try_fixes and trial.oracle:
-        if cause in _BY_PRECISION:
+        if cause in BY_PRECISION:
             attempts += [_wider_dtype(trial, phase), _stable_builtin(trial)]
         if cause in ("singularity", "underflow"):
             attempts.append(_larger_epsilon(trial, phase))

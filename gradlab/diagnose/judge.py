@@ -32,14 +32,14 @@ def judge(trial: Trial) -> list[Alarm]:
     ):
         trial.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
-    spoiled = trial.handed_error("forward") > _FAR or any(trial.is_tainted(phase, "") for phase in PHASES)
+    spoiled = trial.handed_error("forward") > _FAR or any(trial.taint.reaches(phase) for phase in PHASES)
     spoiled |= trial.handed_error("backward") > _FAR and (bool(errors) or trial.handed_error("backward") >= 1)
     if not spoiled:
         return alarms
 
     alarms = [replace(alarm, may_be_inherited=True) if alarm in errors else alarm for alarm in alarms]
     second = _on_reference_feed(trial)
-    invented = second.is_tainted("forward", "")
+    invented = second.taint.reaches("forward")
     if invented:
         second = _with_finite_inputs(second)
         for phase in PHASES if not trial.call.children else ():
@@ -91,7 +91,7 @@ def _on_reference_feed(trial: Trial) -> Trial:
 
 def _with_finite_inputs(trial: Trial) -> Trial:
     generator, inputs = private_generator(trial.sides.seed), dict(trial.feed.inputs)
-    for _, name in trial.spoiled_sources("forward", ""):
+    for _, name in trial.taint.spoiling("forward"):
         if name in inputs:
             array, values = inputs[name], wide(inputs[name])
             # Between 0 and 1, where nearly every function is defined.

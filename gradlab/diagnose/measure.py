@@ -35,7 +35,7 @@ def _tensor(trial: Trial, phase: Phase, name: str) -> TensorStats:
     exact, reference = (trial.counterpart(it, phase, name) for it in (trial.exact, trial.reference[1]))
     summary, total = _summary(tested, trial.values(phase, name)), trial.total(phase, name)
     size = max(score.pair.rms if score else 0.0, total.rms if total else 0.0) or summary.rms or 1.0
-    tainted = trial.is_tainted(phase, name)
+    tainted = trial.taint.reaches(phase, name)
 
     def relative(pair: PairStatistics | None, spoiled: bool) -> float | None:
         """`spoiled` marks a NaN even where both results have it."""

@@ -1,6 +1,5 @@
 """One call of one layer on trial: the replays that the checks share, each made when first needed."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +12,7 @@ from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.arrays import (
     compare_arrays,
     describe_values,
-    has_nan,
     holds_mask,
-    is_finite,
     mask_level,
     relative_error,
     wide,
@@ -23,6 +20,7 @@ from gradlab.diagnose.arrays import (
 )
 from gradlab.diagnose.budget import LIMIT, Score, compute_dtype, nudged, shaken_feed, summing_roundoff
 from gradlab.diagnose.oracle import Oracle, candidates, first_working, lines_up
+from gradlab.diagnose.taint import Taint
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting
 from gradlab.engines.survey import is_product
@@ -57,6 +55,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.survey = self.sides.tested.survey(self.call)
+        self.taint = Taint(self.call, self.feed, self.twin.feed.arguments if self.twin else {})
         self.scores: dict[tuple[Phase, str], Score] = {}
         self._values: dict[tuple[Phase, str], ValueStatistics] = {}
         self._pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}
@@ -101,7 +100,7 @@ class Trial:
             return feed, outcome
 
         def scaled(arrays: Arrays) -> Arrays:
-            return {name: converted(wide(array) * ratio, None, None) for name, array in arrays.items()}
+            return {name: wide(array) * ratio for name, array in arrays.items()}
 
         grads: Any = {"input_grads": scaled(outcome.input_grads), "param_grads": scaled(outcome.param_grads)}
         return replace(feed, cotangents=scaled(feed.cotangents)), replace(outcome, **grads)
@@ -111,7 +110,11 @@ class Trial:
         tested, other = self.tested(phase)[name], outcome.of(phase).get(name)
         if other is None or other.shape != tested.shape or not is_float(other.dtype):
             return None
-        return with_masks_alike(tested, other, self.given_mask) if self._may_be_mask(phase, name) else other
+        return (
+            with_masks_alike(tested, other, self.taint.given_mask)
+            if self._may_be_mask(phase, name)
+            else other
+        )
 
     def values(self, phase: Phase, name: str) -> ValueStatistics:
         if (phase, name) not in self._values:
@@ -145,64 +148,7 @@ class Trial:
         if not self._may_be_mask(phase, name) or not holds_mask(self.tested(phase)[name]):
             return False
         exact = self.exact.outputs.get(name)
-        return self.given_mask or exact is None or holds_mask(wide(exact))
-
-    @cached_property
-    def given_mask(self) -> bool:
-        theirs = self.twin.feed.inputs if self.twin else {}
-        inputs = self.feed.inputs
-        return any(
-            holds_mask(a) and (n not in self.call.differentiable or holds_mask(theirs.get(n, a)))
-            for n, a in inputs.items()
-        )
-
-    @cached_property
-    def nonfinite_feed(self) -> dict[tuple[Phase, str], Array]:
-        parts: dict[Phase, Arrays] = {"forward": self.feed.arguments, "backward": self.feed.cotangents}
-        return {
-            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not is_finite(a)
-        }
-
-    def nonfinite_sources(self, phase: Phase, name: str) -> dict[tuple[Phase, str], Array]:
-        """The non-finite parts of the feed that existed before a tensor did."""
-        times = self.call.times
-
-        def precedes(source_phase: Phase, source: str) -> bool:
-            if phase == "forward":
-                return source_phase == phase and times.get(source, 0) <= times.get(name, self.call.ended)
-            return source_phase == "forward" or times.get(source, self.call.ended) >= times.get(name, 0)
-
-        return {source: array for source, array in self.nonfinite_feed.items() if precedes(*source)}
-
-    def spoiled_sources(self, phase: Phase, name: str) -> list[tuple[Phase, str]]:
-        """The non-finite sources of a tensor, without the masks."""
-        return [source for source in self.nonfinite_sources(phase, name) if source not in self._masks]
-
-    def is_tainted(self, phase: Phase, name: str) -> bool:
-        return bool(self.spoiled_sources(phase, name))
-
-    @cached_property
-    def _masks(self) -> set[tuple[Phase, str]]:
-        """Inputs with a −inf that the reference run has too, or where it has a mask of its own."""
-
-        def is_mask(name: str, values: Array) -> bool:
-            theirs = self.twin.feed.arguments.get(name) if self.twin else None
-            if bool((wide(values) == math.inf).any()):
-                return False
-            if theirs is None or theirs.shape != values.shape:
-                return True
-            return not compare_arrays(
-                values, with_masks_alike(values, theirs, holds_mask(theirs))
-            ).disagreements
-
-        return {
-            (phase, name)
-            for (phase, name), values in self.nonfinite_feed.items()
-            if phase == "forward"
-            and name not in self.feed.params
-            and not has_nan(values)
-            and is_mask(name, values)
-        }
+        return self.taint.given_mask or exact is None or holds_mask(wide(exact))
 
     @cached_property
     def nudged_feed(self) -> Feed:
@@ -347,12 +293,12 @@ class Trial:
             self.scores[phase, name] = Score(pair, budget)
         return self.scores[phase, name]
 
-    def budgets_of(self, outcome: Outcome, phase: Phase, against: Outcome | None = None) -> float:
+    def budgets_of(self, outcome: Outcome, phase: Phase) -> float:
         """The worst score of another outcome of this feed."""
         worst = float("inf") if outcome.crash else 0.0
         for name in self.tested(phase):
             score, value = self.score(phase, name), self.counterpart(outcome, phase, name)
-            other = self.counterpart(against or self.exact, phase, name)
+            other = self.counterpart(self.exact, phase, name)
             if score and value is not None and other is not None:
                 worst = max(worst, Score(compare_arrays(value, other), score.budget).budgets)
         return worst

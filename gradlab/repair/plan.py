@@ -10,6 +10,7 @@ from gradlab.backend.devices import require_device
 from gradlab.backend.dtypes import as_dtype
 from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.diagnose.fixes import BY_PRECISION
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import framework_for, is_numbers
 from gradlab.engines.modules import walk
@@ -18,15 +19,6 @@ from gradlab.engines.protocol import LOSS
 from gradlab.repair.source import config_code
 from gradlab.trace import Finding, Report
 
-_BY_PRECISION = {
-    "overflow",
-    "underflow",
-    "cancellation",
-    "accumulation",
-    "saturation",
-    "precision_loss",
-    "unknown",
-}
 _WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _MOST_ROUNDS = 64
 _LEAST_SCALE = 2.0**-12
@@ -191,7 +183,7 @@ def _answer(config: Config, finding: Finding, report: Report) -> Config:
     if "loss_scale" in worked:
         return replace(config, loss_scale=float(worked["loss_scale"]))
     # A layer with narrow weights that is handed a wide value raises. It is the one to narrow it again.
-    if finding.cause not in _BY_PRECISION and not (finding.cause == "crash" and report.on.keep_wide):
+    if finding.cause not in BY_PRECISION and not (finding.cause == "crash" and report.on.keep_wide):
         return config
     dtype, kept = _entry(config, layer)
     widest = max([config.layers[it] for it in config.keep_wide] + [_WIDER.get(narrow, "float64")], key=_bytes)

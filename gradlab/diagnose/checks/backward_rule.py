@@ -148,7 +148,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         return
     if (
         trial.varies
-        or trial.is_tainted("forward", "")
+        or trial.taint.reaches("forward")
         or trial.own[1].crash
         or not call.differentiable
         or not _outputs_to_test(trial)

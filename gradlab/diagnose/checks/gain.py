@@ -22,7 +22,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         if name not in trial.tested("forward") or trial.call.outputs[name].size < _FEWEST_ELEMENTS:
             continue
         pair = trial.inherited("forward", name)
-        if pair is None or pair.error_rms <= _WARNING * pair.rms or trial.is_tainted("forward", name):
+        if pair is None or pair.error_rms <= _WARNING * pair.rms or trial.taint.reaches("forward", name):
             continue
         change, roundoff = trial.change(trial.shaken, "forward", name), trial.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.

@@ -39,8 +39,8 @@ def _count(array: Array) -> str:
 
 
 def _blame(trial: Trial, phase: Phase, name: str, array: Array) -> Alarm | None:
-    sources = trial.nonfinite_sources(phase, name)
-    if spoiled := trial.spoiled_sources(phase, name):
+    sources = trial.taint.sources(phase, name)
+    if spoiled := trial.taint.spoiling(phase, name):
         return _arrived(trial, phase, name, spoiled[0])
 
     exact = trial.counterpart(trial.exact, phase, name)
@@ -69,7 +69,7 @@ def _only_in_the_test(tested: Array, exact: Array) -> bool:
 
 def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
     """Stands only if no earlier step is to blame: the weights or the data were bad from the start."""
-    values, theirs = trial.nonfinite_feed[source], trial.reference[0].arguments.get(source[1])
+    values, theirs = trial.taint.arrays[source], trial.reference[0].arguments.get(source[1])
     what, state = describe(*source), source[1] in trial.feed.params | trial.feed.buffers
     if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
         evidence = (

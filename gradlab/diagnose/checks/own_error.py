@@ -28,7 +28,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             if explained & {"forward", phase} or phase in trial.unjudged:
                 break
             score = trial.score(phase, name)
-            if score is None or trial.is_tainted(phase, name):
+            if score is None or trial.taint.reaches(phase, name):
                 continue
             excess = Excess(trial, phase, name, score)
             if not excess.stands():

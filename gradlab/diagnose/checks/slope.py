@@ -25,7 +25,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             if explained & {"forward", phase} or phase in trial.unjudged:
                 break
             score = trial.score(phase, name)
-            if score is None or not score.pair.squares or trial.is_tainted(phase, name):
+            if score is None or not score.pair.squares or trial.taint.reaches(phase, name):
                 continue
             # In float32, a constant that is right to the last digit but one already has a slope.
             least = max(_SMALLEST * trial.roundoff(phase), 1e-6 + 8 * trial.summing(phase))

@@ -22,7 +22,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     oracle = trial.oracle
     if trial.call.stock or trial.dtype("backward").itemsize > 2 or not (oracle and oracle.precise):
         return
-    if "forward" in explained or trial.is_tainted("backward", ""):
+    if "forward" in explained or trial.taint.reaches("backward"):
         return
     single = _in_float32(trial, trial.feed)
     for phase in PHASES:
