@@ -1,4 +1,4 @@
-"""The NaNs and infinities that a call was handed, told from masks, and which of its tensors they can reach."""
+"""The NaNs and infinities that a call was handed, told from masks, and the tensors that they can reach."""
 
 import math
 from dataclasses import dataclass
