@@ -26,10 +26,11 @@ def judge(trial: Trial) -> list[Alarm]:
         reason = f"a replay of it fails ({crash.summary})"
         trial.unjudged |= dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
     alarms = _run_checks(trial)
-    if any(
-        it.numeric and not it.group and (it.finding.phase, it.finding.severity) == ("forward", "error")
-        for it in alarms
-    ):
+    handed_nan = trial.taint.reaches("forward")
+    own = [
+        it.finding for it in alarms if it.numeric and not (it.may_be_inherited and (handed_nan or it.group))
+    ]
+    if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
         trial.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     spoiled = trial.handed_error("forward") > _FAR or any(trial.taint.reaches(phase) for phase in PHASES)

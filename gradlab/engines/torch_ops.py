@@ -57,7 +57,14 @@ class WatchMode(TorchDispatchMode):
             name = "cast" if result.device == args[0].device else "to_device"
         scalars = [float(value) for value in values if type(value) in (int, float)]
         builtin = func.namespace in ("aten", "prims")
-        self._tell(_NAMES.get(name, name), operands, results, scalars, builtin=builtin, view=func.is_view)
+        self._tell(
+            _NAMES.get(name, name),
+            operands,
+            results,
+            scalars,
+            builtin=builtin,
+            view=func.is_view or name == "unsafe_view",
+        )
         return result
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
