@@ -35,7 +35,7 @@ def judge(trial: Trial) -> list[Alarm]:
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     spoiled = trial.handed_error("forward") > _FAR or any(trial.taint.reaches(phase) for phase in PHASES)
     spoiled |= trial.handed_error("backward") > _FAR and (bool(errors) or trial.handed_error("backward") >= 1)
-    if not spoiled:
+    if not spoiled or trial.varies:
         return alarms
 
     alarms = [replace(alarm, may_be_inherited=True) if alarm in errors else alarm for alarm in alarms]
@@ -55,7 +55,7 @@ def judge(trial: Trial) -> list[Alarm]:
     ]
     trial.ops |= second.ops
     phases = {alarm.finding.phase for alarm in solid}
-    return solid + [alarm for alarm in alarms if alarm.finding.phase not in phases]
+    return solid + [alarm for alarm in alarms if not alarm.numeric or alarm.finding.phase not in phases]
 
 
 def _run_checks(trial: Trial) -> list[Alarm]:

@@ -20,11 +20,6 @@ def randn(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    gl.manual_seed(0)
-
-
 def mlp(*middle):
     return nn.Chain(nn.Linear(8, 8), *middle, nn.Linear(8, 3))
 

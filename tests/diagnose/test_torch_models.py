@@ -1,5 +1,6 @@
 """PyTorch models as they come: each construct must be clean, and a fault inside it must be found."""
 
+import itertools
 import random
 import threading
 from dataclasses import dataclass
@@ -26,11 +27,6 @@ def compare(model, inputs, on, **options):
 
 def assert_clean(report):
     assert report.ok and not report.unjudged and not report.notes, report.diagnosis
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def wrong_tanh():
@@ -429,16 +425,20 @@ def test_a_change_in_place_that_the_parent_sees_is_a_mutation():
     assert errors(compare(model, randn(4, 8), "cpu")) == [("0", "forward", "mutation")]
 
 
-def test_memory_that_is_never_written_is_found(device):
+@pytest.mark.parametrize("garbage", [0.0, 1e-39, 3e38, torch.nan])
+def test_memory_that_is_never_written_is_found(garbage, device):
+    calls = itertools.count()
+
     def kernel(x):
-        y = torch.empty_like(x)
+        # What the run under test happens to find in its fresh memory must not matter.
+        y = torch.empty_like(x) if next(calls) else torch.full_like(x, garbage)
         y[:-1] = x[:-1] * 2
         return y
 
     report = compare(
         nn.Sequential(custom(kernel, lambda x, grad: 2 * grad), nn.Tanh()), randn(64, 8), f"{device}/bfloat16"
     )
-    assert errors(report)[0] == ("0", "forward", "nondeterminism")
+    assert errors(report) == [("0", "forward", "nondeterminism")]
     assert "8 of 512 elements" in report.culprit.evidence
 
 
