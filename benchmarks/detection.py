@@ -22,7 +22,7 @@ from benchmarks.mutants import FORWARD, Kernel, random_mutant
 from benchmarks.random_chains import Case, healthy_chain
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation")
+RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation", "cancellation")
 TOOLS = ["gradlab", "assert_close", "gradcheck"]
 
 
