@@ -9,6 +9,7 @@ from gradlab.backend.devices import Array, device_of, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import private_generator
+from gradlab.kernels.gpu import memory_order
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
@@ -22,17 +23,12 @@ def wide(array: Array, device: str | None = None) -> Array:
 def compare_arrays(a: Array, b: Array) -> PairStatistics:
     """`a` against `b`, on the GPU if either is there."""
     device = max(device_of(a), device_of(b))
-    order = _memory_order(b)
+    order = memory_order(b)  # sums do not care about order, and this one needs no copy
     return pair_statistics(to_device(a, device).transpose(order), to_device(b, device).transpose(order))
 
 
 def describe_values(array: Array) -> ValueStatistics:
-    return value_statistics(array.transpose(_memory_order(array)))
-
-
-def _memory_order(array: Array) -> list[int]:
-    """Sums do not care about order, and reading a transposed array in its own order needs no copy."""
-    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    return value_statistics(array.transpose(memory_order(array)))
 
 
 def relative_error(a: Array, b: Array) -> float:

@@ -8,6 +8,7 @@ from gradlab.backend.devices import Array, device_of, to_device, to_numpy
 from gradlab.diagnose.arrays import describe_values, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.kernels.error_map import worst_by_cell
+from gradlab.kernels.gpu import memory_order
 from gradlab.kernels.statistics import EXPONENT_BIAS, PairStatistics, ValueStatistics
 from gradlab.trace.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 
@@ -112,7 +113,7 @@ def _locate(
         if array is None:
             return [None] * len(chosen)
         # By their offsets in memory, so that no layout needs a copy. As integers, which need no new kernel.
-        order = sorted(range(len(shape)), key=lambda axis: -array.reshape(shape).strides[axis])
+        order = memory_order(array.reshape(shape))
         offsets = np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
         bits = array.reshape(shape).transpose(order).view(f"u{array.itemsize}")
         return wide(to_numpy(bits.take(to_device(offsets, device_of(array)))).view(array.dtype)).tolist()

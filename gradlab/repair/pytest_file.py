@@ -13,6 +13,7 @@ from gradlab.backend.dtypes import is_float, widened
 from gradlab.engines import framework_for
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import seeded
+from gradlab.kernels.gpu import memory_order
 from gradlab.repair.case import Case, weighted_sum
 from gradlab.repair.source import Code, array_code, config_code, layer_codes, value_code
 from gradlab.trace import Finding
@@ -134,8 +135,7 @@ class _Writer:
         if not isinstance(value, np.ndarray):
             return self._use(value_code(value), f"a {type(value).__name__}")
         # Written in memory order and then transposed, because the fault may depend on the layout.
-        order = sorted(range(value.ndim), key=lambda axis: -value.strides[axis])
-        order = list(range(value.ndim)) if value.flags.c_contiguous else order
+        order = list(range(value.ndim)) if value.flags.c_contiguous else memory_order(value)
         stored = value.transpose(order).copy()
         if stored.size <= _INLINE:
             code = array_code(stored)
