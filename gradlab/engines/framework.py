@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gradlab.backend.devices import Array
+from gradlab.engines.live import Live
 from gradlab.engines.protocol import Listener
 from gradlab.trace.steps import Phase
 
@@ -37,7 +38,7 @@ class Watch:
         return self.lifted or bool(self.listeners) or self.poison is not None
 
 
-class Framework(Protocol):
+class Framework(Live, Protocol):
     name: str
     version: str
     module_type: type
@@ -99,33 +100,6 @@ class Framework(Protocol):
         """A value that can be compared with ==."""
 
     def set_random_state(self, state: Any, device: str) -> None: ...
-
-    # For a live training loop
-
-    def unwrapped(self, model: Module) -> Module:
-        """The model inside a wrapper for distributed training."""
-
-    def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        """`into` offers earlier copies of these tensors to write over."""
-
-    def norm(self, grads: list[Any]) -> Any:
-        """The norm of them all. It may stay on the device."""
-
-    def peak_and_norm(self, values: list[Tensor], norms: list[Any]) -> tuple[float, float]:
-        """The greatest of `values`, or NaN, and the sum of `norms`, in one read from the device."""
-
-    @property
-    def keeps_own_gradients(self) -> bool:
-        """Whether `after_backward` works, and finds this process's gradients unaveraged in `.grad`."""
-
-    def after_backward(self, hook: Callable[[], None]) -> None:
-        """Call `hook` when the backward pass that is running ends."""
-
-    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
-        """Call `hook(skipping)` before each step. Returns a function that undoes this."""
-
-    def share(self, number: int, device: str) -> tuple[list[int], int]:
-        """Every process's number, and this one's rank."""
 
     # For ops
 

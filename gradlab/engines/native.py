@@ -1,6 +1,5 @@
 """gradlab's own autograd core as a framework."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 
 from gradlab import nn, optim
 from gradlab.autograd import Tensor, engine
-from gradlab.autograd.function import Builtin, unwrap
+from gradlab.autograd.function import Builtin
 from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
 from gradlab.backend.devices import Array, device_of, is_array, namespace
@@ -22,9 +21,8 @@ from gradlab.backend.tf32 import use_tf32
 from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.layout import converted, copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
+from gradlab.engines.native_live import NativeLive
 from gradlab.engines.protocol import Op
-from gradlab.kernels.cast import widen
-from gradlab.kernels.statistics import value_statistics
 
 
 @cache
@@ -58,12 +56,11 @@ class _Activation(Builtin):
         return grad
 
 
-class Native:
+class Native(NativeLive):
     name = "gradlab"
     module_type: type = nn.Module
     tensor_type: type = Tensor
     draws_alike = True
-    keeps_own_gradients = False
 
     def __init__(self) -> None:
         self.version = _version()
@@ -154,36 +151,6 @@ class Native:
 
     def set_random_state(self, state: Any, device: str) -> None:
         generator().bit_generator.state = state
-
-    def unwrapped(self, model: nn.Module) -> nn.Module:
-        return model
-
-    def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        return [Tensor(copy_of(tensor.data)) for tensor in tensors]
-
-    def norm(self, grads: list[Any]) -> float:
-        sizes = [value_statistics(unwrap(grad)) for grad in grads]
-        return math.sqrt(sum(math.inf if size.nans or size.infs else size.squares for size in sizes))
-
-    def peak_and_norm(self, values: list[Tensor], norms: list[float]) -> tuple[float, float]:
-        peaks = [float(widen(value.data).max()) for value in values if value.size]
-        return float(np.max([0.0, *peaks])), sum(norms)
-
-    def after_backward(self, hook: Callable[[], None]) -> None:
-        raise NotImplementedError("gradlab's backward has no such hook; see keeps_own_gradients.")
-
-    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
-        step = optimizer.step
-
-        def watched_step() -> Any:
-            hook(False)
-            return step()
-
-        optimizer.step = watched_step
-        return partial(delattr, optimizer, "step")
-
-    def share(self, number: int, device: str) -> tuple[list[int], int]:
-        return [number], 0
 
     def watching(self, watch: Watch) -> AbstractContextManager[Any]:
         return observing(partial(_observe, watch))
