@@ -1,23 +1,52 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gradlab.kernels.cast import cast
+from gradlab.backend.dtypes import bfloat16, float16, float32
+from gradlab.kernels.half import convert
 
-HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
-
-
-def test_every_float16_widens_as_in_numpy():
-    x = HALVES.reshape(256, 256).T[:, ::-1]
-    assert cast(x, "float32").tobytes() == x.astype(np.float32).tobytes()
+halves = pytest.mark.parametrize("half", [float16, bfloat16], ids=str)
 
 
-@pytest.mark.parametrize("extra", [0, 65519.99, 65520, np.inf, np.nan, -1e-45])
-def test_values_at_and_around_every_tie_round_as_in_numpy(extra):
-    finite = np.sort(HALVES[np.isfinite(HALVES)]).astype(np.float32)
-    ties = (finite[1:] + finite[:-1]) / 2
-    x = np.stack([finite[1:], ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)]).T
-    x[0, 0] = extra
-    with np.errstate(over="ignore"):
-        expected = x.astype(np.float16)
-    got = cast(x, "float16")
-    assert (got.tobytes(), got.strides) == (expected.tobytes(), expected.strides)
+def assert_as_astype(x, dtype):
+    with np.errstate(all="ignore"):
+        got, want = convert(x, dtype), x.astype(dtype)
+    assert (got.dtype, got.strides) == (want.dtype, want.strides)
+    assert got.tobytes() == want.tobytes()
+
+
+@halves
+def test_every_value_widens_and_comes_back(half):
+    x = np.arange(2**16, dtype=np.uint16).view(half)
+    assert_as_astype(x, float32)
+    with np.errstate(all="ignore"):
+        singles = x.astype(float32)
+    assert_as_astype(singles, half)
+    assert_as_astype(np.tile(singles[np.isfinite(singles)], 2), half)
+
+
+@halves
+@given(seed=st.integers(0, 2**32 - 1), top=st.sampled_from([0x00FFFFFF, 0x38800000, 0x477FEFFF, 0x7F800000]))
+def test_any_bits_round_as_astype_rounds_them(half, seed, top):
+    generator = np.random.default_rng(seed)
+    bits = generator.integers(0, top, 70_001, np.uint32, endpoint=True)
+    bits[::3] &= 0xFFFFF000  # ties
+    bits[::2] |= 0x80000000
+    assert_as_astype(bits.view(float32), half)
+
+
+@halves
+@pytest.mark.parametrize("payload", [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF])
+def test_no_nan_is_rounded_away(half, payload):
+    x = np.ones(2**17, float32)
+    x.view(np.uint32)[-1] = payload
+    assert_as_astype(x, half)
+
+
+@halves
+@pytest.mark.parametrize("view", [np.transpose, np.flip, lambda x: x[:, ::2], lambda x: x[:, 3:]])
+def test_strided_arrays(half, view):
+    x = np.random.default_rng(0).normal(size=(300, 500)).astype(float32)
+    assert_as_astype(view(x), half)
+    assert_as_astype(view(x.astype(half)), float32)
