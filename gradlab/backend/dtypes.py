@@ -62,7 +62,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def limits(dtype: Any) -> Limits:
-    return _LIMITS[as_float(dtype)]
+    return _LIMITS[dtype if isinstance(dtype, np.dtype) and dtype in _LIMITS else as_float(dtype)]
 
 
 def widened(dtype: np.dtype) -> np.dtype:

@@ -6,14 +6,15 @@ from functools import cache
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace, to_device
-from gradlab.backend.dtypes import float64, is_float, limits
+from gradlab.backend.dtypes import float64, is_float
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import private_generator
+from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.gpu import memory_order
+from gradlab.kernels.sketch import MASK_VALUE, Estimate, mask_level
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
-MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
 
 
 def wide(array: Array, device: str | None = None) -> Array:
@@ -27,12 +28,21 @@ def compare_arrays(a: Array, b: Array) -> PairStatistics:
     return pair_statistics(to_device(a, device).transpose(order), to_device(b, device).transpose(order))
 
 
+def examined_together(a: Array, b: Array) -> Examination:
+    """On the GPU if either is there."""
+    device = max(device_of(a), device_of(b))
+    return examine(to_device(a, device), to_device(b, device))
+
+
 def describe_values(array: Array) -> ValueStatistics:
-    return value_statistics(array.transpose(memory_order(array)))
+    return value_statistics(array)
 
 
 def relative_error(a: Array, b: Array) -> float:
-    pair = compare_arrays(a, b)
+    return relative(compare_arrays(a, b))
+
+
+def relative(pair: PairStatistics | Estimate) -> float:
     if pair.disagreements:
         return math.inf
     return pair.error_rms / pair.rms if pair.rms else math.inf if pair.error_rms else 0.0
@@ -76,13 +86,15 @@ def finite_part(array: Array) -> Array:
     return xp.where(xp.isfinite(array), array, 0.0)
 
 
-def mask_level(dtype: np.dtype) -> float:
-    return max(MASK_VALUE, -0.49 * limits(dtype).largest)
+def may_be_mask(values: ValueStatistics, dtype: np.dtype) -> bool:
+    return values.infs > 0 or values.largest >= -mask_level(dtype)
 
 
 def holds_mask(array: Array) -> bool:
     """Whether it has values like those of an additive mask: −inf, or nearly its type's lowest number."""
     if not is_float(array.dtype) or not array.size:
+        return False
+    if device_of(array) != "cpu" and not may_be_mask(describe_values(array), array.dtype):
         return False
     return bool((wide(array) <= mask_level(array.dtype)).any())
 

@@ -18,11 +18,12 @@ from gradlab.diagnose.checks import underflow
 from gradlab.diagnose.inspector import TURN, LiveInspector
 from gradlab.diagnose.judge import judge, weigh
 from gradlab.diagnose.measure import measure
+from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Accept, Patterns, Selection
-from gradlab.diagnose.trial import Sides, Trial
+from gradlab.diagnose.sides import Sides
+from gradlab.diagnose.trial import Trial
 from gradlab.engines import engine_for
 from gradlab.engines.instrument import Start
-from gradlab.engines.protocol import Run
 from gradlab.trace import Report, Step
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
@@ -65,11 +66,7 @@ class Comparer:
             else self.engine
         )
         self.selection = Selection(self.engine.layer_names(), include, exclude, accept)
-        self._tested: Run | None = None
-        self._reference: Run | None = None
-        self._shared: set[str] | None = None
-        if self.separate_models:
-            self._shared = set(self.engine.layer_names()) & set(self.reference_engine.layer_names())
+        self._runs = Runs(self.engine, self.reference_engine, self.seed)
 
     def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
         dtype = self.engine.dtype.name
@@ -85,25 +82,10 @@ class Comparer:
         return self.engine.with_plan(on), against
 
     def sides(self, on: Config, against: Config) -> Sides:
-        """Both runs. The last of each is kept, so a toggle records only the side that changed."""
-        if self._tested is None or self._tested.config != on:
-            self._tested = None  # free it first
-            self._tested = self.engine.record(on, self._shared)
-        tested, reference = self._tested, self._reference
-        if reference is None or reference.config != against or not reference.reusable or tested.crash:
-            self._reference = reference = None
-            reference = self.reference_engine.record_reference(against, tested, self._shared)
-            if self._shared is not None and not (tested.crash or reference.crash):
-                # A layer that only one model calls counts as its parent's code in both.
-                called = [{call.layer for call in run.calls} for run in (tested, reference)]
-                if called[0] != called[1]:
-                    self._shared, self._tested = called[0] & called[1], None
-                    return self.sides(on, against)
-        self._reference = reference
-        return Sides(tested, reference, self.separate_models, self.seed)
+        return self._runs.sides(on, against)
 
     def forget(self) -> None:
-        self._tested = self._reference = None
+        self._runs.forget()
 
     def report(
         self,
@@ -130,7 +112,6 @@ class Comparer:
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)
         sides = replace(self.sides(on, against), try_fixes=try_fixes)
-        twins = {call.key: call for call in sides.reference.calls}
         calls = [
             call for call in sides.tested.calls if not call.only_routes and self.selection.judges(call.layer)
         ]
@@ -140,7 +121,7 @@ class Comparer:
         notes: list[str] = []
         for done, call in enumerate(calls):
             progress(done, len(calls))
-            trial = Trial.of(sides, call, twins.get(call.key))
+            trial = Trial.of(sides, call)
             raised = judge(trial)
             alarms += raised
             notes += [f"{call.layer or 'The model'}: {remark}." for remark in trial.remarks]
@@ -152,7 +133,7 @@ class Comparer:
 
         steps = forward + backward[::-1]
         alarms += whole_run.crashes(sides, located=any(alarm.finding.cause == "crash" for alarm in alarms))
-        notes += whole_run.fallback_notes(sides.reference)
+        notes += whole_run.fallback_notes(sides)
         if parting := whole_run.parting(sides):
             alarms.append(parting)
             notes.append(parting.finding.evidence)

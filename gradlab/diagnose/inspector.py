@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from gradlab.diagnose.arrays import wide
+from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.tracing import Opening
-from gradlab.diagnose.trial import Sides, Trial
+from gradlab.diagnose.trial import Trial
 from gradlab.trace import Step
 from gradlab.trace.report import Values
 from gradlab.trace.steps import OpStats
@@ -28,11 +29,9 @@ class LiveInspector:
         self._sides = sides
 
     def _trial(self, step: Step) -> Trial:
-        sides, key = self._sides(), (step.layer, step.call)
-        call, twin = (
-            next((it for it in run.calls if it.key == key), None) for run in (sides.tested, sides.reference)
-        )
-        trial = Trial.of(sides, call, twin) if call else None
+        sides = self._sides()
+        call = sides.tested.find((step.layer, step.call))
+        trial = Trial.of(sides, call) if call else None
         largest = (
             {name: trial.values(step.phase, name).largest for name in trial.tested(step.phase)}
             if trial

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.diagnose import distances
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import is_finite, noise, wide
 from gradlab.diagnose.checks import CHECKS, gain
@@ -33,8 +34,9 @@ def judge(trial: Trial) -> list[Alarm]:
     if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
         trial.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
-    spoiled = trial.handed_error("forward") > _FAR or any(trial.taint.reaches(phase) for phase in PHASES)
-    spoiled |= trial.handed_error("backward") > _FAR and (bool(errors) or trial.handed_error("backward") >= 1)
+    forward, backward = (distances.handed_error(trial, phase) for phase in PHASES)
+    spoiled = forward > _FAR or any(trial.taint.reaches(phase) for phase in PHASES)
+    spoiled |= backward > _FAR and (bool(errors) or backward >= 1)
     if not spoiled or trial.varies:
         return alarms
 
@@ -45,7 +47,7 @@ def judge(trial: Trial) -> list[Alarm]:
         second = _with_finite_inputs(second)
         for phase in PHASES if not trial.call.children else ():
             trial.unjudged.setdefault(phase, "it was handed NaN or Inf")
-    invented |= second.handed_error("forward") > _FAR  # the tested type cannot hold the true input
+    invented |= distances.handed_error(second, "forward") > _FAR  # the tested type cannot hold the true input
     solid = [] if second.replayed.crash else _run_checks(second)
     # Invented values can show a wrong rule, but say nothing of range or rounding.
     solid = [

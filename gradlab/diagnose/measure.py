@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, to_device, to_numpy
-from gradlab.diagnose.arrays import describe_values, wide
+from gradlab.diagnose import distances
+from gradlab.diagnose.arrays import examined_together, wide
 from gradlab.diagnose.trial import Trial
-from gradlab.kernels.error_map import worst_by_cell
+from gradlab.kernels.error_map import gaps, grid_of
 from gradlab.kernels.gpu import memory_order
-from gradlab.kernels.statistics import EXPONENT_BIAS, PairStatistics, ValueStatistics
+from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics
 from gradlab.trace.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 
-_MAP_CELLS = 256
 _WORST_ELEMENTS = 5
-_EXPONENTS = slice(EXPONENT_BIAS - 160, EXPONENT_BIAS + 140)  # a little more than float32's range
+_LOWEST, _HIGHEST = EXPONENT_BIAS - 160, EXPONENT_BIAS + 139  # a little more than float32's range
 
 
 def measure(trial: Trial, phase: Phase) -> Step:
@@ -33,28 +33,27 @@ def _role(trial: Trial, phase: Phase, name: str) -> Role:
 
 def _tensor(trial: Trial, phase: Phase, name: str) -> TensorStats:
     tested, score = trial.tested(phase)[name], trial.score(phase, name)
-    exact, reference = (trial.counterpart(it, phase, name) for it in (trial.exact, trial.reference[1]))
-    summary, total = _summary(tested, trial.values(phase, name)), trial.total(phase, name)
+    summary = _summary(tested.size, tested.dtype.name, trial.values(phase, name))
+    total, theirs = distances.total(trial, phase, name), distances.reference_values(trial, phase, name)
     size = max(score.pair.rms if score else 0.0, total.rms if total else 0.0) or summary.rms or 1.0
     tainted = trial.taint.reaches(phase, name)
 
-    def relative(pair: PairStatistics | None, spoiled: bool) -> float | None:
+    def relative(pair: distances.Distance | None, spoiled: bool) -> float | None:
         """`spoiled` marks a NaN even where both results have it."""
         return None if pair is None else math.inf if spoiled or pair.disagreements else pair.error_rms / size
 
     own = None
     if score:  # NaNs that a layer was handed are not its own
         own = score.pair.error_rms / size if tainted else relative(score.pair, summary.nans > 0)
-    inherited = relative(trial.inherited(phase, name), tainted and summary.nans > 0)
-    handed = max(trial.handed_error(phase), trial.roundoff(phase) / 2)
-    error_map, worst = _locate(tested, exact, reference)
-    original = None if reference is None else trial.reference[1].of(phase)[name]
+    inherited = relative(distances.inherited(trial, phase, name), tainted and summary.nans > 0)
+    handed = max(distances.handed_error(trial, phase), trial.roundoff(phase) / 2)
+    error_map, worst = _locate(trial, phase, name)
     return TensorStats(
         name,
         _role(trial, phase, name),
         tested.shape,
         summary,
-        None if original is None else _summary(original, describe_values(original)),
+        None if theirs is None else _summary(tested.size, *theirs),
         total=relative(total, summary.nans > 0),
         own=own,
         inherited=inherited,
@@ -65,61 +64,50 @@ def _tensor(trial: Trial, phase: Phase, name: str) -> TensorStats:
     )
 
 
-def _summary(array: Array, values: ValueStatistics) -> Summary:
-    counts = values.exponents[_EXPONENTS].copy()
-    counts[0] += values.exponents[1 : _EXPONENTS.start].sum()
-    counts[-1] += values.exponents[_EXPONENTS.stop : -1].sum()
-    used = np.flatnonzero(counts)
-    first, last = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
-    finite = array.size - values.nans - values.infs
+def _summary(size: int, dtype: str, values: ValueStatistics) -> Summary:
+    used = np.flatnonzero(values.exponents[1:-1]) + 1
+    first, last = (int(used[0]), int(used[-1]) + 1) if used.size else (_LOWEST, _LOWEST)
+    counts = values.exponents[first:last].tolist()
+    if first < _LOWEST or last > _HIGHEST + 1:
+        places = np.clip(np.arange(first, last), _LOWEST, _HIGHEST)
+        first, counts = int(places[0]), np.bincount(places - places[0], counts).astype(int).tolist()
+    rms = math.sqrt(values.squares / max(size - values.nans - values.infs, 1))
+    zeros = int(values.exponents[0])
     return Summary(
-        array.dtype.name,
-        math.sqrt(values.squares / max(finite, 1)),
-        values.largest,
-        values.nans,
-        values.infs,
-        int(values.exponents[0]),
-        first + _EXPONENTS.start - EXPONENT_BIAS,
-        tuple(counts[first:last].tolist()),
+        dtype, rms, values.largest, values.nans, values.infs, zeros, first - EXPONENT_BIAS, tuple(counts)
     )
 
 
-def _cell(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Coarsen the axis that has the most cells until the grid is small enough."""
-    cell, grid = [1] * len(shape), list(shape)
-    while math.prod(grid) > _MAP_CELLS:
-        axis = grid.index(max(grid))
-        cell[axis] *= 2
-        grid[axis] = -(-shape[axis] // cell[axis])
-    return tuple(cell)
-
-
-def _locate(
-    tested: Array, exact: Array | None, reference: Array | None
-) -> tuple[ErrorMap | None, tuple[Element, ...]]:
+def _locate(trial: Trial, phase: Phase, name: str) -> tuple[ErrorMap | None, tuple[Element, ...]]:
     """The coarse map of the error, and the worst element of each of its worst cells."""
-    against = reference if exact is None else exact
-    if against is None or not tested.size:
+    tested, exact = trial.tested(phase)[name], trial.counterpart(trial.exact, phase, name)
+    skimming = trial.skimmed and exact is not None
+    reference = None if skimming else trial.counterpart(trial.reference[1], phase, name)
+    if not tested.size or (exact is None and reference is None):
         return None, ()
-    device, shape = max(device_of(tested), device_of(against)), tested.shape or (1,)
-    cell = _cell(shape)
-    grid, flat = worst_by_cell(
-        to_device(tested, device).reshape(shape), to_device(against, device).reshape(shape), cell
-    )
-    chosen = flat.flat[np.argsort(-grid, axis=None, kind="stable")[:_WORST_ELEMENTS]]
-    places = np.unravel_index(chosen, shape)
+    worst = (examined_together(tested, reference) if exact is None else trial.examined(phase, name)).worst
+    errors = gaps(worst.left, worst.right)
+    chosen = np.argsort(-errors, kind="stable")[:_WORST_ELEMENTS]
+    places = np.unravel_index(worst.places[chosen], tested.shape or (1,))
+    indices = [index[: tested.ndim] for index in zip(*(axis.tolist() for axis in places), strict=True)]
+    nothing = [None] * len(indices)
+    exacts = nothing if exact is None else worst.right[chosen].tolist()
+    references = nothing if reference is None else _pick(reference, places)
+    elements = tuple(map(Element, indices, worst.left[chosen].tolist(), exacts, references))
+    return ErrorMap(*grid_of(tested.shape), tuple(_three_digits(errors).tolist())), elements
 
-    def pick(array: Array | None) -> list:
-        if array is None:
-            return [None] * len(chosen)
-        # By their offsets in memory, so that no layout needs a copy. As integers, which need no new kernel.
-        order = memory_order(array.reshape(shape))
-        offsets = np.ravel_multi_index([places[axis] for axis in order], [shape[axis] for axis in order])
-        bits = array.reshape(shape).transpose(order).view(f"u{array.itemsize}")
-        return wide(to_numpy(bits.take(to_device(offsets, device_of(array)))).view(array.dtype)).tolist()
 
-    rank = tested.ndim
-    indices = [tuple(index[:rank]) for index in np.transpose(places).tolist()]
-    worst = tuple(map(Element, indices, pick(tested), pick(exact), pick(reference)))
-    values = tuple(float(f"{value:.3g}") for value in grid.ravel().tolist())
-    return ErrorMap(grid.shape[:rank], cell[:rank], values), worst
+def _three_digits(values: np.ndarray) -> np.ndarray:
+    """So that a saved map is short."""
+    scale = 10.0 ** (2 - np.floor(np.log10(values)))
+    rounded = np.rint(values * scale) / scale
+    return np.where(np.isfinite(rounded), rounded, values)
+
+
+def _pick(array: Array, places: tuple[np.ndarray, ...]) -> list[float]:
+    """By offsets in memory, so that no layout needs a copy. As integers, which need no new kernel."""
+    array = array.reshape(array.shape or (1,))
+    order = memory_order(array)
+    offsets = np.ravel_multi_index([places[axis] for axis in order], [array.shape[axis] for axis in order])
+    bits = array.transpose(order).view(f"u{array.itemsize}")
+    return wide(to_numpy(bits.take(to_device(offsets, device_of(array)))).view(array.dtype)).tolist()

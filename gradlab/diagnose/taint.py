@@ -1,11 +1,12 @@
 """The NaNs and infinities that a call was handed, told from masks, and the tensors that they can reach."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from gradlab.backend.devices import Array
-from gradlab.diagnose.arrays import compare_arrays, has_nan, holds_mask, is_finite, wide, with_masks_alike
+from gradlab.diagnose.arrays import compare_arrays, has_nan, holds_mask, wide, with_masks_alike
 from gradlab.engines.protocol import Arrays, Call, Feed
 from gradlab.trace.steps import Phase
 
@@ -16,23 +17,16 @@ Source = tuple[Phase, str]  # an argument, or in backward a cotangent
 class Taint:
     call: Call
     feed: Feed
-    theirs: Arrays  # the arguments of the same call in the reference run
+    arrays: dict[Source, Array]  # the parts of the feed that are not finite
+    theirs: Callable[[], Arrays]  # the arguments of the same call in the reference run
 
     @cached_property
     def given_mask(self) -> bool:
         return any(
             holds_mask(array)
-            and (name not in self.call.differentiable or holds_mask(self.theirs.get(name, array)))
+            and (name not in self.call.differentiable or holds_mask(self.theirs().get(name, array)))
             for name, array in self.feed.inputs.items()
         )
-
-    @cached_property
-    def arrays(self) -> dict[Source, Array]:
-        """The parts of the feed that are not finite."""
-        parts: dict[Phase, Arrays] = {"forward": self.feed.arguments, "backward": self.feed.cotangents}
-        return {
-            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not is_finite(a)
-        }
 
     def sources(self, phase: Phase, name: str = "") -> list[Source]:
         """Those that existed before a tensor did; without a name, before any of the phase."""
@@ -65,7 +59,7 @@ class Taint:
             or (wide(values) == math.inf).any()
         ):
             return False
-        theirs = self.theirs.get(name)
+        theirs = self.theirs().get(name)
         if theirs is None or theirs.shape != values.shape:
             return True
         return not compare_arrays(values, with_masks_alike(values, theirs, holds_mask(theirs))).disagreements

@@ -1,7 +1,8 @@
 """One call of one layer on trial: the replays that the checks share, each made when first needed."""
 
+import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,39 +12,33 @@ from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.arrays import (
     compare_arrays,
-    describe_values,
+    examined_together,
     holds_mask,
-    mask_level,
+    is_finite,
+    may_be_mask,
+    relative,
     relative_error,
     wide,
     with_masks_alike,
 )
 from gradlab.diagnose.budget import LIMIT, Score, compute_dtype, nudged, shaken_feed, summing_roundoff
 from gradlab.diagnose.oracle import Oracle, candidates, first_working, lines_up
+from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.taint import Taint
 from gradlab.engines.layout import converted
-from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting
+from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting, Skimmed
 from gradlab.engines.survey import is_product
+from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.trace.steps import OpStats, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 
 
-@dataclass(frozen=True)
-class Sides:
-    tested: Run
-    reference: Run
-    separate_models: bool
-    seed: int
-    try_fixes: bool = True
-
-
 @dataclass(eq=False)
 class Trial:
     sides: Sides
     call: Call
-    twin: Call | None  # the same call in the reference run
     feed: Feed
     replayed: Outcome  # in the configuration under test
     recorded: bool = True  # the feed is the one that the run gave it
@@ -55,20 +50,21 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.survey = self.sides.tested.survey(self.call)
-        self.taint = Taint(self.call, self.feed, self.twin.feed.arguments if self.twin else {})
         self.scores: dict[tuple[Phase, str], Score] = {}
-        self._values: dict[tuple[Phase, str], ValueStatistics] = {}
-        self._pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}
+        self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
+        self.handed: dict[Phase, float] = {}
+        self._examined: dict[tuple[Phase, str], Examination] = {}
+        self._examined_feed: dict[int, Examination] = {}
         self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
-        self.device, self.home = self.sides.tested.config.device, self.sides.reference.config.device
+        self.device, self.home = self.sides.tested.config.device, self.sides.against.device
 
     @classmethod
-    def of(cls, sides: Sides, call: Call, twin: Call | None) -> "Trial":
-        return cls(sides, call, twin, *sides.tested.observe(call))
+    def of(cls, sides: Sides, call: Call) -> "Trial":
+        return cls(sides, call, *sides.tested.observe(call))
 
     def with_feed(self, feed: Feed, **attributes: Any) -> "Trial":
         replayed = self.sides.tested.replay(self.call, feed, Setting(attributes=attributes))
-        return Trial(self.sides, self.call, self.twin, feed, replayed, False, attributes)
+        return Trial(self.sides, self.call, feed, replayed, False, attributes)
 
     def rerun(self, **changes: Any) -> Outcome:
         """The layer once more as it was tested, but for `changes` to the setting."""
@@ -87,6 +83,30 @@ class Trial:
         made = {name: outputs[name] for name in self.call.made if name in (self.replayed.outputs or outputs)}
         buffers = {name: array for name, array in self.replayed.buffers.items() if is_float(array.dtype)}
         return {"forward": made | buffers, "backward": self.replayed.grads}
+
+    @cached_property
+    def taint(self) -> Taint:
+        def finite(array: Array) -> bool:
+            if not (self.sides.skim and is_float(array.dtype)):
+                return is_finite(array)
+            return not self.examined_feed(array).values.exponents[-1]
+
+        parts: dict[Phase, Arrays] = {"forward": self.feed.arguments, "backward": self.feed.cotangents}
+        spoilt = {
+            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not finite(a)
+        }
+        return Taint(self.call, self.feed, spoilt, partial(self.sides.twins_arguments, self.call))
+
+    @property
+    def twin(self) -> Call | None:
+        return self.sides.twin(self.call)
+
+    @property
+    def skimmed(self) -> Skimmed | None:
+        """The reference run's figures, until a check has asked for its tensors."""
+        if not self.sides.skim or "reference" in vars(self):
+            return None
+        return self.sides.skim.calls.get(self.call.key)
 
     @cached_property
     def reference(self) -> tuple[Feed, Outcome]:
@@ -116,32 +136,45 @@ class Trial:
             else other
         )
 
+    def examined(self, phase: Phase, name: str) -> Examination:
+        """A tested tensor, against its exact value where it has one."""
+        if not self._examined:
+            self._examine()
+        return self._examined[phase, name]
+
+    def _examine(self) -> None:
+        """All at once, so that the host waits for a GPU only once."""
+        for phase in PHASES:
+            exacts = self.exact.of(phase)
+            for name, tested in self.tested(phase).items():
+                exact = exacts.get(name)
+                fits = exact is not None and exact.shape == tested.shape and is_float(exact.dtype)
+                self._examined[phase, name] = examined_together(tested, exact) if fits else examine(tested)
+        for array in (
+            (*self.feed.arguments.values(), *self.feed.cotangents.values()) if self.sides.skim else ()
+        ):
+            if is_float(array.dtype):
+                self.examined_feed(array)
+        for name, tested in self.tested("forward").items():
+            exact = self.counterpart(self.exact, "forward", name)
+            if exact is not None and self._may_be_mask("forward", name):
+                self._examined["forward", name] = examined_together(tested, exact)
+
+    def examined_feed(self, array: Array) -> Examination:
+        shared = self.sides.examined
+        if id(array) not in shared and any(array is it for it in self.call.feed.inputs.values()):
+            shared[id(array)] = array, examine(array)
+        if id(array) in shared:
+            return shared[id(array)][1]
+        if id(array) not in self._examined_feed:
+            self._examined_feed[id(array)] = examine(array)
+        return self._examined_feed[id(array)]
+
     def values(self, phase: Phase, name: str) -> ValueStatistics:
-        if (phase, name) not in self._values:
-            self._values[phase, name] = describe_values(self.tested(phase)[name])
-        return self._values[phase, name]
-
-    def total(self, phase: Phase, name: str) -> PairStatistics | None:
-        """The tested tensor against the reference run's."""
-        return self._against_reference("total", self.tested(phase)[name], phase, name)
-
-    def inherited(self, phase: Phase, name: str) -> PairStatistics | None:
-        """The exact tensor against the reference run's."""
-        return self._against_reference("inherited", self.counterpart(self.exact, phase, name), phase, name)
-
-    def _against_reference(
-        self, label: str, array: Array | None, phase: Phase, name: str
-    ) -> PairStatistics | None:
-        if (label, phase, name) not in self._pairs:
-            reference = self.counterpart(self.reference[1], phase, name)
-            self._pairs[label, phase, name] = (
-                None if array is None or reference is None else compare_arrays(array, reference)
-            )
-        return self._pairs[label, phase, name]
+        return self.examined(phase, name).values
 
     def _may_be_mask(self, phase: Phase, name: str) -> bool:
-        values, array = self.values(phase, name), self.tested(phase)[name]
-        return phase == "forward" and (values.infs > 0 or values.largest >= -mask_level(array.dtype))
+        return phase == "forward" and may_be_mask(self.values(phase, name), self.tested(phase)[name].dtype)
 
     def is_mask(self, phase: Phase, name: str) -> bool:
         """Whether a tensor holds values that stand for minus infinity."""
@@ -153,27 +186,6 @@ class Trial:
     @cached_property
     def nudged_feed(self) -> Feed:
         return nudged(self.feed, self.call.differentiable, self.sides.seed)
-
-    def handed_error(self, phase: Phase) -> float:
-        """How far the worst part of the feed is from the reference run's, relatively."""
-        return self._handed_errors[phase]
-
-    @cached_property
-    def _handed_errors(self) -> dict[Phase, float]:
-        def worst(mine: Arrays, theirs: Arrays) -> float:
-            errors = [0.0]
-            for name, array in mine.items():
-                if is_float(array.dtype) and name in theirs and theirs[name].shape == array.shape:
-                    errors.append(relative_error(array, theirs[name]))
-                    if not errors[-1] < 0.1 and holds_mask(array):
-                        errors[-1] = relative_error(array, with_masks_alike(array, theirs[name], True))
-            return max(errors)
-
-        theirs = self.reference[0]
-        return {
-            "forward": worst(self.feed.inputs, theirs.inputs),
-            "backward": worst(self.feed.cotangents, theirs.cotangents),
-        }
 
     # The exact result
 
@@ -254,6 +266,7 @@ class Trial:
             or config.tf32 is False
             or self.dtype("backward") != float32
             or not products
+            or (self.oracle and self.oracle.precise and self._largest_own_error() <= TF32_ROUNDOFF / 128)
         ):
             return {}
         strict = self.rerun(tf32=False)
@@ -267,6 +280,11 @@ class Trial:
                 if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
                     errors[phase] = max(error, errors.get(phase, 0.0))
         return errors
+
+    def _largest_own_error(self) -> float:
+        keys = [(phase, name) for phase in PHASES for name in self.tested(phase)]
+        judged = all(self.counterpart(self.exact, *key) is not None for key in keys)
+        return max((relative(self.examined(*key).pair) for key in keys), default=0.0) if judged else math.inf
 
     def change(self, shaken: Outcome, phase: Phase, name: str) -> float:
         """How far a shaken replay moved a tensor."""
@@ -284,9 +302,9 @@ class Trial:
 
     def score(self, phase: Phase, name: str) -> Score | None:
         if (phase, name) not in self.scores:
-            if (exact := self.counterpart(self.exact, phase, name)) is None:
+            if self.counterpart(self.exact, phase, name) is None:
                 return None
-            pair = compare_arrays(self.tested(phase)[name], exact)
+            pair = self.examined(phase, name).pair
             budget = self.budget(phase, name, pair.rms, 0.0)
             if pair.error_rms > LIMIT / 4 * budget:  # otherwise it is plainly sound, and needs no shake
                 budget = self.budget(phase, name, pair.rms, self.change(self.shaken, phase, name))

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from gradlab.backend import Config
@@ -10,9 +10,9 @@ from gradlab.backend.devices import device_of
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.checks import underflow
+from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.tracing import is_users, source_label
-from gradlab.diagnose.trial import Sides
-from gradlab.engines.protocol import Crash, Run
+from gradlab.engines.protocol import Call, Crash, Skimmed
 from gradlab.trace import Finding, Report, Step
 from gradlab.trace.findings import Remedy
 from gradlab.trace.steps import TensorStats
@@ -44,6 +44,8 @@ def crash_alarm(crash: Crash, where: str) -> Alarm:
 
 def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
     """`located` says that a layer's replay has shown the tested run's crash already."""
+    if sides.skim:
+        return
     tested, reference = sides.tested, sides.reference
     layers = []
     for run in (tested, reference):
@@ -58,7 +60,8 @@ def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
         yield crash_alarm(reference.crash, f"on the reference side, {reference.config}")
 
 
-def fallback_notes(reference: Run) -> Iterator[str]:
+def fallback_notes(sides: Sides) -> Iterator[str]:
+    reference = sides.runs[-1]
     for name, (crash, place) in reference.fallbacks.items():
         yield (
             f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); "
@@ -67,11 +70,10 @@ def fallback_notes(reference: Run) -> Iterator[str]:
 
 
 def parting(sides: Sides) -> Alarm | None:
-    mine, theirs = (
-        sorted(run.calls, key=lambda call: call.started) for run in (sides.tested, sides.reference)
-    )
+    others: Iterable[Call | Skimmed] = sides.skim.calls.values() if sides.skim else sides.reference.calls
+    mine, theirs = (sorted(calls, key=lambda call: call.started) for calls in (sides.tested.calls, others))
     paths = [[call.key for call in calls] + [None] for calls in (mine, theirs)]
-    if paths[0] == paths[1] or sides.tested.crash or sides.reference.crash:
+    if paths[0] == paths[1] or any(run.crash for run in sides.runs):
         return None
     fork = next(i for i, (a, b) in enumerate(zip(*paths, strict=False)) if a != b)
     a, b = (f"`{calls[fork].layer}`" if fork < len(calls) else "nothing more" for calls in (mine, theirs))
@@ -165,7 +167,7 @@ def try_loss_scale(
 
 def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
     """A layer that crashed never returned, but a finding needs a step to stand at."""
-    crashed = [run.crash.call for run in (sides.tested, sides.reference) if run.crash and run.crash.call]
+    crashed = [run.crash.call for run in sides.runs if run.crash and run.crash.call]
     kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
     known = {(step.layer, step.call, step.phase) for step in steps}
     for layer, call, phase in dict.fromkeys((it.layer, it.call, it.phase) for it in findings):

@@ -1,6 +1,7 @@
 """The engine protocol, for any framework whose models are trees of modules."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,9 +16,14 @@ from gradlab.engines.instrument import Instrument, Problem
 from gradlab.engines.layout import converted
 from gradlab.engines.modules import Placement, is_from, main_dtype, walk
 from gradlab.engines.precision import planned_layers
-from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Run
+from gradlab.engines.protocol import LOSS, Arrays, Call, CallKey, Crash, Run, Skim, Survey
 from gradlab.engines.run import RecordedRun
 from gradlab.engines.tree import arrays_in
+
+
+def _draws(run: Run) -> dict[CallKey, Survey]:
+    surveys = {call.key: run.survey(call) for call in run.calls if call.random}
+    return {key: survey for key, survey in surveys.items() if survey.draws}
 
 
 class ModuleEngine:
@@ -33,6 +39,12 @@ class ModuleEngine:
             return root.outside or root.inside
         given = (array.dtype for array in arrays_in((problem.args, problem.kwargs)) if is_float(array.dtype))
         return main_dtype(problem.framework, problem.model) or next(given, float32)
+
+    @property
+    def size(self) -> int:
+        problem = self._problem
+        weights = sum(math.prod(weight.shape) for weight in problem.model.parameters())
+        return weights + sum(array.size for array in arrays_in((problem.args, problem.kwargs)))
 
     def layer_names(self) -> list[str]:
         is_compiled = self._problem.framework.is_compiled
@@ -62,10 +74,14 @@ class ModuleEngine:
                 self._problem, run = problem, retry
         return run
 
+    def skim_reference(self, config: Config, scale: float, tested: Run | None) -> Skim | None:
+        if (skim := self._problem.framework.skim) is None or config.autocast:
+            return None
+        instrument = Instrument(self._problem, config, lifted=config.dtype == "float64")
+        return skim(instrument, tested and _draws(tested), scale)
+
     def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
-        like = {call.key: tested.survey(call) for call in tested.calls if call.random}
-        like = {key: survey for key, survey in like.items() if survey.draws}
-        failed = tested.crash.call if tested.crash else None
+        like, failed = _draws(tested), tested.crash.call if tested.crash else None
         home, there = (
             (config.device, as_dtype(config.dtype)),
             (tested.config.device, as_dtype(tested.config.dtype)),

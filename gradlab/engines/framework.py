@@ -1,7 +1,7 @@
 """The little that differs between frameworks. Recording and replay are written once, on top of this."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -9,11 +9,38 @@ import numpy as np
 
 from gradlab.backend.devices import Array
 from gradlab.engines.live import Live
-from gradlab.engines.protocol import Listener
+from gradlab.engines.protocol import Listener, Skim
 from gradlab.trace.steps import Phase
 
 Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
 Tensor: TypeAlias = Any
+Edge: TypeAlias = tuple[Any, int]  # where a tensor's gradient goes: a node and its input, or a leaf and 0
+
+
+class Use(NamedTuple):
+    """One of the terms of a tensor's gradient."""
+
+    number: int  # nodes are numbered as forward makes them
+    node: Any  # None for a cotangent that backward starts from
+    part: Any  # which of the node's gradients; or that cotangent
+
+
+class Graph(Protocol):
+    """The autograd graph, between forward and backward."""
+
+    uses: dict[Edge, list[Use]]
+
+    def __init__(self, outputs: Sequence[Tensor], cotangents: Sequence[Array]) -> None: ...
+
+    @staticmethod
+    def next_node() -> int: ...
+
+    @staticmethod
+    def edge(tensor: Tensor) -> Edge: ...
+
+    @staticmethod
+    def add_up(uses: list[Use], receive: Callable[[Array], None]) -> None:
+        """Hand over the sum of these terms, once backward has made them all."""
 
 
 class Modes(NamedTuple):
@@ -38,12 +65,28 @@ class Watch:
         return self.lifted or bool(self.listeners) or self.poison is not None
 
 
+@contextmanager
+def paused(watch: Watch) -> Iterator[None]:
+    before, watch.paused = watch.paused, True
+    try:
+        yield
+    finally:
+        watch.paused = before
+
+
 class Framework(Live, Protocol):
     name: str
     version: str
     module_type: type
     tensor_type: type
     draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
+
+    @property
+    def graph(self) -> type[Graph] | None: ...
+
+    @property
+    def skim(self) -> Callable[..., Skim | None] | None:
+        """A function of an instrument, the draws to impose and a gradient scale, if the framework has one."""
 
     def array(self, tensor: Tensor) -> Array:
         """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
@@ -52,8 +95,8 @@ class Framework(Live, Protocol):
 
     def parameter(self, array: Array, like: Tensor) -> Tensor: ...
 
-    def writable(self, leaf: Tensor, copy: bool = False) -> Tensor:
-        """The leaf as an activation, which a layer may change in place."""
+    def writable(self, leaf: Tensor, values: Array = None) -> Tensor:
+        """The leaf as an activation, which a layer may change in place, over `values` or its own memory."""
 
     def freeze(self, tensor: Tensor) -> Tensor:
         """The tensor's present value and history, safe from later changes in place."""

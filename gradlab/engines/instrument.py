@@ -12,12 +12,12 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import as_device, on_device
 from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
-from gradlab.engines.framework import Framework, Modes, Module, Tensor, Watch
+from gradlab.engines.framework import Framework, Modes, Module, Tensor, Watch, paused
 from gradlab.engines.layout import converted
 from gradlab.engines.modules import Placement, main_dtype, placed_copy, walk
 from gradlab.engines.precision import moved, nearest, planned_layers
 from gradlab.engines.protocol import LOSS, Arrays
-from gradlab.engines.randomness import private_generator, seeded
+from gradlab.engines.randomness import private_generator, seeded, set_random_state
 from gradlab.engines.tree import leaves, map_arrays
 
 _LARGEST_COTANGENT = 64.0  # as a norm. With more, the cotangent of a large output would overflow float16
@@ -173,6 +173,14 @@ class Instrument:
 
         args, kwargs = bring((self.problem.args, self.problem.kwargs), self.problem.input_gradients)
         return args, kwargs, bring(self.problem.target, False), sources
+
+    def begin(self) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[Tensor]]:
+        """`inputs`, made unwatched, and the random state that the run starts from."""
+        with paused(self.watch):
+            inputs = self.inputs()
+        if start := self.problem.start:
+            set_random_state(self.framework, self.config.device, start.random_state)
+        return inputs
 
     def parameters(self) -> dict[str, Tensor]:
         found = {

@@ -5,6 +5,7 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace, on_device, to_device
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
+from gradlab.kernels.gpu import memory_order, untranspose
 from gradlab.kernels.statistics import pair_statistics
 
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
@@ -14,8 +15,13 @@ def laid_out_as(model: Array, values: Array) -> Array:
     """A copy of `values` with the strides of `model`, gaps and broadcast axes included."""
     xp = namespace(values)
     if model.flags.c_contiguous and (xp is np or values.flags.c_contiguous):
-        with on_device(device_of(values)):
-            return np.array(values, order="C") if xp is np else values.copy()
+        return np.array(values, order="C") if xp is np else _duplicate(values)
+    if (
+        model is values
+        and xp is not np
+        and (dense := values.transpose(order := memory_order(values))).flags.c_contiguous
+    ):
+        return untranspose(_duplicate(dense), order)
     steps = [stride // model.itemsize for stride in model.strides]
     span = 1 + sum(step * (length - 1) for step, length in zip(steps, model.shape, strict=True))
     with on_device(device_of(values)):
@@ -30,6 +36,19 @@ def laid_out_as(model: Array, values: Array) -> Array:
         return copy.view(values.dtype)
 
 
+def _duplicate(array: Array) -> Array:
+    """Of a contiguous array on a GPU, at twice the speed of CuPy's copy."""
+    with on_device(device_of(array)):
+        copy = namespace(array).ndarray(array.shape, array.dtype)
+        copy.data.copy_from_device_async(array.data, array.nbytes)
+    return copy
+
+
+def place_in_memory(array: Array) -> object:
+    address = array.__array_interface__["data"][0] if device_of(array) == "cpu" else array.data.ptr
+    return address, array.shape, array.strides
+
+
 def copy_of(array: Array) -> Array:
     return laid_out_as(array, array)
 
@@ -42,6 +61,8 @@ def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy:
             result = cast(result, dtype)
     if result is array:
         return copy_of(array) if copy else array
+    if array.flags.c_contiguous and result.flags.c_contiguous:
+        return result
     same_layout = all(
         length == 1 or a * result.itemsize == b * array.itemsize
         for length, a, b in zip(array.shape, array.strides, result.strides, strict=True)
@@ -52,11 +73,13 @@ def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy:
 def same_bits(a: Array, b: Array) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype or device_of(a) != device_of(b):
         return False
-    if device_of(a) != "cpu" and is_float(a.dtype) and a is not b:
+    if a is b:
+        return True
+    if device_of(a) != "cpu" and is_float(a.dtype):
         pair = pair_statistics(a, b)  # one kernel, where CuPy would compile and run two
         return not (pair.largest_error or pair.disagreements)
     with on_device(device_of(a)):
-        return a is b or bool((_bits(a) == _bits(b)).all())
+        return bool((_bits(a) == _bits(b)).all())
 
 
 def _bits(array: Array) -> Array:

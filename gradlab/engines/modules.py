@@ -1,7 +1,7 @@
 """Look into a tree of modules, and copy it, without touching the original."""
 
 import copy
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
@@ -107,6 +107,8 @@ def placed_copy(
         where = placement(name) if strays else (None, None)
         for tensor in leaves(plain_attributes(module), framework.tensor_type, objects=False).values():
             place(tensor, *where)
+        # Most of a deep copy's time would go into each module's dozen empty tables of hooks.
+        memo |= {id(it): OrderedDict() for it in vars(module).values() if type(it) is OrderedDict and not it}
         if framework.is_compiled(module):
             memo[id(module.dynamo_ctx)] = module.dynamo_ctx
     try:

@@ -61,6 +61,7 @@ class Native(NativeLive):
     module_type: type = nn.Module
     tensor_type: type = Tensor
     draws_alike = True
+    graph = skim = None
 
     def __init__(self) -> None:
         self.version = _version()
@@ -76,7 +77,7 @@ class Native(NativeLive):
 
     # A change in place that autograd records replaces a tensor's array, so sharing the array is safe.
 
-    def writable(self, leaf: Tensor, copy: bool = False) -> Tensor:
+    def writable(self, leaf: Tensor, values: Array = None) -> Tensor:
         return _Activation.apply(leaf)
 
     def freeze(self, tensor: Tensor) -> Tensor:

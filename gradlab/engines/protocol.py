@@ -16,6 +16,7 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
+from gradlab.kernels.examination import Examination
 from gradlab.trace.steps import Phase
 
 Arrays = dict[str, Array]
@@ -80,6 +81,8 @@ class Call:
     counts: bool = False  # it changed a number among its attributes, and no tensor
     is_loss: bool = False
     changed: list[str] = field(default_factory=list)  # arguments that it changed in place, and did not return
+    passes: dict[str, str] = field(default_factory=dict)  # results that are arguments, untouched
+    is_identity: bool = False  # gradients flow through those alone
     times: dict[str, int] = field(default_factory=dict)  # when each input and output appeared
     started: int = 0
     ended: int = 0
@@ -96,10 +99,18 @@ class Call:
         return [name for name, a in self.outputs.items() if is_float(a.dtype) and id(a) not in given]
 
     @property
+    def exits(self) -> list[str]:
+        """The outputs that a gradient comes back through. A value that is only passed on counts once."""
+        idle = set() if self.is_identity else set(self.passes)
+        for tag, child in self.children.items():
+            idle |= {f"{tag}:{name}" for name in child.feed.inputs} if child.is_identity else set()
+        return [name for name in self.outputs if name not in idle]
+
+    @property
     def only_routes(self) -> bool:
         """True of a container that only hands each value to one child after another."""
         watched = {id(self.feed.inputs[name]) for name in self.differentiable & self.feed.inputs.keys()}
-        uses = [id(array) for array in self.outputs.values() if id(array) in watched]
+        uses = [id(array) for array in map(self.outputs.get, self.exits) if id(array) in watched]
         return bool(self.children) and not self.made and len(uses) == len(set(uses))
 
 
@@ -192,6 +203,36 @@ class Survey:
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
 
 
+@dataclass(eq=False)
+class Skimmed:
+    """Figures of one call's tensors, under the names that a recorded call has. Some may be missing."""
+
+    layer: str
+    index: int
+    started: int
+    inputs: dict[str, Examination] = field(default_factory=dict)
+    cotangents: dict[str, Examination] = field(default_factory=dict)
+    forward: dict[str, Examination] = field(default_factory=dict)
+    backward: dict[str, Examination] = field(default_factory=dict)
+
+    @property
+    def key(self) -> CallKey:
+        return self.layer, self.index
+
+    def of(self, phase: Phase) -> dict[str, Examination]:
+        return self.forward if phase == "forward" else self.backward
+
+
+@dataclass(frozen=True)
+class Skim:
+    """A reference run that went through without a crash, and of which only figures were kept."""
+
+    config: Config
+    scale: float  # what its gradients were multiplied by
+    calls: dict[CallKey, Skimmed]
+    reusable: bool
+
+
 class Run(Protocol):
     """A recorded run of a private copy of the model."""
 
@@ -202,6 +243,8 @@ class Run(Protocol):
     departures: dict[str, str]  # layers that ran elsewhere than on the config's device and dtype, and where
     fallbacks: dict[str, tuple[Crash, str]]  # those of them that had to, and why
     reusable: bool  # as a reference, it owes nothing to the tested run
+
+    def find(self, key: CallKey) -> Call | None: ...
 
     def observe(self, call: Call) -> tuple[Feed, Outcome]:
         """The call as it ran, backward included: its whole feed, and what came of it."""
@@ -227,6 +270,10 @@ class Engine(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
 
+    @property
+    def size(self) -> int:
+        """The elements of the weights and the inputs."""
+
     def layer_names(self) -> list[str]: ...
 
     def layer(self, call: Call) -> Any:
@@ -240,6 +287,9 @@ class Engine(Protocol):
 
     def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
         """Run with the random numbers of `tested`, each layer as close to `config` as it can go."""
+
+    def skim_reference(self, config: Config, scale: float, tested: Run | None) -> Skim | None:
+        """None if it crashes, draws random numbers with no `tested` to take them from, or cannot be done."""
 
     def train(
         self, config: Config, optimizer: str, rate: float, tested: bool

@@ -1,16 +1,16 @@
 """Record what each layer was given and what it returned. Nothing is added to the autograd graph."""
 
 import itertools
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gradlab.backend.devices import Array
-from gradlab.engines.framework import Framework, Module, Tensor, Watch
+from gradlab.engines.framework import Edge, Framework, Module, Tensor, paused
 from gradlab.engines.instrument import Instrument, Layer
-from gradlab.engines.layout import copy_of, same_bits
+from gradlab.engines.layout import copy_of, place_in_memory, same_bits
 from gradlab.engines.modules import join, plain_attributes, walk
 from gradlab.engines.protocol import Arrays, Call, CallKey, Op, Survey
 from gradlab.engines.randomness import impose, random_state
@@ -40,15 +40,13 @@ class Context:
     in_place: dict[str, str] = field(default_factory=dict)  # a result that is a changed argument
     flowing: set[str] = field(default_factory=set)  # results that take a gradient
     cotangents: Arrays = field(default_factory=dict)
+    nodes: range = range(0)  # the numbers of the graph's nodes that it made
 
 
-@contextmanager
-def paused(watch: Watch) -> Iterator[None]:
-    before, watch.paused = watch.paused, True
-    try:
-        yield
-    finally:
-        watch.paused = before
+def child_tag(parent: str, child: str, taken: Container[str]) -> str:
+    """What a parent calls one call of a child, in the names of its tensors."""
+    name = child.removeprefix(f"{parent}.") if parent else child
+    return next(tag for n in itertools.count() if (tag := f"{name}#{n}" if n else name) not in taken)
 
 
 def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict[str, Tensor]) -> Call | None:
@@ -74,7 +72,9 @@ class Recorder:
         self._stack: list[tuple[Call, Iterator[Array]]] = []
         self._counts: Counter[str] = Counter()
         self._clock = itertools.count()
-        self._snapshots: dict[int, tuple[Tensor, Array]] = {}
+        self._snapshots: dict[int, tuple[weakref.ref[Tensor], Array]] = {}
+        self._gradients: dict[object, Array] = {}
+        self._edges: dict[tuple[Call, str], Edge] = {}  # of the results of calls that have several
         self._receivers: dict[int, list[tuple[Call, str]]] = {}
 
     def impose_draws(self, op: Op) -> None:
@@ -91,9 +91,12 @@ class Recorder:
                 call = repeated_call(self.framework, earlier, given)
             else:
                 call = self._enter(layer, arguments, list(kwargs))
+                histories = {name: self.framework.history(tensor) for name, tensor in given.items()}
         if call is None:
             return layer.placed(*args, **kwargs)
         self._stack.append((call, iter(self.like.get(call.key, Survey()).draws)))
+        graph = self.framework.graph
+        first_node = graph.next_node() if graph else 0
         try:
             result = layer.placed(*args, **kwargs)
         except Exception as error:
@@ -104,10 +107,28 @@ class Recorder:
             self._stack.pop()
         with paused(watch):
             if not repeating:
-                self._leave(call, given, result)
+                untouched = {
+                    name for name, it in given.items() if self.framework.history(it) == histories[name]
+                }
+                self._leave(call, given, untouched, result)
+                if graph and len(call.context.flowing) > 1:
+                    call.context.nodes = range(first_node, graph.next_node())
+                    results = leaves(result, self.framework.tensor_type, "output")
+                    self._edges |= {(call, name): graph.edge(results[name]) for name in call.context.flowing}
             elif not call.context.flowing:
                 self._adopt_graph(call, given, result)
         return result
+
+    def leave_out_own_uses(self, outputs: list[Tensor], cotangents: list[Array]) -> None:
+        """A call may make one result from another, as a loss from logits. A replay adds that term itself."""
+        if not (self._edges and self.framework.graph):
+            return
+        graph = self.framework.graph(outputs, cotangents)
+        for (call, name), edge in self._edges.items():
+            outside = [use for use in graph.uses[edge] if use.number not in call.context.nodes]
+            if len(outside) < len(graph.uses[edge]):
+                self._receivers[id(call.outputs[name])].remove((call, name))
+                graph.add_up(outside, self._receiver([(call, name)]))
 
     def origins_of_gradient(self) -> list[Tensor]:
         """The weights without which backward would not reach every call."""
@@ -123,14 +144,16 @@ class Recorder:
     def finish(self) -> None:
         self.listening = False
         self._snapshots.clear()
+        self._gradients.clear()
+        self._edges.clear()
         for call in self.calls:
             for tag, child in call.children.items():
                 call.differentiable |= {f"{tag}:{name}" for name in child.context.flowing}
 
     def _snapshot(self, tensor: Tensor, array: Array) -> Array:
         known = self._snapshots.get(id(tensor))
-        if known is None or not same_bits(known[1], array):
-            known = self._snapshots[id(tensor)] = tensor, copy_of(array)
+        if known is None or known[0]() is not tensor or not same_bits(known[1], array):
+            known = self._snapshots[id(tensor)] = weakref.ref(tensor), copy_of(array)
         return known[1]
 
     def _keeper(self, call: Call, into: Arrays, names: dict[int, str]) -> Callable[[str, Tensor], Any]:
@@ -199,10 +222,11 @@ class Recorder:
             context.attributes.append((part, template))
         return call
 
-    def _leave(self, call: Call, given: dict[str, Tensor], result: Any) -> None:
+    def _leave(self, call: Call, given: dict[str, Tensor], untouched: set[str], result: Any) -> None:
         framework, context = self.framework, call.context
         module = context.layer.module
-        context.random_state_after = random_state(framework, self.instrument.config.device)
+        state = random_state(framework, self.instrument.config.device)
+        context.random_state_after = context.random_state if state == context.random_state else state
         states = [context.random_state]
         for child in call.children.values():
             states += [child.context.random_state, child.context.random_state_after]
@@ -236,19 +260,21 @@ class Recorder:
         for name, tensor in given.items():
             if id(tensor) in names and call.outputs[names[id(tensor)]] is not call.feed.inputs.get(name):
                 context.in_place.setdefault(names[id(tensor)], name)
+            elif id(tensor) in names and name in untouched:
+                call.passes.setdefault(names[id(tensor)], name)
             elif not call.stock and name in call.differentiable:
                 call.changed += [name] * (not same_bits(framework.array(tensor), call.feed.inputs[name]))
         self._await_gradients(call, result)
+        call.is_identity = (
+            bool(call.passes) and (context.flowing or set(names.values())) <= call.passes.keys()
+        )
         call.ended = next(self._clock)
         self.calls.append(call)
         if self._stack:
             self._report_to(self._stack[-1][0], call)
 
     def _report_to(self, parent: Call, child: Call) -> None:
-        name = child.layer.removeprefix(f"{parent.layer}.") if parent.layer else child.layer
-        tag = next(
-            tag for n in itertools.count() if (tag := f"{name}#{n}" if n else name) not in parent.children
-        )
+        tag = child_tag(parent.layer, child.layer, parent.children)
         parent.children[tag] = child
         for name in child.context.argument_names:
             parent.outputs[f"{tag}:{name}"] = child.feed.inputs[name]
@@ -277,10 +303,13 @@ class Recorder:
 
     def _receiver(self, calls: list[tuple[Call, str]]) -> Callable[[Array], None]:
         def receive(gradient: Array) -> None:
-            if self.listening:
-                gradient = copy_of(gradient)
+            if self.listening and calls:
+                # A sum hands the same gradient to each of its terms.
+                place = place_in_memory(gradient)
+                if place not in self._gradients or not same_bits(self._gradients[place], gradient):
+                    self._gradients[place] = copy_of(gradient)
                 for call, name in calls:
-                    call.context.cotangents[name] = gradient
+                    call.context.cotangents[name] = self._gradients[place]
                 self.last_reached = calls[0][0]
 
         return receive

@@ -6,13 +6,13 @@ from typing import Any
 
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float, limits
-from gradlab.engines.framework import Modes, Tensor, Watch
+from gradlab.engines.framework import Modes, Tensor, Watch, paused
 from gradlab.engines.instrument import Instrument, Layer
 from gradlab.engines.layout import converted, copy_of, same_bits
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
 from gradlab.engines.randomness import impose, set_random_state
-from gradlab.engines.recording import Context, paused, repeated_call
+from gradlab.engines.recording import Context, repeated_call
 from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.trace.steps import Phase
@@ -63,6 +63,7 @@ class Replay:
         self.outcome = Outcome()
         self._pending = iter(call.children.items())
         self._ports: dict[str, Tensor] = {}
+        self._routed: dict[str, str] = {}  # ports that share the memory of an input
         self._leaves: dict[str, Tensor] = {}
         self._handed: dict[str, tuple[Tensor, object]] = {}
 
@@ -92,11 +93,14 @@ class Replay:
 
     def _hand_out(self, name: str) -> Tensor:
         """A fresh activation for the layer, which it may change in place."""
-        if self.watch.phase == "backward":
-            return self.framework.writable(self._leaves[name], copy=True)
-        tensor = self.framework.writable(self._leaves[name], copy=bool(self.call.children))
+        if self.watch.phase == "backward":  # under checkpointing, after forward may have changed it
+            return self.framework.writable(self._leaves[name], self._fresh(name))
+        tensor = self.framework.writable(self._leaves[name])
         self._handed[name] = tensor, self.framework.history(tensor)
         return tensor
+
+    def _fresh(self, name: str) -> Array:
+        return converted(self.feed.inputs[name], self.setting.device, self.setting.dtype, copy=True)
 
     def _rebuild(self, template: Any, fill: Any, objects: bool = True) -> Any:
         def relocate(value: Any) -> Any:
@@ -109,10 +113,13 @@ class Replay:
         context, feed, setting = self.context, self.feed, self.setting
         modules = [module for module, _ in context.attributes]
         modules += [home[0] for name in feed.params | feed.buffers for home in context.homes[name]]
+        passed = {f"{tag}:{name}" for tag, child in self.call.children.items() for name in child.passes}
         saved = {id(module): (module, dict(vars(module))) for module in modules}
         try:
             with paused(self.watch):
                 for name, array in feed.arguments.items():
+                    if name in passed:
+                        continue
                     # Weights are large and seldom written to. Only a first look checks that, on copies.
                     guarded = name not in feed.params or (setting.guard and name not in context.spare)
                     array = converted(array, setting.device, setting.dtype, copy=guarded)
@@ -156,7 +163,8 @@ class Replay:
             self._ports |= leaves(result, framework.tensor_type, "output")
             self._ports = {name: t for name, t in self._ports.items() if name in self.call.outputs}
             # A backward rule may write into what forward saved.
-            self.outcome.outputs = {name: self._read(tensor) for name, tensor in self._ports.items()}
+            made = self.call.made
+            self.outcome.outputs = {name: self._value_at(name, made) for name in self._ports}
             self.outcome.connected = {name for name, tensor in self._ports.items() if tensor.requires_grad}
             for name in self.feed.buffers:
                 module, _, key = context.homes[name][0]
@@ -164,6 +172,18 @@ class Replay:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
             self.outcome.pure = self.watch.pure and framework.uses_only_library_rules([*self._ports.values()])
+
+    def _value_at(self, port: str, made: list[str]) -> Array:
+        tensor, framework = self._ports[port], self.framework
+        if port in self._routed:
+            source, history = self._handed[self._routed[port]]
+            if framework.history(source) != history:
+                return self._fresh(self._routed[port])
+        return (
+            self._read(tensor)
+            if port in made and port in self.context.result_names
+            else framework.array(tensor)
+        )
 
     def _read(self, tensor: Tensor) -> Array:
         array = self.framework.array(tensor)
@@ -214,6 +234,14 @@ class Replay:
         if self.may_draw and not self.setting.again:
             set_random_state(self.framework, self.instrument.config.device, state)
 
+    def _open_port(self, port: str, tensor: Tensor) -> None:
+        """Keep what a child is handed. An input that is only handed on needs no copy: the feed has it."""
+        for name, (source, history) in self._handed.items():
+            if source is tensor and self.framework.history(source) == history:
+                self._routed[port], self._ports[port] = name, self.framework.writable(tensor)
+                return
+        self._ports[port] = self.framework.freeze(tensor)
+
     def _stand_in(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         framework, arguments = self.framework, named_arguments(args, kwargs)
         with paused(self.watch):
@@ -229,11 +257,18 @@ class Replay:
                 tag = next((tag for tag, it in self.call.children.items() if it is child), "")
             else:
                 tag, child = next(self._pending, ("", None))
-                self._ports |= {f"{tag}:{name}": framework.freeze(tensor) for name, tensor in given.items()}
+                for name, tensor in given.items():
+                    self._open_port(f"{tag}:{name}", tensor)
             if child is None or child.context.layer is not layer:
                 raise Diverged("it calls other layers when it is run again")
-            self._restore_random_state(child.context.random_state_after)
-            results = {name: self._hand_out(f"{tag}:{name}") for name in child.context.result_names}
+            if child.context.random_state_after is not child.context.random_state:
+                self._restore_random_state(child.context.random_state_after)
+            if not given.keys() >= set(child.passes.values()):
+                raise Diverged("it gives a layer other arguments when it is run again")
+            results = {
+                name: given[child.passes[name]] if name in child.passes else self._hand_out(f"{tag}:{name}")
+                for name in child.context.result_names
+            }
             for name, argument in child.context.in_place.items():
                 if argument in given:
                     results[name] = framework.overwrite(given[argument], results[name])

@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradlab.engines.framework import Watch
+from gradlab.engines.framework import Watch, paused
 from gradlab.engines.instrument import Instrument
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
-from gradlab.engines.randomness import set_random_state
-from gradlab.engines.recording import Recorder, paused
+from gradlab.engines.recording import Recorder
 from gradlab.engines.replaying import Replay, reraise_if_out_of_memory, stand_in_constants
 from gradlab.engines.survey import note
 from gradlab.engines.tree import Slot, map_leaves
@@ -45,15 +44,13 @@ class RecordedRun:
         with instrument.running(
             watch, device=config.device, tf32=config.tf32, eager=like is not None, seed=seed
         ):
-            with paused(watch):
-                args, kwargs, target, sources = instrument.inputs()
-            if start := instrument.problem.start:
-                set_random_state(framework, config.device, start.random_state)
+            args, kwargs, target, sources = instrument.begin()
             instrument.handler = recorder
             try:
                 result = instrument.forward(args, kwargs, target)
                 with paused(watch):
                     outputs, cotangents = instrument.starting_points(result)
+                    recorder.leave_out_own_uses(outputs, cotangents)
                 # A layer that cannot take float64 cannot take it in backward either.
                 watch.phase, watch.lifted = "backward", watch.lifted and not instrument.exceptions
                 # The replays give the weights' gradients. A reference needs only the flow between layers.
@@ -70,10 +67,11 @@ class RecordedRun:
                 self.crash = Crash(watch.phase, error, culprit)
         recorder.finish()
         self.calls = recorder.calls
+        self._by_key = {call.key: call for call in self.calls}
         self._awaited: set[Call] = set()  # calls whose input gradients a parent's replay will ask for
         for call in reversed(self.calls):
             if call in self._awaited or not call.only_routes:
-                self._awaited.update(call.children.values())
+                self._awaited.update(child for child in call.children.values() if not child.is_identity)
         self._drop_graphs()
 
     def _drop_graphs(self) -> None:
@@ -88,6 +86,9 @@ class RecordedRun:
             attributes = plain_attributes(layer.module)
             layer.module.__dict__.update(map_leaves(attributes, framework.tensor_type, detach, objects=False))
 
+    def find(self, key: CallKey) -> Call | None:
+        return self._by_key.get(key)
+
     def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome:
         is_reference = self._like is not None
         if is_reference and setting.dtype is None:
@@ -97,16 +98,27 @@ class RecordedRun:
             setting = replace(setting, listener=None, poison=None)
         return Replay(self._instrument, call, feed, setting, eager=is_reference or setting.lifted).run()
 
-    def observe(self, call: Call) -> tuple[Feed, Outcome]:
-        context = call.context
-        cotangents = dict(context.cotangents)
+    def _cotangents(self, call: Call) -> Arrays:
+        cotangents = dict(call.context.cotangents)
         for tag, child in call.children.items():
-            if child not in self._input_grads:
-                self._awaited.add(child)
-                self.observe(child)
-            arguments = child.context.argument_names
-            grads = self._input_grads.pop(child)
-            cotangents |= {f"{tag}:{name}": grad for name, grad in grads.items() if name in arguments}
+            if not child.is_identity:
+                grads = self._handed_back(child)
+                cotangents |= {f"{tag}:{n}": grads[n] for n in child.context.argument_names if n in grads}
+        exits = set(call.exits)
+        return {name: array for name, array in cotangents.items() if name in exits}
+
+    def _handed_back(self, call: Call) -> Arrays:
+        """The gradients of a call's inputs. A container that only routes needs no replay for them."""
+        if call.only_routes:
+            by_value = {id(call.outputs[name]): array for name, array in self._cotangents(call).items()}
+            return {name: by_value[id(a)] for name, a in call.feed.inputs.items() if id(a) in by_value}
+        if call not in self._input_grads:
+            self._awaited.add(call)
+            self.observe(call)
+        return self._input_grads.pop(call)
+
+    def observe(self, call: Call) -> tuple[Feed, Outcome]:
+        context, cotangents = call.context, self._cotangents(call)
         spare = context.spare if call.made and call not in self._surveys else {}
         feed = replace(call.feed, params=call.feed.params | spare, cotangents=cotangents)
 

@@ -12,12 +12,13 @@ from torch.autograd.function import BackwardCFunction
 from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
 from gradlab.engines.framework import Modes, Watch
-from gradlab.engines.layout import copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.torch_arrays import array_of, tensor_of, torch_dtype
-from gradlab.engines.torch_audit import AuditMode, graph_nodes
+from gradlab.engines.torch_audit import AuditMode
+from gradlab.engines.torch_graph import TorchGraph, graph_nodes
 from gradlab.engines.torch_live import TorchLive
 from gradlab.engines.torch_ops import WatchMode
+from gradlab.engines.torch_skim import skim
 
 
 class Lambda(torch.nn.Module):
@@ -33,9 +34,9 @@ class _Activation(torch.autograd.Function):
     """An identity whose result is no leaf and no view, so it may be changed in place."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor, copy: bool) -> torch.Tensor:
+    def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return tensor_of(copy_of(array_of(leaf))) if copy else leaf.data
+        return leaf.data if values is None else tensor_of(values)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -48,6 +49,8 @@ class Torch(TorchLive):
     module_type: type = torch.nn.Module
     tensor_type: type = torch.Tensor
     draws_alike = False
+    graph = TorchGraph
+    skim = staticmethod(skim)
 
     def array(self, tensor: torch.Tensor) -> Array:
         return array_of(tensor)
@@ -60,8 +63,8 @@ class Torch(TorchLive):
         vars(parameter).update(vars(like))
         return parameter
 
-    def writable(self, leaf: torch.Tensor, copy: bool = False) -> torch.Tensor:
-        return _Activation.apply(leaf, copy)
+    def writable(self, leaf: torch.Tensor, values: Array = None) -> torch.Tensor:
+        return _Activation.apply(leaf, values)
 
     def freeze(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()

@@ -8,8 +8,8 @@ import torch
 from gradlab.backend.devices import Array, namespace, namespace_of, require_device
 from gradlab.backend.dtypes import as_dtype, bfloat16
 
-_PLAIN = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_PLAIN |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -18,16 +18,37 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """None for tensors that no array can stand for: sparse, nested, complex, quantised or without memory."""
-    dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
-    if not dense or tensor.dtype not in _PLAIN or tensor.device.type not in ("cpu", "cuda"):
+    with torch._C.DisableTorchFunction():  # looking at a tensor is no op of the model's
+        dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+        if not dense or tensor.dtype not in _DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+            return None
+        array = _by_pointer(tensor) if tensor.is_cuda else None
+        return _exported(tensor) if array is None else array
+
+
+def _by_pointer(tensor: torch.Tensor) -> Array:
+    """Four times as quick as DLPack, but only for a plain tensor, and with no streams to bring into step."""
+    cupy, index = namespace_of("cuda"), tensor.get_device()
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_neg() or not tensor.numel():
         return None
-    with torch._C._DisableTorchDispatch():  # looking at a tensor is no op of the model's
+    if torch._C._cuda_getCurrentRawStream(index) != cupy.cuda.get_current_stream(index).ptr:
+        return None
+    storage, dtype = tensor.untyped_storage(), _DTYPES[tensor.dtype]
+    memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
+    start = cupy.cuda.MemoryPointer(memory, tensor.storage_offset() * dtype.itemsize)
+    strides = None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
+    return cupy.ndarray(tuple(tensor.shape), dtype, start, strides)
+
+
+def _exported(tensor: torch.Tensor) -> Array:
+    with torch._C._DisableTorchDispatch():
         plain = tensor.detach().resolve_neg()
         is_bfloat16 = plain.dtype == torch.bfloat16  # which NumPy has no bridge for
         if is_bfloat16:
             plain = plain.view(torch.int16)
-        on_host = plain.device.type == "cpu"
-        array = plain.numpy() if on_host else namespace_of(require_device(plain.device)).from_dlpack(plain)
+        array = (
+            plain.numpy() if plain.is_cpu else namespace_of(require_device(plain.device)).from_dlpack(plain)
+        )
     return array.view(bfloat16) if is_bfloat16 else array
 
 
@@ -35,7 +56,7 @@ def tensor_of(array: Array) -> torch.Tensor:
     array = namespace(array).asarray(array)
     if min(array.strides, default=0) < 0 or (isinstance(array, np.ndarray) and not array.flags.writeable):
         array = array.copy()
-    with torch._C._DisableTorchDispatch():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         plain = array.view(np.int16) if array.dtype == bfloat16 else array
         tensor = torch.from_numpy(plain) if isinstance(plain, np.ndarray) else torch.from_dlpack(plain)
         return tensor.view(torch.bfloat16).data if array.dtype == bfloat16 else tensor

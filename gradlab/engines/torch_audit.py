@@ -3,7 +3,6 @@
 If it is, no rule of the user's can be wrong, and the costliest check can be left out.
 """
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,13 +46,3 @@ def _escapes(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_floating_point() and not (value.requires_grad and torch.is_grad_enabled())
     return not isinstance(value, _HARMLESS)
-
-
-def graph_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
-    pending, seen = [output.grad_fn for output in outputs], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            yield node

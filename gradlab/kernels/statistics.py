@@ -1,7 +1,7 @@
 """Reduce a tensor, or a pair of tensors, to a few numbers in one pass. Sums are in float64."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,10 @@ from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float64
 from gradlab.kernels import statistics_gpu
 from gradlab.kernels.cast import cast
-from gradlab.kernels.gpu import on_gpu
+from gradlab.kernels.gpu import memory_order, on_gpu
+from gradlab.kernels.statistics_gpu import EXPONENTS
 
 EXPONENT_BIAS = 1023
-EXPONENTS = 2048
 CHUNK = 1 << 15
 
 
@@ -71,14 +71,23 @@ def pair_statistics(a: Array, b: Array) -> PairStatistics:
     return PairStatistics(count, squares, error_squares, error_dot, largest, flushed_squares, disagreements)
 
 
+def queue_value_statistics(a: Array) -> Callable[[], ValueStatistics]:
+    """Start on `a` now. On a GPU, only the function that is returned waits."""
+    if on_gpu(a):
+        read = statistics_gpu.queue_figures(a.transpose(memory_order(a)), None)
+        return lambda: ValueStatistics(*read().values)
+    values = value_statistics(a)
+    return lambda: values
+
+
 @np.errstate(all="ignore")
 def value_statistics(a: Array) -> ValueStatistics:
     if on_gpu(a):
-        return ValueStatistics(*statistics_gpu.value_figures(a, EXPONENTS))
+        return queue_value_statistics(a)()
     squares = largest = 0.0
     nans = 0
     exponents = np.zeros(EXPONENTS, np.int64)
-    for x in _chunks(a):
+    for x in _chunks(a.transpose(memory_order(a))):
         size = np.abs(x)
         counts = np.bincount(size.view(np.int64) >> 52 & (EXPONENTS - 1), minlength=EXPONENTS)
         if counts[-1]:

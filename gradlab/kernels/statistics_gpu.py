@@ -1,4 +1,8 @@
-"""Launchers of the one-pass statistics kernels. Each block leaves a row of figures, which the host joins."""
+"""Launchers of the one-pass statistics kernels, and the layout of what they leave."""
+
+import math
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -6,9 +10,23 @@ from gradlab.backend import cuda
 from gradlab.backend.devices import Array, device_of, namespace, on_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.kernels.cast import cast
-from gradlab.kernels.gpu import C_TYPES, filled, kernel_named, memory_order, packed
+from gradlab.kernels.error_map import CELLS, Worst, grid_of
+from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, memory_order, packed
+from gradlab.kernels.sketch import BUCKETS, PERIOD, SCRAMBLE, Sketch, mask_level
 
-SHAPE = {"THREADS": 512, "RESIDENT": 2}
+EXPONENTS = 2048
+THREADS, RESIDENT = 512, 2
+SHAPE = {"THREADS": THREADS, "RESIDENT": RESIDENT}
+EXAMINE = SHAPE | {"BUCKETS": BUCKETS, "PERIOD": PERIOD, "SCRAMBLE": SCRAMBLE, "CELLS": CELLS}
+
+# Where the parts of examine.cu's `Figures` start, in words.
+_TOTALS = 13
+_EXPONENTS = 1 + _TOTALS
+_SKETCH = _EXPONENTS + EXPONENTS
+_PAIRED = _SKETCH + BUCKETS
+_WORST = _PAIRED + BUCKETS
+_END = _WORST + 3 * CELLS
+_GRID = np.dtype([("axes", np.uint64, (8, 4))])
 
 
 def pair_rows(a: Array, b: Array) -> Array:
@@ -17,8 +35,11 @@ def pair_rows(a: Array, b: Array) -> Array:
         order = memory_order(b)
         a, b = a.transpose(order), b.transpose(order)
     a, b = _floats(a), _floats(b)
-    types = {"LEFT": C_TYPES[a.dtype], "RIGHT": C_TYPES[b.dtype]}
-    return _gather("pair_statistics", 7, max(a.itemsize, b.itemsize), a, b, **types)
+    kernel, span = _pair_kernel(a.dtype, b.dtype)
+    blocks = min(RESIDENT * cuda.current_card().processors, a.size // span + 1)
+    rows = namespace(a).empty((blocks, 7), float64)
+    cuda.launch(kernel, blocks, THREADS, np.int64(a.size), rows, packed(a), packed(b))
+    return rows
 
 
 def pair_figures(a: Array, b: Array) -> tuple[int, float, float, float, float, float, int]:
@@ -29,26 +50,68 @@ def pair_figures(a: Array, b: Array) -> tuple[int, float, float, float, float, f
     return int(count), squares, error_squares, error_dot, float(rows[:, 4].max()), flushed, int(disagreements)
 
 
-def value_figures(a: Array, exponents: int) -> tuple[float, float, int, int, np.ndarray]:
-    """The fields of `ValueStatistics`."""
-    with on_device(device_of(a)):
-        counts = filled(a, (exponents,), np.dtype(np.int64), 0)
-        a = _floats(a.transpose(memory_order(a)))
-        rows = _gather("value_statistics", 3, a.itemsize, a, counts, VALUE=C_TYPES[a.dtype]).get()
-        counts, nans = counts.get(), int(rows[:, 2].sum())
-    return float(rows[:, 0].sum()), float(rows[:, 1].max()), nans, int(counts[-1]) - nans, counts
+class Figures:
+    """What examine.cu found. `values` and `pair` are the fields of `ValueStatistics` and `PairStatistics`."""
+
+    def __init__(self, words: np.ndarray) -> None:
+        self._words = words
+        squares, largest, nans, kept, kept_squares, other_kept, count, *sums, disagreements = words[
+            1:_EXPONENTS
+        ].tolist()
+        exponents = words[_EXPONENTS:_SKETCH].view(np.int64)
+        self.values = squares, largest, int(nans), int(exponents[-1]) - int(nans), exponents
+        self.pair = int(count), *sums, int(disagreements)
+        self.sketch = Sketch(words[_SKETCH:_PAIRED], int(kept), kept_squares)
+        self.other_sketch = Sketch(words[_PAIRED:_WORST], int(other_kept))
+
+    def worst(self, cells: int) -> Worst:
+        places, left, right = self._words[_WORST:].reshape(3, CELLS)[:, :cells]
+        return Worst(places.view(np.int64), left, right)
+
+
+def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
+    """Launch examine.cu. The function that is returned waits for it."""
+    device, length, team = device_of(a), _PAIRED if b is None else _END, ceil_div(BUCKETS, THREADS)
+    with on_device(device):
+        a, b = packed(_floats(a)), None if b is None else packed(_floats(b))
+        # The last block has a thread for each of the others.
+        teams = min(RESIDENT * cuda.current_card().processors, THREADS) // team
+        blocks = team * max(1, min(teams, ceil_div(a.size, 8 * BUCKETS)))
+        words = filled(a, (length + blocks * _TOTALS,), float64, 0)
+        kernel = _examining_kernel(a.dtype, None if b is None else b.dtype)
+        level = np.float64(mask_level(a.dtype))
+        cuda.launch(kernel, blocks, THREADS, np.int64(a.size), words, a, b, level, _grid(a.shape))
+    return lambda: Figures(words[:length].get())
 
 
 def _floats(array: Array) -> Array:
     return array if is_float(array.dtype) else cast(array, float64)
 
 
-def _gather(name: str, figures: int, itemsize: int, first: Array, second: Array, **types: str) -> Array:
+@cache
+def _pair_kernel(left: np.dtype, right: np.dtype) -> tuple[cuda.Kernel, int]:
+    """And how many elements a block takes at a time."""
+    itemsize = max(left.itemsize, right.itemsize)
     vec = min(4, cuda.ALIGNMENT // itemsize)  # each element takes four registers in float64
     packs = 2 if itemsize == 4 else 4
-    most = SHAPE["RESIDENT"] * cuda.current_card().processors
-    blocks = min(most, first.size // (SHAPE["THREADS"] * packs * vec) + 1)
-    rows = namespace(first).empty((blocks, figures), float64)
-    kernel = kernel_named(name, **SHAPE, PACKS=packs, VEC=vec, **types)
-    cuda.launch(kernel, blocks, SHAPE["THREADS"], np.int64(first.size), rows, packed(first), packed(second))
-    return rows
+    types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[right]}
+    return kernel_named("pair_statistics", **SHAPE, PACKS=packs, VEC=vec, **types), THREADS * packs * vec
+
+
+@cache
+def _examining_kernel(left: np.dtype, right: np.dtype | None) -> cuda.Kernel:
+    types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[left if right is None else right]}
+    return kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
+
+
+@cache
+def _grid(shape: tuple[int, ...]) -> np.ndarray:
+    record = np.zeros(1, _GRID)
+    divided = [
+        (2**64 // math.prod(shape[axis:]) + 1, shape[axis], span.bit_length() - 1, cells)
+        for axis, (cells, span) in enumerate(zip(*grid_of(shape), strict=True))
+        if cells > 1 and 0 not in shape
+    ]
+    for axis, row in zip(record["axes"][0], divided, strict=False):
+        axis[:] = np.array(row, np.uint64)
+    return record

@@ -12,7 +12,7 @@ from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
 from gradlab.kernels.planning import plan
-from gradlab.kernels.statistics_gpu import SHAPE
+from gradlab.kernels.statistics_gpu import EXAMINE, SHAPE
 from gradlab.kernels.tiling import Job, Sets
 
 pytest.importorskip("cuda.core")
@@ -59,7 +59,9 @@ def instantiations(card):
         "sum_partials": [{"PARTIAL": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
         "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
         "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
-        "value_statistics": (SHAPE | {"VALUE": kind, "PACKS": 2, "VEC": 2} for kind in TYPES),
+        "examine": (
+            EXAMINE | {"LEFT": kind, "RIGHT": "double", "BOTH": index % 2} for index, kind in enumerate(TYPES)
+        ),
     }
 
 

@@ -3,7 +3,8 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from gradlab.backend.dtypes import FLOATS, limits
+from gradlab.backend.dtypes import FLOATS, float64, limits
+from gradlab.kernels.examination import examine
 from gradlab.kernels.statistics import pair_statistics, value_statistics
 from tests.kernels.reference import draw, send
 
@@ -34,3 +35,15 @@ def test_value_statistics_match_the_twin(dtype, shape):
     *got, got_counts = astuple(value_statistics(*send("cuda", a)))
     *want, counts = astuple(value_statistics(a))
     assert got == pytest.approx(want, rel=1e-10, abs=0) and np.array_equal(got_counts, counts)
+
+
+@sizes
+def test_an_examination_matches_the_twin(dtype, shape):
+    a, b = awkward(shape, dtype, 1), awkward(shape[::-1], float64, 2).T
+    got, want = examine(*send("cuda", a, b)), examine(a, b)
+    assert astuple(got.pair) == pytest.approx(astuple(want.pair), rel=1e-10, abs=0)
+    assert np.array_equal(got.values.exponents, want.values.exponents)
+    assert got.sketch.squares == pytest.approx(want.sketch.squares)
+    for mine, theirs in ((got.sketch, want.sketch), (got.other_sketch, want.other_sketch)):
+        assert mine.count == theirs.count
+        np.testing.assert_allclose(mine.sums, theirs.sums, atol=1e-8)

@@ -10,11 +10,9 @@ from gradlab.backend.devices import Array, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import (
-    MASK_VALUE,
     finite_part,
     is_finite,
     largest,
-    mask_level,
     noise,
     number,
     position,
@@ -27,6 +25,7 @@ from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Arrays, Feed, Op
 from gradlab.engines.randomness import private_generator
+from gradlab.kernels.sketch import MASK_VALUE, mask_level
 from gradlab.trace.steps import Phase
 
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradlab.diagnose import symptoms
+from gradlab.diagnose import distances, symptoms
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number
 from gradlab.diagnose.tracing import Opening
@@ -21,14 +21,14 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     for name in trial.call.made:
         if name not in trial.tested("forward") or trial.call.outputs[name].size < _FEWEST_ELEMENTS:
             continue
-        pair = trial.inherited("forward", name)
+        pair = distances.inherited(trial, "forward", name)
         if pair is None or pair.error_rms <= _WARNING * pair.rms or trial.taint.reaches("forward", name):
             continue
         change, roundoff = trial.change(trial.shaken, "forward", name), trial.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.
         if pair.rms <= 1e-4 * change or change < _WARNING / 4 * pair.rms:
             continue
-        error, handed = pair.error_rms / pair.rms, max(trial.handed_error("forward"), roundoff / 2)
+        error, handed = pair.error_rms / pair.rms, max(distances.handed_error(trial, "forward"), roundoff / 2)
         if error < max(_WARNING, _LEAST_GAIN * handed):
             continue
         opening = Opening(trial, "forward")

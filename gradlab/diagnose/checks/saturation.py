@@ -12,12 +12,28 @@ from gradlab.diagnose.trial import Trial
 from gradlab.trace.steps import Phase
 
 
+def _stops_at_one(trial: Trial) -> bool:
+    """Whether the output goes no further than 1, or passes no gradient where it is 1."""
+    y, dy = trial.tested("forward").get("output"), trial.feed.cotangents.get("output")
+    dx = trial.replayed.input_grads.get("input")
+    if y is None or dy is None or dx is None or not y.shape == dy.shape == dx.shape:
+        return False
+    if (peak := trial.values("forward", "output").largest) <= 1:
+        return peak == 1
+    stopped = trial.values("backward", "input").exponents
+    if stopped[0] + stopped[-1] <= trial.examined_feed(dy).values.exponents[0]:
+        return False
+    return bool(((abs(wide(y)) == 1) & ~(abs(wide(dx)) > 0) & (wide(dy) != 0)).any())
+
+
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     if (
         "backward" in explained
         or not trial.recorded
         or not any(op.name in SQUASHING for op in trial.survey.ops)
     ):
+        return
+    if not _stops_at_one(trial):
         return
     feed, reference = trial.reference
     arrays = [
@@ -32,8 +48,6 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         any(array is None for array in arrays)
         or len({array.shape for array in arrays if array is not None}) > 1
     ):
-        return
-    if not bool((abs(wide(arrays[0])) == 1).any()):
         return
     y, true_y, dy, true_dy, dx, true_dx = (wide(array, trial.home) for array in arrays)
     # Where the next layer saw 1 and sent back another gradient, which this layer could not undo.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab.backend.dtypes import limits
+from gradlab.diagnose import distances
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number, relative_error, rms
 from gradlab.diagnose.budget import shaken_feed
@@ -26,12 +27,14 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 break
             if name in trial.replayed.buffers:
                 continue
-            least, pair = limits(tested.dtype).smallest_subnormal, trial.total(phase, name)
-            if (
-                pair is None
-                or not 0 < pair.rms < 4 * least
-                or not (inherited := trial.inherited(phase, name))
-            ):
+            least, distance = limits(tested.dtype).smallest_subnormal, distances.total(trial, phase, name)
+            if distance is None or not _floor(trial, phase) <= distance.rms < 4 * least:
+                continue
+            pair, inherited = (
+                distances.true_total(trial, phase, name),
+                distances.inherited(trial, phase, name),
+            )
+            if pair is None or inherited is None or not pair.squares:
                 continue
             lost = pair.flushed_squares / pair.squares
             if lost < PARTLY or _is_zero_anyway(trial, phase, name, pair.rms):
@@ -46,12 +49,15 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             yield raised if grave else raised.but(severity="warning")
 
 
+def _floor(trial: Trial, phase: Phase) -> float:
+    return NOISE * (trial.sides.tested.config.loss_scale if phase == "backward" else 1)
+
+
 def _is_zero_anyway(trial: Trial, phase: Phase, name: str, size: float) -> bool:
     """A value that is zero in exact arithmetic is noise in the reference run: any shake replaces it."""
     feed, reference = trial.reference
     incoming = max(map(rms, feed.cotangents.values()), default=0.0)
-    floor = max(NOISE * trial.sides.tested.config.loss_scale, _VANISHED * incoming)
-    if trial.oracle is None or size < (floor if phase == "backward" else NOISE):
+    if trial.oracle is None or (phase == "backward" and size < _VANISHED * incoming):
         return True
     shaken = trial.oracle(shaken_feed(trial.feed.updated(feed), 1e-6, trial.sides.seed)).of(phase).get(name)
     return shaken is None or relative_error(shaken, reference.of(phase)[name]) > 0.1

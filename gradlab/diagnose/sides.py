@@ -1,0 +1,40 @@
+"""The two runs of a comparison."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gradlab.backend import Config
+from gradlab.backend.devices import Array
+from gradlab.engines.protocol import Arrays, Call, Run, Skim
+from gradlab.kernels.examination import Examination
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A large reference run is only skimmed at first. It is recorded when a check wants its tensors."""
+
+    tested: Run
+    against: Config
+    record_reference: Callable[[], Run]
+    skim: Skim | None
+    separate_models: bool
+    seed: int
+    try_fixes: bool = True
+    # By id, for the tested run's activations, each of which several calls see.
+    examined: dict[int, tuple[Array, Examination]] = field(default_factory=dict)
+
+    @property
+    def reference(self) -> Run:
+        return self.record_reference()
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that may have crashed or fallen back. A run that was skimmed did neither."""
+        return [self.tested] if self.skim else [self.tested, self.reference]
+
+    def twin(self, call: Call) -> Call | None:
+        """The same call in the reference run."""
+        return self.reference.find(call.key)
+
+    def twins_arguments(self, call: Call) -> Arrays:
+        return twin.feed.arguments if (twin := self.twin(call)) else {}

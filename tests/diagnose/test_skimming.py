@@ -1,0 +1,152 @@
+"""A large model's reference run is only skimmed. Its report must be the one that a recorded run gives."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import gradlab as gl
+from gradlab.diagnose import runs
+from gradlab.diagnose.comparer import Comparer
+from gradlab.engines.engine import ModuleEngine
+from tests.diagnose import cases
+from tests.diagnose.test_torch_models import HEALTHY, SMALL, compare, randn
+from tests.diagnose.torch_faults import Residual
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Makes every model count as large. Lists the reference runs that were recorded all the same."""
+    record, configs = ModuleEngine.record_reference, []
+
+    def counted(engine, config, *rest):
+        configs.append(config)
+        return record(engine, config, *rest)
+
+    monkeypatch.setattr(runs, "LARGE", 0)
+    monkeypatch.setattr(ModuleEngine, "record_reference", counted)
+    return configs
+
+
+def resnet():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
+    return transformers.ResNetForImageClassification(config).eval(), randn(2, 3, 64, 64)
+
+
+def gpt2(labels=True, training=False):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL, n_head=4)).train(training)
+    words = torch.randint(100, (2, 48))
+    return model, {"input_ids": words} | ({"labels": words} if labels else {})
+
+
+def padded_llama():
+    config = transformers.LlamaConfig(
+        **SMALL, num_attention_heads=4, intermediate_size=48, attn_implementation="eager"
+    )
+    words, keep = torch.randint(100, (2, 6)), torch.tensor([[1] * 6, [1, 1, 1, 1, 0, 0]])
+    return transformers.LlamaForCausalLM(config), {
+        "input_ids": words,
+        "attention_mask": keep,
+        "labels": words,
+    }
+
+
+ARCHITECTURES = {
+    "resnet": resnet,
+    "gpt2": gpt2,
+    "gpt2 with dropout": lambda: gpt2(training=True),
+    "padded llama": padded_llama,
+}
+MODELS = HEALTHY | ARCHITECTURES | {"gradients through a cache": lambda: gpt2(labels=False)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_figures_are_those_of_a_recorded_run(name, device, recorded, monkeypatch):
+    model, inputs = MODELS[name]()
+    on = gl.Config(device, "bfloat16", loss_scale=4)
+    skimmed = compare(model, inputs, on, against=f"{device}/float64")
+    monkeypatch.setattr(runs, "LARGE", 2**62)
+    whole = compare(model, inputs, on, against=f"{device}/float64")
+
+    assert cases.errors(skimmed) == cases.errors(whole)
+    for mine, theirs in zip(skimmed.steps, whole.steps, strict=True):
+        for a, b in zip(mine.tensors, theirs.tensors, strict=True):
+            where = mine.layer, mine.phase, a.name
+            if b.reference and b.reference.rms > 1e-12:  # otherwise zero, but for float64's rounding
+                assert (a.total, a.inherited) == pytest.approx((b.total, b.inherited), 0.06, 1e-9), where
+                assert a.reference.largest == pytest.approx(b.reference.largest), where
+                assert a.reference.nans == b.reference.nans, where
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_healthy_model_needs_no_recorded_reference(name, device, recorded):
+    report = compare(*ARCHITECTURES[name](), f"{device}/float32")
+    assert report.ok and not recorded
+    assert all(tensor.total is not None for step in report.steps for tensor in step.tensors)
+
+
+@pytest.mark.parametrize("name", cases.EXPECTED)
+def test_a_buried_fault_is_still_blamed_alone(name, device, recorded):
+    example, offset = cases.bury("torch", cases.load("torch", name, device=device))
+    layer, phase, cause = cases.EXPECTED[name]
+    assert cases.errors(cases.compare(example)) == [(cases.shifted(layer, offset), phase, cause)]
+
+
+def test_a_toggle_keeps_the_skim_and_a_step_can_be_opened(recorded):
+    model, x = nn.Linear(8, 4), randn(3, 8)
+    comparer = Comparer(model, x)
+    first, second = (comparer.sides(gl.Config("cpu", it), gl.Config("cpu", "f64")) for it in ("f16", "bf16"))
+    assert first.skim is second.skim and first.tested is not second.tested and not recorded
+    report = comparer.report("cpu/bf16")
+    opened = report.inspector.tensors(report.steps[0])["output"]
+    torch.testing.assert_close(torch.as_tensor(opened.reference), model.double()(x.double()))
+
+
+def test_a_value_that_a_child_only_passes_on_gets_its_gradient_once():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch, self.shortcut = Residual(nn.Linear(8, 8), nn.Dropout(0.0)), nn.Identity()
+
+        def forward(self, x):
+            return self.branch(x) + self.shortcut(x)
+
+    model, x = Block(), randn(3, 8).requires_grad_()
+    report = compare(model, x, "cpu/float32", loss=lambda y: y.square().sum())
+    [step] = [it for it in report.steps if (it.layer, it.phase) == ("", "backward")]
+    [true] = torch.autograd.grad(model(x).square().sum(), x)
+    torch.testing.assert_close(torch.as_tensor(report.inspector.tensors(step)["input"].tested).float(), true)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("large", [0, 2**62])
+def test_no_tensor_crosses_to_the_host(large, monkeypatch, tmp_path):
+    """By the driver's own record of every copy, whichever library made it."""
+    monkeypatch.setattr(runs, "LARGE", large)
+    block = Residual(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU(), nn.Dropout(0.1))
+    model, x = nn.Sequential(nn.Linear(1024, 1024), block).cuda(), randn(1024, 1024).cuda()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        assert compare(model, x, "cuda/float16", against="cuda/float64").ok
+    profile.export_chrome_trace(str(trace := tmp_path / "trace.json"))
+    copies = [it for it in json.loads(trace.read_text())["traceEvents"] if "DtoH" in it["name"]]
+    assert 0 < max(it["args"]["bytes"] for it in copies) < x.nbytes / 32
+
+
+def test_a_result_that_another_is_made_from_gets_its_gradient_once():
+    class Both(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, y.tanh()
+
+    def loss(results):
+        return (results[0] * results[1]).sum()
+
+    model, x = Both(8, 8), randn(3, 8)
+    report = compare(model, x, "cpu/float32", loss=loss)
+    [true] = torch.autograd.grad(loss(model(x)), model.weight)
+    found = report.inspector.tensors(report.steps[-1])["weight"]
+    torch.testing.assert_close(torch.as_tensor(found.tested).float(), true)
