@@ -1,14 +1,15 @@
 """How long shrinking takes from a million elements, and what watching costs.
 
 python -m benchmarks.repair shrink
-python -m benchmarks.repair watch     (needs a GPU)
+python -m benchmarks.repair watch [BATCH ...]     (needs a GPU)
 """
 
+import itertools
 import runpy
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,36 +50,53 @@ def shrink(names):
         )
 
 
-def watch(_, batch=128, steps=100, rounds=2):
+@contextmanager
+def waiting(optimizer):
+    """Only waits for the gradients before each update, as anything must that can stop a bad one."""
+    with optimizer.register_step_pre_hook(lambda *_: torch.cuda.synchronize()):
+        yield
+
+
+@contextmanager
+def watching(model, optimizer):
+    with tempfile.TemporaryDirectory() as folder, gl.watch(model, optimizer, folder=folder):
+        yield
+
+
+def watch(batches, rounds=2):
     model = pretrained.from_config("resnet-50")[0].cuda().train().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    x = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
-    y = torch.randint(1000, (batch,), device="cuda")
 
-    def loop(watched, autocast, steps):
-        start = time.perf_counter()
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            gl.watch(model, optimizer, folder=folder) if watched else nullcontext(),
-        ):
+    def loop(context, steps):
+        """A step's milliseconds, and those that the host takes to launch forward and backward."""
+        launching, start = [], time.perf_counter()
+        with context:
             for _ in range(steps):
+                began = time.perf_counter()
                 optimizer.zero_grad()
                 with torch.autocast("cuda", torch.bfloat16, autocast):
                     loss = torch.nn.functional.cross_entropy(model(x).logits, y)
                 loss.backward()
+                launching.append(time.perf_counter() - began)
                 optimizer.step()
         torch.cuda.synchronize()
-        return (time.perf_counter() - start) / steps
+        return 1e3 * (time.perf_counter() - start) / steps, 1e3 * np.median(launching)
 
-    for autocast in (False, True):
-        loop(True, autocast, 3)
-        plain, watched = np.min(
-            [[loop(it, autocast, steps) for it in (False, True)] for _ in range(rounds)], axis=0
-        )
-        kind = "bfloat16 autocast" if autocast else "float32"
+    print("| Batch | Type | Host, ms | Plain, ms | Only waiting | Watched |\n|---|---|---|---|---|---|")
+    for batch, autocast in itertools.product(map(int, batches or (128, 256)), (False, True)):
+        x = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+        y = torch.randint(1000, (batch,), device="cuda")
+        loop(watching(model, optimizer), 3)
+        # 100 steps hold one sampled step, as they do in a long run.
+        times = [
+            (loop(nullcontext(), 30), loop(waiting(optimizer), 15), loop(watching(model, optimizer), 100))
+            for _ in range(rounds)
+        ]
+        (plain, _), (waited, host), (watched, _) = np.min(times, axis=0)
         print(
-            f"ResNet-50, batch {batch}, {kind}: {plain * 1e3:.1f} ms a step, "
-            f"{watched * 1e3:.1f} ms watched: {watched / plain - 1:+.1%}"
+            f"| {batch} | {'bfloat16 autocast' if autocast else 'float32'} | {host:.1f} | {plain:.1f} "
+            f"| {waited / plain - 1:+.1%} | {watched / plain - 1:+.1%} |",
+            flush=True,
         )
 
 

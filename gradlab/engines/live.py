@@ -11,14 +11,26 @@ class Live(Protocol):
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy with no history."""
+
     def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        """`into` offers earlier copies of these tensors to write over."""
+        """`into` offers an earlier result to write over."""
+
+    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> None:
+        """Call `receive` with the gradient of the value that `tensor` has now."""
+
+    def shares_stream(self, tensor: Tensor) -> bool:
+        """Whether work that is queued on the tensor's array is sure to run before the framework's next op."""
+
+    def peak(self, tensor: Tensor) -> Any:
+        """Its greatest value, or NaN. It may stay on the device."""
 
     def norm(self, grads: list[Any]) -> Any:
         """The norm of them all. It may stay on the device."""
 
     def peak_and_norm(self, values: list[Tensor], norms: list[Any]) -> tuple[float, float]:
-        """The greatest of `values`, or NaN, and the sum of `norms`, in one read from the device."""
+        """The greatest of `values` (NaN or Inf if any is NaN) and the sum of `norms`, in one read."""
 
     @property
     def keeps_own_gradients(self) -> bool:

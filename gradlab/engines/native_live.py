@@ -10,9 +10,10 @@ import numpy as np
 from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
+from gradlab.backend.devices import Array, on_device
 from gradlab.engines.layout import copy_of
 from gradlab.kernels.cast import widen
-from gradlab.kernels.statistics import value_statistics
+from gradlab.kernels.statistics import queue_value_statistics
 
 
 class NativeLive:
@@ -21,15 +22,32 @@ class NativeLive:
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        return Tensor(copy_of(tensor.data))
+
     def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        return [Tensor(copy_of(tensor.data)) for tensor in tensors]
+        return [self.copy(tensor) for tensor in tensors]
+
+    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> None:
+        def hand_over(grad: Array) -> None:
+            receive(Tensor(grad))
+
+        tensor.register_hook(hand_over)
+
+    def shares_stream(self, tensor: Tensor) -> bool:
+        return True
+
+    def peak(self, tensor: Tensor) -> Array:
+        with on_device(tensor.device), np.errstate(all="ignore"):
+            return widen(tensor.data).max()
 
     def norm(self, grads: list[Any]) -> float:
-        sizes = [value_statistics(unwrap(grad)) for grad in grads]
+        queued = [queue_value_statistics(unwrap(grad)) for grad in grads]
+        sizes = [read() for read in queued]
         return math.sqrt(sum(math.inf if size.nans or size.infs else size.squares for size in sizes))
 
     def peak_and_norm(self, values: list[Tensor], norms: list[float]) -> tuple[float, float]:
-        peaks = [float(widen(value.data).max()) for value in values if value.size]
+        peaks = [float(self.peak(value)) for value in values if value.size]
         return float(np.max([0.0, *peaks])), sum(norms)
 
     def after_backward(self, hook: Callable[[], None]) -> None:

@@ -1,45 +1,94 @@
 """What watching a live training loop asks of PyTorch."""
 
+import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
+
+from gradlab.backend.devices import namespace_of
+
+_form = attrgetter("shape", "dtype")
+
+
+class _Copies(list[torch.Tensor]):
+    """Room for copies of some tensors. It is sorted out once, since the GPU waits while it is filled."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__(map(torch.empty_like, tensors))
+        self.forms = list(map(_form, tensors))
+        self._groups: dict[Any, tuple[list[torch.Tensor], list[int]]] = {}
+        for position, copy in enumerate(self):
+            copies, positions = self._groups.setdefault((copy.dtype, copy.device), ([], []))
+            copies.append(copy)
+            positions.append(position)
+
+    def fill(self, tensors: list[torch.Tensor]) -> None:
+        with torch.no_grad():
+            for copies, positions in self._groups.values():  # one launch for each
+                torch._foreach_copy_(copies, [tensors[position] for position in positions])
 
 
 class TorchLive:
     def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
-    @torch.no_grad()
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone()
+
     def copies(
         self, tensors: list[torch.Tensor], into: list[torch.Tensor] | None = None
     ) -> list[torch.Tensor]:
-        fits = into is not None and [(it.shape, it.dtype) for it in into] == [
-            (it.shape, it.dtype) for it in tensors
-        ]
-        copies = into if fits and into else [torch.empty_like(tensor) for tensor in tensors]
-        for dtype in {tensor.dtype for tensor in tensors}:  # one launch for all of a type
-            pairs = [pair for pair in zip(copies, tensors, strict=True) if pair[0].dtype == dtype]
-            torch._foreach_copy_([copy for copy, _ in pairs], [tensor for _, tensor in pairs])
-        return copies
+        if not (isinstance(into, _Copies) and into.forms == list(map(_form, tensors))):
+            into = _Copies(tensors)
+        into.fill(tensors)
+        return into
+
+    def on_gradient_tensor(self, tensor: torch.Tensor, receive: Callable[[torch.Tensor], object]) -> None:
+        def hand_over(grad: torch.Tensor | None) -> None:
+            if grad is not None:
+                receive(grad)
+
+        tensor.register_hook(hand_over)
+        base, version = tensor._base, tensor._version
+        if base is None or not base.requires_grad or base.numel() != tensor.numel():
+            return
+        # Changing a view in place rewrites its history and loses its hook. Its base still gets the gradient.
+        counter, shape, stride = tensor.detach(), tensor.shape, tensor.stride()
+        layout = base.stride()
+
+        def from_base(grad: torch.Tensor | None) -> None:
+            if grad is not None and counter._version != version:
+                receive(grad.new_empty_strided(grad.shape, layout).copy_(grad).as_strided(shape, stride))
+
+        base.register_hook(from_base)
+
+    def shares_stream(self, tensor: torch.Tensor) -> bool:
+        if not tensor.is_cuda:
+            return True
+        index = tensor.get_device()
+        ours = namespace_of("cuda").cuda.get_current_stream(index)
+        return ours.ptr == torch._C._cuda_getCurrentRawStream(index)
+
+    def peak(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().amax()
 
     @torch.no_grad()
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
         dense = [grad._values() if grad.is_sparse else grad for grad in grads] or [torch.zeros(())]
-        wide = torch.float64 if any(grad.dtype == torch.float64 for grad in dense) else torch.float32
-        norms = list(torch._foreach_norm(dense, 2, wide))
-        if len({grad.device for grad in dense}) > 1:
-            norms = [norm.to(norms[0].device) for norm in norms]
+        wide = torch.float64 if torch.float64 in {grad.dtype for grad in dense} else torch.float32
+        norms = torch._foreach_norm(dense, 2, wide)
+        if len(set(map(torch.Tensor.get_device, dense))) > 1:
+            norms = tuple(norm.to(norms[0].device) for norm in norms)
         return torch.stack(norms).double().norm()
 
-    @torch.no_grad()
     def peak_and_norm(self, values: list[torch.Tensor], norms: list[torch.Tensor]) -> tuple[float, float]:
         # A mask of −inf in an output is normal; a loss of −inf shows in the gradients.
-        peaks = [value.max().double() for value in values if value.numel()]
-        figures = [it.to((peaks + norms)[0].device) for it in peaks + norms]
-        read = np.array(torch.stack(figures).tolist() if figures else [])
-        return float(read[: len(peaks)].max(initial=0.0)), float(read[len(peaks) :].sum())
+        figures = norms + [self.peak(value) for value in values if value.numel()]
+        read = torch.stack([figure.to(norms[0].device, torch.float64) for figure in figures]).tolist()
+        peaks = [math.inf if math.isnan(peak) else peak for peak in read[len(norms) :]]
+        return max(peaks, default=0.0), sum(read[: len(norms)])
 
     @property
     def keeps_own_gradients(self) -> bool:

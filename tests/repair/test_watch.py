@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import sys
+import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -170,6 +171,83 @@ def test_figures_are_right_and_memory_is_flat(tmp_path):
     assert size.headroom == pytest.approx(65504 / nonzero.max())
     assert size.underflow == pytest.approx(np.mean(nonzero < 2**-14))
     assert set(watch.history[-1].gradients) == set("12345")
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_figures_are_of_each_layers_own_values(dtype, side_stream, tmp_path, device):
+    # Each result is overwritten, or freed, before the figures are read.
+    layers = nn.Conv2d(3, 64, 1), nn.ReLU(inplace=True), Fn(lambda x: (3 * x).transpose(1, 3)), Fn(torch.sin)
+    model = nn.Sequential(*layers).to(device, dtype, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    x = torch.randn(8, 3, 32, 32).to(device, dtype, memory_format=torch.channels_last)
+    outputs = [model[0](x)]
+    for layer in (torch.relu, *layers[2:]):
+        outputs.append(layer(outputs[-1]))
+    gradients = torch.autograd.grad(outputs[-1].sum(), outputs)
+    stream = torch.cuda.Stream() if side_stream and device != "cpu" else None
+    if stream:
+        torch.cuda.synchronize()
+    with torch.cuda.stream(stream), gl.watch(model, optimizer, folder=tmp_path, every=1) as watch:
+        train(model, optimizer, [(x, None)] * 3, lambda output, _: output.sum())
+    assert [sample.step for sample in watch.history] == [0, 1, 2]
+    for sample in watch.history:
+        for sizes, tensors in ((sample.activations, outputs), (sample.gradients, gradients)):
+            for name, tensor in zip("0123", tensors, strict=True):
+                exact = tensor.detach().double()
+                assert sizes[name].rms == pytest.approx(exact.square().mean().sqrt().item())
+                assert sizes[name].headroom == pytest.approx(
+                    torch.finfo(dtype).max / exact.abs().max().item()
+                )
+
+
+@pytest.mark.parametrize("infinity", [-np.inf, np.inf])
+def test_an_inner_infinity_is_a_fault_unless_it_is_a_mask(infinity, tmp_path, device):
+    fill = Fn(lambda x: x.index_fill(1, torch.tensor([0], device=x.device), infinity))
+    model = nn.Sequential(nn.Linear(8, 3), fill, nn.Sigmoid()).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with (
+        pytest.raises(gl.TrainingFault, match="in forward") if infinity > 0 else nullcontext(),
+        gl.watch(model, optimizer, folder=tmp_path) as watch,
+    ):
+        train(model, optimizer, batches(2, device))
+    assert (watch.history[0].activations["1"].headroom > 0) == (infinity < 0)
+
+
+class Growing(nn.Module):
+    """Its buffer is one longer at each step. It overflows once that is 12."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(0))
+
+    def forward(self, x):
+        y = x * (self.seen.sum() == 12).to(x.dtype).mul(100).exp()
+        self.seen = F.pad(self.seen, (0, 1), value=1)
+        return y
+
+
+def test_the_diagnosis_has_that_steps_buffers_though_they_change_shape(tmp_path, device):
+    model = network(device, Growing())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        train(model, optimizer, batches(20, device))
+    assert (caught.value.step, caught.value.report.culprit.layer) == (12, "0")
+
+
+@pytest.mark.gpu
+def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
+    model, data = network("cuda"), list(batches(6, "cuda"))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with gl.watch(model, optimizer, folder=tmp_path), warnings.catch_warnings(record=True) as waits:
+        train(model, optimizer, data[:1])
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train(model, optimizer, data[1:])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 5
 
 
 def test_a_gradlab_model_is_watched_alike(tmp_path, device):

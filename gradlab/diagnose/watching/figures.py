@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gradlab.backend.devices import Array
+import numpy as np
+
 from gradlab.backend.dtypes import is_float, limits
-from gradlab.diagnose.arrays import describe_values
-from gradlab.engines.framework import Framework, Module
+from gradlab.engines.framework import Framework, Module, Tensor
 from gradlab.engines.modules import walk
 from gradlab.engines.taps import Tap
 from gradlab.engines.tree import leaves
-from gradlab.kernels.statistics import EXPONENT_BIAS
+from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics, queue_value_statistics
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,14 @@ class Size:
     underflow: float  # the share of the nonzero values that are subnormal, and so have lost bits
 
     @classmethod
-    def of(cls, array: Array) -> "Size":
-        values, bounds = describe_values(array), limits(array.dtype)
-        nonzero = values.exponents[1:-1]
-        subnormal = nonzero[: max(int(math.log2(bounds.smallest_normal)) + EXPONENT_BIAS - 1, 0)].sum()
-        masked = values.infs and not values.nans and not bool((array == math.inf).any())
+    def of(cls, values: ValueStatistics, count: int, dtype: np.dtype, masked: bool) -> "Size":
+        """masked: its infinities are all negative, as an additive mask leaves them."""
+        bounds, counts = limits(dtype), values.exponents
+        nonzero = count - int(counts[0] + counts[-1])
+        subnormal = int(counts[1 : int(math.log2(bounds.smallest_normal)) + EXPONENT_BIAS].sum())
         room = bounds.largest / values.largest if values.largest else math.inf
         headroom = 0.0 if values.nans or (values.infs and not masked) else room
-        return cls(
-            math.sqrt(values.squares / max(array.size, 1)), headroom, float(subnormal / max(nonzero.sum(), 1))
-        )
+        return cls(math.sqrt(values.squares / max(count, 1)), headroom, subnormal / max(nonzero, 1))
 
 
 @dataclass
@@ -42,17 +40,52 @@ class Sample:
     gradients: dict[str, Size] = field(default_factory=dict)  # and that output's gradient
 
 
-def sample_layers(framework: Framework, model: Module, sample: Sample) -> list[Tap]:
-    """Fill `sample` during the next forward and backward. The taps can go once forward is done."""
+class Sampler:
+    """Takes one step's figures. It does not wait for the device until `read`, and keeps no layer's tensor."""
 
-    def around(name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = call(*args, **kwargs)
-        for tensor in list(leaves(result, framework.tensor_type, objects=False).values())[:1]:
-            if (array := framework.array(tensor)) is not None and is_float(array.dtype):
-                sample.activations[name] = Size.of(array)
-                if tensor.requires_grad:
-                    framework.on_gradient(tensor, lambda grad: sample.gradients.update({name: Size.of(grad)}))
+    def __init__(self, framework: Framework, step: int) -> None:
+        self._framework, self._step = framework, step
+        self._activations: dict[str, Callable[[], Size]] = {}
+        self._gradients: dict[str, Callable[[], Size]] = {}
+
+    def tap(self, model: Module) -> list[Tap]:
+        """Follow the next forward and backward. The taps can go once forward is done."""
+        layers = walk(model, enter=lambda parent, _: not self._framework.is_compiled(parent))
+        return [Tap(module, partial(self._around, name)) for name, module in layers if not module._modules]
+
+    def read(self) -> Sample:
+        activations, gradients = (
+            {name: read() for name, read in queued.items()} for queued in (self._activations, self._gradients)
+        )
+        return Sample(self._step, activations, gradients)
+
+    def _around(
+        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        result, kind = call(*args, **kwargs), self._framework.tensor_type
+        tensors = [result] if isinstance(result, kind) else leaves(result, kind, objects=False).values()
+        tensor: Tensor = next(iter(tensors), None)
+        queued = tensor is not None and self._queue(self._activations, name, tensor, maskable=True)
+        if queued and tensor.requires_grad:
+            self._framework.on_gradient_tensor(tensor, partial(self._queue, self._gradients, name))
         return result
 
-    layers = walk(model, enter=lambda parent, _: not framework.is_compiled(parent))
-    return [Tap(module, partial(around, name)) for name, module in layers if not module._modules]
+    def _queue(
+        self, queued: dict[str, Callable[[], Size]], name: str, tensor: Tensor, maskable: bool = False
+    ) -> bool:
+        array = self._framework.array(tensor)
+        if array is None or not is_float(array.dtype):
+            return False
+        statistics, count, dtype = queue_value_statistics(array), array.size, array.dtype
+        peak = self._framework.peak(tensor) if maskable and count else math.inf
+
+        def read() -> Size:
+            values = statistics()
+            return Size.of(values, count, dtype, masked=bool(values.infs) and float(peak) < math.inf)
+
+        if self._framework.shares_stream(tensor):
+            queued[name] = read
+        else:  # the tensor could be overwritten first
+            size = read()
+            queued[name] = lambda: size
+        return True

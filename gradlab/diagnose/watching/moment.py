@@ -4,12 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradlab.backend import Config
-from gradlab.backend.dtypes import float32
 from gradlab.diagnose.comparer import Comparer
 from gradlab.engines import Arguments
 from gradlab.engines.framework import Framework, Module, Tensor
 from gradlab.engines.instrument import Start
-from gradlab.engines.protocol import Arrays
 from gradlab.engines.tree import leaves, map_leaves
 from gradlab.trace import Report
 
@@ -25,7 +23,7 @@ class Moment:
     arguments: Any  # copies of (args, kwargs)
     buffers: list[Tensor]  # copies, from before forward
     results: list[Tensor] = field(default_factory=list)  # the model's outputs, and the loss
-    cotangents: Arrays = field(default_factory=dict)
+    cotangents: dict[str, Tensor] = field(default_factory=dict)
     loss: Any = None
     target: Any = None
     loss_scale: Any = None  # the gradient that the loss was given
@@ -33,14 +31,15 @@ class Moment:
     norms: list[Any] = field(default_factory=list)  # or only their norm, taken as backward ended
 
     def diagnose(self, framework: Framework, model: Module, live_buffers: list[Tensor]) -> Report:
+        arrays = {name: framework.array(grad) for name, grad in self.cotangents.items()}
         start = Start(
             self.random_state,
-            None if self.loss else self.cotangents,
+            None if self.loss else {name: array for name, array in arrays.items() if array is not None},
             list(zip(live_buffers, self.buffers, strict=True)),
         )
         args, kwargs = self.arguments
         comparer = Comparer(model, Arguments(args, kwargs), loss=self.loss, target=self.target, start=start)
-        scale = 1.0 if self.loss_scale is None else float(self.loss_scale.astype(float32).max())
+        scale = 1.0 if self.loss_scale is None else float(self.loss_scale.max())
         on = Config(
             self.device,
             comparer.engine.dtype.name,
@@ -58,7 +57,7 @@ class Moment:
 
 
 def detached_copy(framework: Framework, value: Any) -> Any:
-    return map_leaves(value, framework.tensor_type, lambda _, tensor: framework.copies([tensor])[0])
+    return map_leaves(value, framework.tensor_type, lambda _, tensor: framework.copy(tensor))
 
 
 def float_results(framework: Framework, result: Any) -> dict[str, Tensor]:

@@ -12,8 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from gradlab.backend.devices import Array, as_device
-from gradlab.diagnose.watching.figures import Sample, sample_layers
+from gradlab.backend.devices import as_device
+from gradlab.diagnose.watching.figures import Sample, Sampler
 from gradlab.diagnose.watching.moment import Moment, detached_copy, float_results
 from gradlab.engines import framework_for
 from gradlab.engines.modules import walk
@@ -61,7 +61,7 @@ class Watch:
         self._norms: deque[float] = deque(maxlen=_WINDOW)
         self._moment: Moment | None = None
         self._suspect: tuple[int, Moment, str] | None = None  # the worst pass since the last update
-        self._sample: Sample | None = None
+        self._sampler: Sampler | None = None
         self._skips = 0
         self._hooks = ExitStack()
 
@@ -88,7 +88,9 @@ class Watch:
             if (moment := self._moment) and value.requires_grad:
                 moment.loss, moment.target = function, detached_copy(self._framework, target)
                 moment.results.append(value.detach())
-                self._framework.on_gradient(value, lambda grad: setattr(moment, "loss_scale", grad.copy()))
+                self._framework.on_gradient_tensor(
+                    value, lambda grad: setattr(moment, "loss_scale", self._framework.copy(grad))
+                )
             return value
 
         return watched
@@ -100,11 +102,11 @@ class Watch:
         grads = (parameter.grad for parameter in self._parameters)
         return self._framework.norm([grad for grad in grads if grad is not None])
 
-    def _keep_cotangent(self, moment: Moment, name: str, gradient: Array) -> None:
+    def _keep_cotangent(self, moment: Moment, name: str, gradient: Any) -> None:
         if self._framework.keeps_own_gradients and not moment.cotangents:
             # Before the loop can clip them.
             self._framework.after_backward(lambda: moment.norms.append(self._gradient_norm()))
-        moment.cotangents[name] = gradient.copy()
+        moment.cotangents[name] = self._framework.copy(gradient)
 
     def _keep_gradient(self, grad: Any) -> None:
         if self._moment and grad is not None:
@@ -124,13 +126,13 @@ class Watch:
         moment = Moment(self.step, device, modes.autocast, state, arguments, buffers)
         with ExitStack() as taps:
             if self.step % self._every == 0:
-                self._sample = Sample(self.step)
-                for tap in sample_layers(framework, self._model, self._sample):
+                self._sampler = Sampler(framework, self.step)
+                for tap in self._sampler.tap(self._model):
                     taps.callback(tap.remove)
             result = call(*args, **kwargs)
         for name, tensor in float_results(framework, result).items():
             moment.results.append(tensor.detach())
-            framework.on_gradient(tensor, partial(self._keep_cotangent, moment, name))
+            framework.on_gradient_tensor(tensor, partial(self._keep_cotangent, moment, name))
         self._moment = moment
         return result
 
@@ -139,12 +141,13 @@ class Watch:
             self._decide(updating=not skipping)
 
     def _trouble(self, moment: Moment) -> tuple[int, str]:
-        """The one read from the device in an ordinary step."""
+        """The one read from the device in an ordinary step. From then on, the GPU has nothing to do."""
+        usual = statistics.median(self._norms) if len(self._norms) >= _WARM_UP else math.inf
         peak, norm = self._framework.peak_and_norm(
             moment.results, moment.norms or [self._framework.norm(moment.grads)]
         )
         moment.results, moment.grads = [], []
-        sample, self._sample = self._sample, None
+        sample, self._sampler = self._sampler and self._sampler.read(), None
         if sample:
             self.history.append(sample)
             for listener in self.listeners:
@@ -153,7 +156,6 @@ class Watch:
             return _FORWARD, ""
         if not math.isfinite(norm):
             return _BACKWARD, ""
-        usual = statistics.median(self._norms) if len(self._norms) >= _WARM_UP else math.inf
         if norm:
             self._norms.append(norm)
         # Against the largest too: late in training, a hard batch is far above the median.
