@@ -40,34 +40,41 @@ GROWTH = {
 
 
 class GpuPeak:
-    """PyTorch and CuPy each have a pool. Their peaks are added, which can only overstate."""
+    """PyTorch and CuPy each have a pool. This is the most that the two hold at one time."""
 
     def __enter__(self):
         import cupy
 
-        self.pool, self.cupy_peak = cupy.get_default_memory_pool(), 0
+        self.cupy, self.pool, self.bytes = cupy, cupy.get_default_memory_pool(), 0
+        self.cupy_bytes = self.pool.used_bytes()
         torch.cuda.reset_peak_memory_stats()
         cupy.cuda.set_allocator(self.allocate)
         return self
 
     def allocate(self, size):
+        self.note()
         memory = self.pool.malloc(size)
-        self.cupy_peak = max(self.cupy_peak, self.pool.used_bytes())
+        self.cupy_bytes = self.pool.used_bytes()
         return memory
 
+    def note(self):
+        """Since its last allocation CuPy can only have given memory back, so this may overstate."""
+        self.bytes = max(self.bytes, self.cupy_bytes + torch.cuda.max_memory_allocated())
+        torch.cuda.reset_peak_memory_stats()
+
     def __exit__(self, *error):
-        self.bytes = self.cupy_peak + torch.cuda.max_memory_allocated()
+        self.note()
+        self.cupy.cuda.set_allocator(self.pool.malloc)
 
 
 def measure(workload, device, dtype):
     """Seconds and peak bytes of a comparison in `dtype`, or of a plain float64 step if that is None."""
     model, inputs = workload[0](*workload[1:])
-    model.eval()
+    model.eval().to(device)
+    inputs = {name: x.to(device) for name, x in inputs.items()}
     if dtype is None:
-        model.to(device, torch.float64)
-        inputs = {
-            name: x.to(device, torch.float64 if x.is_floating_point() else None) for name, x in inputs.items()
-        }
+        model.double()
+        inputs = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
 
     def work():
         if dtype is not None:
@@ -92,7 +99,7 @@ def measure(workload, device, dtype):
         return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with GpuPeak() as peak:
         work()  # compiles the kernels, too
-    return np.min([timed() for _ in range(1 if dtype else 3)]), peak.bytes
+    return np.median([timed() for _ in range(5)]), peak.bytes
 
 
 def main():

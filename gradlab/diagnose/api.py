@@ -7,7 +7,8 @@ from typing import Any
 from tqdm import tqdm
 
 from gradlab.backend import Config
-from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.hearing import Progress
 from gradlab.diagnose.selection import Accept, Patterns
 from gradlab.trace import Report
 

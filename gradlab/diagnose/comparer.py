@@ -1,7 +1,7 @@
 """Compare one model under pairs of configurations, reusing a side that did not change."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,21 +12,16 @@ from gradlab.backend import Config
 from gradlab.backend.devices import best_device, device_name, on_device, require_device
 from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose import whole_run
-from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import relative_error
 from gradlab.diagnose.checks import underflow
+from gradlab.diagnose.hearing import Progress, hear
 from gradlab.diagnose.inspector import TURN, LiveInspector
-from gradlab.diagnose.judge import judge, weigh
-from gradlab.diagnose.measure import measure
 from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.sides import Sides
-from gradlab.diagnose.trial import Trial
 from gradlab.engines import engine_for
 from gradlab.engines.instrument import Start
-from gradlab.trace import Report, Step
-
-Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
+from gradlab.trace import Report
 
 
 @dataclass(frozen=True)
@@ -105,58 +100,37 @@ class Comparer:
             raise MemoryError(
                 f"There is not enough memory to compare {on} against {against} "
                 f"({str(error).partition(chr(10))[0]}). "
-                "A comparison keeps each layer's input and gradient on both sides. Use a smaller batch, "
+                "A comparison keeps each layer's input and gradient. Use a smaller batch, "
                 "or put the reference on the device that has more memory."
             ) from None
 
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)
-        sides = replace(self.sides(on, against), try_fixes=try_fixes)
-        calls = [
-            call for call in sides.tested.calls if not call.only_routes and self.selection.judges(call.layer)
-        ]
-        forward: list[Step] = []
-        backward: list[Step] = []
-        alarms: list[Alarm] = []
-        notes: list[str] = []
-        for done, call in enumerate(calls):
-            progress(done, len(calls))
-            trial = Trial.of(sides, call)
-            raised = judge(trial)
-            alarms += raised
-            notes += [f"{call.layer or 'The model'}: {remark}." for remark in trial.remarks]
-            forward.append(measure(trial, "forward"))
-            if trial.tested("backward") or any(alarm.finding.phase == "backward" for alarm in raised):
-                backward.append(measure(trial, "backward"))
-            del trial  # before the next one takes its memory
-        progress(len(calls), len(calls))
-
-        steps = forward + backward[::-1]
-        alarms += whole_run.crashes(sides, located=any(alarm.finding.cause == "crash" for alarm in alarms))
-        notes += whole_run.fallback_notes(sides)
-        if parting := whole_run.parting(sides):
-            alarms.append(parting)
-            notes.append(parting.finding.evidence)
+        hearing = hear(replace(self.sides(on, against), try_fixes=try_fixes), self.selection, progress)
         findings = []
-        for alarm in weigh([whole_run.weigh_underflow(alarm, steps) for alarm in alarms]):
-            finding = whole_run.weigh_overflow(alarm.finding, steps)
+        for alarm in hearing.alarms:
+            finding = alarm.finding
             if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
                 retry = partial(self.report, against=against, try_fixes=False)
-                finding = whole_run.try_loss_scale(finding, steps, on, retry)
-            findings.append(finding)
-        whole_run.add_missing_steps(steps, findings, sides)
-        if left_out := {call.layer for call in sides.tested.calls if not self.selection.judges(call.layer)}:
-            notes.append(f"{len(left_out)} layer(s) were left out by name, and are not judged.")
+                finding = whole_run.try_loss_scale(finding, hearing.steps, on, retry)
+            findings.append(self.selection.mark(finding))
         environment = {
             "engine": f"{self.engine.name} {self.engine.version}",
             "python": platform.python_version(),
         }
         if gpus := [config.device for config in (on, against) if config.device != "cpu"]:
             environment["gpu"] = device_name(gpus[0])
-        findings = [self.selection.mark(finding) for finding in findings]
         inspector = LiveInspector(lambda: self.sides(on, against))
         return Report(
-            self.engine.kind, on, against, steps, findings, self.seed, notes, environment, inspector
+            self.engine.kind,
+            on,
+            against,
+            hearing.steps,
+            findings,
+            self.seed,
+            hearing.notes,
+            environment,
+            inspector,
         )
 
     def drift(

@@ -14,10 +14,7 @@ Distance = PairStatistics | Estimate
 
 def total(trial: Trial, phase: Phase, name: str) -> Distance | None:
     """The tested tensor against the reference run's."""
-    theirs = _skimmed(trial, phase, name)
-    return (theirs and estimate(trial.examined(phase, name).sketch, theirs.sketch)) or true_total(
-        trial, phase, name
-    )
+    return _estimate(trial, phase, name, exact=False) or true_total(trial, phase, name)
 
 
 def true_total(trial: Trial, phase: Phase, name: str) -> PairStatistics | None:
@@ -28,10 +25,8 @@ def inherited(trial: Trial, phase: Phase, name: str) -> Distance | None:
     """The exact tensor against the reference run's."""
     if (exact := trial.counterpart(trial.exact, phase, name)) is None:
         return None
-    theirs = _skimmed(trial, phase, name)
-    return (
-        theirs and estimate(trial.examined(phase, name).other_sketch, theirs.sketch)
-    ) or _against_reference(trial, "inherited", exact, phase, name)
+    found = _estimate(trial, phase, name, exact=True)
+    return found or _against_reference(trial, "inherited", exact, phase, name)
 
 
 def reference_values(trial: Trial, phase: Phase, name: str) -> tuple[str, ValueStatistics] | None:
@@ -67,6 +62,13 @@ def _handed(trial: Trial, phase: Phase, name: str, array: Array) -> float:
     if not error < 0.1 and holds_mask(array):
         error = relative(compare_arrays(array, with_masks_alike(array, other, True)))
     return error
+
+
+def _estimate(trial: Trial, phase: Phase, name: str, exact: bool) -> Estimate | None:
+    if not (theirs := _skimmed(trial, phase, name)):
+        return None
+    mine = trial.examined(phase, name)
+    return estimate(mine.other_sketch if exact else mine.sketch, theirs.sketch)
 
 
 def _skimmed(trial: Trial, phase: Phase, name: str) -> Examination | None:

@@ -38,7 +38,9 @@ def walk(
 
 
 def plain_attributes(module: Module) -> dict[str, Any]:
-    internal = _bookkeeping(next(base for base in type(module).__mro__[::-1] if "_call_impl" in vars(base)))
+    internal = _bookkeeping(
+        next(base for base in type(module).__mro__[::-1] if "_call_impl" in base.__dict__)
+    )
     return {key: value for key, value in vars(module).items() if key not in internal}
 
 

@@ -38,6 +38,7 @@ class Context:
     result: Any = None
     result_names: list[str] = field(default_factory=list)
     in_place: dict[str, str] = field(default_factory=dict)  # a result that is a changed argument
+    writes: bool = True  # it changed an argument in place, as far as autograd knows
     flowing: set[str] = field(default_factory=set)  # results that take a gradient
     cotangents: Arrays = field(default_factory=dict)
     nodes: range = range(0)  # the numbers of the graph's nodes that it made
@@ -256,7 +257,7 @@ class Recorder:
         context.result = map_leaves(
             result, framework.tensor_type, self._keeper(call, call.outputs, names), "output"
         )
-        context.result_names = list(names.values())
+        context.result_names, context.writes = list(names.values()), len(untouched) < len(given)
         for name, tensor in given.items():
             if id(tensor) in names and call.outputs[names[id(tensor)]] is not call.feed.inputs.get(name):
                 context.in_place.setdefault(names[id(tensor)], name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from gradlab.backend.devices import Array, device_of
@@ -34,13 +35,18 @@ def reraise_if_out_of_memory(error: Exception) -> None:
 
 def stand_in_constants(scalars: set[float]) -> dict[float, float]:
     """Code that takes its epsilon from its input's dtype must keep that epsilon when it is lifted."""
+    tables = _epsilons()
+    return next((table for table in tables if not scalars.isdisjoint(table.values())), tables[1])
+
+
+@cache
+def _epsilons() -> list[dict[float, float]]:
     wide = limits(float64)
-    tables = [
+    return [
         {2 * wide.roundoff: 2 * it.roundoff, 1 - 2 * wide.roundoff: 1 - 2 * it.roundoff}
         | {wide.smallest_normal: it.smallest_normal}
         for it in map(limits, (float64, float32, float16, bfloat16))
     ]
-    return next((table for table in tables if scalars & set(table.values())), tables[1])
 
 
 class Replay:
@@ -95,7 +101,9 @@ class Replay:
         """A fresh activation for the layer, which it may change in place."""
         if self.watch.phase == "backward":  # under checkpointing, after forward may have changed it
             return self.framework.writable(self._leaves[name], self._fresh(name))
-        tensor = self.framework.writable(self._leaves[name])
+        tensor = self._leaves[name]
+        if self.context.writes or self.call.children or not self.call.stock:
+            tensor = self.framework.writable(tensor)
         self._handed[name] = tensor, self.framework.history(tensor)
         return tensor
 

@@ -20,6 +20,8 @@ from gradlab.engines.torch_live import TorchLive
 from gradlab.engines.torch_ops import WatchMode
 from gradlab.engines.torch_skim import skim
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 
 class Lambda(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -94,7 +96,8 @@ class Torch(TorchLive):
             for leaf in leaves:
                 leaf.grad = None
         else:
-            grads = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+            with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
+                grads = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         return [
             None if grad is None else array_of(grad.to_dense() if grad.is_sparse else grad) for grad in grads
         ]
@@ -127,7 +130,7 @@ class Torch(TorchLive):
         return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
 
     def is_stock(self, module: torch.nn.Module) -> bool:
-        hooks = any(vars(module)[key] for key in vars(module) if key.endswith("_hooks") and "ward" in key)
+        hooks = any(map(vars(module).get, _HOOKS))
         code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
             type(module) is not Lambda
         )
@@ -143,16 +146,17 @@ class Torch(TorchLive):
         parameter.grad = None if grad is None else tensor_of(grad)
 
     def modes(self, device: str) -> Modes:
-        kind = torch.device(device).type
+        kind = device.partition(":")[0]
         half = as_dtype(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
         return Modes(torch.is_grad_enabled(), half)
 
     @contextmanager
     def in_modes(self, modes: Modes, device: str) -> Iterator[None]:
-        half = None if modes.autocast is None else torch_dtype(modes.autocast)
+        kind, half = device.partition(":")[0], None if modes.autocast is None else torch_dtype(modes.autocast)
+        casting = half is not None or torch.is_autocast_enabled(kind)
         with (
             torch.set_grad_enabled(modes.grad),
-            torch.autocast(torch.device(device).type, half, half is not None),
+            torch.autocast(kind, half, half is not None) if casting else nullcontext(),
         ):
             yield
 

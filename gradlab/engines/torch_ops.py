@@ -1,6 +1,6 @@
 """See, and lift to float64, every op that PyTorch dispatches, in forward and in backward."""
 
-from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,15 +25,15 @@ class WatchMode(TorchDispatchMode):
         watch, kwargs = self.watch, kwargs or {}
         if watch.paused:
             return func(*args, **kwargs)
-        name = func.overloadpacket.__name__.strip("_")
+        name = _name(func)
         if watch.lifted:
             args, kwargs = self._lift(func, name, args, kwargs)
         if not watch.listeners:
             return self._run(func, name, args, kwargs)
 
-        values = list(flat((args, tuple(kwargs.values()))))
+        values = flat((*args, *kwargs.values()))
         operands = _arrays(values)
-        if func._schema.is_mutable and operands:
+        if _parameters(func)[1] and operands:
             operands[0] = copy_of(operands[0])
         random = _draws_numbers(func, args, kwargs)
         fused = random and "attention" in name
@@ -90,25 +90,36 @@ class WatchMode(TorchDispatchMode):
         def lift(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return value.double() if value.dtype in _NARROW else value
-            if isinstance(value, list | tuple):
+            if isinstance(value, (list, tuple)):
                 return [lift(item) for item in value]
             if isinstance(value, float):
                 return self.watch.constants.get(value, value)
             return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
 
-        schema = func._schema.arguments
-        written = {it.name for it in schema if it.alias_info and it.alias_info.is_write}
-        args = [value if it.name in written else lift(value) for it, value in zip(schema, args, strict=False)]
+        names, written = _parameters(func)
+        args = [value if key in written else lift(value) for key, value in zip(names, args, strict=False)]
         kwargs = {key: value if key in written else lift(value) for key, value in kwargs.items()}
-        tensors = [value for value in flat(args) if isinstance(value, torch.Tensor)]
+        tensors = (value for value in flat(args) if isinstance(value, torch.Tensor))
         if not any(tensor.is_floating_point() for tensor in tensors) and _makes_floats(
             func, name, args, kwargs
         ):
-            if any(it.name == "dtype" for it in schema):
+            if "dtype" in names:
                 kwargs["dtype"] = torch.float64
             else:
                 args = [value.double() if isinstance(value, torch.Tensor) else value for value in args]
         return args, kwargs
+
+
+@cache
+def _name(func: Any) -> str:
+    return func.overloadpacket.__name__.strip("_")
+
+
+@cache
+def _parameters(func: Any) -> tuple[list[str], set[str]]:
+    """Their names, and those that the op writes to."""
+    schema = func._schema.arguments
+    return [it.name for it in schema], {it.name for it in schema if it.alias_info and it.alias_info.is_write}
 
 
 def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
@@ -158,12 +169,13 @@ def _attention_mask(func: Any, args: Any, kwargs: Any, state: torch.Tensor) -> A
     return array_of(torch.cat(columns, -1)[..., :keys])
 
 
-def flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from flat(item)
-    else:
-        yield value
+def flat(value: Any) -> list[Any]:
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    items: list[Any] = []
+    for item in value:
+        items += flat(item) if isinstance(item, (list, tuple)) else (item,)
+    return items
 
 
 def _arrays(values: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import copy
 import enum
 import logging
+import operator
 import random
 import types
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from gradlab.backend.devices import Array, is_array
 
 _DEEPEST = 8
 _SHARED = (enum.Enum, types.ModuleType, logging.Logger, str, bytes, int, float, np.ndarray)
+_ATOMS = {type(None), bool, int, float, str}
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,13 @@ class Slot:
 
 
 def is_generator(value: Any) -> bool:
-    kinds = np.random.Generator | np.random.RandomState | random.Random
-    return isinstance(value, kinds) or (type(value).__module__, type(value).__name__) == (
-        "torch._C",
-        "Generator",
-    )
+    kind = type(value)
+    return isinstance(value, _GENERATORS) or (kind.__name__ == "Generator" and kind.__module__ == "torch._C")
+
+
+def _is_plain(value: Any) -> bool:
+    """Most of a layer's attributes are numbers, or tuples of them."""
+    return type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value)))
 
 
 def map_leaves(
@@ -73,13 +78,14 @@ class _Mapper:
 
         if isinstance(value, tuple):
             items = [inner(key, item) for key, item in enumerate(value)]
-            if all(new is old for new, old in zip(items, value, strict=True)):
+            if all(map(operator.is_, items, value)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, list | dict):
+        if isinstance(value, (list, dict)):
             clone = self.seen[id(value)] = copy.copy(value)
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                clone[key] = inner(key, item)
+                if not _is_plain(item):
+                    clone[key] = inner(key, item)
             return clone
         plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
         if self.objects and plain and hasattr(value, "__dict__"):

@@ -45,7 +45,7 @@ def estimate(a: Sketch, b: Sketch) -> Estimate | None:
     if a.count != b.count:
         return None
     gaps, count = a.sums - b.sums, max(b.count, 1)
-    error = math.sqrt(float(gaps @ gaps) / count)
+    error = math.sqrt(float(np.dot(gaps, gaps)) / count)
     # Further digits mean nothing, and on a GPU they follow the order of the atomic sums.
     return Estimate(math.sqrt(b.squares / count), float(f"{error:.3g}")) if math.isfinite(error) else None
 

@@ -9,8 +9,9 @@ from gradlab.backend import Config
 from gradlab.backend.devices import require_device
 from gradlab.backend.dtypes import as_dtype
 from gradlab.diagnose.api import progress_bar
-from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.fixes import BY_PRECISION
+from gradlab.diagnose.hearing import Progress
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import framework_for, is_numbers
 from gradlab.engines.modules import walk

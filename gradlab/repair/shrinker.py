@@ -12,7 +12,8 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float
 from gradlab.diagnose.api import progress_bar
-from gradlab.diagnose.comparer import Comparer, Progress
+from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.hearing import Progress
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test
 from gradlab.trace import Finding

@@ -21,7 +21,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     trusted = (call.stock or first.pure) and not (unfaithful or poisoned)
     # Without the NaNs that the first replay wrote into fresh memory.
     second = first if trusted else trial.rerun(poison=0.0)
-    for phase in PHASES:
+    for phase in () if trusted else PHASES:
         if phase in explained or not (found := _difference(trial, phase, first.of(phase), second.of(phase))):
             continue
         name, how = found

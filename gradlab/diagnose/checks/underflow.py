@@ -25,7 +25,8 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         for name, tested in trial.tested(phase).items():
             if explained & {"forward", phase}:
                 break
-            if name in trial.replayed.buffers:
+            # Only a zero can have been lost.
+            if name in trial.replayed.buffers or not trial.values(phase, name).exponents[0]:
                 continue
             least, distance = limits(tested.dtype).smallest_subnormal, distances.total(trial, phase, name)
             if distance is None or not _floor(trial, phase) <= distance.rms < 4 * least:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device
-from gradlab.diagnose.comparer import Drift, Progress
+from gradlab.diagnose.comparer import Drift
+from gradlab.diagnose.hearing import Progress
 from gradlab.engines import engine_for
 from gradlab.examples import Example
 from gradlab.trace import Report, Step
