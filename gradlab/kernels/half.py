@@ -10,7 +10,7 @@ import numpy as np
 
 from gradlab.backend.dtypes import bfloat16, float16, float32
 
-_BLOCK = 2**16  # each pass then stays in the cache
+_BLOCK = 2**17  # each pass then stays in the cache
 _SINGLES = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _SMALLEST_NORMAL = np.full(_BLOCK, 2.0**-14, np.float32)  # np.maximum is slow with a scalar
 

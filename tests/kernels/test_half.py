@@ -30,7 +30,7 @@ def test_every_value_widens_and_comes_back(half):
 @given(seed=st.integers(0, 2**32 - 1), top=st.sampled_from([0x00FFFFFF, 0x38800000, 0x477FEFFF, 0x7F800000]))
 def test_any_bits_round_as_astype_rounds_them(half, seed, top):
     generator = np.random.default_rng(seed)
-    bits = generator.integers(0, top, 70_001, np.uint32, endpoint=True)
+    bits = generator.integers(0, top, 140_001, np.uint32, endpoint=True)
     bits[::3] &= 0xFFFFF000  # ties
     bits[::2] |= 0x80000000
     assert_as_astype(bits.view(float32), half)
@@ -39,7 +39,7 @@ def test_any_bits_round_as_astype_rounds_them(half, seed, top):
 @halves
 @pytest.mark.parametrize("payload", [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF])
 def test_no_nan_is_rounded_away(half, payload):
-    x = np.ones(2**17, float32)
+    x = np.ones(2**18, float32)
     x.view(np.uint32)[-1] = payload
     assert_as_astype(x, half)
 
