@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
+_ON_HOST = (np.ndarray, np.generic)
 
 
 class DeviceError(RuntimeError):
@@ -84,7 +86,7 @@ def is_array(value: Any) -> bool:
 
 
 def device_of(array: Array) -> str:
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, _ON_HOST):
         return "cpu"
     index = array.device.id
     return f"cuda:{index}" if index else "cuda"
@@ -109,19 +111,29 @@ def on_device(device: str) -> AbstractContextManager[Any]:
     return nullcontext() if device == "cpu" else namespace_of(device).cuda.Device(gpu_index(device))
 
 
+def memory_order(array: Array) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    strides = array.strides
+    return sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
+
+
+def untranspose(array: Array, order: Sequence[int]) -> Array:
+    return array.transpose([order.index(axis) for axis in range(array.ndim)])
+
+
 def to_device(array: Array, device: str) -> Array:
     """`array` itself if it is there already, and otherwise a copy with its axes in the same memory order."""
     source = device_of(array)
     if source == device:
         return array
     require_device(device)
-    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    order = memory_order(array)
     host = array.transpose(order)
     if source != "cpu":
         with on_device(source):
             host = host.get()
     with on_device(device):
-        return namespace_of(device).asarray(host).transpose([order.index(i) for i in range(array.ndim)])
+        return untranspose(namespace_of(device).asarray(host), order)
 
 
 def to_numpy(array: Array) -> np.ndarray:

@@ -5,12 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, namespace, to_device
+from gradlab.backend.devices import Array, device_of, memory_order, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import private_generator
 from gradlab.kernels.examination import Examination, examine
-from gradlab.kernels.gpu import memory_order
 from gradlab.kernels.sketch import MASK_VALUE, Estimate, mask_level
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, to_device, to_numpy
+from gradlab.backend.devices import Array, device_of, memory_order, to_device, to_numpy
 from gradlab.diagnose import distances
 from gradlab.diagnose.arrays import examined_together, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.kernels.error_map import gaps, grid_of
-from gradlab.kernels.gpu import memory_order
 from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics
 from gradlab.trace.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 

@@ -91,7 +91,10 @@ class Trial:
                 return is_finite(array)
             return not self.examined_feed(array).values.exponents[-1]
 
-        parts: dict[Phase, Arrays] = {"forward": self.feed.arguments, "backward": self.feed.cotangents}
+        # Weights and buffers are many. Theirs is a NaN that matters only if it comes out somewhere.
+        shows = any(self.values(phase, name).exponents[-1] for phase in PHASES for name in self.tested(phase))
+        given = self.feed.arguments if shows else self.feed.inputs
+        parts: dict[Phase, Arrays] = {"forward": given, "backward": self.feed.cotangents}
         spoilt = {
             (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not finite(a)
         }
@@ -150,14 +153,12 @@ class Trial:
                 exact = exacts.get(name)
                 fits = exact is not None and exact.shape == tested.shape and is_float(exact.dtype)
                 self._examined[phase, name] = examined_together(tested, exact) if fits else examine(tested)
-        for array in (
-            (*self.feed.arguments.values(), *self.feed.cotangents.values()) if self.sides.skim else ()
-        ):
+        for array in (*self.feed.inputs.values(), *self.feed.cotangents.values()) if self.sides.skim else ():
             if is_float(array.dtype):
                 self.examined_feed(array)
         for name, tested in self.tested("forward").items():
-            exact = self.counterpart(self.exact, "forward", name)
-            if exact is not None and self._may_be_mask("forward", name):
+            masks = self._may_be_mask("forward", name)
+            if masks and (exact := self.counterpart(self.exact, "forward", name)) is not None:
                 self._examined["forward", name] = examined_together(tested, exact)
 
     def examined_feed(self, array: Array) -> Examination:

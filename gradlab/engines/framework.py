@@ -126,6 +126,9 @@ class Framework(Live, Protocol):
 
     def is_compiled(self, module: Module) -> bool: ...
 
+    def compile_like(self, copy: Module, original: Module) -> None:
+        """A copy of a module that was compiled in place is not compiled. Make it so."""
+
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
 
     def set_grad(self, parameter: Tensor, grad: Array | None) -> None: ...

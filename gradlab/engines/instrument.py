@@ -103,6 +103,8 @@ class Instrument:
         )
         for casts in planned_layers(copy).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
+        for (_, twin), (_, original) in zip(walk(copy), walk(model), strict=False):
+            self.framework.compile_like(twin, original)
         return copy
 
     def _intercept(self, name: str, module: Module) -> None:

@@ -2,11 +2,18 @@
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, namespace, on_device, to_device
+from gradlab.backend.devices import (
+    Array,
+    device_of,
+    memory_order,
+    namespace,
+    on_device,
+    to_device,
+    untranspose,
+)
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
-from gradlab.kernels.gpu import memory_order, untranspose
-from gradlab.kernels.statistics import pair_statistics
+from gradlab.kernels.statistics_gpu import bits_differ
 
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
 
@@ -73,13 +80,7 @@ def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy:
 def same_bits(a: Array, b: Array) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype or device_of(a) != device_of(b):
         return False
-    if a is b:
-        return True
-    if device_of(a) != "cpu" and is_float(a.dtype):
-        pair = pair_statistics(a, b)  # one kernel, where CuPy would compile and run two
-        return not (pair.largest_error or pair.disagreements)
-    with on_device(device_of(a)):
-        return bool((_bits(a) == _bits(b)).all())
+    return a is b or (bool((_bits(a) == _bits(b)).all()) if device_of(a) == "cpu" else not bits_differ(a, b))
 
 
 def _bits(array: Array) -> Array:

@@ -111,7 +111,7 @@ def placed_copy(
             place(tensor, *where)
         # Most of a deep copy's time would go into each module's dozen empty tables of hooks.
         memo |= {id(it): OrderedDict() for it in vars(module).values() if type(it) is OrderedDict and not it}
-        if framework.is_compiled(module):
+        if "dynamo_ctx" in vars(module):
             memo[id(module.dynamo_ctx)] = module.dynamo_ctx
     try:
         return copy.deepcopy(model, dict(memo))

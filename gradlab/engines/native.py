@@ -120,6 +120,9 @@ class Native(NativeLive):
     def is_compiled(self, module: nn.Module) -> bool:
         return False
 
+    def compile_like(self, copy: nn.Module, original: nn.Module) -> None:
+        pass
+
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any:
         return getattr(optim, name)(parameters, lr=rate)
 

@@ -183,15 +183,11 @@ class Replay:
 
     def _value_at(self, port: str, made: list[str]) -> Array:
         tensor, framework = self._ports[port], self.framework
-        if port in self._routed:
-            source, history = self._handed[self._routed[port]]
-            if framework.history(source) != history:
-                return self._fresh(self._routed[port])
-        return (
-            self._read(tensor)
-            if port in made and port in self.context.result_names
-            else framework.array(tensor)
-        )
+        source, history = self._handed.get(self._routed.get(port, ""), (None, None))
+        if source is not None and (self.as_it_ran or framework.history(source) != history):
+            return converted(self.feed.inputs[self._routed[port]], self.setting.device, self.setting.dtype)
+        own = port in made and port in self.context.result_names
+        return self._read(tensor) if own else framework.array(tensor)
 
     def _read(self, tensor: Tensor) -> Array:
         array = self.framework.array(tensor)

@@ -1,9 +1,12 @@
 """PyTorch as a framework. Imported only when the user has imported PyTorch."""
 
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -125,19 +128,29 @@ class Torch(TorchLive):
         return Lambda(function)
 
     def kind(self, module: Any) -> str:
-        if self.is_compiled(module):
-            return f"compiled {self.kind(module._orig_mod)}"
-        return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
+        eager = module._modules.get("_orig_mod", module)
+        kind = function_name(eager.function) if isinstance(eager, Lambda) else type(eager).__name__
+        return f"compiled {kind}" if self.is_compiled(module) else kind
 
     def is_stock(self, module: torch.nn.Module) -> bool:
         hooks = any(map(vars(module).get, _HOOKS))
         code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
             type(module) is not Lambda
         )
-        return not hooks and all(is_from("torch.nn", it) or is_from("torch._C", it) for it in code)
+        return not (hooks or self.is_compiled(module)) and all(
+            is_from("torch.nn", it) or is_from("torch._C", it) for it in code
+        )
 
     def is_compiled(self, module: torch.nn.Module) -> bool:
-        return "_orig_mod" in module._modules
+        return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+    def compile_like(self, copy: Any, original: Any) -> None:
+        if original._compiled_call_impl is None:
+            return
+        # Only the compiled function's closure knows the options that `compile()` was given.
+        compiler = inspect.getclosurevars(original._compiled_call_impl).nonlocals["self"]
+        copy._call_impl = compiler(copy._call_impl)
+        copy._compiled_call_impl = partial(_call_through, weakref.ref(copy))
 
     def optimizer(self, name: str, parameters: list[torch.Tensor], rate: float) -> Any:
         return getattr(torch.optim, name)(parameters, lr=rate)
@@ -201,6 +214,11 @@ class Torch(TorchLive):
     def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
         custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
         return all(type(node).__name__ == "_ActivationBackward" for node in custom)
+
+
+def _call_through(module: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch would go round `_call_impl`, which is where a call is intercepted."""
+    return cast(Any, module())._call_impl(*args, **kwargs)
 
 
 def _generators(device: str) -> list[torch.Generator]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradlab.backend.devices import Array, namespace, namespace_of, require_device
+from gradlab.backend.devices import Array, namespace_of, require_device
 from gradlab.backend.dtypes import as_dtype, bfloat16
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -26,12 +26,18 @@ def array_of(tensor: torch.Tensor) -> Array:
         return _exported(tensor) if array is None else array
 
 
+def _on_one_stream(index: int) -> bool:
+    return (
+        torch._C._cuda_getCurrentRawStream(index) == namespace_of("cuda").cuda.get_current_stream(index).ptr
+    )
+
+
 def _by_pointer(tensor: torch.Tensor) -> Array:
     """Four times as quick as DLPack, but only for a plain tensor, and with no streams to bring into step."""
     cupy, index = namespace_of("cuda"), tensor.get_device()
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_neg() or not tensor.numel():
         return None
-    if torch._C._cuda_getCurrentRawStream(index) != cupy.cuda.get_current_stream(index).ptr:
+    if not _on_one_stream(index):
         return None
     storage, dtype = tensor.untyped_storage(), _DTYPES[tensor.dtype]
     memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
@@ -53,10 +59,16 @@ def _exported(tensor: torch.Tensor) -> Array:
 
 
 def tensor_of(array: Array) -> torch.Tensor:
-    array = namespace(array).asarray(array)
-    if min(array.strides, default=0) < 0 or (isinstance(array, np.ndarray) and not array.flags.writeable):
+    array = np.asarray(array) if isinstance(array, np.generic) else array
+    on_host = isinstance(array, np.ndarray)
+    if min(array.strides, default=0) < 0 or (on_host and not array.flags.writeable):
         array = array.copy()
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         plain = array.view(np.int16) if array.dtype == bfloat16 else array
-        tensor = torch.from_numpy(plain) if isinstance(plain, np.ndarray) else torch.from_dlpack(plain)
+        if on_host:
+            tensor = torch.from_numpy(plain)
+        elif torch.cuda.is_initialized() and _on_one_stream(array.device.id):
+            tensor = torch.from_dlpack(plain.__dlpack__(stream=-1))
+        else:
+            tensor = torch.from_dlpack(plain)
         return tensor.view(torch.bfloat16).data if array.dtype == bfloat16 else tensor

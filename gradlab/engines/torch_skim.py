@@ -23,7 +23,7 @@ from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import CallKey, Op, Skim, Skimmed, Survey
 from gradlab.engines.randomness import impose
 from gradlab.engines.recording import child_tag
-from gradlab.engines.replaying import reraise_if_out_of_memory, stand_in_constants
+from gradlab.engines.replaying import Diverged, reraise_if_out_of_memory, stand_in_constants
 from gradlab.engines.torch_arrays import array_of
 from gradlab.engines.torch_graph import TorchGraph
 from gradlab.engines.tree import leaves, named_arguments
@@ -102,7 +102,7 @@ class _Skimmer:
     def __call__(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         watch, module = self.instrument.watch, layer.module
         if watch.phase == "backward":  # gradient checkpointing
-            return layer.placed(*args, **kwargs)
+            return self._again(layer, args, kwargs)
         skimmed = Skimmed(layer.name, self._counts[layer.name], next(self._clock))
         self._counts[layer.name] += 1
         visit = _Visit(skimmed, module, iter(self.like.get(skimmed.key, Survey()).draws))
@@ -136,6 +136,16 @@ class _Skimmer:
             parent = self._stack[-1]
             parent.children[child_tag(parent.skimmed.layer, layer.name, parent.children)] = visit
         return result
+
+    def _again(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        draws = self.like.get((layer.name, 0), Survey()).draws
+        if draws and self._counts[layer.name] > 1:
+            raise Diverged("only a recorded run can tell which of the layer's calls is being made again")
+        self._stack.append(_Visit(Skimmed(layer.name, 0, 0), layer.module, iter(draws)))
+        try:
+            return layer.placed(*args, **kwargs)
+        finally:
+            self._stack.pop()
 
     def _note(self, tensors: dict[str, torch.Tensor]) -> dict[str, _Value]:
         return {name: self._value_of(tensor) for name, tensor in tensors.items()}

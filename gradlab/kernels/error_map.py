@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Worst:
     right: np.ndarray
 
 
-@cache
+@lru_cache(1024)
 def grid_of(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The cells along each axis, and the elements that a cell spans, which are powers of two."""
     grid, cell = list(shape), [1] * len(shape)

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradlab.backend.devices import Array, to_numpy
+from gradlab.backend.devices import Array, memory_order, to_numpy
 from gradlab.kernels import statistics_gpu
 from gradlab.kernels.error_map import Worst, grid_of, worst_on_cpu
-from gradlab.kernels.gpu import memory_order, on_gpu
+from gradlab.kernels.gpu import on_gpu
 from gradlab.kernels.sketch import Sketch, mask_level, sketch_on_cpu
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlab.backend.devices import Array
+from gradlab.backend.devices import Array, memory_order
 from gradlab.backend.dtypes import float64
 from gradlab.kernels import statistics_gpu
 from gradlab.kernels.cast import cast
-from gradlab.kernels.gpu import memory_order, on_gpu
+from gradlab.kernels.gpu import on_gpu
 from gradlab.kernels.statistics_gpu import EXPONENTS
 
 EXPONENT_BIAS = 1023

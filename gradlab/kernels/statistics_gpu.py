@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from gradlab.backend import cuda
-from gradlab.backend.devices import Array, device_of, namespace, on_device
+from gradlab.backend.devices import Array, device_of, memory_order, namespace, on_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.kernels.cast import cast
 from gradlab.kernels.error_map import CELLS, Worst, grid_of
-from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, memory_order, packed
+from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, packed
 from gradlab.kernels.sketch import BUCKETS, PERIOD, SCRAMBLE, Sketch, mask_level
 
 EXPONENTS = 2048
@@ -71,17 +71,32 @@ class Figures:
 
 def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
     """Launch examine.cu. The function that is returned waits for it."""
-    device, length, team = device_of(a), _PAIRED if b is None else _END, ceil_div(BUCKETS, THREADS)
-    with on_device(device):
+    with on_device(device_of(a)):
         a, b = packed(_floats(a)), None if b is None else packed(_floats(b))
-        # The last block has a thread for each of the others.
-        teams = min(RESIDENT * cuda.current_card().processors, THREADS) // team
-        blocks = team * max(1, min(teams, ceil_div(a.size, 8 * BUCKETS)))
+        kernel, blocks, size, level, grid = _plan(
+            a.shape, a.dtype, None if b is None else b.dtype, cuda.current_card()
+        )
+        length = _PAIRED if b is None else _END
         words = filled(a, (length + blocks * _TOTALS,), float64, 0)
-        kernel = _examining_kernel(a.dtype, None if b is None else b.dtype)
-        level = np.float64(mask_level(a.dtype))
-        cuda.launch(kernel, blocks, THREADS, np.int64(a.size), words, a, b, level, _grid(a.shape))
+        cuda.launch(kernel, blocks, THREADS, size, words, a, b, level, grid)
     return lambda: Figures(words[:length].get())
+
+
+def bits_differ(a: Array, b: Array) -> bool:
+    """The two have one shape, dtype and device. The kernel answers straight into the host's memory."""
+    if not b.flags.c_contiguous:
+        order = memory_order(b)
+        a, b = a.transpose(order), b.transpose(order)
+    driver = namespace(a).cuda
+    with on_device(device_of(a)):
+        memory = driver.alloc_pinned_memory(4)
+        flag = np.frombuffer(memory, np.int32, 1)
+        flag[0] = 0
+        blocks = min(4 * cuda.current_card().processors, a.nbytes // (16 * THREADS) + 1)
+        kernel = kernel_named("differ", THREADS=THREADS)
+        cuda.launch(kernel, blocks, THREADS, np.int64(a.nbytes), np.uint64(memory.ptr), packed(a), packed(b))
+        driver.get_current_stream().synchronize()
+    return bool(flag[0])
 
 
 def _floats(array: Array) -> Array:
@@ -98,13 +113,19 @@ def _pair_kernel(left: np.dtype, right: np.dtype) -> tuple[cuda.Kernel, int]:
     return kernel_named("pair_statistics", **SHAPE, PACKS=packs, VEC=vec, **types), THREADS * packs * vec
 
 
-@cache
-def _examining_kernel(left: np.dtype, right: np.dtype | None) -> cuda.Kernel:
+@lru_cache(1024)
+def _plan(
+    shape: tuple[int, ...], left: np.dtype, right: np.dtype | None, card: cuda.Card
+) -> tuple[cuda.Kernel, int, np.int64, np.float64, np.ndarray]:
+    """The kernel, its blocks, and those of its arguments that are no arrays."""
     types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[left if right is None else right]}
-    return kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
+    kernel = kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
+    size, team = math.prod(shape), ceil_div(BUCKETS, THREADS)
+    teams = min(RESIDENT * card.processors, THREADS) // team  # the last block has a thread for each block
+    blocks = team * max(1, min(teams, ceil_div(size, 8 * BUCKETS)))
+    return kernel, blocks, np.int64(size), np.float64(mask_level(left)), _grid(shape)
 
 
-@cache
 def _grid(shape: tuple[int, ...]) -> np.ndarray:
     record = np.zeros(1, _GRID)
     divided = [

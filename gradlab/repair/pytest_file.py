@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
+from gradlab.backend.devices import memory_order
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.engines import framework_for
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import seeded
-from gradlab.kernels.gpu import memory_order
 from gradlab.repair.case import Case, weighted_sum
 from gradlab.repair.source import Code, array_code, config_code, layer_codes, value_code
 from gradlab.trace import Finding

@@ -344,6 +344,23 @@ def test_a_compiled_model_is_checked_against_its_eager_self(broken, device):
         assert set(report.steps[-1].param_grads) == {name for name, _ in model.named_parameters()}
 
 
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_module_that_was_compiled_in_place_runs_compiled(broken, device):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    def backend(graph, example_inputs):
+        return (lambda *args: [it * 1.01 for it in graph(*args)]) if broken else graph
+
+    model = nn.Sequential(nn.Linear(8, 8), Block(8, 8), nn.Linear(8, 2))
+    torch.compiler.reset()
+    model[1].compile(backend=backend)
+    report = compare(model, randn(4, 8), f"{device}/float32")
+    assert errors(report) == [("1", "forward", "mismatch")] * broken and not report.steps[1].unjudged
+    assert report.steps[1].kind == "compiled Block"
+
+
 def test_a_model_that_refuses_input_gradients_is_compared_without_them():
     model = nn.Sequential(Fn(lambda x: torch.from_numpy(x.numpy() * 2)), nn.Linear(8, 2))
     report = compare(model, randn(4, 8), "cpu/float32")

@@ -59,6 +59,7 @@ def instantiations(card):
         "sum_partials": [{"PARTIAL": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
         "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
         "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
+        "differ": [{"THREADS": 512}],
         "examine": (
             EXAMINE | {"LEFT": kind, "RIGHT": "double", "BOTH": index % 2} for index, kind in enumerate(TYPES)
         ),

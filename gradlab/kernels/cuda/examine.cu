@@ -47,9 +47,10 @@ INLINE int cell_of(Word place, const Grid& grid) {
 }
 
 INLINE bool is_negated(Word place) {
-    unsigned hash = unsigned(place % PERIOD) * SCRAMBLE;
-    hash = (hash ^ hash >> 15) * SCRAMBLE;
-    return (hash ^ hash >> 13) * SCRAMBLE >> 31;
+    constexpr unsigned FACTOR = SCRAMBLE;
+    unsigned hash = unsigned(place % PERIOD) * FACTOR;
+    hash = (hash ^ hash >> 15) * FACTOR;
+    return (hash ^ hash >> 13) * FACTOR >> 31;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
