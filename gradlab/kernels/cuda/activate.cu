@@ -6,6 +6,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 activate(Index size, T* out, const T* x, const T* dy, Wide parameter) {
     using namespace activations::ACTIVATION;
     if constexpr (BACKWARD)
-        elementwise(size, [=](Wide x, Wide dy) { return backward(x, dy, parameter); }, out, x, dy);
+        elementwise<true>(size, [=](Wide x, Wide dy) { return backward(x, dy, parameter); }, out, x, dy);
     else elementwise(size, [=](Wide x) { return forward(x, parameter); }, out, x);
 }

@@ -2,11 +2,14 @@
 #pragma once
 #include "numbers.cuh"
 
-template <class Out, class Formula, class... In>
+// The ragged block at the end is slow, so it starts first. With DOWNWARDS the others follow from there, and
+// so begin with what an earlier kernel left in L2.
+template <bool DOWNWARDS = false, class Out, class Formula, class... In>
 INLINE void elementwise(Index size, Formula formula, Out* __restrict__ out, const In* __restrict__... in) {
     constexpr int STEP = THREADS * VEC;
-    Index start = Index(blockIdx.x) * (PACKS * STEP);
-    if (start + PACKS * STEP > size) {  // the last block
+    unsigned block = (DOWNWARDS || !blockIdx.x ? gridDim.x - blockIdx.x : blockIdx.x) - 1;
+    Index start = Index(block) * (PACKS * STEP);
+    if (start + PACKS * STEP > size) {
         ROLLED for (Index i = start + threadIdx.x; i < size; i += THREADS)
             out[i] = convert<Out>(formula(widen(in[i])...));
         return;
