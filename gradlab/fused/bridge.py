@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from gradlab.backend.devices import Array, DeviceError, require_device
+from gradlab.backend.devices import Array, DeviceError, namespace_of, require_device
 from gradlab.backend.dtypes import as_dtype, bfloat16
 from gradlab.kernels.gpu import on_gpu
+from gradlab.kernels.routines import BLANK, Routine
 
 
 def as_array(tensor: torch.Tensor | None) -> Array:
@@ -42,18 +45,40 @@ def alongside(tensor: torch.Tensor) -> Iterator[None]:
     if not tensor.is_cuda:
         yield
         return
-    require_device(tensor.device)
+    device, stream = place_of(tensor)
     import cupy
 
     def allocate(size: int) -> Any:
-        return _pointer(torch.empty(size, dtype=torch.uint8, device=tensor.device))
+        return _pointer(tensor.new_empty(size, dtype=torch.uint8))
 
-    with (
-        cupy.cuda.Device(tensor.device.index),
-        cupy.cuda.Stream.from_external(torch.cuda.current_stream(tensor.device)),
-        cupy.cuda.using_allocator(allocate),
-    ):
+    with device, stream, cupy.cuda.using_allocator(allocate):
         yield
+
+
+def place_of(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """A GPU tensor's device and PyTorch's current stream there, as CuPy's context managers."""
+    index = tensor.get_device()
+    stream = _stream(torch.accelerator.current_stream(index))
+    return namespace_of("cuda").cuda.Device(index), stream
+
+
+def run(routine: Routine, tensors: dict[str, Any], **scalars: Any) -> None:
+    """On packed tensors, which may be None, within their `place_of`. Scratch memory is PyTorch's."""
+    for name, size, blank in routine.scratch:
+        tensors[name] = tensors["x"].new_empty(size, dtype=torch.uint8)
+        if blank:
+            tensors[name].fill_(BLANK)
+    addresses = {name: None if t is None else np.uint64(t.data_ptr()) for name, t in tensors.items()}
+    routine.launch(addresses | scalars)
+
+
+@lru_cache(maxsize=256)
+def _stream(current: torch.Stream) -> Any:
+    require_device(current.device)
+    import cupy
+
+    with cupy.cuda.Device(current.device_index):
+        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(current.device))
 
 
 def _pointer(tensor: torch.Tensor) -> Any:

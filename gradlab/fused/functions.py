@@ -1,15 +1,21 @@
 """The kernels as PyTorch autograd functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gradlab.fused.bridge import alongside, as_array, as_tensor
-from gradlab.kernels.activations import Activation, activate, activate_backward
-from gradlab.kernels.norms import Norm, normalize, normalize_backward, update_running
-from gradlab.kernels.softmax import softmax, softmax_backward
+from gradlab.fused import calls
+from gradlab.kernels.activations import Activation
+from gradlab.kernels.norms import Norm
+
+
+def _first_derivative(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """`once_differentiable`, at no cost unless a graph of the backward pass is being recorded."""
+    guarded = once_differentiable(backward)
+    return lambda ctx, dy: (guarded if torch.is_grad_enabled() else backward)(ctx, dy)
 
 
 class Activate(torch.autograd.Function):
@@ -17,32 +23,26 @@ class Activate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(x)
         ctx.activation = activation
-        with alongside(x):
-            return as_tensor(activate(as_array(x), activation))
+        return calls.activate(x, None, activation)
 
     @staticmethod
-    @once_differentiable
+    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (x,) = ctx.saved_tensors
-        with alongside(x):
-            return as_tensor(activate_backward(as_array(x), as_array(dy), ctx.activation)), None
+        return calls.activate(ctx.saved_tensors[0], dy, ctx.activation), None
 
 
 class Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: int, log: bool) -> Tensor:
-        with alongside(x):
-            y = as_tensor(softmax(as_array(x), axis, log))
+        y = calls.softmax(x, None, axis, log)
         ctx.save_for_backward(y)
         ctx.options = axis, log
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (y,) = ctx.saved_tensors
-        with alongside(y):
-            return as_tensor(softmax_backward(as_array(y), as_array(dy), *ctx.options)), None, None
+        return calls.softmax(ctx.saved_tensors[0], dy, *ctx.options), None, None
 
 
 class Normalize(torch.autograd.Function):
@@ -60,21 +60,14 @@ class Normalize(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         ctx.norm = norm
-        with alongside(x):
-            moments = running and (as_array(running[0]), as_array(running[1]))
-            fixed = moments if momentum is None else None
-            y, ctx.stats = normalize(as_array(x), as_array(weight), as_array(bias), norm, fixed)
-            if moments and momentum is not None:
-                update_running(*moments, ctx.stats, momentum)
-            return as_tensor(y)
+        y, ctx.stats = calls.normalize(x, weight, bias, norm, running, momentum)
+        return y
 
     @staticmethod
-    @once_differentiable
+    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        with alongside(dy):
-            x, weight, bias = map(as_array, ctx.saved_tensors)
-            gradients = normalize_backward(x, as_array(dy), weight, bias, ctx.norm, ctx.stats)
-            return *map(as_tensor, gradients), None, None, None
+        x, weight, bias = ctx.saved_tensors
+        return *calls.normalize_backward(x, dy, weight, bias, ctx.norm, ctx.stats), None, None, None
 
 
 @torch.compiler.disable

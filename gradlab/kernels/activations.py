@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from gradlab.backend import cuda
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import widened
 from gradlab.kernels.cast import cast, widen
-from gradlab.kernels.gpu import C_TYPES, elementwise, on_gpu
+from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, ceil_div, elementwise, kernel_named, on_gpu
 from gradlab.kernels.operands import check_operands
+from gradlab.kernels.routines import Launch, Routine
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,23 @@ def activate_backward(x: Array, dy: Array, activation: Activation) -> Array:
     return cast(np.asarray(dx), x.dtype)
 
 
+@lru_cache(maxsize=4096)
+def activation_routine(size: int, dtype: np.dtype, activation: Activation, backward: bool) -> Routine:
+    """The launch that `elementwise` makes, for callers that bring their own packed memory."""
+    vec, threads = cuda.ALIGNMENT // dtype.itemsize, ELEMENTWISE["THREADS"]
+    kernel = kernel_named("activate", VEC=vec, **ELEMENTWISE, **_settings(dtype, activation, backward))
+    arguments = np.int64(size), "out", "x", "dy", widened(dtype).type(activation.parameter)
+    return Routine(
+        (Launch(kernel, ceil_div(size, threads * ELEMENTWISE["PACKS"] * vec), threads, arguments),)
+    )
+
+
 def _launch(x: Array, dy: Array | None, activation: Activation) -> Array:
     parameter = widened(x.dtype).type(activation.parameter)
-    settings = {"T": C_TYPES[x.dtype], "ACTIVATION": activation.name, "BACKWARD": dy is not None}
-    return elementwise("activate", [x, dy], x.dtype, parameter, **settings)
+    return elementwise(
+        "activate", [x, dy], x.dtype, parameter, **_settings(x.dtype, activation, dy is not None)
+    )
+
+
+def _settings(dtype: np.dtype, activation: Activation, backward: bool) -> dict[str, Any]:
+    return {"T": C_TYPES[dtype], "ACTIVATION": activation.name, "BACKWARD": backward}

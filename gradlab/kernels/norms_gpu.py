@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,33 +14,78 @@ from gradlab.backend.dtypes import widened
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed, untranspose
 from gradlab.kernels.planning import plan
+from gradlab.kernels.routines import Launch, Routine, Scratch
 from gradlab.kernels.tiling import Job, Sets
 
 if TYPE_CHECKING:
     from gradlab.kernels.norms import Norm, Stats
 
 
+class Problem(NamedTuple):
+    """All that a norm's launches depend on."""
+
+    norm: Norm
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    parameter_dtype: np.dtype
+    has_weight: bool
+    has_bias: bool
+    fixed: bool
+    channels_last: bool  # in memory, which needs `takes_channels_last`
+    card: cuda.Card
+
+
+def takes_channels_last(norm: Norm, fixed: bool) -> bool:
+    """Whether each channel is one set, across the batch."""
+    return norm.kind == "batch" or fixed
+
+
 def forward(x: Array, weight: Array, bias: Array, norm: Norm, stats: Stats) -> Array:
     """Fills in `stats`, unless they are fixed."""
-    sets, order = _sets(x, norm, stats.fixed)
+    problem, order = _problem(x, weight, bias, norm, stats.fixed)
     x = packed(x.transpose(order))
     y = namespace(x).empty(x.shape, x.dtype)
-    tiles = plan(Job(sets, x.dtype, cuda.current_card(), inputs=1, reduces=not stats.fixed))
-    operands, settings = _operands(weight, bias, norm, stats), _settings(x, weight, bias, norm, stats)
-    tiles.launch("norm_forward", y, x, *operands, **settings)
+    forward_routine(problem).run(y=y, x=x, **_operands(weight, bias, stats))
     return untranspose(y, order)
 
 
 def backward(
     x: Array, dy: Array, weight: Array, bias: Array, norm: Norm, stats: Stats
 ) -> tuple[Array, Array, Array]:
-    xp, wide = namespace(x), widened(x.dtype)
-    dweight, dbias = (None if like is None else xp.empty(like.shape, like.dtype) for like in (weight, bias))
-    learns = weight is not None or bias is not None
-    sets, order = _sets(x, norm, stats.fixed)
-    accumulates, costly = learns and sets.layout == "ROWS", FORMULAS[norm.activation.name].costly
-    tiles = plan(Job(sets, x.dtype, cuda.current_card(), inputs=2, accumulates=accumulates, costly=costly))
-    settings = _settings(x, weight, bias, norm, stats)
+    problem, order = _problem(x, weight, bias, norm, stats.fixed)
+    x, dy, xp = packed(x.transpose(order)), packed(dy.transpose(order)), namespace(x)
+    dx, dweight, dbias = (None if a is None else xp.empty(a.shape, a.dtype) for a in (x, weight, bias))
+    operands = _operands(weight, bias, stats)
+    backward_routine(problem).run(dx=dx, dweight=dweight, dbias=dbias, x=x, dy=dy, **operands)
+    return untranspose(dx, order), dweight, dbias
+
+
+def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbias: float) -> None:
+    running = packed(mean), packed(var)
+    running_routine(mean.dtype, stats.mean.dtype, stats.mean.shape).run(
+        running_mean=running[0],
+        running_var=running[1],
+        mean=stats.mean,
+        var=stats.var,
+        momentum=np.float64(momentum),
+        unbias=np.float64(unbias),
+    )
+    for given, updated in zip((mean, var), running, strict=True):
+        if updated is not given:
+            given[...] = updated
+
+
+@lru_cache(maxsize=4096)
+def forward_routine(problem: Problem) -> Routine:
+    tiles = plan(Job(_sets(problem), problem.dtype, problem.card, inputs=1, reduces=not problem.fixed))
+    return tiles.routine("norm_forward", "y", "x", *_arguments(problem), **_settings(problem))
+
+
+@lru_cache(maxsize=4096)
+def backward_routine(problem: Problem) -> Routine:
+    sets, wide, learns = _sets(problem), widened(problem.dtype), problem.has_weight or problem.has_bias
+    accumulates, costly = learns and sets.layout == "ROWS", FORMULAS[problem.norm.activation.name].costly
+    tiles = plan(Job(sets, problem.dtype, problem.card, inputs=2, accumulates=accumulates, costly=costly))
 
     outer, channels, inner = {
         "ROWS": (tiles.partial_rows, sets.length, 1),
@@ -47,76 +94,79 @@ def backward(
         "COLUMNS": (1, sets.length, 1),
     }[sets.layout]
     complete = outer == 1 and sets.layout in ("PLANES", "COLUMNS")  # one set has all of a weight's terms
-    partials = xp.empty((outer, channels, inner, 2), wide) if learns and not complete else None
-    x, dy = packed(x.transpose(order)), packed(dy.transpose(order))
-    dx = xp.empty(x.shape, x.dtype)
-    operands = _operands(weight, bias, norm, stats)
-    share = wide.type(1 / stats.count)
-    tiles.launch("norm_backward", dx, dweight, dbias, partials, x, dy, *operands, share, **settings)
-    if partials is not None:
-        _sum_partials(dweight, dbias, partials, settings["PARAMETER"])
-    return untranspose(dx, order), dweight, dbias
+    partials = "partials" if learns and not complete else None
+    share = wide.type(1 / (sets.segments * (1 if sets.layout == "COLUMNS" else sets.length)))
+    arguments = "dx", "dweight", "dbias", partials, "x", "dy", *_arguments(problem), share
+    routine = tiles.routine("norm_backward", *arguments, **_settings(problem))
+    if partials is None:
+        return routine
+    return Routine(
+        (*routine.launches, _sum_partials(outer, channels, inner, wide, problem.parameter_dtype)),
+        (*routine.scratch, Scratch(partials, outer * channels * inner * 2 * wide.itemsize)),
+    )
 
 
-def _sum_partials(dweight: Array, dbias: Array, partials: Array, parameter_type: str) -> None:
-    outer, channels, inner, _ = partials.shape
+@lru_cache(maxsize=4096)
+def running_routine(running: np.dtype, measured: np.dtype, shape: tuple[int, ...]) -> Routine:
+    """`shape` is that of the measured statistics."""
+    kernel = kernel_named("update_running", RUNNING=C_TYPES[running], MEASURED=C_TYPES[measured])
+    sizes = np.int64(math.prod(shape[:-1])), np.int64(shape[-1])
+    arguments = "running_mean", "running_var", "mean", "var", *sizes, "momentum", "unbias"
+    return Routine((Launch(kernel, ceil_div(shape[-1], 128), 128, arguments),))
+
+
+def _sum_partials(outer: int, channels: int, inner: int, wide: np.dtype, parameter: np.dtype) -> Launch:
     threads = 1024 if outer * inner >= 256 else 128
     # Channels for each block: neighbours share a sector, but there should be blocks enough to fill the card.
     width = 1 if inner > 1 else min(32, 1 << max(0, channels.bit_length() - 8))
     kernel = kernel_named(
-        "sum_partials",
-        PARTIAL=C_TYPES[partials.dtype],
-        PARAMETER=parameter_type,
-        THREADS=threads,
+        "sum_partials", PARTIAL=C_TYPES[wide], PARAMETER=C_TYPES[parameter], THREADS=threads
     )
-    sizes = map(np.int64, (outer, channels, inner))
-    cuda.launch(kernel, ceil_div(channels, width), threads, dweight, dbias, partials, *sizes, np.int32(width))
+    arguments = "dweight", "dbias", "partials", *map(np.int64, (outer, channels, inner)), np.int32(width)
+    return Launch(kernel, ceil_div(channels, width), threads, arguments)
 
 
-def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbias: float) -> None:
-    running = packed(mean), packed(var)
-    kernel = kernel_named("update_running", RUNNING=C_TYPES[mean.dtype], MEASURED=C_TYPES[stats.mean.dtype])
-    sizes = np.int64(stats.mean.size // mean.size), np.int64(mean.size)
-    factors = np.float64(momentum), np.float64(unbias)
-    cuda.launch(kernel, ceil_div(mean.size, 128), 128, *running, stats.mean, stats.var, *sizes, *factors)
-    for given, updated in zip((mean, var), running, strict=True):
-        if updated is not given:
-            given[...] = updated
+def _problem(
+    x: Array, weight: Array, bias: Array, norm: Norm, fixed: bool
+) -> tuple[Problem, tuple[int, ...]]:
+    """With the order of axes in which the kernel reads `x`."""
+    order, last = tuple(range(x.ndim)), (0, *range(2, x.ndim), 1)
+    channels_last = (
+        takes_channels_last(norm, fixed) and x.shape[1] > 1 and x.transpose(last).flags.c_contiguous
+    )
+    parameter = next(array for array in (weight, bias, x) if array is not None)
+    flags = weight is not None, bias is not None, fixed, channels_last
+    problem = Problem(norm, x.shape, x.dtype, parameter.dtype, *flags, cuda.current_card())
+    return problem, last if channels_last else order
 
 
-def _sets(x: Array, norm: Norm, fixed: bool) -> tuple[Sets, tuple[int, ...]]:
-    """The norm's sets, and the order of axes in which the kernel reads `x`."""
-    samples, groups, channels, positions = norm.layout(x.shape)
-    order = tuple(range(x.ndim))
-    if norm.kind in ("layer", "rms"):
-        return Sets("ROWS", samples, channels), order
-    if norm.kind != "batch" and not fixed:
+def _sets(problem: Problem) -> Sets:
+    samples, groups, channels, positions = problem.norm.layout(problem.shape)
+    if problem.norm.kind in ("layer", "rms"):
+        return Sets("ROWS", samples, channels)
+    if not takes_channels_last(problem.norm, problem.fixed):
         layout: Any = "GROUPS" if channels > 1 else "PLANES"
-        return Sets(layout, samples * groups, positions, channels, groups=groups), order
-    channels_last = (0, *order[2:], 1)
-    if positions == 1 or (groups > 1 and x.transpose(channels_last).flags.c_contiguous):
-        return Sets("COLUMNS", 1, groups, samples * positions), channels_last
-    return Sets("PLANES", groups, positions, samples, interleaved=True, groups=groups), order
+        return Sets(layout, samples * groups, positions, channels, groups=groups)
+    if positions == 1 or problem.channels_last:
+        return Sets("COLUMNS", 1, groups, samples * positions)
+    return Sets("PLANES", groups, positions, samples, interleaved=True, groups=groups)
 
 
-def _operands(weight: Array, bias: Array, norm: Norm, stats: Stats) -> tuple[Any, ...]:
-    scalar = stats.var.dtype.type
-    return (
-        packed(weight),
-        packed(bias),
-        stats.mean,
-        stats.var,
-        scalar(norm.eps),
-        scalar(norm.activation.parameter),
-    )
+def _operands(weight: Array, bias: Array, stats: Stats) -> dict[str, Array]:
+    return {"weight": packed(weight), "bias": packed(bias), "mean": stats.mean, "var": stats.var}
 
 
-def _settings(x: Array, weight: Array, bias: Array, norm: Norm, stats: Stats) -> dict[str, Any]:
+def _arguments(problem: Problem) -> tuple[Any, ...]:
+    scalar, norm = widened(problem.dtype).type, problem.norm
+    return "weight", "bias", "mean", "var", scalar(norm.eps), scalar(norm.activation.parameter)
+
+
+def _settings(problem: Problem) -> dict[str, Any]:
     return {
-        "PARAMETER": C_TYPES[next(array for array in (weight, bias, x) if array is not None).dtype],
-        "WEIGHT": weight is not None,
-        "BIAS": bias is not None,
-        "CENTRED": norm.kind != "rms",
-        "FIXED": stats.fixed,
-        "ACTIVATION": norm.activation.name,
+        "PARAMETER": C_TYPES[problem.parameter_dtype],
+        "WEIGHT": problem.has_weight,
+        "BIAS": problem.has_bias,
+        "CENTRED": problem.norm.kind != "rms",
+        "FIXED": problem.fixed,
+        "ACTIVATION": problem.norm.activation.name,
     }

@@ -1,5 +1,7 @@
-"""Launch shapes by rule. The size of a set chooses among three methods, each with its cuda/sweep_*.cuh."""
+"""Launch shapes by rule. The size of a set chooses among four methods, each with its cuda/sweep_*.cuh."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from gradlab.backend import cuda
@@ -13,7 +15,7 @@ PACK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32)  # few, because e
 def plan(job: Job) -> Plan:
     sets = job.sets
     if sets.layout == "COLUMNS":
-        return _two_passes(job)
+        return _bands(replace(job, banded=True)) or _two_passes(job)
     if sets.layout != "ROWS" and sets.count * sets.segments >= 2**32:
         raise ValueError("On the GPU a norm takes fewer than 2³² samples times channels. Split the batch.")
     # A block of 1,024 threads has its processor to itself, which then idles while the block reduces.
@@ -70,7 +72,41 @@ def _relay(job: Job) -> Plan | None:
         "RELAY", cut, threads, 1, WHOLE=whole, STAGES=stages, COURIERS=couriers, KEEPS=keeps
     )
     launch = teams * blocks, job.tiling(cut, lanes=lanes, blocks=blocks)
-    return Plan(settings, [launch], cut, teams, job.sets.count * blocks, stages * cut.packs * bytes_per_pack)
+    mail, shared = job.mail(job.sets.count * blocks), stages * cut.packs * bytes_per_pack
+    return Plan(settings, [launch], cut, teams, mail, shared)
+
+
+def _bands(job: Job) -> Plan | None:
+    """One block on each processor, in teams that each hold most of a band of columns."""
+    card, threads, tile_bytes = job.card, 256, 32 << 10
+    if card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or not job.reduces:
+        return None
+    packs = tile_bytes // (threads * job.inputs * job.pack_bytes)
+    stages = (card.shared_memory - (25 << 10)) // tile_bytes  # the rest is for the exchange
+
+    def choices(strip: int) -> Iterator[tuple[float, int, int, int]]:
+        """The time in tiles, and the strip, teams and blocks of a team that give it."""
+        bands, tiles = job.length // strip, ceil_div(job.cut(strip, packs).slots, threads)
+        if job.length % strip or tiles < 4 or bands * tiles < card.processors:
+            return  # the bands would split cache lines, or be too small to pay for their exchanges
+        for teams in range(min(2, bands), min(bands, card.processors) + 1):  # two hide each other's waits
+            blocks = min(tiles, card.processors // teams)
+            count = ceil_div(tiles, blocks)
+            if count <= 4 * stages:  # where less waits in shared memory, two passes are as fast
+                turn = count + max(0, count - stages) + 5  # first reads, second reads, the exchange
+                yield ceil_div(bands, teams) * turn * (1 + 0.5 / strip), strip, teams, blocks
+
+    best = min([*choices(16), *choices(8)], default=None)
+    if best is None:
+        return None
+    _, strip, teams, blocks = best
+    cut = job.cut(strip, packs)
+    tiles = ceil_div(cut.slots, threads)
+    stages = min(stages, tiles // blocks)
+    whole = cut.whole and cut.slots % threads == 0
+    settings = job.settings("BANDS", cut, threads, 1, WHOLE=whole, STAGES=stages)
+    launch = teams * blocks, job.tiling(cut, sets=job.length // strip, blocks=blocks, tiles=tiles)
+    return Plan(settings, [launch], cut, teams, job.mail(job.sets.length * blocks), stages * tile_bytes)
 
 
 def _two_passes(job: Job) -> Plan:
@@ -100,7 +136,7 @@ def _two_passes(job: Job) -> Plan:
     )
     if not job.reduces:
         return Plan(settings, [write], cut, teams)
-    return Plan(settings, [summarise, join, write], cut, teams, totals * (blocks + 1))
+    return Plan(settings, [summarise, join, write], cut, teams, job.mail(totals * (blocks + 1)))
 
 
 def _threads_per_processor(job: Job) -> int:

@@ -1,5 +1,8 @@
 """Softmax and log-softmax along one axis."""
 
+import math
+from functools import lru_cache
+
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -9,6 +12,7 @@ from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.gpu import on_gpu, packed
 from gradlab.kernels.operands import check_operands
 from gradlab.kernels.planning import plan
+from gradlab.kernels.routines import Routine
 from gradlab.kernels.sums import long_sum
 from gradlab.kernels.tiling import Job, Sets
 
@@ -50,13 +54,21 @@ def softmax_backward(y: Array, dy: Array, axis: int, log: bool = False) -> Array
     return cast(dx, y.dtype)
 
 
+@lru_cache(maxsize=4096)
+def softmax_routine(
+    shape: tuple[int, ...], dtype: np.dtype, card: cuda.Card, log: bool, backward: bool
+) -> Routine:
+    """Along the last axis."""
+    tiles = plan(Job(Sets("ROWS", math.prod(shape[:-1]), shape[-1]), dtype, card, 1 + backward))
+    return tiles.routine("softmax", "out", "x", "dy", LOG=log, BACKWARD=backward)
+
+
 def _launch(x: Array, dy: Array | None, axis: int, log: bool) -> Array:
     """The kernel works on rows, so any other axis is first made the last, by a copy."""
     with on_device(device_of(x)):
         x, dy = (None if array is None else packed(array.swapaxes(axis, -1)) for array in (x, dy))
         out = namespace(x).empty(x.shape, x.dtype)
         if x.size:
-            rows = Sets("ROWS", x.size // x.shape[-1], x.shape[-1])
-            tiles = plan(Job(rows, x.dtype, cuda.current_card(), 1 if dy is None else 2))
-            tiles.launch("softmax", out, x, dy, LOG=log, BACKWARD=dy is not None)
+            routine = softmax_routine(x.shape, x.dtype, cuda.current_card(), log, dy is not None)
+            routine.run(out=out, x=x, dy=dy)
     return out.swapaxes(axis, -1)

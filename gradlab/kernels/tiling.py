@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gradlab.backend import cuda
-from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import widened
-from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named
+from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named
+from gradlab.kernels.routines import Launch, Routine, Scratch
 
 WARP = 32
 SUMMARY_WORDS = 4  # room for any summary that blocks exchange
@@ -52,11 +52,12 @@ class Job:
     accumulates: bool = False  # each thread keeps sums for its columns, so there should be few teams
     reduces: bool = True
     costly: bool = False  # arithmetic may set the pace, not memory
+    banded: bool = False  # few threads, with registers to spare
 
     @property
     def vec(self) -> int:
         """Elements in a pack."""
-        most = 4 if self.sets.layout == "COLUMNS" else 8  # each column takes registers of its own
+        most = 4 if self.sets.layout == "COLUMNS" and not self.banded else 8  # each column takes registers
         return min(self.sets.length & -self.sets.length, cuda.ALIGNMENT // self.dtype.itemsize, most)
 
     @property
@@ -71,6 +72,10 @@ class Job:
     def packs_in(self, registers: int) -> int:
         """How many packs of each input fit in that many registers, once widened."""
         return max(1, 4 * registers // (self.inputs * self.vec * widened(self.dtype).itemsize))
+
+    def mail(self, summaries: int) -> int:
+        """The bytes in which blocks exchange that many."""
+        return summaries * SUMMARY_WORDS * widened(self.dtype).itemsize
 
     def cut(self, strip: int, packs: int) -> Cut:
         sets = self.sets
@@ -117,17 +122,23 @@ class Plan:
     launches: list[tuple[int, np.ndarray]]  # the blocks and the tiling of each
     cut: Cut
     partial_rows: int  # that an accumulating job leaves
-    summaries: int = 0  # that blocks exchange
+    mail: int = 0  # bytes
     shared: int = 0  # bytes
 
-    def launch(self, name: str, out: Array, *arguments: Any, **settings: Any) -> None:
+    def routine(self, name: str, *arguments: Any, **settings: Any) -> Routine:
         kernel = kernel_named(name, **self.settings, **settings)
         threads = self.settings["THREADS"] + WARP * self.settings["COURIERS"]
-        together = self.settings["METHOD"] == "RELAY"
-        shape, wide, mail = (self.summaries, SUMMARY_WORDS), widened(out.dtype), None
-        if self.summaries:
-            mail = filled(out, shape, wide, 0xFF) if together else namespace(out).empty(shape, wide)
-        for blocks, tiling in self.launches:
-            cuda.launch(
-                kernel, blocks, threads, tiling, mail, out, *arguments, shared=self.shared, together=together
+        together = self.settings["METHOD"] in ("RELAY", "BANDS")
+        mail = "mail" if self.mail else None
+        launches = tuple(  # as plain bytes: CuPy would go through a record's fields at every launch
+            Launch(
+                kernel,
+                blocks,
+                threads,
+                (tiling.view(f"V{tiling.itemsize}"), mail, *arguments),
+                self.shared,
+                together,
             )
+            for blocks, tiling in self.launches
+        )
+        return Routine(launches, (Scratch(mail, self.mail, blank=together),) if mail else ())

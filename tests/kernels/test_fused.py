@@ -7,6 +7,8 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 from gradlab import fused  # noqa: E402
+from gradlab.backend.devices import DeviceError  # noqa: E402
+from gradlab.fused import calls  # noqa: E402
 
 MODULES = [
     ("LayerNorm", ((5, 8),), {}, (3, 5, 8)),
@@ -111,6 +113,71 @@ def test_bad_input_is_named():
         fused.BatchNorm1d(3)(torch.ones(1, 3))
     with pytest.raises(TypeError, match="Cannot fuse Hardtanh"):
         fused.LayerNorm(8, activation=nn.Hardtanh())
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(3, 8, requires_grad=True)
+    (dx,) = torch.autograd.grad(fused.GELU()(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dx.sum().backward()
+
+
+ONE_OF_EACH = {
+    "layer": lambda: fused.LayerNorm(64),
+    "group": lambda: fused.GroupNorm(2, 8),
+    "batch": lambda: fused.BatchNorm2d(8),
+    "batch-eval": lambda: fused.BatchNorm2d(8).eval(),
+    "instance": lambda: fused.InstanceNorm2d(8, affine=True, track_running_stats=True),
+    "gelu": fused.GELU,
+    "softmax": lambda: fused.Softmax(-1),
+}
+LAYOUTS = {
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "unaligned": lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape),
+}
+
+
+def gradients(module, x, dy):
+    """Unlike `step`, this leaves the input where it lies."""
+    x = x.detach().requires_grad_()
+    y = module(x)
+    return [y, *torch.autograd.grad(y, [x, *module.parameters()], dy), *module.buffers()]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", ONE_OF_EACH.values(), ids=ONE_OF_EACH)
+def test_the_short_way_gives_the_bits_of_the_array_functions(make, monkeypatch):
+    x, dy = torch.randn(2, 16, 8, 64, 64, device="cuda", dtype=torch.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.delattr(calls, "as_array")
+        short = gradients(make().cuda(), x, dy)
+    monkeypatch.setattr(calls, "_format", lambda x, dy: None)
+    torch.testing.assert_close(short, gradients(make().cuda(), x, dy), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", ONE_OF_EACH.values(), ids=ONE_OF_EACH)
+def test_any_layout_of_input_and_gradient(device, make):
+    x, dy = torch.randn(2, 3, 8, 5, 64, device=device)
+    want = gradients(make().to(device), x, dy)
+    for lay in LAYOUTS.values():
+        for operands in ((lay(x), dy), (x, lay(dy)), (lay(x), lay(dy))):
+            torch.testing.assert_close(gradients(make().to(device), *operands), want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_operands_that_a_kernel_would_misread_are_named():
+    x = torch.ones(2, 4, 8, device="cuda")
+    with pytest.raises(DeviceError, match="weight on cpu"):
+        fused.LayerNorm(8)(x)
+    with pytest.raises(TypeError, match="parameters are float64"):
+        fused.LayerNorm(8).cuda().double()(x)
+    with pytest.raises(ValueError, match=r"weight of shape \(4,\)"):
+        fused.GroupNorm(2, 2).cuda()(x)
+    with pytest.raises(ValueError, match=r"running_mean of shape \(4,\)"):
+        fused.BatchNorm1d(2, affine=False).cuda()(x)
+    with pytest.raises(TypeError, match="float input"):
+        fused.ReLU()(x.int())
 
 
 @pytest.mark.gpu

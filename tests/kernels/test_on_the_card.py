@@ -1,5 +1,7 @@
 """What only a GPU can show."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,9 @@ from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.cast import cast
 from gradlab.kernels.gpu import SOURCES
 from gradlab.kernels.norms import Norm
+from gradlab.kernels.planning import plan
 from gradlab.kernels.softmax import softmax, softmax_backward
+from gradlab.kernels.tiling import Job, Sets
 from tests.kernels.reference import check_norm, draw, host, norm_operands, run_norm, send
 
 pytestmark = pytest.mark.gpu
@@ -24,6 +28,7 @@ LARGE = [
     (Norm("group", 1e-5, 4, MISH), (40, 16, 96, 96)),
     (Norm("batch", 1e-5, 1, MISH), (64, 30, 56, 56)),
     (Norm("batch", 1e-5, 1, MISH), (20_001, 264)),
+    (Norm("batch", 1e-5, 1, MISH), (20_001, 320)),
 ]
 
 
@@ -34,6 +39,35 @@ def test_a_full_card_is_right_and_gives_the_same_bits(norm, shape, dtype):
     check_norm(norm, *operands)
     runs = [[result.get().tobytes() for result in run_norm(norm, *operands)] for _ in range(4)]
     assert all(run == runs[0] for run in runs)
+
+
+@pytest.fixture
+def five_processors(monkeypatch):
+    """Small tensors then take several bands for each team, with tiles that are read twice."""
+    card = replace(cuda.current_card(), processors=5)
+    if card.arch < 90:
+        pytest.skip("needs compute capability 9.0")
+    monkeypatch.setattr(cuda, "current_card", lambda: card)
+    return card
+
+
+@pytest.mark.parametrize("shape", [(2048, 256), (2999, 448), (1100, 64)], ids=str)
+def test_bands_of_columns(five_processors, dtype, shape):
+    job = Job(Sets("COLUMNS", 1, shape[1], shape[0]), dtype, five_processors, inputs=2)
+    assert plan(job).settings["METHOD"] == "BANDS"
+    norm = Norm("batch", 1e-5, 1, MISH)
+    x, *others = norm_operands(norm, shape, dtype)
+    check_norm(norm, *send("cuda", x, *others))
+
+    x.view(f"i{x.itemsize}")[-1, 9] = -1  # the very NaN that marks an empty mailbox
+    for result in run_norm(norm, *send("cuda", x, *others))[:2]:
+        assert (np.isnan(host(result)) == (np.arange(shape[1]) == 9)).all()
+
+
+def test_bands_in_eval_mode(five_processors):
+    norm = Norm("batch", 1e-5, 1, MISH)
+    fixed = send("cuda", draw(448, bfloat16, 5), draw(448, bfloat16, 6, 3.0, 0.3))
+    check_norm(norm, *send("cuda", *norm_operands(norm, (2999, 448), bfloat16)), fixed=fixed)
 
 
 def test_more_than_2_to_the_31_elements():
@@ -68,7 +102,7 @@ def test_more_than_2_to_the_31_elements():
 def test_kernels_run_on_the_current_stream():
     import cupy
 
-    norm, shape = LARGE[-2]
+    norm, shape = LARGE[-3]
     operands = send("cuda", *norm_operands(norm, shape, float32))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.cuda.Device().synchronize()

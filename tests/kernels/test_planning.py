@@ -39,9 +39,13 @@ def test_every_plan_covers_its_sets_and_fits_its_card(job):
     if shape["METHOD"] == "RELAY":  # its blocks wait for each other, so a surplus would hang
         assert blocks <= job.card.processors and shape["STAGES"] > shape["COURIERS"] >= 2
         assert tiling["lanes"][0] <= shape["THREADS"]
+    if shape["METHOD"] == "BANDS":  # likewise, and each block must have the tiles to fill its queue
+        assert blocks <= job.card.processors and blocks % tiling["blocks"][0] == 0
+        assert blocks // tiling["blocks"][0] <= tiling["sets"][0]
+        assert 1 <= shape["STAGES"] <= tiling["tiles"][0] // tiling["blocks"][0]
     lanes = tiling["lanes"][0] or shape["LANES"]
     teams = tiling["sets"][0]
-    held = teams * max(1, tiling["blocks"][0]) * lanes * shape["PACKS"] * shape["VEC"]
+    held = teams * max(1, tiling["blocks"][0], tiling["tiles"][0]) * lanes * shape["PACKS"] * shape["VEC"]
     elements = job.sets.count * job.sets.segments * job.sets.length
     assert held >= elements
     if shape["WHOLE"] and shape["METHOD"] != "RELAY":  # such a kernel checks no bounds
@@ -59,6 +63,20 @@ def test_every_plan_covers_its_sets_and_fits_its_card(job):
 )
 def test_a_set_is_read_once_if_the_card_can_hold_it(length, card, method):
     assert plan(Job(Sets("ROWS", 64, length), float32, card, 1)).settings["METHOD"] == method
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "card", "method"),
+    [
+        (30_001, 640, HOPPER, "BANDS"),
+        (30_001, 640, TURING, "TWO_PASSES"),
+        (30_001, 644, HOPPER, "TWO_PASSES"),
+        (10**7, 640, HOPPER, "TWO_PASSES"),
+        (32, 640, HOPPER, "TWO_PASSES"),
+    ],
+)
+def test_columns_go_in_bands_of_whole_cache_lines_that_the_card_can_hold(rows, columns, card, method):
+    assert plan(Job(Sets("COLUMNS", 1, columns, rows), float32, card, 2)).settings["METHOD"] == method
 
 
 def test_too_many_planes_are_refused():

@@ -34,24 +34,32 @@ template <class Summary> struct alignas(16) Box {
     }
 };
 
-// A warp waits for `count` boxes, and gets their total. It asks again only for those that were blank.
-template <class Summary> INLINE Summary collect(const Box<Summary>* boxes, int count) {
-    constexpr int BATCH = 5;  // loads in flight in each lane
+// The total of N summaries, by halves, so that the merges do not wait for each other.
+template <int N, class Summary> INLINE Summary join(const Summary* first, int stride = 1) {
+    if constexpr (N == 1) return *first;
+    else return merge(join<N / 2>(first, stride), join<N - N / 2>(first + N / 2 * stride, stride));
+}
+
+// Waits for the boxes first, first + stride... below `end`, and returns their total. It has BATCH loads in
+// flight, and asks again only for those that were blank.
+template <int BATCH, class Summary>
+INLINE Summary receive(const Box<Summary>* boxes, int first, int stride, int end) {
     Summary total;
-    ROLLED for (int first = threadIdx.x % 32; first < count; first += 32 * BATCH) {
+    ROLLED for (; first < end; first += stride * BATCH) {
         Summary parts[BATCH];
         bool missing[BATCH];
-        UNROLL for (int i = 0; i < BATCH; ++i) missing[i] = first + 32 * i < count;
+        UNROLL for (int i = 0; i < BATCH; ++i) missing[i] = first + stride * i < end;
         for (bool waiting = true; waiting;) {
             waiting = false;
-            UNROLL for (int i = 0; i < BATCH; ++i) if (missing[i]) parts[i] = boxes[first + 32 * i].peek();
+            UNROLL for (int i = 0; i < BATCH; ++i)
+                if (missing[i]) parts[i] = boxes[first + stride * i].peek();
             UNROLL for (int i = 0; i < BATCH; ++i) {
                 missing[i] = false;
                 UNROLL for (int k = 0; k < WORDS<Summary>; ++k) missing[i] |= is_blank(words(parts[i])[k]);
                 waiting |= missing[i];
             }
         }
-        UNROLL for (int i = 0; i < BATCH; ++i) if (first + 32 * i < count) total = merge(total, parts[i]);
+        total = merge(total, join<BATCH>(parts));
     }
-    return reduce_warp(total, 32);
+    return total;
 }

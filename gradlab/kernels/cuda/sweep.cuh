@@ -2,12 +2,15 @@
 #pragma once
 #define IN_REGISTERS 0
 #define RELAY 1
-#define TWO_PASSES 2
+#define BANDS 2
+#define TWO_PASSES 3
 
 #if METHOD == IN_REGISTERS
 #include "sweep_in_registers.cuh"
 #elif METHOD == RELAY
 #include "sweep_relay.cuh"
+#elif METHOD == BANDS
+#include "sweep_bands.cuh"
 #else
 #include "sweep_two_passes.cuh"
 #endif

@@ -7,7 +7,9 @@
 #include "mail.cuh"
 #include "ring.cuh"
 
-// Named barriers between the workers and one courier: one side only signals, and the other waits.
+// Named barriers between the workers and one courier: one side only signals, and the other waits. That
+// orders memory too: bar.arrive synchronises with a bar.sync on the same barrier (PTX ISA, section 8.9.4).
+// A desk and its two barriers are used again only after a full round of both, so no turn overtakes another.
 INLINE void notify(int barrier) {
     __syncwarp();
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS + 32) : "memory");
@@ -38,7 +40,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             await(HANDED_IN + courier);
             Summary mine = reduce_warp(lane < WORKERS ? desk(courier)[lane] : Summary{}, 32);
             if (lane == 0) boxes[block].post(mine);
-            Summary total = collect(boxes, blocks);
+            Summary total = reduce_warp(receive<5>(boxes, lane, 32, blocks), 32);
             if (lane == 0) desk(courier)[WORKERS] = total;
             notify(DELIVERED + courier);
         }
