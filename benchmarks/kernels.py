@@ -64,6 +64,7 @@ ODD = [
     Case("batchnorm2d+relu", "BatchNorm", (500, 1500, 7, 7), "relu"),
     Case("batchnorm2d", "BatchNorm", (250, 3, 225, 225)),
     Case("batchnorm-dense", "BatchNorm", (39_001, 1027)),
+    Case("batchnorm-dense", "BatchNorm", (31_251, 1280)),
     Case("batchnorm-dense", "BatchNorm", (3_000_001, 7)),
     Case("instancenorm1d", "InstanceNorm", (99, 401, 1001)),
 ]
@@ -186,13 +187,15 @@ def measure(case, dtype):
     return speeds
 
 
-def table(cases, compiled, workers, floor):
+def table(cases, compiled, workers):
     """Workers compile side by side. Only when all have finished are the rows timed, one at a time."""
     jobs = [(case, dtype) for case in cases for dtype in DTYPES]
     jobs = [(workers[index % len(workers)], *job) for index, job in enumerate(jobs)]
     for future in [worker.submit(warm, case, dtype, compiled) for worker, case, dtype in jobs]:
         future.result()
+    floor = bandwidth()
     names = ["gradlab", "eager", "compiled"][: 2 + compiled]
+    print(f"\nAt {floor / 1e12:.2f} TB/s:")
     print(f"\n| Case | Shape | bfloat16: {' | '.join(names)} | float32: {' | '.join(names)} |")
     print("|---" * (2 + 2 * len(names)) + "|")
     rows = []
@@ -205,7 +208,8 @@ def table(cases, compiled, workers, floor):
     print(
         "Geometric means:", ", ".join(f"{name} {mean:.1%}" for name, mean in zip(names, means, strict=True))
     )
-    print(f"Worst row against the faster peer: {min(ours / max(peers) for ours, *peers in rows):.3f}×")
+    lead, name = min((ours / max(peers), job[1].name) for job, (ours, *peers) in zip(jobs, rows, strict=True))
+    print(f"Worst row against the faster peer: {name}, {lead:.3f}×")
 
 
 def wall_seconds(call):
@@ -233,13 +237,14 @@ def launch_statistics(a, b):
 
 def time_host():
     """On a tiny tensor, with no graph, the time is Python's."""
-    case = Case("tiny", "LayerNorm", (8, 64))
-    x, dy = operands(case, torch.float32)
-    steps = {"fused.LayerNorm": fused.LayerNorm(64), "torch.nn.LayerNorm": torch.nn.LayerNorm(64)}
-    print()
-    for name, layer in steps.items():
+    x, dy = torch.randn(2, 8, 64, device="cuda")
+    print("\n| Host time, µs | gradlab.fused | torch.nn |\n|---|---|---|")
+    for name, args in {"LayerNorm": [64], "BatchNorm1d": [64], "GELU": [], "Softmax": [-1]}.items():
+        steps = [torch_step(getattr(package, name)(*args).cuda(), x, dy) for package in (fused, torch.nn)]
         with torch.autograd.set_multithreading_enabled(False):  # waking a thread would swamp both
-            print(f"Host time of {name}: {wall_seconds(torch_step(layer.cuda(), x, dy)) * 1e6:.0f} µs")
+            rounds = [[wall_seconds(step) for step in steps] for _ in range(5)]
+        times = (f"{statistics.median(column) * 1e6:.0f}" for column in zip(*rounds, strict=True))
+        print(f"| {name} | {' | '.join(times)} |")
 
 
 def main():
@@ -259,18 +264,16 @@ def main():
     count = max(1, min(os.cpu_count(), torch.cuda.mem_get_info()[0] // (9 << 30)))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(count)]
-    floor = bandwidth()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {floor / 1e12:.2f} TB/s")
-    if "statistics" in parts:
-        time_statistics(floor)
-    if "host" in parts:
-        time_host()
-    torch.cuda.empty_cache()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for part, cases in {"main": MAIN, "odd": ODD}.items():
         if part in parts and (cases := [case for case in cases if options.only in case.name]):
-            table(cases, part == "main" and not options.no_compile, workers, floor)
+            table(cases, part == "main" and not options.no_compile, workers)
     for worker in workers:
         worker.shutdown()
+    if "host" in parts:
+        time_host()
+    if "statistics" in parts:
+        time_statistics(bandwidth())
 
 
 if __name__ == "__main__":
