@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import cuda
-from gradlab.backend.devices import Array, device_of, namespace, on_device
+from gradlab.backend.devices import Array, device_of, memory_order, namespace, on_device, untranspose
 from gradlab.backend.dtypes import bfloat16, float16, float32, float64
 
 SOURCES = Path(__file__).with_name("cuda")
@@ -26,7 +26,7 @@ def kernel_named(name: str, **settings: Any) -> cuda.Kernel:
 
 
 def on_gpu(array: Array) -> bool:
-    return not isinstance(array, np.ndarray | np.generic)
+    return not isinstance(array, (np.ndarray, np.generic))
 
 
 def ceil_div(total: int, part: int) -> int:
@@ -40,18 +40,9 @@ def packed(array: Array) -> Array:
     return array.view(f"u{array.itemsize}").copy().view(array.dtype)
 
 
-def memory_order(array: Array) -> list[int]:
-    """The axes from the slowest in memory to the fastest."""
-    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-
-
-def untranspose(array: Array, order: Sequence[int]) -> Array:
-    return array.transpose([order.index(axis) for axis in range(array.ndim)])
-
-
 def filled(like: Array, shape: Sequence[int], dtype: np.dtype, byte: int) -> Array:
     """A new array with every byte set, by a memset, so that CuPy has nothing to compile."""
-    array = namespace(like).empty(shape, dtype)
+    array = namespace(like).ndarray(shape, dtype)
     if array.size:
         array.data.memset_async(byte, array.nbytes)
     return array
@@ -70,6 +61,6 @@ def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: A
     threads = ELEMENTWISE["THREADS"]
     blocks = ceil_div(x.size, threads * ELEMENTWISE["PACKS"] * vec)
     with on_device(device_of(x)):
-        out = namespace(x).empty(x.shape, dtype)
+        out = namespace(x).ndarray(x.shape, dtype)
         cuda.launch(kernel, blocks, threads, np.int64(x.size), out, *map(packed, inputs), *scalars)
     return out

@@ -162,7 +162,9 @@ def test_training_drifts_further_in_a_narrower_type():
 
 def test_a_lab_that_gave_up_its_recorded_runs_still_gives_tensors():
     first, second = small(), small()
-    assert first.prepared.comparer._tested is None and second.prepared.comparer._tested is not None
+    assert (
+        first.prepared.comparer._runs._tested is None and second.prepared.comparer._runs._tested is not None
+    )
     assert first.report.tensors(first.cursor.step)["output"].tested.shape == (4, 5)
 
 
