@@ -1,6 +1,6 @@
 """False alarms on healthy random chains, and faults found in mutated ones, beside PyTorch's own tools.
 
-python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED]
+python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED] [--skim]
 """
 
 import argparse
@@ -20,6 +20,7 @@ import torch
 import gradlab as gl
 from benchmarks.mutants import FORWARD, Kernel, random_mutant
 from benchmarks.random_chains import Case, healthy_chain
+from gradlab.diagnose import runs
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation", "cancellation")
@@ -163,7 +164,9 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
     return result
 
 
-def _quiet_run(seed: int, **options) -> Result:
+def _quiet_run(seed: int, skim: bool, **options) -> Result:
+    if skim:
+        runs.LARGE = 0
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         return run(seed, **options)
@@ -175,13 +178,14 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--skim", action="store_true", help="treat every model as a large one")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument(
         "--seconds", type=float, default=float("inf"), help="stop early, and score what is done"
     )
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    work = partial(_quiet_run, device=options.device, peers=not options.no_peers)
+    work = partial(_quiet_run, device=options.device, peers=not options.no_peers, skim=options.skim)
     results = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         for result in pool.imap(work, range(options.first, options.first + options.chains)):

@@ -18,6 +18,20 @@ from gradlab.engines.survey import note
 from gradlab.engines.tree import Slot, map_leaves
 
 
+def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[str]]]:
+    """The children that send a call gradients, and through which of their arguments.
+
+    With `of_arguments`, only for what the call itself was given: the rest need not be kept.
+    """
+    given, found = {id(call.feed.inputs[name]) for name in call.context.argument_names}, {}
+    for tag, child in call.children.items():
+        names = child.context.argument_names
+        names = [name for name in names if not of_arguments or id(child.feed.inputs[name]) in given]
+        if names and not child.is_identity:
+            found[tag] = child, names
+    return found
+
+
 class RecordedRun:
     """The run is a plain one: hooks only look on. Each layer's own gradients come from replaying it."""
 
@@ -71,7 +85,7 @@ class RecordedRun:
         self._awaited: set[Call] = set()  # calls whose input gradients a parent's replay will ask for
         for call in reversed(self.calls):
             if call in self._awaited or not call.only_routes:
-                self._awaited.update(child for child in call.children.values() if not child.is_identity)
+                self._awaited.update(child for child, _ in _feeding_back(call, call.only_routes).values())
         self._drop_graphs()
 
     def _drop_graphs(self) -> None:
@@ -98,19 +112,19 @@ class RecordedRun:
             setting = replace(setting, listener=None, poison=None)
         return Replay(self._instrument, call, feed, setting, eager=is_reference or setting.lifted).run()
 
-    def _cotangents(self, call: Call) -> Arrays:
+    def _cotangents(self, call: Call, of_arguments: bool = False) -> Arrays:
         cotangents = dict(call.context.cotangents)
-        for tag, child in call.children.items():
-            if not child.is_identity:
-                grads = self._handed_back(child)
-                cotangents |= {f"{tag}:{n}": grads[n] for n in child.context.argument_names if n in grads}
+        for tag, (child, names) in _feeding_back(call, of_arguments).items():
+            grads = self._handed_back(child)
+            cotangents |= {f"{tag}:{name}": grads[name] for name in names if name in grads}
         exits = set(call.exits)
         return {name: array for name, array in cotangents.items() if name in exits}
 
     def _handed_back(self, call: Call) -> Arrays:
         """The gradients of a call's inputs. A container that only routes needs no replay for them."""
         if call.only_routes:
-            by_value = {id(call.outputs[name]): array for name, array in self._cotangents(call).items()}
+            flowing = self._cotangents(call, of_arguments=True)
+            by_value = {id(call.outputs[name]): array for name, array in flowing.items()}
             return {name: by_value[id(a)] for name, a in call.feed.inputs.items() if id(a) in by_value}
         if call not in self._input_grads:
             self._awaited.add(call)

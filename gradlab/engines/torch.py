@@ -106,23 +106,11 @@ class Torch(TorchLive):
         ]
 
     def on_gradient(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
-        def hand_over(grad: torch.Tensor | None) -> None:
-            if grad is not None and (array := array_of(grad)) is not None:
+        def hand_over(grad: torch.Tensor) -> None:
+            if (array := array_of(grad)) is not None:
                 receive(array)
 
-        tensor.register_hook(hand_over)
-        base, version = tensor._base, tensor._version
-        if base is None or not base.requires_grad or base.numel() != tensor.numel():
-            return
-        # Changing a view in place rewrites its history and loses its hook. Its base still gets the gradient.
-        counter, shape, stride = tensor.detach(), tensor.shape, tensor.stride()
-        layout = base.stride()
-
-        def from_base(grad: torch.Tensor | None) -> None:
-            if grad is not None and counter._version != version:
-                hand_over(grad.new_empty_strided(grad.shape, layout).copy_(grad).as_strided(shape, stride))
-
-        base.register_hook(from_base)
+        self.on_gradient_tensor(tensor, hand_over)
 
     def as_module(self, function: Callable[..., Any]) -> torch.nn.Module:
         return Lambda(function)

@@ -26,7 +26,7 @@ def array_of(tensor: torch.Tensor) -> Array:
         return _exported(tensor) if array is None else array
 
 
-def _on_one_stream(index: int) -> bool:
+def on_one_stream(index: int) -> bool:
     return (
         torch._C._cuda_getCurrentRawStream(index) == namespace_of("cuda").cuda.get_current_stream(index).ptr
     )
@@ -37,7 +37,7 @@ def _by_pointer(tensor: torch.Tensor) -> Array:
     cupy, index = namespace_of("cuda"), tensor.get_device()
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_neg() or not tensor.numel():
         return None
-    if not _on_one_stream(index):
+    if not on_one_stream(index):
         return None
     storage, dtype = tensor.untyped_storage(), _DTYPES[tensor.dtype]
     memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
@@ -67,7 +67,7 @@ def tensor_of(array: Array) -> torch.Tensor:
         plain = array.view(np.int16) if array.dtype == bfloat16 else array
         if on_host:
             tensor = torch.from_numpy(plain)
-        elif torch.cuda.is_initialized() and _on_one_stream(array.device.id):
+        elif torch.cuda.is_initialized() and on_one_stream(array.device.id):
             tensor = torch.from_dlpack(plain.__dlpack__(stream=-1))
         else:
             tensor = torch.from_dlpack(plain)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradlab.backend.devices import namespace_of
+from gradlab.engines.torch_arrays import on_one_stream
 
 _form = attrgetter("shape", "dtype")
 
@@ -65,11 +65,7 @@ class TorchLive:
         base.register_hook(from_base)
 
     def shares_stream(self, tensor: torch.Tensor) -> bool:
-        if not tensor.is_cuda:
-            return True
-        index = tensor.get_device()
-        ours = namespace_of("cuda").cuda.get_current_stream(index)
-        return ours.ptr == torch._C._cuda_getCurrentRawStream(index)
+        return not tensor.is_cuda or on_one_stream(tensor.get_device())
 
     def peak(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().amax()

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gradlab.backend import cuda
-from gradlab.backend.devices import Array, namespace
+from gradlab.backend.devices import Array, namespace, untranspose
 from gradlab.backend.dtypes import widened
 from gradlab.kernels.activations import FORMULAS
-from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed, untranspose
+from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed
 from gradlab.kernels.planning import plan
 from gradlab.kernels.routines import Launch, Routine, Scratch
 from gradlab.kernels.tiling import Job, Sets

@@ -53,16 +53,16 @@ def pair_figures(a: Array, b: Array) -> tuple[int, float, float, float, float, f
 class Figures:
     """What examine.cu found. `values` and `pair` are the fields of `ValueStatistics` and `PairStatistics`."""
 
-    def __init__(self, words: np.ndarray) -> None:
-        self._words = words
-        squares, largest, nans, kept, kept_squares, other_kept, count, *sums, disagreements = words[
-            1:_EXPONENTS
-        ].tolist()
+    def __init__(self, words: np.ndarray, size: int) -> None:
+        self._words, totals = words, words[1:_EXPONENTS].tolist()
+        kept_squares, mask_squares, largest, nans, left_out, other_left_out = totals[:6]
+        not_finite, *sums, disagreements = totals[6:]
         exponents = words[_EXPONENTS:_SKETCH].view(np.int64)
-        self.values = squares, largest, int(nans), int(exponents[-1]) - int(nans), exponents
-        self.pair = int(count), *sums, int(disagreements)
-        self.sketch = Sketch(words[_SKETCH:_PAIRED], int(kept), kept_squares)
-        self.other_sketch = Sketch(words[_PAIRED:_WORST], int(other_kept))
+        infs = int(exponents[-1] - nans)
+        self.values = kept_squares + mask_squares, largest, int(nans), infs, exponents
+        self.pair = size - int(not_finite), *sums, int(disagreements)
+        self.sketch = Sketch(words[_SKETCH:_PAIRED], size - int(left_out), kept_squares)
+        self.other_sketch = Sketch(words[_PAIRED:_WORST], size - int(other_left_out))
 
     def worst(self, cells: int) -> Worst:
         places, left, right = self._words[_WORST:].reshape(3, CELLS)[:, :cells]
@@ -79,7 +79,7 @@ def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
         length = _PAIRED if b is None else _END
         words = filled(a, (length + blocks * _TOTALS,), float64, 0)
         cuda.launch(kernel, blocks, THREADS, size, words, a, b, level, grid)
-    return lambda: Figures(words[:length].get())
+    return lambda: Figures(words[:length].get(), int(size))
 
 
 def bits_differ(a: Array, b: Array) -> bool:
@@ -119,8 +119,9 @@ def _plan(
 ) -> tuple[cuda.Kernel, int, np.int64, np.float64, np.ndarray]:
     """The kernel, its blocks, and those of its arguments that are no arrays."""
     types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[left if right is None else right]}
-    kernel = kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
     size, team = math.prod(shape), ceil_div(BUCKETS, THREADS)
+    types["PLACE"] = "unsigned" if size < 2**31 else "unsigned long long"
+    kernel = kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
     teams = min(RESIDENT * card.processors, THREADS) // team  # the last block has a thread for each block
     blocks = team * max(1, min(teams, ceil_div(size, 8 * BUCKETS)))
     return kernel, blocks, np.int64(size), np.float64(mask_level(left)), _grid(shape)

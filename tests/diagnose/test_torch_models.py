@@ -321,6 +321,26 @@ def test_a_kernel_without_float64_is_judged_against_the_reference(factor, expect
     assert errors(report) == expected and not report.steps[0].unjudged
 
 
+@pytest.mark.parametrize("count", [80, 128])
+def test_a_rule_is_checked_through_a_kernel_that_rounds_to_float32(count):
+    def single(tensor):
+        return tensor.detach().float().numpy().astype(np.float32)  # out of a lifted replay's reach
+
+    def scale(x):
+        return 1 / np.sqrt(np.mean(single(x) ** 2, axis=-1, keepdims=True))
+
+    def backward(x, grad):
+        y, dy = single(x) * scale(x), single(grad)
+        return torch.as_tensor((dy - y * np.sum(dy * y, axis=-1, keepdims=True) / count) * scale(x)).to(
+            x.dtype
+        )
+
+    layer = custom(lambda x: torch.as_tensor(single(x) * scale(x)).to(x.dtype), backward)
+    for seed in range(24):
+        found = errors(compare(layer, randn(16, 80), "cpu/float16", seed=seed))
+        assert found == [("", "backward", "wrong_backward")] * (count != 80), seed
+
+
 def test_a_port_is_checked_against_the_other_framework():
     original = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps=1e-2), nn.GELU())
     port = gl.nn.Chain(gl.nn.Linear(8, 8), gl.nn.LayerNorm(8), gl.nn.GELU())

@@ -61,7 +61,14 @@ def instantiations(card):
         "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
         "differ": [{"THREADS": 512}],
         "examine": (
-            EXAMINE | {"LEFT": kind, "RIGHT": "double", "BOTH": index % 2} for index, kind in enumerate(TYPES)
+            EXAMINE
+            | {
+                "LEFT": kind,
+                "RIGHT": "double",
+                "BOTH": index % 2,
+                "PLACE": "unsigned" + " long" * (index // 2),
+            }
+            for index, kind in enumerate(TYPES)
         ),
     }
 

@@ -33,6 +33,8 @@ _FINE_STEPS = (1e-6, 1e-7, 1e-8)
 _COARSE_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # for layers that round to float32 where it cannot be lifted
 _KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
 _COARSE_TOLERANCE = 1e-2
+_DOUBTFUL = 1e-4  # a gap too small to prove anything, and too large for float32's rounding
+_DIRECTIONS = 8
 
 
 class Slopes(NamedTuple):
@@ -186,33 +188,56 @@ def _trip_through_host(trial: Trial) -> bool:
     return bool(names & {"detach", "numpy"}) and bool(names & {"lift_fresh", "tensor"})
 
 
-def _disproof(slopes_at: Callable[[float], Slopes], precise: bool) -> Slopes | None:
-    """Slopes that prove the rule wrong. Two step sizes must agree with each other, and not with the rule."""
+class Attempt(NamedTuple):
+    disproof: Slopes | None = None
+    doubtful: bool = False
+
+
+def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
+    """Slopes prove the rule wrong if two step sizes agree with each other, and not with the rule."""
+
+    def steady(tries: list[Slopes]) -> Slopes | None:
+        return next(
+            (b for a, b in itertools.pairwise(tries) if abs(a.measured - b.measured) < b.gap / 20), None
+        )
+
     fine: list[Slopes] = []
     for step in _FINE_STEPS if precise else ():
         fine.append(slopes_at(step))
         if not fine[-1].gap > _TOLERANCE * fine[-1].scale and math.isfinite(fine[-1].measured):
-            return None
-    steady = next((b for a, b in itertools.pairwise(fine) if abs(a.measured - b.measured) < b.gap / 20), None)
-    if steady and steady.measured:
-        return steady
+            return Attempt()
+    if (found := steady(fine)) and found.measured:
+        return Attempt(found)
     coarse = [slopes_at(step) for step in _COARSE_STEPS]
     if any(it.gap <= _COARSE_TOLERANCE * it.scale for it in coarse):
-        return None
-    return steady or next(
-        (b for a, b in itertools.pairwise(coarse) if abs(a.measured - b.measured) < b.gap / 20), None
-    )
+        return Attempt(doubtful=all(it.gap > _DOUBTFUL * it.scale for it in coarse))
+    return Attempt(found or steady(coarse))
+
+
+def _disproof(attempts: Iterator[Attempt]) -> Slopes | None:
+    """Two directions, because a kink next to the point can fool one.
+
+    A direction may also lie nearly square to the rule's error. After a doubt, half of several must prove it.
+    """
+    tried: list[Attempt] = []
+    for attempt in itertools.islice(attempts, _DIRECTIONS):
+        tried.append(attempt)
+        proofs = [it.disproof for it in tried if it.disproof]
+        if len(proofs) == len(tried) == 2 or 2 * len(proofs) >= _DIRECTIONS:
+            return proofs[0]
+        if not (attempt.disproof or any(it.doubtful for it in tried)):
+            break
+    return None
 
 
 def _away_from_kinks(trial: Trial, probe: Probe) -> str | None:
-    def disproof(names: list[str]) -> Slopes | None:
+    def attempt(names: list[str]) -> Attempt:
         direction = probe.random_direction(names, trial.feed)
-        return _disproof(lambda step: probe.slopes(direction, step, step), probe.oracle.precise)
+        return _attempt(lambda step: probe.slopes(direction, step, step), probe.oracle.precise)
 
-    # A second direction, because a kink next to the point can fool one.
-    if not (found := disproof(probe.names)) or not disproof(probe.names):
+    if not (found := _disproof(attempt(probe.names) for _ in itertools.count())):
         return None
-    wrong = next(((name, it) for name in probe.names[:16] if (it := disproof([name]))), None)
+    wrong = next(((name, it) for name in probe.names[:16] if (it := attempt([name]).disproof)), None)
     name, found = wrong or ("", found)
     what = describe("backward", name) if name else "its gradients"
     if name and name not in probe.centre.grads:

@@ -2,7 +2,7 @@
 #include "numbers.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-differ(Index bytes, int* flag, const unsigned char* __restrict__ left, const unsigned char* __restrict__ right) {
+differ(Index bytes, int* flag, const unsigned char* left, const unsigned char* right) {
     Index first = Index(blockIdx.x) * THREADS + threadIdx.x, whole = bytes / 16;
     unsigned bits = first < bytes % 16 ? left[16 * whole + first] ^ right[16 * whole + first] : 0;
     for (Index i = first; i < whole; i += Index(gridDim.x) * THREADS) {

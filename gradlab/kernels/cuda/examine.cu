@@ -1,16 +1,17 @@
 // Every figure of a tensor, or of a tensor against another, in one pass and in float64.
-// Settings: their types LEFT and RIGHT, BOTH, THREADS, RESIDENT, and the constants of sketch.py and error_map.py.
+// Settings: their types LEFT and RIGHT, BOTH, THREADS, RESIDENT, an unsigned type PLACE that reaches
+// well past their size, and the constants of sketch.py and error_map.py.
 #define T double
 #include "reduce.cuh"
 
 using Word = unsigned long long;
 constexpr int EXPONENTS = 2048, AHEAD = 4, AXES = 8;
-constexpr Word PLACE = (1ull << 36) - 1;  // a key is an error's leading bits, and then its element's place
+constexpr Word LOW = (1ull << 36) - 1;  // a key is an error's leading bits, and then its element's place
 
-struct Totals {
-    double squares = 0, largest = 0, nans = 0, kept = 0, kept_squares = 0, right_kept = 0;
-    double count = 0, right_squares = 0, error_squares = 0, error_dot = 0, largest_error = 0, flushed = 0,
-           disagreements = 0;
+struct Totals {  // "kept" is what a sketch takes: neither a mask, nor NaN or Inf
+    double kept_squares = 0, mask_squares = 0, largest = 0, nans = 0, left_out = 0, right_left_out = 0;
+    double not_finite = 0, right_squares = 0, error_squares = 0, error_dot = 0, largest_error = 0;
+    double flushed = 0, disagreements = 0;
 };
 
 INLINE Totals merge(Totals a, Totals b) {
@@ -36,21 +37,32 @@ struct Figures {  // zeros at the start
 struct Axis { Word fraction, length, shift, cells; };
 struct Grid { Axis axes[AXES]; };
 
-INLINE int cell_of(Word place, const Grid& grid) {
+INLINE PLACE along(PLACE place, const Axis& axis) {
+    if constexpr (sizeof(PLACE) == 8) return __umul64hi(place * axis.fraction, axis.length);
+    // Below 2^31 elements the upper word, rounded up, is exact enough.
+    unsigned small = place, low = axis.fraction, high = axis.fraction >> 32;
+    return __umulhi(__umulhi(small, low) + small * high + 1, unsigned(axis.length));
+}
+
+INLINE int cell_of(PLACE place, const Grid& grid) {
     int cell = 0;
     UNROLL for (int k = 0; k < AXES; ++k) {
         const Axis& axis = grid.axes[k];
-        if (!axis.cells) break;
-        cell = cell * int(axis.cells) + int(__umul64hi(place * axis.fraction, axis.length) >> axis.shift);
+        if (!int(axis.cells)) break;
+        cell = cell * int(axis.cells) + int(along(place, axis) >> int(axis.shift));
     }
     return cell;
 }
 
-INLINE bool is_negated(Word place) {
+INLINE unsigned sign_bit(PLACE place) {
     constexpr unsigned FACTOR = SCRAMBLE;
     unsigned hash = unsigned(place % PERIOD) * FACTOR;
     hash = (hash ^ hash >> 15) * FACTOR;
-    return (hash ^ hash >> 13) * FACTOR >> 31;
+    return (hash ^ hash >> 13) * FACTOR & 1u << 31;
+}
+
+INLINE double signed_by(unsigned bit, double x) {
+    return __hiloint2double(__double2hiint(x) ^ bit, __double2loint(x));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -64,45 +76,52 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
 
     Totals mine;
     double sketch = 0, right_sketch = 0;
-    unsigned nans = 0, kept = 0, right_kept = 0, count = 0, disagreements = 0;
-    auto add = [&](Index place, double a, double b) {
-        int exponent = __double2hiint(a) >> 20 & (EXPONENTS - 1);
-        bool finite = exponent != EXPONENTS - 1, negated = is_negated(place);
-        atomicAdd(counts + exponent, 1);
-        if (finite) mine.squares += a * a, mine.largest = fmax(mine.largest, fabs(a));
-        else nans += isnan(a);
-        if (finite && a > mask_level) ++kept, mine.kept_squares += a * a, sketch += negated ? -a : a;
-        if constexpr (BOTH) {
-            if (isfinite(b) && b > mask_level) ++right_kept, right_sketch += negated ? -b : b;
-            double error = a - b, gap = fabs(error);
-            if (finite && isfinite(b)) {
-                ++count, mine.right_squares += b * b, mine.error_squares += error * error;
-                mine.error_dot += error * b, mine.largest_error = fmax(mine.largest_error, gap);
-                if (a == 0) mine.flushed += b * b;
-            } else {
-                disagreements += !(a == b || (isnan(a) && isnan(b)));
-                gap = a == b ? 0 : __hiloint2double(0x7ff00000, 0);
+    unsigned nans = 0, left_out = 0, right_left_out = 0, not_finite = 0, disagreements = 0;
+    const double INF = __hiloint2double(0x7ff00000, 0);
+    auto add = [&](PLACE place, double a, double b) {
+        unsigned sign = sign_bit(place);
+        atomicAdd(counts + (__double2hiint(a) >> 20 & (EXPONENTS - 1)), 1);
+        double kept = a, right_kept = b, magnitude = fabs(a), error = a - b, gap = fabs(error);
+        if (!(a > mask_level && b > mask_level && gap < INF)) {  // rare, so it is looked into only now
+            if (!(a > mask_level && a < INF)) {
+                kept = 0, ++left_out, nans += isnan(a);
+                if (isfinite(a)) mine.mask_squares += a * a;
+                else magnitude = 0;
             }
-            Word key = __double_as_longlong(gap) & ~PLACE | PLACE - place;
+            if (!(b > mask_level && b < INF)) right_kept = 0, ++right_left_out;
+            if (!isfinite(a) || !isfinite(b)) {
+                ++not_finite, disagreements += !(a == b || (isnan(a) && isnan(b)));
+                gap = a == b ? 0 : INF, b = error = 0;
+            }
+        }
+        mine.kept_squares += kept * kept, sketch += signed_by(sign, kept);
+        if (magnitude > mine.largest) mine.largest = magnitude;
+        if constexpr (BOTH) {
+            right_sketch += signed_by(sign, right_kept);
+            mine.right_squares += b * b, mine.error_squares += error * error, mine.error_dot += error * b;
+            if (fabs(error) > mine.largest_error) mine.largest_error = fabs(error);
+            if (a == 0) mine.flushed += b * b;
+            Word key = __double_as_longlong(gap) & ~LOW | LOW - place;
             Word* best = worst + cell_of(place, grid);
             if (key > *best) atomicMax(best, key);
         }
     };
     // With a multiple of BUCKETS as its stride, a thread keeps to one bucket. The few left over stay idle.
-    int first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS / BUCKETS * BUCKETS;
-    ROLLED for (Index start = first < stride ? first : size; start < size; start += AHEAD * stride) {
+    unsigned first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS / BUCKETS * BUCKETS;
+    PLACE end = size, place = first < stride ? first : end;
+    ROLLED for (; place + (AHEAD - 1) * stride < end; place += AHEAD * stride) {
         LEFT a[AHEAD];
         RIGHT b[AHEAD] = {};
         UNROLL for (int j = 0; j < AHEAD; ++j) {
-            Index place = min(start + j * stride, size - 1);
-            a[j] = left[place];
-            if constexpr (BOTH) b[j] = right[place];
+            a[j] = left[place + j * stride];
+            if constexpr (BOTH) b[j] = right[place + j * stride];
         }
-        UNROLL for (int j = 0; j < AHEAD; ++j)
-            if (start + j * stride < size) add(start + j * stride, widen(a[j]), widen(b[j]));
+        UNROLL for (int j = 0; j < AHEAD; ++j) add(place + j * stride, widen(a[j]), widen(b[j]));
     }
-    mine.nans = nans, mine.kept = kept, mine.right_kept = right_kept;
-    mine.count = count, mine.disagreements = disagreements;
+    ROLLED for (; place < end; place += stride)
+        add(place, widen(left[place]), BOTH ? widen(right[place]) : 0);
+    mine.nans = nans, mine.left_out = left_out, mine.right_left_out = right_left_out;
+    mine.not_finite = not_finite, mine.disagreements = disagreements;
 
     BlockReducer reduce;
     Totals* of_block = reinterpret_cast<Totals*>(figures + 1);
@@ -123,12 +142,13 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
     __threadfence();
     mine = Totals();
     if (threadIdx.x < gridDim.x)
-        UNROLL for (int k = 0; k < WORDS<Totals>; ++k) words(mine)[k] = __ldcg(words(of_block[threadIdx.x]) + k);
+        UNROLL for (int k = 0; k < WORDS<Totals>; ++k)
+            words(mine)[k] = __ldcg(words(of_block[threadIdx.x]) + k);
     mine = reduce(mine, THREADS);
     if (threadIdx.x == 0) figures->totals = mine;
 #if BOTH
     if (Word key = threadIdx.x < CELLS ? __ldcg(figures->worst + threadIdx.x) : 0) {
-        Word place = figures->worst[threadIdx.x] = PLACE - (key & PLACE);
+        place = figures->worst[threadIdx.x] = LOW - (key & LOW);
         figures->worst_left[threadIdx.x] = widen(left[place]);
         figures->worst_right[threadIdx.x] = widen(right[place]);
     }
