@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradlab.backend import Config
-from gradlab.backend.devices import Array
 from gradlab.engines.protocol import Arrays, Call, Run, Skim
-from gradlab.kernels.examination import Examination
+from gradlab.kernels.sketch import Sketch
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,8 @@ class Sides:
     separate_models: bool
     seed: int
     try_fixes: bool = True
-    # By id, for the tested run's activations, each of which several calls see.
-    examined: dict[int, tuple[Array, Examination]] = field(default_factory=dict)
+    # Of the tested run's activations, by id: each is one call's output and the input of others.
+    sketches: dict[int, Sketch] = field(default_factory=dict)
 
     @property
     def reference(self) -> Run:

@@ -54,7 +54,6 @@ class Trial:
         self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
         self.handed: dict[Phase, float] = {}
         self._examined: dict[tuple[Phase, str], Examination] = {}
-        self._examined_feed: dict[int, Examination] = {}
         self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
         self.device, self.home = self.sides.tested.config.device, self.sides.against.device
 
@@ -86,17 +85,12 @@ class Trial:
 
     @cached_property
     def taint(self) -> Taint:
-        def finite(array: Array) -> bool:
-            if not (self.sides.skim and is_float(array.dtype)):
-                return is_finite(array)
-            return not self.examined_feed(array).values.exponents[-1]
-
-        # Weights and buffers are many. Theirs is a NaN that matters only if it comes out somewhere.
+        # Weights and buffers are many. A NaN among them matters only if one comes out somewhere.
         shows = any(self.values(phase, name).exponents[-1] for phase in PHASES for name in self.tested(phase))
         given = self.feed.arguments if shows else self.feed.inputs
         parts: dict[Phase, Arrays] = {"forward": given, "backward": self.feed.cotangents}
         spoilt = {
-            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not finite(a)
+            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not is_finite(a)
         }
         return Taint(self.call, self.feed, spoilt, partial(self.sides.twins_arguments, self.call))
 
@@ -153,23 +147,10 @@ class Trial:
                 exact = exacts.get(name)
                 fits = exact is not None and exact.shape == tested.shape and is_float(exact.dtype)
                 self._examined[phase, name] = examined_together(tested, exact) if fits else examine(tested)
-        for array in (*self.feed.inputs.values(), *self.feed.cotangents.values()) if self.sides.skim else ():
-            if is_float(array.dtype):
-                self.examined_feed(array)
         for name, tested in self.tested("forward").items():
             masks = self._may_be_mask("forward", name)
             if masks and (exact := self.counterpart(self.exact, "forward", name)) is not None:
                 self._examined["forward", name] = examined_together(tested, exact)
-
-    def examined_feed(self, array: Array) -> Examination:
-        shared = self.sides.examined
-        if id(array) not in shared and any(array is it for it in self.call.feed.inputs.values()):
-            shared[id(array)] = array, examine(array)
-        if id(array) in shared:
-            return shared[id(array)][1]
-        if id(array) not in self._examined_feed:
-            self._examined_feed[id(array)] = examine(array)
-        return self._examined_feed[id(array)]
 
     def values(self, phase: Phase, name: str) -> ValueStatistics:
         return self.examined(phase, name).values

@@ -7,13 +7,13 @@ from typing import Any
 
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float, limits
+from gradlab.engines.context import Context, repeated_call
 from gradlab.engines.framework import Modes, Tensor, Watch, paused
 from gradlab.engines.instrument import Instrument, Layer
 from gradlab.engines.layout import converted, copy_of, same_bits
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
 from gradlab.engines.randomness import impose, set_random_state
-from gradlab.engines.recording import Context, repeated_call
 from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.trace.steps import Phase

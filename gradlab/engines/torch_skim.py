@@ -16,13 +16,13 @@ import torch
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float64, is_float
+from gradlab.engines.context import child_tag
 from gradlab.engines.framework import Edge, Use, Watch, paused
 from gradlab.engines.instrument import Instrument, Layer
 from gradlab.engines.layout import converted
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import CallKey, Op, Skim, Skimmed, Survey
 from gradlab.engines.randomness import impose
-from gradlab.engines.recording import child_tag
 from gradlab.engines.replaying import Diverged, reraise_if_out_of_memory, stand_in_constants
 from gradlab.engines.torch_arrays import array_of
 from gradlab.engines.torch_graph import TorchGraph

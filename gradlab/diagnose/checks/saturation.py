@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.devices import namespace
 from gradlab.diagnose.alarm import Alarm, explained_alarm
-from gradlab.diagnose.arrays import number, position, wide
+from gradlab.diagnose.arrays import describe_values, number, position, wide
 from gradlab.diagnose.causes import Explanation
 from gradlab.diagnose.symptoms import SQUASHING, saturation
 from gradlab.diagnose.tracing import Opening
@@ -21,7 +21,7 @@ def _stops_at_one(trial: Trial) -> bool:
     if (peak := trial.values("forward", "output").largest) <= 1:
         return peak == 1
     stopped = trial.values("backward", "input").exponents
-    if stopped[0] + stopped[-1] <= trial.examined_feed(dy).values.exponents[0]:
+    if stopped[0] + stopped[-1] <= describe_values(dy).exponents[0]:
         return False
     return bool(((abs(wide(y)) == 1) & ~(abs(wide(dx)) > 0) & (wide(dy) != 0)).any())
 
