@@ -22,6 +22,7 @@ import gradlab as gl
 from gradlab import fused
 from gradlab.backend.devices import require_device
 from gradlab.fused.bridge import alongside, as_array, as_tensor
+from gradlab.kernels.examination import examine
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.kernels.statistics_gpu import pair_rows
 
@@ -218,7 +219,7 @@ def wall_seconds(call):
 
 def time_statistics(floor):
     """The floor is reading both tensors once. A whole call also brings the figures to the host."""
-    print("\n| pair_statistics, 2²⁷ elements | Kernel | Whole call |\n|---|---|---|")
+    print("\n| pair_statistics, 2²⁷ elements | Kernel | Whole call | examine |\n|---|---|---|---|")
     for left, right in [("bfloat16",) * 2, ("float32",) * 2, ("bfloat16", "float64"), ("float32", "float64")]:
         a, b = (torch.randn(1 << 27, device="cuda", dtype=getattr(torch, name)) for name in (left, right))
         arrays = as_array(a), as_array(b)
@@ -227,7 +228,12 @@ def time_statistics(floor):
         kernel = seconds(partial(launch_statistics, a, b))
         call = wall_seconds(partial(pair_statistics, *arrays))
         least = (a.nbytes + b.nbytes) / floor
-        print(f"| {left}, {right} | {least / kernel:.0%} | {least / call:.0%} |")
+        everything = wall_seconds(partial(examined_pair, *(array.reshape(-1, 512, 1024) for array in arrays)))
+        print(f"| {left}, {right} | {least / kernel:.0%} | {least / call:.0%} | {least / everything:.0%} |")
+
+
+def examined_pair(a, b):
+    return examine(a, b).pair
 
 
 def launch_statistics(a, b):

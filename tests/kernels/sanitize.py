@@ -9,9 +9,11 @@ import numpy as np
 from gradlab.backend.dtypes import bfloat16
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.cast import cast
+from gradlab.kernels.examination import examine
 from gradlab.kernels.norms import Norm, normalize, normalize_backward, update_running
 from gradlab.kernels.softmax import softmax, softmax_backward
 from gradlab.kernels.statistics import pair_statistics, value_statistics
+from gradlab.kernels.statistics_gpu import bits_differ
 
 SILU = Activation("silu")
 CASES = [
@@ -46,4 +48,5 @@ if __name__ == "__main__":
                 activate_backward(activate(x, SILU), x, SILU),
             ]
         assert all(pair_statistics(a, a).count == a.size and not value_statistics(a).nans for a in results)
+        assert examine(x, y).pair.count == x.size and bits_differ(x, y)
     print(f"Ran {len(CASES)} cases.")

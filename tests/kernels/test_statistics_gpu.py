@@ -6,6 +6,7 @@ import pytest
 from gradlab.backend.dtypes import FLOATS, float64, limits
 from gradlab.kernels.examination import examine
 from gradlab.kernels.statistics import pair_statistics, value_statistics
+from gradlab.kernels.statistics_gpu import bits_differ
 from tests.kernels.reference import draw, send
 
 pytestmark = pytest.mark.gpu
@@ -47,3 +48,25 @@ def test_an_examination_matches_the_twin(dtype, shape):
     for mine, theirs in ((got.sketch, want.sketch), (got.other_sketch, want.other_sketch)):
         assert mine.count == theirs.count
         np.testing.assert_allclose(mine.sums, theirs.sums, atol=1e-8)
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 4099, 3_000_001])
+def test_one_changed_element_is_seen_anywhere(dtype, size):
+    a = awkward((size,), dtype, 1)
+    assert not bits_differ(*send("cuda", a, a.copy()))
+    for place in (0, size // 2, size - 1):
+        b = a.copy()
+        b[place] = 12_345
+        assert bits_differ(*send("cuda", a, b))
+
+
+def test_the_worst_element_is_found_among_more_than_four_billion():
+    import cupy
+
+    if cupy.cuda.runtime.memGetInfo()[0] < 40e9:
+        pytest.skip("it takes 18 GB")
+    a, b = cupy.zeros((2, 65_540, 65_536), np.float16)
+    a[-1, -3] = 2
+    found = examine(a, b)
+    assert found.worst.places[-1] == a.size - 3 and found.pair.count == a.size
+    assert (found.pair.error_squares, found.values.exponents[0]) == (4, a.size - 1)
