@@ -108,9 +108,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--growth", action="store_true", help="ten times the depth, and ten times the batch")
     options = parser.parse_args()
-    # A fork starts sooner, but would share the host memory that is measured on the CPU.
-    context = multiprocessing.get_context("spawn" if options.device == "cpu" else "forkserver")
-    with context.Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, workload in (GROWTH if options.growth else WORKLOADS[options.device]).items():
             step, step_bytes = pool.apply(measure, (workload, options.device, None))
             for dtype in options.dtypes:
