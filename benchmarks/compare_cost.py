@@ -2,10 +2,11 @@
 
 python -m benchmarks.compare_cost [--device cuda] [--growth]
 
-Each figure is taken in a process of its own, so that peak memory is that figure's alone.
+On the CPU each figure is taken in a process of its own, so that peak memory is that figure's alone.
 """
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import time
@@ -45,6 +46,7 @@ class GpuPeak:
     def __enter__(self):
         import cupy
 
+        gc.collect()  # the last model
         self.cupy, self.pool, self.bytes = cupy, cupy.get_default_memory_pool(), 0
         self.cupy_bytes = self.pool.used_bytes()
         torch.cuda.reset_peak_memory_stats()
@@ -102,22 +104,27 @@ def measure(workload, device, dtype):
     return np.median([timed() for _ in range(5)]), peak.bytes
 
 
+def measure_apart(*arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, arguments)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=WORKLOADS)
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--growth", action="store_true", help="ten times the depth, and ten times the batch")
     options = parser.parse_args()
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name, workload in (GROWTH if options.growth else WORKLOADS[options.device]).items():
-            step, step_bytes = pool.apply(measure, (workload, options.device, None))
-            for dtype in options.dtypes:
-                seconds, size = pool.apply(measure, (workload, options.device, dtype))
-                print(
-                    f"{name:26}{dtype:10}{seconds:7.2f} s = {seconds / step:5.1f} steps of {step:.3f} s;"
-                    f"{size / 1e9:7.2f} GB = {size / step_bytes:4.1f} times the step's",
-                    flush=True,
-                )
+    take = measure if options.device == "cuda" else measure_apart
+    for name, workload in (GROWTH if options.growth else WORKLOADS[options.device]).items():
+        step, step_bytes = take(workload, options.device, None)
+        for dtype in options.dtypes:
+            seconds, size = take(workload, options.device, dtype)
+            print(
+                f"{name:26}{dtype:10}{seconds:7.2f} s = {seconds / step:5.1f} steps of {step:.3f} s;"
+                f"{size / 1e9:7.2f} GB = {size / step_bytes:4.2f} times the step's",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

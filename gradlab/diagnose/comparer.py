@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.backend.cuda import current_card
 from gradlab.backend.devices import best_device, device_name, on_device, require_device
-from gradlab.backend.dtypes import as_dtype
 from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose import whole_run
 from gradlab.diagnose.arrays import relative_error
@@ -23,7 +21,6 @@ from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.sides import Sides
 from gradlab.engines import engine_for
 from gradlab.engines.instrument import Start
-from gradlab.kernels.statistics_gpu import compile_ahead
 from gradlab.trace import Report
 
 
@@ -109,8 +106,6 @@ class Comparer:
 
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)
-        if on.device != "cpu":
-            compile_ahead(as_dtype(on.autocast or on.dtype), current_card())
         hearing = hear(replace(self.sides(on, against), try_fixes=try_fixes), self.selection, progress)
         findings = []
         for alarm in hearing.alarms:

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, lru_cache
-from threading import Thread
 
 import numpy as np
 
@@ -28,7 +26,6 @@ _SKETCH = _EXPONENTS + EXPONENTS
 _PAIRED = _SKETCH + BUCKETS
 _WORST = _PAIRED + BUCKETS
 _END = _WORST + 3 * CELLS
-_DIFFER = kernel_named("differ", THREADS=THREADS)
 _GRID = np.dtype([("axes", np.uint64, (8, 4))])
 
 
@@ -96,28 +93,10 @@ def bits_differ(a: Array, b: Array) -> bool:
         flag = np.frombuffer(memory, np.int32, 1)
         flag[0] = 0
         blocks = min(4 * cuda.current_card().processors, a.nbytes // (16 * THREADS) + 1)
-        cuda.launch(_DIFFER, blocks, THREADS, np.int64(a.nbytes), np.uint64(memory.ptr), packed(a), packed(b))
+        kernel = kernel_named("differ", THREADS=THREADS)
+        cuda.launch(kernel, blocks, THREADS, np.int64(a.nbytes), np.uint64(memory.ptr), packed(a), packed(b))
         driver.get_current_stream().synchronize()
     return bool(flag[0])
-
-
-@cache
-def compile_ahead(dtype: np.dtype, card: cuda.Card) -> Thread:
-    """Compile what comparing a `dtype` run takes, while that run compiles its own kernels."""
-    kernels = [
-        _DIFFER,
-        _plan((), dtype, float64, card)[0],
-        *(_pair_kernel(dtype, it)[0] for it in (dtype, float64)),
-    ]
-
-    def work() -> None:
-        with suppress(OSError):  # the launch will meet it again, and say so
-            for kernel in kernels:
-                cuda.compile_kernel(kernel, card.arch)
-
-    thread = Thread(target=work)
-    thread.start()
-    return thread
 
 
 def _floats(array: Array) -> Array:

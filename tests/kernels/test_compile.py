@@ -12,7 +12,7 @@ from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
 from gradlab.kernels.planning import plan
-from gradlab.kernels.statistics_gpu import EXAMINE, SHAPE, compile_ahead
+from gradlab.kernels.statistics_gpu import EXAMINE, SHAPE
 from gradlab.kernels.tiling import Job, Sets
 
 pytest.importorskip("cuda.core")
@@ -87,12 +87,6 @@ def test_compiles(path, card):
     for settings in instantiations(card).get(path.stem, [{}]):
         binary = cuda.compile_kernel(cuda.kernel(path, **settings), card.arch).read_bytes()
         assert binary.startswith(b"\x7fELF") and f".text.{path.stem}".encode() in binary
-
-
-def test_a_comparisons_kernels_are_compiled_ahead():
-    compile_ahead(bfloat16, CARDS[0]).join()
-    compiled = sorted(path.name.partition("-")[0] for path in cuda.cache_directory().iterdir())
-    assert compiled == ["differ", "examine", "pair_statistics", "pair_statistics"]
 
 
 def test_the_cache_is_reused_until_a_header_changes(tmp_path):
