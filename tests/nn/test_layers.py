@@ -165,13 +165,11 @@ def test_rmsnorm_takes_pytorchs_default_epsilon(dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"), [(nn.AvgPool(48), (2, 3, 48, 48)), (nn.Linear(2**16, 3), (2, 2**16))]
+    ("name", "arguments", "shape"), [("AvgPool", [48], (2, 3, 48, 48)), ("Linear", [2**16, 3], (2, 2**16))]
 )
-def test_long_float32_sums_stay_accurate(layer, shape, device):
-    layer, x = (
-        copy.deepcopy(layer).to(device),
-        gl.tensor(np.abs(normal(*shape)), device=device, dtype="float32"),
-    )
+def test_long_float32_sums_stay_accurate(name, arguments, shape, device):
+    layer = getattr(nn, name)(*arguments).to(device)  # here, where the weights are seeded
+    x = gl.tensor(np.abs(normal(*shape)), device=device, dtype="float32")
     for parameter in layer.parameters():
         parameter.data = abs(parameter.data)
     np.testing.assert_allclose(layer(x).numpy(), layer.double()(x.double()).numpy(), rtol=4e-7)
