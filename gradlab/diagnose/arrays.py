@@ -33,10 +33,6 @@ def examined_together(a: Array, b: Array) -> Examination:
     return examine(to_device(a, device), to_device(b, device))
 
 
-def describe_values(array: Array) -> ValueStatistics:
-    return value_statistics(array)
-
-
 def relative_error(a: Array, b: Array) -> float:
     return relative(compare_arrays(a, b))
 
@@ -72,7 +68,7 @@ def has_nan(array: Array) -> bool:
 
 def largest(array: Array) -> float:
     """The largest finite magnitude."""
-    return describe_values(array).largest
+    return value_statistics(array).largest
 
 
 def position(mask: Array) -> tuple[int, ...]:
@@ -93,7 +89,7 @@ def holds_mask(array: Array) -> bool:
     """Whether it has values like those of an additive mask: −inf, or nearly its type's lowest number."""
     if not is_float(array.dtype) or not array.size:
         return False
-    if device_of(array) != "cpu" and not may_be_mask(describe_values(array), array.dtype):
+    if device_of(array) != "cpu" and not may_be_mask(value_statistics(array), array.dtype):
         return False
     return bool((wide(array) <= mask_level(array.dtype)).any())
 

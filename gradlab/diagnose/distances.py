@@ -2,11 +2,11 @@
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
-from gradlab.diagnose.arrays import compare_arrays, describe_values, holds_mask, relative, with_masks_alike
+from gradlab.diagnose.arrays import compare_arrays, holds_mask, relative, with_masks_alike
 from gradlab.diagnose.trial import Trial
 from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.sketch import Estimate, Sketch, estimate
-from gradlab.kernels.statistics import PairStatistics, ValueStatistics
+from gradlab.kernels.statistics import PairStatistics, ValueStatistics, value_statistics
 from gradlab.trace.steps import Phase
 
 Distance = PairStatistics | Estimate
@@ -36,7 +36,7 @@ def reference_values(trial: Trial, phase: Phase, name: str) -> tuple[str, ValueS
     if trial.counterpart(trial.reference[1], phase, name) is None:
         return None
     array = trial.reference[1].of(phase)[name]
-    return array.dtype.name, describe_values(array)
+    return array.dtype.name, value_statistics(array)
 
 
 def handed_error(trial: Trial, phase: Phase) -> float:

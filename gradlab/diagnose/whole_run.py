@@ -61,7 +61,9 @@ def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
 
 
 def fallback_notes(sides: Sides) -> Iterator[str]:
-    reference = sides.runs[-1]
+    if sides.skim:
+        return
+    reference = sides.reference
     for name, (crash, place) in reference.fallbacks.items():
         yield (
             f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); "

@@ -33,7 +33,7 @@ def on_one_stream(index: int) -> bool:
 
 
 def _by_pointer(tensor: torch.Tensor) -> Array:
-    """Four times as quick as DLPack, but only for a plain tensor, and with no streams to bring into step."""
+    """Quicker than DLPack, but only for a plain tensor, and with no streams to bring into step."""
     cupy, index = namespace_of("cuda"), tensor.get_device()
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_neg() or not tensor.numel():
         return None

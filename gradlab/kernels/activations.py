@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradlab.backend import cuda
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import widened
 from gradlab.kernels.cast import cast, widen
-from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, ceil_div, elementwise, kernel_named, on_gpu
+from gradlab.kernels.gpu import C_TYPES, elementwise, elementwise_grid, on_gpu
 from gradlab.kernels.operands import check_operands
 from gradlab.kernels.routines import Launch, Routine
 
@@ -146,12 +145,9 @@ def activate_backward(x: Array, dy: Array, activation: Activation) -> Array:
 @lru_cache(maxsize=4096)
 def activation_routine(size: int, dtype: np.dtype, activation: Activation, backward: bool) -> Routine:
     """The launch that `elementwise` makes, for callers that bring their own packed memory."""
-    vec, threads = cuda.ALIGNMENT // dtype.itemsize, ELEMENTWISE["THREADS"]
-    kernel = kernel_named("activate", VEC=vec, **ELEMENTWISE, **_settings(dtype, activation, backward))
+    grid = elementwise_grid("activate", size, dtype.itemsize, **_settings(dtype, activation, backward))
     arguments = np.int64(size), "out", "x", "dy", widened(dtype).type(activation.parameter)
-    return Routine(
-        (Launch(kernel, ceil_div(size, threads * ELEMENTWISE["PACKS"] * vec), threads, arguments),)
-    )
+    return Routine((Launch(*grid, arguments),))
 
 
 def _launch(x: Array, dy: Array | None, activation: Activation) -> Array:

@@ -48,6 +48,13 @@ def filled(like: Array, shape: Sequence[int], dtype: np.dtype, byte: int) -> Arr
     return array
 
 
+def elementwise_grid(name: str, size: int, itemsize: int, **settings: Any) -> tuple[cuda.Kernel, int, int]:
+    """A kernel built on elementwise.cuh, its blocks and its threads. `itemsize` is the widest type's."""
+    vec, threads = min(8, cuda.ALIGNMENT // itemsize), ELEMENTWISE["THREADS"]
+    kernel = kernel_named(name, VEC=vec, **ELEMENTWISE, **settings)
+    return kernel, ceil_div(size, threads * ELEMENTWISE["PACKS"] * vec), threads
+
+
 def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: Any, **settings: Any) -> Array:
     """Launch a kernel built on elementwise.cuh. The result's axes lie in memory as the first input's do."""
     x = inputs[0]
@@ -56,10 +63,7 @@ def elementwise(name: str, inputs: Sequence[Array], dtype: np.dtype, *scalars: A
         with on_device(device_of(x)):
             inputs = [None if array is None else packed(array.transpose(order)) for array in inputs]
         return untranspose(elementwise(name, inputs, dtype, *scalars, **settings), order)
-    vec = min(8, cuda.ALIGNMENT // max(x.itemsize, dtype.itemsize))
-    kernel = kernel_named(name, VEC=vec, **ELEMENTWISE, **settings)
-    threads = ELEMENTWISE["THREADS"]
-    blocks = ceil_div(x.size, threads * ELEMENTWISE["PACKS"] * vec)
+    kernel, blocks, threads = elementwise_grid(name, x.size, max(x.itemsize, dtype.itemsize), **settings)
     with on_device(device_of(x)):
         out = namespace(x).ndarray(x.shape, dtype)
         cuda.launch(kernel, blocks, threads, np.int64(x.size), out, *map(packed, inputs), *scalars)

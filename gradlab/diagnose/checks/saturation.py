@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator
 
-from gradlab.backend.devices import namespace
+from gradlab.backend.devices import Array, namespace
 from gradlab.diagnose.alarm import Alarm, explained_alarm
-from gradlab.diagnose.arrays import describe_values, number, position, wide
+from gradlab.diagnose.arrays import number, position, wide
 from gradlab.diagnose.causes import Explanation
 from gradlab.diagnose.symptoms import SQUASHING, saturation
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
+from gradlab.engines.protocol import Arrays, Feed, Outcome
+from gradlab.kernels.statistics import value_statistics
 from gradlab.trace.steps import Phase
 
 
-def _stops_at_one(trial: Trial) -> bool:
+def _flow(feed: Feed, outputs: Arrays, outcome: Outcome) -> list[Array]:
+    """The output, its gradient and the input's, if the layer has all three in one shape."""
+    arrays = [outputs.get("output"), feed.cotangents.get("output"), outcome.input_grads.get("input")]
+    shapes = {getattr(array, "shape", None) for array in arrays}
+    return arrays if len(shapes) == 1 and None not in shapes else []
+
+
+def _stops_at_one(trial: Trial, y: Array, dy: Array, dx: Array) -> bool:
     """Whether the output goes no further than 1, or passes no gradient where it is 1."""
-    y, dy = trial.tested("forward").get("output"), trial.feed.cotangents.get("output")
-    dx = trial.replayed.input_grads.get("input")
-    if y is None or dy is None or dx is None or not y.shape == dy.shape == dx.shape:
-        return False
     if (peak := trial.values("forward", "output").largest) <= 1:
         return peak == 1
     stopped = trial.values("backward", "input").exponents
-    if stopped[0] + stopped[-1] <= describe_values(dy).exponents[0]:
+    if stopped[0] + stopped[-1] <= value_statistics(dy).exponents[0]:
         return False
     return bool(((abs(wide(y)) == 1) & ~(abs(wide(dx)) > 0) & (wide(dy) != 0)).any())
 
@@ -33,23 +38,14 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         or not any(op.name in SQUASHING for op in trial.survey.ops)
     ):
         return
-    if not _stops_at_one(trial):
+    mine = _flow(trial.feed, trial.tested("forward"), trial.replayed)
+    if not (mine and _stops_at_one(trial, *mine)):
         return
     feed, reference = trial.reference
-    arrays = [
-        trial.call.outputs.get("output"),
-        reference.outputs.get("output"),
-        trial.feed.cotangents.get("output"),
-        feed.cotangents.get("output"),
-        trial.replayed.input_grads.get("input"),
-        reference.input_grads.get("input"),
-    ]
-    if (
-        any(array is None for array in arrays)
-        or len({array.shape for array in arrays if array is not None}) > 1
-    ):
+    theirs = _flow(feed, reference.outputs, reference)
+    if not theirs or theirs[0].shape != mine[0].shape:
         return
-    y, true_y, dy, true_dy, dx, true_dx = (wide(array, trial.home) for array in arrays)
+    y, dy, dx, true_y, true_dy, true_dx = (wide(array, trial.home) for array in mine + theirs)
     # Where the next layer saw 1 and sent back another gradient, which this layer could not undo.
     lost = (
         (abs(y) == 1)
