@@ -4,8 +4,8 @@ from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
 from gradlab.diagnose.arrays import compare_arrays, holds_mask, relative, with_masks_alike
 from gradlab.diagnose.trial import Trial
-from gradlab.kernels.examination import Examination, examine
-from gradlab.kernels.sketch import Estimate, Sketch, estimate
+from gradlab.kernels.examination import Examination
+from gradlab.kernels.sketch import Estimate, estimate
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, value_statistics
 from gradlab.trace.steps import Phase
 
@@ -52,7 +52,7 @@ def _handed(trial: Trial, phase: Phase, name: str, array: Array) -> float:
     skimmed = trial.skimmed
     theirs = skimmed and (skimmed.inputs if phase == "forward" else skimmed.cotangents).get(name)
     fits = theirs and theirs.shape == array.shape
-    if theirs and fits and (distance := estimate(_sketch(trial, name, array), theirs.sketch)):
+    if theirs and fits and (distance := estimate(trial.sketches[id(array)], theirs.sketch)):
         return relative(distance)
     feed = trial.reference[0]
     other = (feed.inputs if phase == "forward" else feed.cotangents).get(name)
@@ -62,14 +62,6 @@ def _handed(trial: Trial, phase: Phase, name: str, array: Array) -> float:
     if not error < 0.1 and holds_mask(array):
         error = relative(compare_arrays(array, with_masks_alike(array, other, True)))
     return error
-
-
-def _sketch(trial: Trial, name: str, array: Array) -> Sketch:
-    """Of a part of the feed."""
-    sketch = trial.sides.sketches.get(id(array)) or examine(array).sketch
-    if array is trial.call.feed.inputs.get(name):
-        trial.sides.sketches[id(array)] = sketch
-    return sketch
 
 
 def _estimate(trial: Trial, phase: Phase, name: str, exact: bool) -> Estimate | None:

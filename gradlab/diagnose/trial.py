@@ -1,6 +1,7 @@
 """One call of one layer on trial: the replays that the checks share, each made when first needed."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -29,10 +30,21 @@ from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting, Skimmed
 from gradlab.engines.survey import is_product
 from gradlab.kernels.examination import Examination, examine
+from gradlab.kernels.sketch import Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.trace.steps import OpStats, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
+
+
+def _like_tf32(errors: Iterable[tuple[Phase, float]]) -> dict[Phase, float]:
+    """Each phase's largest error of a size that TF32 makes."""
+    found: dict[Phase, float] = {}
+    for phase, error in errors:
+        # Gradients that are zero in exact arithmetic differ by any amount; they say nothing of TF32.
+        if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
+            found[phase] = max(error, found.get(phase, 0.0))
+    return found
 
 
 @dataclass(eq=False)
@@ -90,9 +102,25 @@ class Trial:
         given = self.feed.arguments if shows else self.feed.inputs
         parts: dict[Phase, Arrays] = {"forward": given, "backward": self.feed.cotangents}
         spoilt = {
-            (phase, n): a for phase, arrays in parts.items() for n, a in arrays.items() if not is_finite(a)
+            (phase, name): array
+            for phase, arrays in parts.items()
+            for name, array in arrays.items()
+            if not (self._is_whole_in_sketch(array) or is_finite(array))
         }
         return Taint(self.call, self.feed, spoilt, partial(self.sides.twins_arguments, self.call))
+
+    def _is_whole_in_sketch(self, array: Array) -> bool:
+        sketch = self.sketches.get(id(array))
+        return sketch is not None and sketch.count == array.size
+
+    @cached_property
+    def sketches(self) -> dict[int, Sketch]:
+        """Of the feed's float inputs and cotangents, by id, if the reference run was skimmed."""
+        known, flowing = self.sides.sketches, [*self.feed.inputs.values(), *self.feed.cotangents.values()]
+        arrays = {id(array): array for array in flowing if self.sides.skim and is_float(array.dtype)}
+        new = {key: examine(array) for key, array in arrays.items() if key not in known}
+        known |= {id(it): new[id(it)].sketch for it in self.call.feed.inputs.values() if id(it) in new}
+        return {key: new[key].sketch if key in new else known[key] for key in arrays}
 
     @property
     def twin(self) -> Call | None:
@@ -248,25 +276,33 @@ class Trial:
             or config.tf32 is False
             or self.dtype("backward") != float32
             or not products
-            or (self.oracle and self.oracle.precise and self._largest_own_error() <= TF32_ROUNDOFF / 128)
         ):
             return {}
+        own = list(self._own_errors()) if self.oracle and self.oracle.precise else []
+        if own and all(error <= TF32_ROUNDOFF / 128 for _, error in own):
+            return {}
+        # A stock layer's kernel follows from its shapes. One proof then serves all that are like it.
+        arrays = (self.feed.arguments | self.call.outputs).values()
+        form = self.call.kind, *((array.shape, array.strides) for array in arrays)
+        if self.call.stock and form in self.sides.in_tf32 and (errors := _like_tf32(own)):
+            return errors
         strict = self.rerun(tf32=False)
-        errors: dict[Phase, float] = {}
-        for phase in PHASES:
-            for name, array in self.replayed.of(phase).items():
-                error = (
-                    relative_error(array, strict.of(phase).get(name, array)) if is_float(array.dtype) else 0.0
-                )
-                # Gradients that are zero in exact arithmetic differ by any amount; they say nothing of TF32.
-                if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
-                    errors[phase] = max(error, errors.get(phase, 0.0))
+        errors = _like_tf32(
+            (phase, relative_error(array, strict.of(phase).get(name, array)))
+            for phase in PHASES
+            for name, array in self.replayed.of(phase).items()
+            if is_float(array.dtype)
+        )
+        if errors and self.call.stock:
+            self.sides.in_tf32.add(form)
         return errors
 
-    def _largest_own_error(self) -> float:
-        keys = [(phase, name) for phase in PHASES for name in self.tested(phase)]
-        judged = all(self.counterpart(self.exact, *key) is not None for key in keys)
-        return max((relative(self.examined(*key).pair) for key in keys), default=0.0) if judged else math.inf
+    def _own_errors(self) -> Iterator[tuple[Phase, float]]:
+        """Inf for a tensor that has no exact value."""
+        for phase in PHASES:
+            for name in self.tested(phase):
+                judged = self.counterpart(self.exact, phase, name) is not None
+                yield phase, relative(self.examined(phase, name).pair) if judged else math.inf
 
     def change(self, shaken: Outcome, phase: Phase, name: str) -> float:
         """How far a shaken replay moved a tensor."""

@@ -57,6 +57,8 @@ class Watch:
     constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
     poison: float | None = None  # fills uninitialised memory
     pure: bool = False  # if set, the framework clears it when a tracked value leaves the graph
+    outlines: bool = False  # as in `Setting`
+    met_narrow: bool = False  # the framework sets it when lifting changes an op
     phase: Phase = "forward"
     paused: bool = False
 
@@ -150,5 +152,8 @@ class Framework(Live, Protocol):
     # For ops
 
     def watching(self, watch: Watch) -> AbstractContextManager[Any]: ...
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        """Let ops run at full speed. A framework whose `watching` costs little need not."""
 
     def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool: ...

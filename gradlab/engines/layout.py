@@ -1,5 +1,8 @@
 """Copies that keep an array's memory layout, because some faults show only in one layout."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import numpy as np
 
 from gradlab.backend.devices import (
@@ -15,6 +18,7 @@ from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
 from gradlab.kernels.statistics_gpu import bits_differ
 
+Key = TypeVar("Key")
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
 
 
@@ -78,9 +82,24 @@ def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy:
 
 
 def same_bits(a: Array, b: Array) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype or device_of(a) != device_of(b):
-        return False
-    return a is b or (bool((_bits(a) == _bits(b)).all()) if device_of(a) == "cpu" else not bits_differ(a, b))
+    return not differing({0: (a, b)})
+
+
+def differing(pairs: Mapping[Key, tuple[Array, Array]]) -> list[Key]:
+    """The keys of the pairs that are not the same bit for bit. A GPU is asked once, about all of its own."""
+    answers: dict[Key, bool] = {}
+    on_gpus: dict[str, list[Key]] = {}
+    for key, (a, b) in pairs.items():
+        device = device_of(a)
+        if a is b or (a.shape, a.dtype, device) != (b.shape, b.dtype, device_of(b)):
+            answers[key] = a is not b
+        elif device == "cpu":
+            answers[key] = bool((_bits(a) != _bits(b)).any())
+        else:
+            on_gpus.setdefault(device, []).append(key)
+    for keys in on_gpus.values():
+        answers |= zip(keys, bits_differ([pairs[key] for key in keys]), strict=True)
+    return [key for key in pairs if answers[key]]
 
 
 def _bits(array: Array) -> Array:

@@ -159,6 +159,9 @@ class Native(NativeLive):
     def watching(self, watch: Watch) -> AbstractContextManager[Any]:
         return observing(partial(_observe, watch))
 
+    def unwatched(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool:
         return False  # not known: a layer can take `.data` out of the graph unseen
 

@@ -107,6 +107,12 @@ class Call:
         return [name for name in self.outputs if name not in idle]
 
     @property
+    def is_idle(self) -> bool:
+        """True of a stock layer that only returns its input, as a dropout does in eval mode."""
+        bare = self.stock and not (self.children or self.feed.params or self.feed.buffers)
+        return bare and self.passes == {"output": "input"} and len(self.outputs) == 1
+
+    @property
     def only_routes(self) -> bool:
         """True of a container that only hands each value to one child after another."""
         watched = {id(self.feed.inputs[name]) for name in self.differentiable & self.feed.inputs.keys()}
@@ -157,6 +163,7 @@ class Setting:
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
     like: "Survey | None" = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
+    outlines: bool = False  # the listener wants only shapes and dtypes, but for draws and reads by the host
     guard: bool = False  # look for writes into the feed, and for cuts and custom rules in the gradient
     poison: float | None = None  # fills the memory that the layer allocates without initialising it
 
@@ -201,6 +208,7 @@ class Survey:
     draws: list[Array] = field(default_factory=list)
     scalars: set[float] = field(default_factory=set)
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
+    pure: bool = False  # as in `Outcome`
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from gradlab.backend.devices import Array
 from gradlab.engines.context import Context, child_tag, repeated_call
 from gradlab.engines.framework import Edge, Module, Tensor, paused
 from gradlab.engines.instrument import Instrument, Layer
-from gradlab.engines.layout import copy_of, place_in_memory, same_bits
+from gradlab.engines.layout import copy_of, differing, place_in_memory, same_bits
 from gradlab.engines.modules import join, plain_attributes, walk
 from gradlab.engines.protocol import Arrays, Call, CallKey, Op, Survey
 from gradlab.engines.randomness import impose, random_state
@@ -212,13 +212,15 @@ class Recorder:
             result, framework.tensor_type, self._keeper(call, call.outputs, names), "output"
         )
         context.result_names, context.writes = list(names.values()), len(untouched) < len(given)
+        kept = {}  # arguments that it did not return
         for name, tensor in given.items():
             if id(tensor) in names and call.outputs[names[id(tensor)]] is not call.feed.inputs.get(name):
                 context.in_place.setdefault(names[id(tensor)], name)
             elif id(tensor) in names and name in untouched:
                 call.passes.setdefault(names[id(tensor)], name)
             elif not call.stock and name in call.differentiable:
-                call.changed += [name] * (not same_bits(framework.array(tensor), call.feed.inputs[name]))
+                kept[name] = framework.array(tensor), call.feed.inputs[name]
+        call.changed = differing(kept)
         self._await_gradients(call, result)
         call.is_identity = (
             bool(call.passes) and (context.flowing or set(names.values())) <= call.passes.keys()

@@ -1,7 +1,7 @@
 """Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float
 from gradlab.engines.context import Context, repeated_call
 from gradlab.engines.framework import Modes, Tensor, Watch, paused
 from gradlab.engines.instrument import Instrument, Layer
-from gradlab.engines.layout import converted, copy_of, same_bits
+from gradlab.engines.layout import converted, copy_of, differing
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
 from gradlab.engines.randomness import impose, set_random_state
@@ -49,6 +49,17 @@ def _epsilons() -> list[dict[float, float]]:
     ]
 
 
+def passed_through(call: Call, feed: Feed, setting: Setting) -> Outcome:
+    """What a replay of an idle call would give."""
+    x = converted(feed.inputs["input"], setting.device, setting.dtype)
+    outcome, dy = Outcome({"output": x}), feed.cotangents.get("output")
+    if "input" in call.differentiable:
+        outcome.connected.add("output")
+        if setting.backward and dy is not None and dy.shape == x.shape:
+            outcome.input_grads["input"] = converted(dy, device_of(x), x.dtype)
+    return outcome
+
+
 class Replay:
     def __init__(self, instrument: Instrument, call: Call, feed: Feed, setting: Setting, eager: bool) -> None:
         self.instrument, self.framework = instrument, instrument.framework
@@ -60,12 +71,15 @@ class Replay:
         )
         self.watch = Watch(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
         self.watch.poison = 0.0 if setting.lifted else setting.poison  # an exact result holds no garbage
+        self.watch.outlines = setting.outlines
         self.watch.pure = setting.guard and bool(setting.listener)
         self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
             self.watch.listeners.insert(0, self._impose)
         self.may_draw = call.random or not call.stock
+        meddled = setting.listener is not None and not setting.outlines
+        self.may_write = self.context.writes or bool(call.children) or not call.stock or meddled
         self.outcome = Outcome()
         self._pending = iter(call.children.items())
         self._ports: dict[str, Tensor] = {}
@@ -102,7 +116,7 @@ class Replay:
         if self.watch.phase == "backward":  # under checkpointing, after forward may have changed it
             return self.framework.writable(self._leaves[name], self._fresh(name))
         tensor = self._leaves[name]
-        if self.context.writes or self.call.children or not self.call.stock:
+        if self.may_write:
             tensor = self.framework.writable(tensor)
         self._handed[name] = tensor, self.framework.history(tensor)
         return tensor
@@ -129,7 +143,10 @@ class Replay:
                     if name in passed:
                         continue
                     # Weights are large and seldom written to. Only a first look checks that, on copies.
-                    guarded = name not in feed.params or (setting.guard and name not in context.spare)
+                    if name in feed.params:
+                        guarded = setting.guard and name not in context.spare
+                    else:
+                        guarded = self.may_write or name in feed.buffers
                     array = converted(array, setting.device, setting.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
                     self._leaves[name] = self.framework.leaf(array, wanted)
@@ -197,7 +214,7 @@ class Replay:
         self.watch.phase = "backward"
         outputs = self.outcome.outputs
         cotangents = {
-            name: converted(array, device_of(outputs[name]), outputs[name].dtype, copy=True)
+            name: converted(array, device_of(outputs[name]), outputs[name].dtype, copy=self.may_write)
             for name, array in self.feed.cotangents.items()
             if name in self.outcome.connected and array.shape == outputs[name].shape
         }
@@ -205,7 +222,8 @@ class Replay:
         if not (cotangents and wanted):
             return
         ports = [self._ports[name] for name in cotangents]
-        grads = self.framework.gradients(ports, list(cotangents.values()), list(wanted.values()))
+        with self.framework.unwatched() if self._stays_wide(ports) else nullcontext():
+            grads = self.framework.gradients(ports, list(cotangents.values()), list(wanted.values()))
         for name, grad in zip(wanted, grads, strict=True):
             if grad is not None:
                 (self.outcome.input_grads if name in self.feed.inputs else self.outcome.param_grads)[name] = (
@@ -213,6 +231,13 @@ class Replay:
                 )
         with paused(self.watch):
             self._note_overwritten("backward", cotangents)
+
+    def _stays_wide(self, ports: list[Tensor]) -> bool:
+        """The library's own rules need no lifting, if forward needed none."""
+        watch, like = self.watch, self.setting.like
+        if not watch.lifted or watch.met_narrow or watch.listeners:
+            return False
+        return self.call.stock or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
 
     def _note_overwritten(self, phase: Phase, cotangents: Arrays) -> None:
         if not self.setting.guard:
@@ -227,12 +252,12 @@ class Replay:
         for name, array in cotangents.items():
             before = converted(feed.cotangents[name], device_of(array), array.dtype)
             pairs[f"gradient of {name}"] = array, before
-        for name, (now, before) in pairs.items():
-            if name not in self.context.spare and now.shape == before.shape and not same_bits(now, before):
-                change = pair_statistics(
-                    converted(now, None, float64), converted(before, device_of(now), float64)
-                )
-                self.outcome.overwritten.setdefault(name, (phase, change.largest_error))
+        spare = self.context.spare
+        for name in differing(
+            {n: (a, b) for n, (a, b) in pairs.items() if n not in spare and a.shape == b.shape}
+        ):
+            now, before = (converted(it, device_of(pairs[name][0]), float64) for it in pairs[name])
+            self.outcome.overwritten.setdefault(name, (phase, pair_statistics(now, before).largest_error))
 
     def _restore_random_state(self, state: Any) -> None:
         if self.may_draw and not self.setting.again:

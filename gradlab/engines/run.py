@@ -13,7 +13,7 @@ from gradlab.engines.instrument import Instrument
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
 from gradlab.engines.recording import Recorder
-from gradlab.engines.replaying import Replay, reraise_if_out_of_memory, stand_in_constants
+from gradlab.engines.replaying import Replay, passed_through, reraise_if_out_of_memory, stand_in_constants
 from gradlab.engines.survey import note
 from gradlab.engines.tree import Slot, map_leaves
 
@@ -104,6 +104,8 @@ class RecordedRun:
         return self._by_key.get(key)
 
     def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome:
+        if call.is_idle and not setting.attributes:
+            return passed_through(call, feed, setting)
         is_reference = self._like is not None
         if is_reference and setting.dtype is None:
             lifted = self._instrument.lifted and self._instrument.exception_for(call.layer) is None
@@ -141,12 +143,11 @@ class RecordedRun:
         if self._like is None:
             keep_draws = call.random and not self._instrument.framework.draws_alike
             listener = partial(note, survey, keep_draws=keep_draws)
-            setting = Setting(
-                listener=listener, guard=not call.stock, poison=None if call.stock else math.nan
-            )
+            poison = None if call.stock else math.nan
+            setting = Setting(listener=listener, outlines=True, guard=not call.stock, poison=poison)
         outcome = self.replay(call, feed, setting)
         call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
-        self._surveys[call] = survey
+        self._surveys[call], survey.pure = survey, outcome.pure
         if call in self._awaited:
             self._input_grads[call] = outcome.input_grads
         return replace(call.feed, cotangents=cotangents), outcome

@@ -4,13 +4,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
@@ -198,6 +199,9 @@ class Torch(TorchLive):
     def watching(self, watch: Watch) -> Iterator[None]:
         with WatchMode(watch), AuditMode(watch) if watch.pure else nullcontext():
             yield
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        return _pop_mode_temporarily()
 
     def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
         custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))

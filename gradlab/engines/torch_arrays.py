@@ -1,5 +1,6 @@
 """PyTorch tensors as arrays and back, sharing their memory and strides."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,26 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 def array_of(tensor: torch.Tensor) -> Array:
     """None for tensors that no array can stand for: sparse, nested, complex, quantised or without memory."""
     with torch._C.DisableTorchFunction():  # looking at a tensor is no op of the model's
-        dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
-        if not dense or tensor.dtype not in _DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+        if not _has_array(tensor):
             return None
         array = _by_pointer(tensor) if tensor.is_cuda else None
         return _exported(tensor) if array is None else array
+
+
+def outline_of(tensor: torch.Tensor) -> Array:
+    """Zeros on the host that take no memory, in the shape and dtype of `array_of`, and far quicker to get."""
+    with torch._C.DisableTorchFunction():
+        return _zeros(tensor.shape, tensor.dtype) if _has_array(tensor) else None
+
+
+@lru_cache(1024)
+def _zeros(shape: torch.Size, dtype: torch.dtype) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), _DTYPES[dtype]), shape)
+
+
+def _has_array(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+    return dense and tensor.dtype in _DTYPES and (tensor.is_cuda or tensor.is_cpu)
 
 
 def on_one_stream(index: int) -> bool:

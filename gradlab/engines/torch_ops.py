@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradlab.engines.framework import Watch
 from gradlab.engines.layout import copy_of
 from gradlab.engines.protocol import Op
-from gradlab.engines.torch_arrays import array_of
+from gradlab.engines.torch_arrays import array_of, outline_of
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}
+_READERS = {"to_copy", "local_scalar_dense", "item"}  # may bring a value to the host
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -31,18 +32,18 @@ class WatchMode(TorchDispatchMode):
         if not watch.listeners:
             return self._run(func, name, args, kwargs)
 
-        values = flat((*args, *kwargs.values()))
-        operands = _arrays(values)
-        if _parameters(func)[1] and operands:
+        values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
+        shown = _outlines if watch.outlines and not random and name not in _READERS else _arrays
+        operands = shown(values)
+        if _parameters(func)[1] and operands and shown is _arrays:
             operands[0] = copy_of(operands[0])
-        random = _draws_numbers(func, args, kwargs)
         fused = random and "attention" in name
         state = torch.cuda.get_rng_state(args[0].device) if fused and args[0].is_cuda else None
         result = self._run(func, name, args, kwargs)
         if name in _ALLOCATORS:
             return result
 
-        results = _arrays(flat(result))
+        results = shown(flat(result))
         if state is not None:
             self._tell("dropout_mask", [], [_attention_mask(func, args, kwargs, state)], random=True)
         elif random and name == "native_dropout":
@@ -70,6 +71,7 @@ class WatchMode(TorchDispatchMode):
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if self.watch.lifted and name == "lift_fresh" and result.dtype in _NARROW:
+            self.watch.met_narrow = True
             return result.double()
         if self.watch.poison is not None and name in _ALLOCATORS and result.is_floating_point():
             result.fill_(self.watch.poison)
@@ -87,27 +89,31 @@ class WatchMode(TorchDispatchMode):
         if func.is_view:  # view(dtype) reads bits; other views must keep sharing memory
             return args, kwargs
 
-        def lift(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return value.double() if value.dtype in _NARROW else value
-            if isinstance(value, (list, tuple)):
-                return [lift(item) for item in value]
-            if isinstance(value, float):
-                return self.watch.constants.get(value, value)
-            return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-        names, written = _parameters(func)
+        (names, written), lift = _parameters(func), self._wide
         args = [value if key in written else lift(value) for key, value in zip(names, args, strict=False)]
         kwargs = {key: value if key in written else lift(value) for key, value in kwargs.items()}
         tensors = (value for value in flat(args) if isinstance(value, torch.Tensor))
         if not any(tensor.is_floating_point() for tensor in tensors) and _makes_floats(
             func, name, args, kwargs
         ):
+            self.watch.met_narrow = True
             if "dtype" in names:
                 kwargs["dtype"] = torch.float64
             else:
                 args = [value.double() if isinstance(value, torch.Tensor) else value for value in args]
         return args, kwargs
+
+    def _wide(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            wide: Any = value.double() if value.dtype in _NARROW else value
+        elif isinstance(value, (list, tuple)):
+            return [self._wide(item) for item in value]
+        elif isinstance(value, torch.dtype):
+            wide = torch.float64 if value in _NARROW else value
+        else:
+            wide = self.watch.constants.get(value, value) if isinstance(value, float) else value
+        self.watch.met_narrow |= wide is not value
+        return wide
 
 
 @cache
@@ -181,3 +187,8 @@ def flat(value: Any) -> list[Any]:
 def _arrays(values: Any) -> list[Any]:
     arrays = (array_of(value) for value in values if isinstance(value, torch.Tensor))
     return [array for array in arrays if array is not None]
+
+
+def _outlines(values: Any) -> list[Any]:
+    outlines = (outline_of(value) for value in values if isinstance(value, torch.Tensor))
+    return [outline for outline in outlines if outline is not None]

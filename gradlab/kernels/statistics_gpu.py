@@ -1,7 +1,7 @@
 """Launchers of the one-pass statistics kernels, and the layout of what they leave."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -31,14 +31,11 @@ _GRID = np.dtype([("axes", np.uint64, (8, 4))])
 
 def pair_rows(a: Array, b: Array) -> Array:
     """The launch alone: a row of `Pair` from each block, left on the device."""
-    if not b.flags.c_contiguous:
-        order = memory_order(b)
-        a, b = a.transpose(order), b.transpose(order)
-    a, b = _floats(a), _floats(b)
+    a, b = _packed_alike(_floats(a), _floats(b))
     kernel, span = _pair_kernel(a.dtype, b.dtype)
     blocks = min(RESIDENT * cuda.current_card().processors, a.size // span + 1)
     rows = namespace(a).empty((blocks, 7), float64)
-    cuda.launch(kernel, blocks, THREADS, np.int64(a.size), rows, packed(a), packed(b))
+    cuda.launch(kernel, blocks, THREADS, np.int64(a.size), rows, a, b)
     return rows
 
 
@@ -82,21 +79,31 @@ def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
     return lambda: Figures(words[:length].get(), int(size))
 
 
-def bits_differ(a: Array, b: Array) -> bool:
-    """The two have one shape, dtype and device. The kernel answers straight into the host's memory."""
+def bits_differ(pairs: Sequence[tuple[Array, Array]]) -> list[bool]:
+    """For pairs of one shape and dtype each, all on one GPU. The kernel answers into the host's memory."""
+    first = pairs[0][0]
+    driver = namespace(first).cuda
+    with on_device(device_of(first)):
+        pairs = [_packed_alike(a, b) for a, b in pairs]
+        memory = driver.alloc_pinned_memory(32 * len(pairs))
+        table = np.frombuffer(memory, np.uint64, 4 * len(pairs)).reshape(-1, 4)
+        table[:] = [(a.data.ptr, b.data.ptr, a.nbytes, 0) for a, b in pairs]
+        longest, most = (
+            max(a.nbytes for a, _ in pairs),
+            ceil_div(4 * cuda.current_card().processors, len(pairs)),
+        )
+        team, kernel = min(most, longest // (16 * THREADS) + 1), kernel_named("differ", THREADS=THREADS)
+        cuda.launch(kernel, team * len(pairs), THREADS, np.uint64(memory.ptr), np.int32(team))
+        driver.get_current_stream().synchronize()
+    return [bool(flag) for flag in table[:, 3].tolist()]
+
+
+def _packed_alike(a: Array, b: Array) -> tuple[Array, Array]:
+    """In the order in which `b` lies, which seldom needs a copy."""
     if not b.flags.c_contiguous:
         order = memory_order(b)
         a, b = a.transpose(order), b.transpose(order)
-    driver = namespace(a).cuda
-    with on_device(device_of(a)):
-        memory = driver.alloc_pinned_memory(4)
-        flag = np.frombuffer(memory, np.int32, 1)
-        flag[0] = 0
-        blocks = min(4 * cuda.current_card().processors, a.nbytes // (16 * THREADS) + 1)
-        kernel = kernel_named("differ", THREADS=THREADS)
-        cuda.launch(kernel, blocks, THREADS, np.int64(a.nbytes), np.uint64(memory.ptr), packed(a), packed(b))
-        driver.get_current_stream().synchronize()
-    return bool(flag[0])
+    return packed(a), packed(b)
 
 
 def _floats(array: Array) -> Array:

@@ -48,5 +48,5 @@ if __name__ == "__main__":
                 activate_backward(activate(x, SILU), x, SILU),
             ]
         assert all(pair_statistics(a, a).count == a.size and not value_statistics(a).nans for a in results)
-        assert examine(x, y).pair.count == x.size and bits_differ(x, y)
+        assert examine(x, y).pair.count == x.size and bits_differ([(x, y), (x, x)]) == [True, False]
     print(f"Ran {len(CASES)} cases.")

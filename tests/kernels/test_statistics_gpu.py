@@ -53,11 +53,13 @@ def test_an_examination_matches_the_twin(dtype, shape):
 @pytest.mark.parametrize("size", [1, 7, 8, 4099, 3_000_001])
 def test_one_changed_element_is_seen_anywhere(dtype, size):
     a = awkward((size,), dtype, 1)
-    assert not bits_differ(*send("cuda", a, a.copy()))
+    pairs = [send("cuda", a, a.copy())]
     for place in (0, size // 2, size - 1):
         b = a.copy()
         b[place] = 12_345
-        assert bits_differ(*send("cuda", a, b))
+        pairs += [send("cuda", a, b), send("cuda", a[:3], a[:3].copy())]
+    assert bits_differ(pairs) == [False, True] * 3 + [False]
+    assert [bits_differ([pair]) for pair in pairs[:2]] == [[False], [True]]
 
 
 def test_the_worst_element_is_found_among_more_than_four_billion():

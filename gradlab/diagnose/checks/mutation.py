@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number, relative_error
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import same_bits
+from gradlab.engines.layout import differing, same_bits
 from gradlab.trace.steps import Phase
 
 
@@ -23,7 +23,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
         yield alarm(trial, phase, "mutation", evidence, fix, numeric=False)
 
     before, after = trial.feed.buffers, trial.replayed.buffers
-    changed = [name for name in after if not same_bits(before[name], after[name])]
+    changed = differing({name: (before[name], after[name]) for name in after})
     if trial.call.training or not changed:
         return
     # A cache fills once. Running statistics keep moving.

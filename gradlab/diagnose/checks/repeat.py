@@ -7,7 +7,7 @@ from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import compare_arrays, has_nan, number
 from gradlab.diagnose.budget import LIMIT, Score
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.engines.layout import same_bits
+from gradlab.engines.layout import differing
 from gradlab.engines.protocol import Arrays
 from gradlab.trace.steps import Phase
 
@@ -63,9 +63,8 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
 
 def _difference(trial: Trial, phase: Phase, first: Arrays, second: Arrays) -> tuple[str, str] | None:
     """The first tensor that differs by more than rounding: atomic sums differ by less, and are no fault."""
-    for name in trial.tested(phase):
-        if name not in first or name not in second or same_bits(first[name], second[name]):
-            continue
+    names = [name for name in trial.tested(phase) if name in first and name in second]
+    for name in differing({name: (first[name], second[name]) for name in names}):
         if first[name].shape != second[name].shape:
             return name, f"its shape is {first[name].shape} and then {second[name].shape}"
         pair = compare_arrays(first[name], second[name])
