@@ -4,11 +4,15 @@ NVRTC is called directly. CuPy's own compiler flushes float32 subnormals to zero
 """
 
 import hashlib
+import importlib
 import os
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -53,8 +57,7 @@ def current_card() -> Card:
 
 def compile_kernel(kernel: Kernel, arch: int, form: str = "cubin") -> Path:
     """The file in the cache that holds the kernel as "cubin" or "ptx". Needs no GPU."""
-    key = hashlib.sha256(f"{_toolchain(kernel.path.parent)} {arch} {kernel.source}".encode()).hexdigest()
-    path = cache_directory() / f"{kernel.path.stem}-{key[:24]}.{form}"
+    path = _path_of(kernel, arch, form)
     if not path.exists():
         from cuda.core import Program, ProgramOptions
 
@@ -66,6 +69,27 @@ def compile_kernel(kernel: Kernel, arch: int, form: str = "cubin") -> Path:
         )
         _store(path, bytes(Program(kernel.source, "c++", options).compile(form).code))
     return path
+
+
+def compile_ahead(kernels: Iterable[Kernel], arch: int) -> Thread:
+    """Fill the cache on another thread, while this one meets and compiles other kernels."""
+    missing = [kernel for kernel in kernels if not _path_of(kernel, arch, "cubin").exists()]
+    if missing:
+        importlib.import_module("cuda.core")  # it fails if two threads import it at once
+
+    def work() -> None:
+        with suppress(OSError):  # a launch will meet it again, and say so
+            for kernel in missing:
+                compile_kernel(kernel, arch)
+
+    thread = Thread(target=work)
+    thread.start()
+    return thread
+
+
+def _path_of(kernel: Kernel, arch: int, form: str) -> Path:
+    key = hashlib.sha256(f"{_toolchain(kernel.path.parent)} {arch} {kernel.source}".encode()).hexdigest()
+    return cache_directory() / f"{kernel.path.stem}-{key[:24]}.{form}"
 
 
 def cache_directory() -> Path:

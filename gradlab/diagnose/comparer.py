@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
+from gradlab.backend.cuda import current_card
 from gradlab.backend.devices import best_device, device_name, on_device, require_device
+from gradlab.backend.dtypes import as_dtype
 from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose import whole_run
 from gradlab.diagnose.arrays import relative_error
@@ -21,6 +23,7 @@ from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.sides import Sides
 from gradlab.engines import engine_for
 from gradlab.engines.instrument import Start
+from gradlab.kernels import statistics_gpu
 from gradlab.trace import Report
 
 
@@ -106,6 +109,8 @@ class Comparer:
 
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)
+        if on.device != "cpu":
+            statistics_gpu.prepare(as_dtype(on.autocast or on.dtype), current_card())
         hearing = hear(replace(self.sides(on, against), try_fixes=try_fixes), self.selection, progress)
         findings = []
         for alarm in hearing.alarms:

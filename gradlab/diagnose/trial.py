@@ -195,7 +195,12 @@ class Trial:
 
     @cached_property
     def nudged_feed(self) -> Feed:
-        return nudged(self.feed, self.call.differentiable, self.sides.seed)
+        """On the device of the exact replays."""
+        return nudged(self._feed_at_oracle(), self.call.differentiable, self.sides.seed)
+
+    def _feed_at_oracle(self) -> Feed:
+        device = self.oracle.setting.device if self.oracle else None
+        return self.feed.map(lambda _, array: converted(array, device, None))
 
     # The exact result
 
@@ -244,9 +249,8 @@ class Trial:
         """The exact result of a feed with relative noise."""
         if self.oracle is None:
             return Outcome()
-        device = self.oracle.setting.device
-        feed = self.feed.map(lambda _, array: converted(array, device, None))
-        return self.oracle(shaken_feed(feed, size, self.sides.seed + draw, cotangents=cotangents), **changes)
+        feed = shaken_feed(self._feed_at_oracle(), size, self.sides.seed + draw, cotangents=cotangents)
+        return self.oracle(feed, **changes)
 
     @cached_property
     def shaken(self) -> Outcome:

@@ -189,7 +189,8 @@ class Torch(TorchLive):
             self.set_random_state(before, device)
 
     def random_state(self, device: str) -> list[bytes]:
-        return [array_of(generator.get_state()).tobytes() for generator in _generators(device)]
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return [generator.get_state().numpy().tobytes() for generator in _generators(device)]
 
     def set_random_state(self, state: list[bytes], device: str) -> None:
         for generator, data in zip(_generators(device), state, strict=True):

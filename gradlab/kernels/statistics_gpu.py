@@ -8,7 +8,7 @@ import numpy as np
 
 from gradlab.backend import cuda
 from gradlab.backend.devices import Array, device_of, memory_order, namespace, on_device
-from gradlab.backend.dtypes import float64, is_float
+from gradlab.backend.dtypes import float64, is_float, widened
 from gradlab.kernels.cast import cast
 from gradlab.kernels.error_map import CELLS, Worst, grid_of
 from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, packed
@@ -96,6 +96,14 @@ def bits_differ(pairs: Sequence[tuple[Array, Array]]) -> list[bool]:
         cuda.launch(kernel, team * len(pairs), THREADS, np.uint64(memory.ptr), np.int32(team))
         driver.get_current_stream().synchronize()
     return [bool(flag) for flag in table[:, 3].tolist()]
+
+
+@cache
+def prepare(dtype: np.dtype, card: cuda.Card) -> None:
+    """Start compiling what a comparison of a run in `dtype` takes, in the order of its use."""
+    pairs = [_pair_kernel(*it)[0] for it in ((dtype, dtype), (dtype, float64), (widened(dtype), float64))]
+    paired, alone = (_plan((), dtype, other, card)[0] for other in (float64, None))
+    cuda.compile_ahead([paired, *pairs, alone], card.arch)
 
 
 def _packed_alike(a: Array, b: Array) -> tuple[Array, Array]:

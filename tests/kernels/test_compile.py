@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,3 +109,17 @@ def test_an_unwritable_cache_is_explained(tmp_path):
     (tmp_path / "cache").write_text("a file, where the folder should be")
     with pytest.raises(OSError, match="Set GRADLAB_CACHE_DIR"):
         cuda.compile_kernel(cuda.kernel(SOURCES / "update_running.cu", RUNNING="float", MEASURED="float"), 75)
+
+
+def test_a_fresh_process_compiles_on_two_threads_at_once(tmp_path):
+    program = """
+from gradlab.backend import cuda
+from gradlab.kernels.gpu import kernel_named
+
+thread = cuda.compile_ahead([kernel_named("differ", THREADS=count) for count in (64, 128)], 75)
+cuda.compile_kernel(kernel_named("differ", THREADS=256), 75)
+thread.join()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert len(list((tmp_path / "cache").rglob("*.cubin"))) == 3

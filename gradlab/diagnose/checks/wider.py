@@ -36,7 +36,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             if not 0.5 < float((error * gap).sum() / (gap * gap).sum()) < 1.5:
                 continue  # the tested run does not share it
             # One value at a kink can fall on the other side in float32. That does not happen twice.
-            nearby = trial.nudged_feed.map(lambda _, array: converted(array, None, float32))
+            nearby = _nearby(trial)
             if _gap(trial, _in_float32(trial, nearby), oracle(nearby), phase, name) is None:
                 continue
             index, opening = position(abs(gap)), Opening(trial, phase)
@@ -57,6 +57,12 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 f"in place of {number(float(exact[index]))}, far more than float32 rounds."
             )
             yield explained_alarm(opening, phase, name, another_function(phase, why, hidden), effect)
+
+
+def _nearby(trial: Trial) -> Feed:
+    """The nudged feed in float32, each part on the device that it came from."""
+    parts = trial.feed.arguments | trial.feed.cotangents
+    return trial.nudged_feed.map(lambda name, array: converted(array, device_of(parts[name]), float32))
 
 
 def _in_float32(trial: Trial, feed: Feed) -> Outcome:
