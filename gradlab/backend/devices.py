@@ -10,11 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
+_FATAL = re.compile("device-side assert|illegal (memory access|instruction)|misaligned address")
 _ON_HOST = (np.ndarray, np.generic)
 
 
 class DeviceError(RuntimeError):
     """A device is absent, or values on two devices met."""
+
+
+def lost_the_gpu(error: BaseException) -> str | None:
+    """CUDA's words for it, if a kernel failed in a way that the process does not recover from."""
+    found = _FATAL.search(str(error))
+    return found[0] if found else None
 
 
 def as_device(spec: Any) -> str:

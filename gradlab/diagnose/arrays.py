@@ -129,3 +129,11 @@ def number(value: float) -> str:
     if not math.isfinite(value):
         return str(value).replace("nan", "NaN").replace("inf", "Inf")
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def in_place_of(got: Array, exact: Array) -> str:
+    """Two numbers, with as many digits as it takes to tell them apart."""
+    values = float(got), float(exact)
+    spellings = [map(number, values), *([f"{it:.{digits}g}" for it in values] for digits in range(5, 18))]
+    pairs = [tuple(pair) for pair in spellings]
+    return " in place of ".join(next((pair for pair in pairs if pair[0] != pair[1]), pairs[0]))

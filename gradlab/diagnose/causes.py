@@ -7,6 +7,7 @@ from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
 from gradlab.diagnose import symptoms
 from gradlab.diagnose.arrays import compare_arrays, has_nan, is_finite, largest, number, relative_error, wide
+from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.tracing import Opening, TracedOp
 from gradlab.diagnose.trial import Trial
@@ -41,9 +42,9 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
     if not is_finite(trial.tested(phase)[name]) and (overflow := _first_overflow(opening)):
         return overflow
     suspects = opening.suspects(_spoiled_test(trial, phase, name)) if opening.exact_ops else opening.ops
-    for traced in suspects:
+    for index, traced in enumerate(suspects):
         if explanation := _plain_symptom(opening, traced):
-            return explanation
+            return _traced_back(explanation, suspects[:index])
     if opening.takes_another_branch:
         branch = next((it for it in suspects if it.written), None)
         return another_function(
@@ -53,6 +54,12 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
     if guilty is None or not guilty.op.builtin or guilty.exact_result is None:
         return _by_experiment(trial, phase, guilty)
     return _amplified_rounding(opening, guilty, phase)
+
+
+def _traced_back(why: Explanation, earlier: list[TracedOp]) -> Explanation:
+    """Fused attention has no float64 twin on a GPU, so its symptoms show only in a later op."""
+    fused = next((it for it in earlier if is_fused_attention(it.op) and not it.exact), None)
+    return Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
 
 
 def explain_nonfinite(opening: Opening) -> Explanation | None:

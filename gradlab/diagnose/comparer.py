@@ -10,7 +10,14 @@ import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.cuda import current_card
-from gradlab.backend.devices import best_device, device_name, on_device, require_device
+from gradlab.backend.devices import (
+    DeviceError,
+    best_device,
+    device_name,
+    lost_the_gpu,
+    on_device,
+    require_device,
+)
 from gradlab.backend.dtypes import as_dtype
 from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose import whole_run
@@ -106,6 +113,15 @@ class Comparer:
                 "A comparison keeps each layer's input and gradient. Use a smaller batch, "
                 "or put the reference on the device that has more memory."
             ) from None
+        except Exception as error:
+            if (reason := lost_the_gpu(error)) and not isinstance(error, DeviceError):
+                raise DeviceError(
+                    f"A kernel failed ({reason}), and this process cannot use the GPU again. The usual "
+                    "cause is an index or a class label out of range. Restart Python and compare with "
+                    "on='cpu', which names the layer; or set CUDA_LAUNCH_BLOCKING=1 first, and the "
+                    "traceback shows the line."
+                ) from error
+            raise
 
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)

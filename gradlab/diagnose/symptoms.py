@@ -7,6 +7,7 @@ from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose.arrays import (
     compare_arrays,
     has_nan,
+    in_place_of,
     is_finite,
     largest,
     number,
@@ -15,6 +16,7 @@ from gradlab.diagnose.arrays import (
     rms,
     wide,
 )
+from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.tracing import TracedOp
 
@@ -158,6 +160,7 @@ def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
     repeated = traced.op.name in ("add", "accumulate", "addcmul") and len(same) >= _MANY_TERMS
     last = same[-1] if repeated else traced
     summing = any(word in traced.op.name for word in _SUMMING) and traced.op.builtin
+    summing &= not is_fused_attention(traced.op)  # whose name has "dot" in it
     if not (repeated or summing) or (values := _values(last)) is None:
         return None
     result, exact = values
@@ -168,8 +171,8 @@ def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
     index = position(namespace(result).nan_to_num(abs(result - exact)))
     how = f"adds {len(same):,} terms one by one" if repeated else "adds up its terms"
     return (
-        f"{traced.label} {how} in {traced.result.dtype.name}, and reaches {number(float(result[index]))} "
-        f"in place of {number(float(exact[index]))}"
+        f"{traced.label} {how} in {traced.result.dtype.name}, "
+        f"and reaches {in_place_of(result[index], exact[index])}"
     )
 
 
@@ -205,8 +208,7 @@ def cancellation(traced: TracedOp) -> str:
     return (
         f"{traced.label} subtracts nearly equal numbers of about "
         f"{number(_at(size, index, result.shape) or 0.0)}: "
-        f"{traced.result.dtype.name} leaves {number(float(result[index]))} in place of "
-        f"{number(float(exact[index]))}"
+        f"{traced.result.dtype.name} leaves {in_place_of(result[index], exact[index])}"
     )
 
 

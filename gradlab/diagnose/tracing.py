@@ -179,7 +179,9 @@ class Opening:
                 low = middle + 1
         start = paired[low - 1] + 1 if low else 0
         stop = paired[low] + 1 if low < len(paired) else None
-        return [traced for traced in self.ops[start:stop] if traced.result is not None]
+        found = [traced for traced in self.ops[start:stop] if traced.result is not None]
+        # If no planted result spoils it, an op without a partner did.
+        return found or [traced for traced in self.ops if traced.result is not None and not traced.exact]
 
     def _exact_with(self, ops: list[TracedOp]) -> Outcome:
         assert self.oracle is not None

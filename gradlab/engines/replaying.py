@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from gradlab.backend.devices import Array, device_of
+from gradlab.backend.devices import Array, device_of, lost_the_gpu
 from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float, limits
 from gradlab.engines.context import Context, repeated_call
 from gradlab.engines.framework import Modes, Tensor, Watch, paused
@@ -23,8 +23,10 @@ class Diverged(Exception):
     """The replay did not do what the recorded call did."""
 
 
-def reraise_if_out_of_memory(error: Exception) -> None:
-    """A full device is no fault of the layer that happened to fill it."""
+def reraise_if_fatal(error: Exception) -> None:
+    """A full device is no fault of the layer that happened to fill it, and on a lost one nothing can run."""
+    if lost_the_gpu(error):
+        raise error
     if (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
@@ -101,7 +103,7 @@ class Replay:
                     if setting.backward:
                         self._backward()
         except Exception as error:
-            reraise_if_out_of_memory(error)
+            reraise_if_fatal(error)
             self.outcome.crash = Crash(self.watch.phase, error, self.call)
         finally:
             self.watch.listeners.clear()  # one of them leads back here

@@ -13,7 +13,7 @@ from gradlab.engines.instrument import Instrument
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
 from gradlab.engines.recording import Recorder
-from gradlab.engines.replaying import Replay, passed_through, reraise_if_out_of_memory, stand_in_constants
+from gradlab.engines.replaying import Replay, passed_through, reraise_if_fatal, stand_in_constants
 from gradlab.engines.survey import note
 from gradlab.engines.tree import Slot, map_leaves
 
@@ -74,7 +74,7 @@ class RecordedRun:
                 if outputs and sources:
                     framework.gradients(outputs, cotangents, sources)
             except Exception as error:
-                reraise_if_out_of_memory(error)
+                reraise_if_fatal(error)
                 culprit = recorder.last_reached or next(reversed(recorder.calls), None)
                 if watch.phase == "forward" and recorder.failed:
                     culprit = recorder.failed[1]

@@ -23,7 +23,7 @@ from gradlab.engines.layout import converted
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import CallKey, Op, Skim, Skimmed, Survey
 from gradlab.engines.randomness import impose
-from gradlab.engines.replaying import Diverged, reraise_if_out_of_memory, stand_in_constants
+from gradlab.engines.replaying import Diverged, reraise_if_fatal, stand_in_constants
 from gradlab.engines.torch_arrays import array_of
 from gradlab.engines.torch_graph import TorchGraph
 from gradlab.engines.tree import leaves, named_arguments
@@ -76,7 +76,7 @@ def skim(instrument: Instrument, like: dict[CallKey, Survey] | None, scale: floa
             if outputs and sources:
                 framework.gradients(outputs, cotangents, sources)
     except Exception as error:
-        reraise_if_out_of_memory(error)
+        reraise_if_fatal(error)
         return None
     finally:
         instrument.release()

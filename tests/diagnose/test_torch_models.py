@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -487,3 +489,18 @@ def test_positions_need_more_bits_than_bfloat16_has(dtype, expected, device):
         return x * torch.arange(len(x), device=x.device, dtype=x.dtype).mul(0.7).cos()
 
     assert errors(compare(Fn(rotate), randn(1000), f"{device}/{dtype}")) == expected
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_ruins_the_gpu_is_explained():
+    program = """
+import torch, gradlab as gl
+gl.compare(torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Tanh()), torch.tensor([9]), "cuda")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert "DeviceError: A kernel failed (device-side assert)" in done.stderr, done.stderr
+
+
+def test_on_the_cpu_an_index_out_of_range_is_blamed_on_its_layer():
+    report = compare(nn.Sequential(nn.Embedding(4, 4), nn.Tanh()), torch.tensor([9]), "cpu")
+    assert errors(report) == [("0", "forward", "crash")]

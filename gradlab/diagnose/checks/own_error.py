@@ -8,8 +8,19 @@ import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
-from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
-from gradlab.diagnose.arrays import finite_part, largest, noise, number, position, rms, wide
+from gradlab.diagnose.alarm import Alarm, alarm, describe, explained_alarm
+from gradlab.diagnose.arrays import (
+    finite_part,
+    in_place_of,
+    largest,
+    noise,
+    number,
+    position,
+    relative,
+    rms,
+    wide,
+)
+from gradlab.diagnose.attention import AttentionShake, is_fused_attention
 from gradlab.diagnose.budget import LIMIT, Score, element_limit
 from gradlab.diagnose.causes import explain_error
 from gradlab.diagnose.tracing import Opening
@@ -20,6 +31,7 @@ from gradlab.trace.steps import Phase
 
 _MORE_SHAKES = 5
 _KINK_PROBES = 3
+_NOTABLE, _VANISHING = 0.2, 1e4  # relative errors. Beyond the second, the exact value is next to zero
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
@@ -32,6 +44,8 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 continue
             excess = Excess(trial, phase, name, score)
             if not excess.stands():
+                if excess.in_attention and _NOTABLE < relative(score.pair) < _VANISHING:
+                    yield _blurred_by_attention(trial, name, relative(score.pair))
                 continue
             opening = Opening(trial, phase)
             if why := explain_error(opening, phase, name):
@@ -46,6 +60,16 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
                 trial.scores[phase, name] = replace(score, budget=max(score.budget, score.pair.error_rms))
 
 
+def _blurred_by_attention(trial: Trial, name: str, error: float) -> Alarm:
+    evidence = (
+        f"Fused attention rounds as it should, but what its keys have in common magnifies that: "
+        f"{describe('backward', name)} is off by {error:.0%}."
+    )
+    fix = "Subtract the keys' mean over the sequence before attention, which leaves its result as it is."
+    raised = alarm(trial, "backward", "cancellation", evidence, fix, name, group="attention")
+    return raised.but(severity="warning")
+
+
 @dataclass
 class Excess:
     trial: Trial
@@ -54,6 +78,7 @@ class Excess:
     score: Score
     sensitivity: Array = 0.0  # how far shakes move each element
     jump: float = 0.0  # the largest jump of any element across a kink
+    in_attention: bool = False  # the rounding inside fused attention accounts for it
 
     def stands(self) -> bool:
         """Whether the error is still too large once chance has been ruled out."""
@@ -72,18 +97,19 @@ class Excess:
 
         # One shake may have missed what rounding can do: to a small tensor, or to a value at a kink.
         shake = partial(trial.shake, backward=self.phase == "backward")
-        xp, roundoff = namespace(self.exact), trial.roundoff(self.phase)
+        roundoff = trial.roundoff(self.phase)
         for draw in range(1, 1 + _MORE_SHAKES):
-            listener = partial(_shake_constants, private_generator(draw))
-            self.sensitivity = xp.maximum(
-                self.sensitivity, self._moved(shake(roundoff, draw, listener=listener))
-            )
+            self._feel(shake(roundoff, draw, listener=partial(_shake_constants, private_generator(draw))))
         self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        if self.phase == "backward" and any(map(is_fused_attention, trial.survey.ops)) and self._too_large():
+            for draw in range(_MORE_SHAKES):
+                self._feel(shake(roundoff, draw, listener=AttentionShake(roundoff, private_generator(draw))))
+            self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+            self.in_attention = not self._too_large()
         # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
         for draw in range(_MORE_SHAKES if self.phase == "backward" and self._too_large() else 0):
-            listener = partial(_shake_forward, roundoff, private_generator(draw))
-            self.sensitivity = xp.maximum(
-                self.sensitivity, self._moved(shake(roundoff, draw, listener=listener))
+            self._feel(
+                shake(roundoff, draw, listener=partial(_shake_forward, roundoff, private_generator(draw)))
             )
         reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
         for draw in range(_KINK_PROBES):
@@ -95,6 +121,9 @@ class Excess:
             self.jump = max(self.jump, largest(jumps))
             self._widen(rms(jumps) * 2 / LIMIT)
         return self._too_large()
+
+    def _feel(self, shaken: Outcome) -> None:
+        self.sensitivity = namespace(self.exact).maximum(self.sensitivity, self._moved(shaken))
 
     def _widen(self, budget: float) -> None:
         self.score = replace(self.score, budget=max(self.score.budget, budget))
@@ -142,10 +171,9 @@ class Excess:
             else f"{number(float(scores[index]))} budgets in that element"
         )
         at = f" at {list(index)}" if index else ""
-        return (
-            f"So {describe(self.phase, self.name)}{at} is {number(float(self.tested[index]))} in place of "
-            f"{number(float(self.exact[index]))}: an error of {size}{_whereabouts(scores > LIMIT)}."
-        )
+        values = in_place_of(self.tested[index], self.exact[index])
+        where = _whereabouts(scores > LIMIT)
+        return f"So {describe(self.phase, self.name)}{at} is {values}: an error of {size}{where}."
 
 
 def _shake_constants(generator: np.random.Generator, op: Op) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.diagnose.alarm import Alarm, explained_alarm
-from gradlab.diagnose.arrays import number, position, wide
+from gradlab.diagnose.arrays import in_place_of, position, wide
 from gradlab.diagnose.causes import Explanation
 from gradlab.diagnose.symptoms import SQUASHING, saturation
 from gradlab.diagnose.tracing import Opening
@@ -62,10 +62,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     )
     if guilty and (sentence := saturation(guilty, [])):
         index = position(namespace(y).where(lost, abs(true_dx), 0))
-        effect = (
-            f"So the gradient of the input at {list(index)} is {number(float(dx[index]))} in place of "
-            f"{number(float(true_dx[index]))}."
-        )
+        effect = f"So the gradient of the input at {list(index)} is {in_place_of(dx[index], true_dx[index])}."
         yield explained_alarm(
             opening,
             "backward",

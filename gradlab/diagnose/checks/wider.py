@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float32, limits
 from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
-from gradlab.diagnose.arrays import compare_arrays, finite_part, number, position, rms, wide
+from gradlab.diagnose.arrays import compare_arrays, finite_part, in_place_of, position, rms, wide
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.causes import another_function
 from gradlab.diagnose.tracing import Opening
@@ -53,8 +53,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             )
             effect = (
                 f"There {describe(phase, name)} at {list(index)} is "
-                f"{number(float(exact[index] + gap[index]))} "
-                f"in place of {number(float(exact[index]))}, far more than float32 rounds."
+                f"{in_place_of(exact[index] + gap[index], exact[index])}, far more than float32 rounds."
             )
             yield explained_alarm(opening, phase, name, another_function(phase, why, hidden), effect)
 

@@ -1,0 +1,48 @@
+"""The rounding inside fused attention that no shake of its inputs shows.
+
+The gradients of a row of scores add up to zero, so whatever all keys have in common drops out of the queries'
+gradient. A fused kernel gets that sum from its rounded output, and from scores that it computes a second
+time. The sum then misses zero by a rounding, and the keys' common part multiplies that.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradlab.backend.devices import Array
+from gradlab.backend.dtypes import float32, limits
+from gradlab.diagnose.arrays import finite_part, noise, rms
+from gradlab.engines.protocol import Op, OpNote
+
+_SCORE_ROUNDOFF = 4 * limits(float32).roundoff  # a score is a float32 sum over a head's features
+_LARGEST_SCORE = 1e3  # any more is a row that is masked throughout
+
+
+def is_fused_attention(op: Op | OpNote) -> bool:
+    return op.builtin and "attention" in op.name
+
+
+@dataclass
+class AttentionShake:
+    """A listener for an exact replay, where attention is either one op or spelt out with a softmax."""
+
+    roundoff: float
+    generator: np.random.Generator
+    _sizes: dict[object, float] = field(default_factory=dict)  # by node
+
+    def __call__(self, op: Op) -> None:
+        if op.phase == "forward" and is_fused_attention(op) and len(op.results) > 1:
+            output, log_sums = op.results[:2]
+            output *= 1 + self._size(log_sums) * noise(output, self.generator)
+        elif op.name == "softmax":
+            self._sizes[op.node] = self._size(finite_part(op.operands[0] * op.results[0]).sum(-1))
+        elif op.name == "softmax_backward_data" and op.node in self._sizes:
+            incoming, weights = op.operands
+            sums = (incoming * weights).sum(-1, keepdims=True)
+            # One sum may be small by chance, though its terms are not.
+            slip = self._sizes[op.node] * (abs(sums) + rms(sums)) * noise(sums, self.generator)
+            op.results[0] += weights * slip
+
+    def _size(self, scores: Array) -> float:
+        return math.hypot(self.roundoff, _SCORE_ROUNDOFF * min(rms(scores), _LARGEST_SCORE))

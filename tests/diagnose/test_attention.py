@@ -1,0 +1,64 @@
+"""Fused attention on keys and values that have a large part in common, as trained models' do."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.diagnose.cases import errors
+from tests.diagnose.test_torch_models import compare
+
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Attention(nn.Module):
+    """`wide` are the back ends for float64, which on a GPU has only MATH."""
+
+    def __init__(self, wide=FUSED, keys=lambda k: k):
+        super().__init__()
+        self.wide, self.keys = wide, keys
+
+    def forward(self, q, k, v):
+        with sdpa_kernel(self.wide if q.dtype == torch.float64 else FUSED):
+            return F.scaled_dot_product_attention(q, self.keys(k), v)
+
+
+def inputs(queries, sharpness, value_offset):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2, length, 32) for length in (queries, 128, 128))
+    return sharpness * q, k + 8 * torch.randn(32), v + value_offset * torch.randn(32)
+
+
+@pytest.mark.parametrize("wide", [FUSED, [SDPBackend.MATH]], ids=["fused", "spelt out"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("case", [(1, 1, 8), (128, 6, 0), (128, 0.05, 8)], ids=str)
+def test_its_rounding_is_no_fault(wide, dtype, case, device):
+    report = compare(Attention(wide), inputs(*case), f"{device}/{dtype}", against=device)
+    assert report.ok and not report.unjudged, report.diagnosis
+
+
+def test_a_gradient_that_drowns_in_it_is_a_warning_whose_fix_works(device):
+    def query_error(model, dtype):
+        def gradient(dtype):
+            q, k, v = (it.to(torch.bfloat16).to(device, dtype).requires_grad_() for it in batch)
+            return torch.autograd.grad(model(q, k, v), q, torch.ones_like(q))[0].double()
+
+        return float((gradient(dtype) - gradient(torch.float64)).norm() / gradient(torch.float64).norm())
+
+    batch, centred = inputs(128, 0.05, 8), Attention(keys=lambda k: k - k.mean(-2, keepdim=True))
+    assert query_error(Attention(), torch.bfloat16) > 0.5 > 0.1 > query_error(centred, torch.bfloat16)
+    report = compare(Attention(), batch, f"{device}/bfloat16", against=device)
+    assert [(it.cause, it.severity) for it in report.findings] == [("cancellation", "warning")]
+    assert not compare(centred, batch, f"{device}/bfloat16", against=device).findings
+
+
+@pytest.mark.parametrize("wide", [FUSED, [SDPBackend.MATH]], ids=["fused", "spelt out"])
+def test_a_small_fault_beside_it_is_still_found(wide, device):
+    def rounded_gradient(k):
+        k = k.clone()
+        k.register_hook(lambda grad: grad.half().to(grad.dtype))
+        return k
+
+    report = compare(Attention(wide, rounded_gradient), inputs(128, 1, 0), device, against=device)
+    assert errors(report) == [("", "backward", "precision_loss")], report.diagnosis
