@@ -41,9 +41,10 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
         )
     if not is_finite(trial.tested(phase)[name]) and (overflow := _first_overflow(opening)):
         return overflow
-    suspects = opening.suspects(_spoiled_test(trial, phase, name)) if opening.exact_ops else opening.ops
+    is_spoiled = _spoiled_test(trial, phase, name)
+    suspects = opening.suspects(is_spoiled) if opening.exact_ops else opening.ops
     for index, traced in enumerate(suspects):
-        if explanation := _plain_symptom(opening, traced):
+        if explanation := _plain_symptom(opening, traced, is_spoiled):
             return _traced_back(explanation, suspects[:index])
     if opening.takes_another_branch:
         branch = next((it for it in suspects if it.written), None)
@@ -120,7 +121,18 @@ def _after(opening: Opening, traced: TracedOp) -> list[TracedOp]:
     return opening.ops[opening.ops.index(traced) :]
 
 
-def _plain_symptom(opening: Opening, traced: TracedOp) -> Explanation | None:
+def _plain_symptom(
+    opening: Opening, traced: TracedOp, is_spoiled: Callable[[Outcome], bool]
+) -> Explanation | None:
+    def underflow() -> str | None:
+        """The far tail of an activation underflows too, and that harms nothing."""
+        sentence = symptoms.underflow(traced)
+        return (
+            sentence
+            if sentence and (not traced.exact or is_spoiled(opening.with_underflow_of(traced)))
+            else None
+        )
+
     narrowing = (
         traced.op.name == "cast"
         and traced.result is not None
@@ -129,7 +141,7 @@ def _plain_symptom(opening: Opening, traced: TracedOp) -> Explanation | None:
     readings: list[tuple[Cause, Callable[[], str | None]]] = [
         ("overflow", lambda: symptoms.overflow(traced)),
         ("accumulation", lambda: symptoms.accumulation(traced, opening.ops)),
-        ("underflow", lambda: symptoms.underflow(traced)),
+        ("underflow", underflow),
         ("precision_loss", lambda: symptoms.precision_loss(traced) if narrowing else None),
         ("saturation", lambda: symptoms.saturation(traced, _after(opening, traced))),
     ]

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from gradlab.backend.devices import Array, device_of, namespace
-from gradlab.backend.dtypes import is_float
+from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose.arrays import is_finite, largest, relative_error, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import copy_of, same_bits
@@ -182,6 +182,16 @@ class Opening:
         found = [traced for traced in self.ops[start:stop] if traced.result is not None]
         # If no planted result spoils it, an op without a partner did.
         return found or [traced for traced in self.ops if traced.result is not None and not traced.exact]
+
+    def with_underflow_of(self, traced: TracedOp) -> Outcome:
+        """The exact replay, with only those of an op's tested values that should be subnormal."""
+        result, exact = traced.result, traced.exact_result
+        assert result is not None and exact is not None
+        tiny = abs(exact) < limits(result.dtype).smallest_normal
+        values = namespace(exact).where(tiny, wide(result), exact)
+        results = [values if it is result else it for it in traced.op.results]
+        earlier = self.ops[: self.ops.index(traced)]
+        return self._exact_with([*earlier, replace(traced, op=replace(traced.op, results=results))])
 
     def _exact_with(self, ops: list[TracedOp]) -> Outcome:
         assert self.oracle is not None

@@ -504,3 +504,10 @@ gl.compare(torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Tanh()), torch
 def test_on_the_cpu_an_index_out_of_range_is_blamed_on_its_layer():
     report = compare(nn.Sequential(nn.Embedding(4, 4), nn.Tanh()), torch.tensor([9]), "cpu")
     assert errors(report) == [("0", "forward", "crash")]
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), Fn(lambda x: F.gelu(x).flip(0))], ids=["stock", "within"])
+def test_a_large_gradient_in_an_activations_tail_is_no_underflow(activation, device):
+    x, weights = 6 * randn(512, 512) - 6, randn(512, 512).flip(1)
+    x[[0, -1], :8], weights[[0, -1], :8] = -torch.linspace(4, 5.5, 8), 300
+    assert_clean(compare(activation, x, device, loss=lambda y, w: (y * w).sum(), target=weights))
