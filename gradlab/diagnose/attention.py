@@ -5,22 +5,25 @@ gradient. A fused kernel gets that sum from its rounded output, and from scores 
 time. The sum then misses zero by a rounding, and the keys' common part multiplies that.
 """
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradlab.backend.devices import Array
+from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, limits
 from gradlab.diagnose.arrays import finite_part, noise, rms
 from gradlab.engines.protocol import Op, OpNote
 
 _SCORE_ROUNDOFF = 4 * limits(float32).roundoff  # a score is a float32 sum over a head's features
-_LARGEST_SCORE = 1e3  # any more is a row that is masked throughout
+_LARGEST_SCORE = 1e5  # a mask beyond this swallows the scores whole, and leaves nothing to round
 
 
 def is_fused_attention(op: Op | OpNote) -> bool:
     return op.builtin and "attention" in op.name
+
+
+def _gives_log_sums(op: Op) -> bool:
+    return len(op.results) > 1 and op.results[1].shape == op.results[0].shape[:-1]
 
 
 @dataclass
@@ -29,14 +32,15 @@ class AttentionShake:
 
     roundoff: float
     generator: np.random.Generator
-    _sizes: dict[object, float] = field(default_factory=dict)  # by node
+    _sizes: dict[object, Array] = field(default_factory=dict)  # by node
 
     def __call__(self, op: Op) -> None:
-        if op.phase == "forward" and is_fused_attention(op) and len(op.results) > 1:
+        if op.phase == "forward" and is_fused_attention(op) and _gives_log_sums(op):
             output, log_sums = op.results[:2]
-            output *= 1 + self._size(log_sums) * noise(output, self.generator)
+            output *= 1 + self._size(log_sums[..., None]) * noise(output, self.generator)
         elif op.name == "softmax":
-            self._sizes[op.node] = self._size(finite_part(op.operands[0] * op.results[0]).sum(-1))
+            scores = finite_part(op.operands[0] * op.results[0])
+            self._sizes[op.node] = self._size(scores.sum(-1, keepdims=True))
         elif op.name == "softmax_backward_data" and op.node in self._sizes:
             incoming, weights = op.operands
             sums = (incoming * weights).sum(-1, keepdims=True)
@@ -44,5 +48,7 @@ class AttentionShake:
             slip = self._sizes[op.node] * (abs(sums) + rms(sums)) * noise(sums, self.generator)
             op.results[0] += weights * slip
 
-    def _size(self, scores: Array) -> float:
-        return math.hypot(self.roundoff, _SCORE_ROUNDOFF * min(rms(scores), _LARGEST_SCORE))
+    def _size(self, scores: Array) -> Array:
+        """Each row's relative rounding, from its typical score."""
+        scores = namespace(scores).where(abs(scores) < _LARGEST_SCORE, abs(scores), 0.0)
+        return self.roundoff + _SCORE_ROUNDOFF * (scores + scores.mean())

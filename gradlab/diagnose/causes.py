@@ -18,6 +18,7 @@ from gradlab.trace.findings import Cause
 from gradlab.trace.steps import Phase
 
 _LONG_SUM = 64
+_COPYING = ("stack", "cat", "clone", "copy")  # which round nothing
 _LIBRARY_SLACK = 2.0**-13  # relative; a quarter of float16's rounding
 
 
@@ -45,7 +46,7 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
     suspects = opening.suspects(is_spoiled) if opening.exact_ops else opening.ops
     for index, traced in enumerate(suspects):
         if explanation := _plain_symptom(opening, traced, is_spoiled):
-            return _traced_back(explanation, suspects[:index])
+            return _traced_back(opening, explanation, suspects[:index])
     if opening.takes_another_branch:
         branch = next((it for it in suspects if it.written), None)
         return another_function(
@@ -57,9 +58,11 @@ def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | No
     return _amplified_rounding(opening, guilty, phase)
 
 
-def _traced_back(why: Explanation, earlier: list[TracedOp]) -> Explanation:
+def _traced_back(opening: Opening, why: Explanation, earlier: list[TracedOp]) -> Explanation:
     """Fused attention has no float64 twin on a GPU, so its symptoms show only in a later op."""
-    fused = next((it for it in earlier if is_fused_attention(it.op) and not it.exact), None)
+    if why.op and why.op.op.name in _COPYING:
+        earlier = opening.ops[: opening.ops.index(why.op)]
+    fused = next((it for it in reversed(earlier) if is_fused_attention(it.op) and not it.exact), None)
     return Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
 
 

@@ -1,5 +1,6 @@
 """Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -14,6 +15,7 @@ from gradlab.engines.layout import converted, copy_of, differing
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
 from gradlab.engines.randomness import impose, set_random_state
+from gradlab.engines.survey import CUDNN_MASK, masks_finitely
 from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.trace.steps import Phase
@@ -76,6 +78,8 @@ class Replay:
         self.watch.outlines = setting.outlines
         self.watch.pure = setting.guard and bool(setting.listener)
         self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
+        if setting.like and not self.as_it_ran and masks_finitely(setting.like):
+            self.watch.constants = self.watch.constants | {-math.inf: CUDNN_MASK}
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
             self.watch.listeners.insert(0, self._impose)

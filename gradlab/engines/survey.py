@@ -7,6 +7,7 @@ from gradlab.backend.dtypes import is_float
 from gradlab.engines.layout import copy_of
 from gradlab.engines.protocol import Op, OpNote, Survey
 
+CUDNN_MASK = -65504.0  # what PyTorch turns a boolean mask into for cuDNN, in place of minus infinity
 _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "linear"}
 
 
@@ -19,6 +20,10 @@ def note(survey: Survey, op: Op, keep_draws: bool) -> None:
     if op.random and keep_draws:
         survey.draws += map(copy_of, op.results[:1])
         survey.hidden_draws |= not op.results
+
+
+def masks_finitely(survey: Survey) -> bool:
+    return CUDNN_MASK in survey.scalars and any("cudnn_attention" in op.name for op in survey.ops)
 
 
 def is_product(op: Op | OpNote) -> bool:

@@ -27,6 +27,8 @@ class WatchMode(TorchDispatchMode):
         if watch.paused:
             return func(*args, **kwargs)
         name = _name(func)
+        if name == "fused_rms_norm" and args[3] is None:  # a default that would follow the lifted dtype
+            args = (*args[:3], torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps)
         if watch.lifted:
             args, kwargs = self._lift(func, name, args, kwargs)
         if not watch.listeners:

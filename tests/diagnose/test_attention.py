@@ -62,3 +62,22 @@ def test_a_small_fault_beside_it_is_still_found(wide, device):
 
     report = compare(Attention(wide, rounded_gradient), inputs(128, 1, 0), device, against=device)
     assert errors(report) == [("", "backward", "precision_loss")], report.diagnosis
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("against", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("padding", [0, 4, 100])
+def test_left_padding_is_a_warning_where_cudnn_ignores_its_mask(padding, dtype, against):
+    class Padded(nn.Module):
+        def forward(self, q, k, v, keep):
+            with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+                return F.scaled_dot_product_attention(q, k, v, keep)
+
+    keep = torch.ones(128, 128, dtype=torch.bool).tril() & (torch.arange(128) >= padding)
+    batch = (*torch.randn(3, 2, 2, 128, 32, generator=torch.Generator().manual_seed(0)), keep)
+    plain = Padded()(*(it.to("cuda", getattr(torch, dtype)) for it in batch[:3]), keep.cuda())
+    ignores = bool(plain[:, :, :padding].any())
+    report = compare(Padded(), batch, f"cuda/{dtype}", against=against)
+    assert [(it.cause, it.severity) for it in report.findings] == [("mismatch", "warning")] * ignores
+    assert not report.unjudged

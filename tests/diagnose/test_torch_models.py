@@ -511,3 +511,8 @@ def test_a_large_gradient_in_an_activations_tail_is_no_underflow(activation, dev
     x, weights = 6 * randn(512, 512) - 6, randn(512, 512).flip(1)
     x[[0, -1], :8], weights[[0, -1], :8] = -torch.linspace(4, 5.5, 8), 300
     assert_clean(compare(activation, x, device, loss=lambda y, w: (y * w).sum(), target=weights))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_a_default_epsilon_stays_as_it_was_in_the_exact_replay(dtype, device):
+    assert_clean(compare(nn.RMSNorm(64), 1e-3 * randn(8, 64), f"{device}/{dtype}", against=device))

@@ -6,6 +6,7 @@ need no tolerance come first.
 
 from gradlab.diagnose.checks import (
     backward_rule,
+    empty_rows,
     gain,
     headroom,
     host_transfer,
@@ -38,6 +39,7 @@ CHECKS = [
         underflow,
         gain,
         host_transfer,
+        empty_rows,
         tf32,
         headroom,
     )
