@@ -1,6 +1,5 @@
 """Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -15,7 +14,7 @@ from gradlab.engines.layout import converted, copy_of, differing
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
 from gradlab.engines.randomness import impose, set_random_state
-from gradlab.engines.survey import CUDNN_MASK, masks_finitely
+from gradlab.engines.survey import stand_in_masks
 from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.trace.steps import Phase
@@ -78,8 +77,8 @@ class Replay:
         self.watch.outlines = setting.outlines
         self.watch.pure = setting.guard and bool(setting.listener)
         self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
-        if setting.like and not self.as_it_ran and masks_finitely(setting.like):
-            self.watch.constants = self.watch.constants | {-math.inf: CUDNN_MASK}
+        if setting.like and not self.as_it_ran:
+            self.watch.constants = self.watch.constants | stand_in_masks(setting.like)
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
             self.watch.listeners.insert(0, self._impose)
@@ -130,6 +129,11 @@ class Replay:
     def _fresh(self, name: str) -> Array:
         return converted(self.feed.inputs[name], self.setting.device, self.setting.dtype, copy=True)
 
+    def _device_for(self, array: Array) -> str | None:
+        """Integers that a run on a GPU kept on the host belong there, as a packed sequence's sizes do."""
+        apart = device_of(array) == "cpu" and self.instrument.config.device != "cpu"
+        return None if apart and not is_float(array.dtype) else self.setting.device
+
     def _rebuild(self, template: Any, fill: Any, objects: bool = True) -> Any:
         def relocate(value: Any) -> Any:
             return self.framework.relocate(value, self.device) if self.setting.device else value
@@ -153,7 +157,7 @@ class Replay:
                         guarded = setting.guard and name not in context.spare
                     else:
                         guarded = self.may_write or name in feed.buffers
-                    array = converted(array, setting.device, setting.dtype, copy=guarded)
+                    array = converted(array, self._device_for(array), setting.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
                     self._leaves[name] = self.framework.leaf(array, wanted)
                 tensors = self._leaves | {

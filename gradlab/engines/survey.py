@@ -3,11 +3,11 @@
 import math
 
 from gradlab.backend.devices import device_of
-from gradlab.backend.dtypes import is_float
+from gradlab.backend.dtypes import float16, float64, is_float, limits
 from gradlab.engines.layout import copy_of
 from gradlab.engines.protocol import Op, OpNote, Survey
 
-CUDNN_MASK = -65504.0  # what PyTorch turns a boolean mask into for cuDNN, in place of minus infinity
+LOWEST_HALF = -limits(float16).largest
 _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "linear"}
 
 
@@ -22,8 +22,13 @@ def note(survey: Survey, op: Op, keep_draws: bool) -> None:
         survey.hidden_draws |= not op.results
 
 
-def masks_finitely(survey: Survey) -> bool:
-    return CUDNN_MASK in survey.scalars and any("cudnn_attention" in op.name for op in survey.ops)
+def stand_in_masks(survey: Survey) -> dict[float, float]:
+    """Float16's lowest number masks too little in a fused attention. An exact replay must mask with it too."""
+    names = [op.name for op in survey.ops if "attention" in op.name] if LOWEST_HALF in survey.scalars else []
+    masks = [-limits(float64).largest] if names else []
+    if any("cudnn" in name for name in names):  # for which PyTorch turns boolean masks into that number
+        masks.append(-math.inf)
+    return dict.fromkeys(masks, LOWEST_HALF)
 
 
 def is_product(op: Op | OpNote) -> bool:

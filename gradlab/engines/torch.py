@@ -122,11 +122,10 @@ class Torch(TorchLive):
         return f"compiled {kind}" if self.is_compiled(module) else kind
 
     def is_stock(self, module: torch.nn.Module) -> bool:
-        hooks = any(map(vars(module).get, _HOOKS))
-        code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
-            type(module) is not Lambda
-        )
-        return not (hooks or self.is_compiled(module)) and all(
+        hooks = [hook for table in _HOOKS for hook in vars(module)[table].values()]  # spectral_norm is one
+        code = [*hooks, *filter(callable, plain_attributes(module).values())]
+        code += [type(module)] * (type(module) is not Lambda)
+        return not self.is_compiled(module) and all(
             is_from("torch.nn", it) or is_from("torch._C", it) for it in code
         )
 

@@ -80,7 +80,8 @@ class _Mapper:
             items = [inner(key, item) for key, item in enumerate(value)]
             if all(map(operator.is_, items, value)):
                 return value
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            # Not a named tuple's constructor, which may look into its items, as PackedSequence's does.
+            return getattr(type(value), "_make", type(value))(items)
         if isinstance(value, (list, dict)):
             clone = self.seen[id(value)] = copy.copy(value)
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):

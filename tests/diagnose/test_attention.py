@@ -81,3 +81,15 @@ def test_left_padding_is_a_warning_where_cudnn_ignores_its_mask(padding, dtype, 
     report = compare(Padded(), batch, f"cuda/{dtype}", against=against)
     assert [(it.cause, it.severity) for it in report.findings] == [("mismatch", "warning")] * ignores
     assert not report.unjudged
+
+
+def test_rows_masked_with_float16s_lowest_number_are_a_warning(device):
+    class Padded(nn.Module):
+        def forward(self, q, k, v, keep):
+            mask = q.new_zeros(keep.shape).masked_fill(~keep, torch.finfo(q.dtype).min)
+            return F.scaled_dot_product_attention(q, k, v, mask)
+
+    keep = torch.ones(128, 128, dtype=torch.bool).tril()
+    assert not compare(Padded(), (*inputs(128, 1, 0), keep), f"{device}/float16").findings
+    report = compare(Padded(), (*inputs(128, 1, 0), keep & (torch.arange(128) > 8)), f"{device}/float16")
+    assert [(it.cause, it.severity) for it in report.findings] == [("mismatch", "warning")]

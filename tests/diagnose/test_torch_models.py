@@ -92,6 +92,16 @@ class Recurrent(nn.Module):
         return self.gru(self.lstm(x)[0])
 
 
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(8, 4)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0])[0]
+
+
 class Untidy(nn.Module):
     """A lock, a module and plain tensors as attributes, a hard-coded cast, and a cache."""
 
@@ -131,6 +141,8 @@ def convnet():
 
 BATCH = {"tokens": torch.arange(12).reshape(2, 6), "mask": torch.ones(6, 6, dtype=torch.bool).tril()}
 HEALTHY = {
+    "packed sequences": lambda: (Packed(), (randn(6, 3, 8), torch.tensor([2, 6, 4]))),
+    "spectral norm as a hook": lambda: (nn.Sequential(nn.utils.spectral_norm(nn.Linear(8, 8))), randn(4, 8)),
     "language": lambda: (Language(fused=False), BATCH),
     "fused attention with dropout": lambda: (Language(fused=True), BATCH),
     "in place, in training mode": lambda: (convnet(), randn(4, 3, 9, 9)),
