@@ -97,6 +97,7 @@ def _locate(code: CodeType, instruction: int) -> tuple[str, str, object]:
     line = linecache.getline(code.co_filename, first or code.co_firstlineno)
     # Columns count bytes.
     text = line.encode()[start : end if first == last else None].decode(errors="replace").strip()
+    text += "…)" * text.endswith("(")  # a call that goes on in the next line
     return text[:100], source_label(code.co_filename, first), (code.co_filename, first, start, end)
 
 

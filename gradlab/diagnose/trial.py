@@ -28,7 +28,7 @@ from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.taint import Taint
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting, Skimmed
-from gradlab.engines.survey import is_product
+from gradlab.engines.survey import is_product, sorts
 from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.sketch import Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
@@ -208,7 +208,9 @@ class Trial:
         self, run: Run, call: Call, at_least: np.dtype | None
     ) -> tuple[Oracle, Outcome] | Crash | None:
         base = Setting(like=self.survey, attributes=self.attributes)
-        return first_working(candidates(run, call, base, [self.home, self.device], at_least), self.feed)
+        # Each device has its own way to order equal values, and none is wrong.
+        devices = [self.device, self.home] if sorts(self.survey) else [self.home, self.device]
+        return first_working(candidates(run, call, base, devices, at_least), self.feed)
 
     @cached_property
     def own(self) -> tuple[Oracle, Outcome] | Crash | None:

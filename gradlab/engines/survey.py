@@ -23,12 +23,16 @@ def note(survey: Survey, op: Op, keep_draws: bool) -> None:
 
 
 def stand_in_masks(survey: Survey) -> dict[float, float]:
-    """Float16's lowest number masks too little in a fused attention. An exact replay must mask with it too."""
+    """Float16's lowest number is a weak mask in fused attention. An exact replay must use it too."""
     names = [op.name for op in survey.ops if "attention" in op.name] if LOWEST_HALF in survey.scalars else []
     masks = [-limits(float64).largest] if names else []
     if any("cudnn" in name for name in names):  # for which PyTorch turns boolean masks into that number
         masks.append(-math.inf)
     return dict.fromkeys(masks, LOWEST_HALF)
+
+
+def sorts(survey: Survey) -> bool:
+    return any(op.name in ("sort", "topk", "kthvalue", "median", "mode") for op in survey.ops)
 
 
 def is_product(op: Op | OpNote) -> bool:

@@ -54,7 +54,8 @@ class WatchMode(TorchDispatchMode):
                 result[0].copy_(torch.ops.aten.native_dropout_backward(args[0], result[1], _kept(args[1])))
         elif random:
             # An op that draws inside a larger computation has no draw to show.
-            self._tell(name, [], results if len(results) == 1 and not fused else [], random=True)
+            hidden = fused or len(results) != 1 or (name == "rrelu_with_noise" and result.is_cuda)
+            self._tell(name, [], [] if hidden else results, random=True)
             return result
         if name == "to_copy":
             name = "cast" if result.device == args[0].device else "to_device"

@@ -93,3 +93,16 @@ def test_rows_masked_with_float16s_lowest_number_are_a_warning(device):
     assert not compare(Padded(), (*inputs(128, 1, 0), keep), f"{device}/float16").findings
     report = compare(Padded(), (*inputs(128, 1, 0), keep & (torch.arange(128) > 8)), f"{device}/float16")
     assert [(it.cause, it.severity) for it in report.findings] == [("mismatch", "warning")]
+
+
+@pytest.mark.parametrize("level", [-1e4, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("fault", [False, True])
+def test_rows_that_are_masked_throughout_hide_no_fault_elsewhere(level, fault, device):
+    class Padded(nn.Module):
+        def forward(self, q, k, v, keep):
+            y = F.scaled_dot_product_attention(q, k, v, q.new_zeros(keep.shape).masked_fill(~keep, level))
+            return y.bfloat16().to(y.dtype) if fault else y
+
+    keep = torch.ones(128, 128, dtype=torch.bool).tril() & (torch.arange(128) > 8)
+    report = compare(Padded(), (*inputs(128, 1, 0), keep), device, against=device)
+    assert [layer for layer, _, _ in errors(report)] == [""] * fault, report.diagnosis

@@ -528,3 +528,17 @@ def test_a_large_gradient_in_an_activations_tail_is_no_underflow(activation, dev
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
 def test_a_default_epsilon_stays_as_it_was_in_the_exact_replay(dtype, device):
     assert_clean(compare(nn.RMSNorm(64), 1e-3 * randn(8, 64), f"{device}/{dtype}", against=device))
+
+
+def test_equal_keys_may_be_sorted_in_any_order(device):
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.expert = nn.Tanh()
+
+        def forward(self, x, experts):
+            order = experts.sort().indices
+            return self.expert(2 * x[order])[order.argsort()]
+
+    for count in (12, 400):
+        assert_clean(compare(Routed(), (randn(count, 8), torch.arange(count) * 7 % 3), device))

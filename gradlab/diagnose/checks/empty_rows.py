@@ -1,32 +1,57 @@
-"""Queries whose keys are all masked, which a fused attention may treat as if none were."""
+"""Queries whose keys are all masked. Attention kernels disagree about them, and it seldom matters."""
 
+import math
 from collections.abc import Iterator
 
+from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.diagnose.alarm import Alarm, alarm
 from gradlab.diagnose.arrays import wide
 from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.protocol import Op
-from gradlab.engines.survey import LOWEST_HALF, stand_in_masks
+from gradlab.engines.layout import converted
+from gradlab.engines.protocol import Arrays, Op
+from gradlab.engines.survey import stand_in_masks
 from gradlab.trace.steps import Phase
+
+_MASKED = -1e3
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
-    if not (trial.recorded and stand_in_masks(trial.survey)):
-        return
+    """For where the exact replay follows the kernel, so that no own error shows it."""
+    if trial.recorded and stand_in_masks(trial.survey) and _marked_outputs(trial):
+        yield warning(trial)
+
+
+def account_for(trial: Trial, name: str, wrong: Array) -> bool:
+    """Whether the wrong elements of an output all come from such rows."""
+    if (marked := _marked_outputs(trial).get(name)) is None:
+        return False
+    reached = namespace(wrong).isnan(wide(marked, device_of(wrong)))
+    return not bool(reached.all() or (wrong & ~reached).any())
+
+
+def warning(trial: Trial) -> Alarm:
+    evidence = (
+        "Some queries have every key masked, as left padding does. This attention kernel gives them other "
+        "values than float64 does: some kernels give zeros, and some let them see every key, later ones too."
+    )
+    fix = "Nothing is wrong if those positions reach no result. Otherwise let each of them see itself."
+    raised = alarm(trial, "forward", "mismatch", evidence, fix, numeric=False, group="empty rows")
+    return raised.but(severity="warning")
+
+
+def _marked_outputs(trial: Trial) -> Arrays:
+    """The layer's outputs with NaN wherever such a row reaches. Nothing if there is no such row."""
     found = []
 
-    def look(op: Op) -> None:
-        for mask in op.operands[3:4] if is_fused_attention(op) else ():
-            found.append(bool((wide(mask).max(-1) <= LOWEST_HALF).any()))
+    def mark(op: Op) -> None:
+        if is_fused_attention(op) and len(op.operands) > 3:
+            output, empty = op.results[0], wide(op.operands[3]).max(-1, keepdims=True) <= _MASKED
+            if empty.any():
+                found.append(op)
+                marked = namespace(output).where(empty, math.nan, wide(output))
+                output[...] = converted(marked, None, output.dtype)
 
-    trial.rerun(listener=look, backward=False)
-    if any(found):
-        evidence = (
-            "Some queries have every key masked, as left padding does. In this fused attention the mask "
-            "is only −65,504, so they see all keys, later ones too, and get other values than in float64."
-        )
-        fix = "Nothing is wrong if those positions reach no result. Otherwise let each of them see itself."
-        yield alarm(trial, "forward", "mismatch", evidence, fix, numeric=False, group="empty rows").but(
-            severity="warning"
-        )
+    fused = any(map(is_fused_attention, trial.survey.ops))
+    outputs = trial.rerun(listener=mark, backward=False).outputs if fused else {}
+    return outputs if found else {}

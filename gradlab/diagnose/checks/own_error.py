@@ -23,6 +23,7 @@ from gradlab.diagnose.arrays import (
 from gradlab.diagnose.attention import AttentionShake, is_fused_attention
 from gradlab.diagnose.budget import LIMIT, Score, element_limit
 from gradlab.diagnose.causes import explain_error
+from gradlab.diagnose.checks import empty_rows
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.protocol import Op, Outcome
@@ -35,6 +36,7 @@ _NOTABLE, _VANISHING = 0.2, 1e4  # relative errors. Beyond the second, the exact
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
+    padded = False
     for phase in PHASES:
         for name in trial.tested(phase):
             if explained & {"forward", phase} or phase in trial.unjudged:
@@ -46,18 +48,27 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             if not excess.stands():
                 if excess.in_attention and _NOTABLE < relative(score.pair) < _VANISHING:
                     yield _blurred_by_attention(trial, name, relative(score.pair))
-                continue
-            opening = Opening(trial, phase)
-            if why := explain_error(opening, phase, name):
-                raised = explained_alarm(opening, phase, name, why, excess.sentence())
-                # PyTorch's CPU kernels sum some weight gradients in half precision. Training bears that.
-                librarys = (
-                    trial.call.stock and why.cause == "accumulation" and name in trial.replayed.param_grads
-                )
-                mild = librarys and score.pair.error_rms < score.pair.rms / 4
-                yield replace(raised.but(severity="warning"), group="library sums") if mild else raised
+            elif phase == "backward" and padded:
+                trial.unjudged[phase] = "a gradient reaches queries that have every key masked"
+            elif phase == "forward" and empty_rows.account_for(trial, name, excess.wrong):
+                padded = True
+                yield empty_rows.warning(trial)
+            elif raised := _explained(excess, score):
+                yield raised
             else:  # the rounding of one op's operands accounts for all of it
                 trial.scores[phase, name] = replace(score, budget=max(score.budget, score.pair.error_rms))
+
+
+def _explained(excess: "Excess", score: Score) -> Alarm | None:
+    trial, phase, name = excess.trial, excess.phase, excess.name
+    opening = Opening(trial, phase)
+    if not (why := explain_error(opening, phase, name)):
+        return None
+    raised = explained_alarm(opening, phase, name, why, excess.sentence())
+    # PyTorch's CPU kernels sum some weight gradients in half precision. Training bears that.
+    librarys = trial.call.stock and why.cause == "accumulation" and name in trial.replayed.param_grads
+    mild = librarys and score.pair.error_rms < score.pair.rms / 4
+    return replace(raised.but(severity="warning"), group="library sums") if mild else raised
 
 
 def _blurred_by_attention(trial: Trial, name: str, error: float) -> Alarm:
@@ -154,6 +165,10 @@ class Excess:
         # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
         budget = growth * (roundoff * abs(self.exact) + self.sensitivity) + self.score.budget + self.jump / 8
         return finite_part(abs(self.tested - self.exact) / budget)
+
+    @property
+    def wrong(self) -> Array:
+        return self._element_scores() > LIMIT
 
     def _too_large(self) -> bool:
         return (
