@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
 from gradlab.diagnose import symptoms
-from gradlab.diagnose.arrays import compare_arrays, has_nan, is_finite, largest, number, relative_error, wide
+from gradlab.diagnose.arrays import (
+    compare_arrays,
+    has_nan,
+    is_finite,
+    largest,
+    number,
+    relative,
+    relative_error,
+    wide,
+)
 from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.tracing import Opening, TracedOp
@@ -36,6 +45,9 @@ def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Expl
 def explain_error(opening: Opening, phase: Phase, name: str) -> Explanation | None:
     """Why a tensor differs from its exact value. None if it is rounding after all."""
     trial = opening.trial
+    state = trial.call.stock and name in trial.replayed.buffers
+    if state and relative(trial.examined(phase, name).pair) < _LIBRARY_SLACK:
+        return None  # float32 rounds a momentum, which no shake reaches
     if persistent := _persists_when_wide(trial, phase):
         return another_function(
             phase, persistent, next((it for it in opening.ops if not it.op.builtin), None)
@@ -177,12 +189,14 @@ def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Exp
         it for it in _after(opening, guilty) if it.result is not None and phase in ("backward", it.op.phase)
     ]
     jump = next((it for it in later if _error_of(it) > LIMIT * roundoff), None)
-    subtractions = [it for it in later if it.written and symptoms.cancelled_share(it) > 0]
+    shares = {it: symptoms.cancelled_share(it, trial.roundoff(phase)) for it in later if it.written}
+    subtractions = [it for it, share in shares.items() if share > 0]
     # Some elements of any sum cancel by chance.
-    strong = [it for it in subtractions if it is jump or symptoms.cancelled_share(it) > 0.1]
+    strong = [it for it in subtractions if it is jump or shares[it] > 0.1]
     stored = guilty.op.name == "cast" or not guilty.operands
-    if cancelling := strong or ([] if stored or jump is guilty else subtractions):
-        worst = max(cancelling, key=symptoms.cancelled_share)
+    weak = [] if stored or jump is guilty else [it for it in subtractions if it.op.phase == phase]
+    if cancelling := strong or weak:
+        worst = max(cancelling, key=shares.__getitem__)
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
         why = _by_experiment(trial, phase, guilty)

@@ -181,14 +181,15 @@ def _operand_pairs(traced: TracedOp) -> list[tuple[Array, Array]]:
     return [(a, b) for a, b in zip(traced.operands, exact, strict=False) if a.shape == b.shape]
 
 
-def cancelled_share(traced: TracedOp) -> float:
-    """The share of a subtraction's elements in which at least four bits cancel."""
+def cancelled_share(traced: TracedOp, roundoff: float) -> float:
+    """The share of a subtraction's elements in which at least four bits cancel, and leave an error."""
     if traced.op.name not in SUBTRACTING or not traced.operands or (values := _values(traced)) is None:
         return 0.0
     size = abs(wide(traced.operands[0], device_of(values[1])))
     if _at(size, (0,) * values[1].ndim, values[1].shape) is None:
         return 0.0
-    return float(((size > 16 * abs(values[1])) & (values[0] != values[1])).mean())
+    result, exact = values
+    return float(((size > 16 * abs(exact)) & (abs(result - exact) > roundoff * abs(exact))).mean())
 
 
 def shrinks(traced: TracedOp) -> bool:

@@ -17,6 +17,7 @@ from gradlab.diagnose.arrays import is_finite, largest, relative_error, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import copy_of, same_bits
 from gradlab.engines.protocol import Op, Outcome
+from gradlab.engines.survey import LOWEST_HALF
 from gradlab.trace.steps import OpStats, Phase
 
 _MOST_OPS = 200  # that a report keeps for one step
@@ -160,7 +161,10 @@ class Opening:
                 if it.written and not it.op.view and it.op.name not in ("cast", "to_device")
             }
 
-        constants = any(it.written and it.exact and it.op.scalars != it.exact.op.scalars for it in self.ops)
+        def given(traced: TracedOp) -> list[float]:
+            return [max(value, LOWEST_HALF) for value in traced.op.scalars]  # each dtype has its own mask
+
+        constants = any(it.written and it.exact and given(it) != given(it.exact) for it in self.ops)
         return self.oracle is not None and (constants or lines(self.ops) != lines(self.exact_ops))
 
     def suspects(self, is_spoiled: Callable[[Outcome], bool]) -> list[TracedOp]:

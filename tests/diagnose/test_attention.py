@@ -106,3 +106,21 @@ def test_rows_that_are_masked_throughout_hide_no_fault_elsewhere(level, fault, d
     keep = torch.ones(128, 128, dtype=torch.bool).tril() & (torch.arange(128) > 8)
     report = compare(Padded(), (*inputs(128, 1, 0), keep), device, against=device)
     assert [layer for layer, _, _ in errors(report)] == [""] * fault, report.diagnosis
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_two_masks_may_add_up_to_minus_infinity(dtype, device):
+    class TwoMasks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.softmax = nn.Softmax(-1)
+
+        def forward(self, x):
+            places, lowest = torch.arange(8, device=x.device), torch.finfo(x.dtype).min
+            later, padding = (
+                x.new_zeros(8, 8).masked_fill(it, lowest) for it in (places > places[:, None], places > 5)
+            )
+            return self.softmax(x + (later + padding))
+
+    report = compare(TwoMasks(), inputs(8, 1, 0)[0][..., :8], f"{device}/{dtype}")
+    assert report.ok, report.diagnosis

@@ -542,3 +542,7 @@ def test_equal_keys_may_be_sorted_in_any_order(device):
 
     for count in (12, 400):
         assert_clean(compare(Routed(), (randn(count, 8), torch.arange(count) * 7 % 3), device))
+
+
+def test_a_momentum_near_one_is_only_rounded(device):
+    assert_clean(compare(nn.BatchNorm1d(8, momentum=0.9997), 0.01 * randn(32, 8), device))

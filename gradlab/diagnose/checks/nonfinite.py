@@ -7,6 +7,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.diagnose.alarm import Alarm, alarm, describe, explained_alarm
 from gradlab.diagnose.arrays import (
     has_nan,
+    holds_mask,
     is_finite,
     largest,
     number,
@@ -86,12 +87,17 @@ def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -
 
 
 def _harmless(trial: Trial, array: Array, why: Explanation) -> bool:
-    """log(0) is one way to write a mask."""
+    """log(0) is one way to write a mask, and the sum of two masks is another."""
     final = trial.sides.tested.calls[-1].outputs
     ends_finite = not trial.sides.tested.crash and all(
         is_finite(a) for name, a in final.items() if ":" not in name
     )
-    return why.cause == "singularity" and ends_finite and not bool((wide(array) == float("inf")).any())
+    masks = why.op is not None and why.op.op.name == "add" and sum(map(holds_mask, why.op.operands)) == 2
+    return (
+        (why.cause == "singularity" or masks)
+        and ends_finite
+        and not bool((wide(array) == float("inf")).any())
+    )
 
 
 def _handed_a_pole(trial: Trial, phase: Phase, name: str, why: Explanation | None) -> Explanation | None:
