@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.diagnose.cases import errors
 from tests.diagnose.test_torch_models import compare
+from tests.diagnose.torch_faults import Fn
 
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -124,3 +125,23 @@ def test_two_masks_may_add_up_to_minus_infinity(dtype, device):
 
     report = compare(TwoMasks(), inputs(8, 1, 0)[0][..., :8], f"{device}/{dtype}")
     assert report.ok, report.diagnosis
+
+
+def test_a_mask_may_become_minus_infinity_in_a_cast(device):
+    class CastMask(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.softmax = nn.Softmax(-1)
+
+        def forward(self, x):
+            mask = (torch.arange(8, device=x.device) > 5).float() * -1e9
+            return self.softmax(x + mask.to(x.dtype))
+
+    report = compare(CastMask(), inputs(8, 1, 0)[0][..., :8], f"{device}/float16")
+    assert report.ok, report.diagnosis
+
+
+def test_a_score_that_overflows_downwards_is_no_mask(device):
+    model = nn.Sequential(Fn(lambda x: x.abs() * -1e5), nn.Softmax(-1))
+    x = torch.tensor([[0.01, 0.2, 2.0, 5.0]])
+    assert errors(compare(model, x, f"{device}/float16"))[0] == ("0", "forward", "overflow")

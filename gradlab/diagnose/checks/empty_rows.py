@@ -18,13 +18,13 @@ _MASKED = -1e3
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     """For where the exact replay follows the kernel, so that no own error shows it."""
-    if trial.recorded and stand_in_masks(trial.survey) and _marked_outputs(trial):
+    if trial.recorded and stand_in_masks(trial.survey) and marked_outputs(trial):
         yield warning(trial)
 
 
 def account_for(trial: Trial, name: str, wrong: Array) -> bool:
     """Whether the wrong elements of an output all come from such rows."""
-    if (marked := _marked_outputs(trial).get(name)) is None:
+    if (marked := marked_outputs(trial).get(name)) is None:
         return False
     reached = namespace(wrong).isnan(wide(marked, device_of(wrong)))
     return not bool(reached.all() or (wrong & ~reached).any())
@@ -40,7 +40,7 @@ def warning(trial: Trial) -> Alarm:
     return raised.but(severity="warning")
 
 
-def _marked_outputs(trial: Trial) -> Arrays:
+def marked_outputs(trial: Trial) -> Arrays:
     """The layer's outputs with NaN wherever such a row reaches. Nothing if there is no such row."""
     found = []
 

@@ -7,7 +7,6 @@ from gradlab.backend.dtypes import limits
 from gradlab.diagnose.alarm import Alarm, alarm, describe, explained_alarm
 from gradlab.diagnose.arrays import (
     has_nan,
-    holds_mask,
     is_finite,
     largest,
     number,
@@ -17,6 +16,8 @@ from gradlab.diagnose.causes import Explanation, explain_error, explain_nonfinit
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.trace.steps import Phase
+
+_MASKING = ("cast", "add", "mul")
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
@@ -87,17 +88,17 @@ def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -
 
 
 def _harmless(trial: Trial, array: Array, why: Explanation) -> bool:
-    """log(0) is one way to write a mask, and the sum of two masks is another."""
+    """log(0) is one way to write a mask, and letting one overflow in a cast or a sum is another."""
     final = trial.sides.tested.calls[-1].outputs
     ends_finite = not trial.sides.tested.crash and all(
         is_finite(a) for name, a in final.items() if ":" not in name
     )
-    masks = why.op is not None and why.op.op.name == "add" and sum(map(holds_mask, why.op.operands)) == 2
-    return (
-        (why.cause == "singularity" or masks)
-        and ends_finite
-        and not bool((wide(array) == float("inf")).any())
-    )
+    masking = why.op is not None and why.op.op.name in _MASKING and _only_falls(why.op.result)
+    return (why.cause == "singularity" or masking) and ends_finite and _only_falls(array)
+
+
+def _only_falls(array: Array) -> bool:
+    return not bool((wide(array) == float("inf")).any())
 
 
 def _handed_a_pole(trial: Trial, phase: Phase, name: str, why: Explanation | None) -> Explanation | None:

@@ -11,6 +11,7 @@ from gradlab.diagnose.alarm import Alarm, describe, explained_alarm
 from gradlab.diagnose.arrays import compare_arrays, finite_part, in_place_of, position, rms, wide
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.causes import another_function
+from gradlab.diagnose.checks import empty_rows
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.layout import converted
@@ -35,6 +36,8 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
             error = finite_part(wide(tested, device_of(exact)) - exact)
             if not 0.5 < float((error * gap).sum() / (gap * gap).sum()) < 1.5:
                 continue  # the tested run does not share it
+            if empty_rows.marked_outputs(trial):
+                return
             # One value at a kink can fall on the other side in float32. That does not happen twice.
             nearby = _nearby(trial)
             if _gap(trial, _in_float32(trial, nearby), oracle(nearby), phase, name) is None:
