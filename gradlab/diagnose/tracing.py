@@ -191,10 +191,11 @@ class Opening:
     def with_underflow_of(self, traced: TracedOp) -> Outcome:
         """The exact replay, with only those of an op's tested values that should be subnormal."""
         result, exact = traced.result, traced.exact_result
-        assert result is not None and exact is not None
+        assert result is not None and exact is not None and traced.exact
         tiny = abs(exact) < limits(result.dtype).smallest_normal
         values = namespace(exact).where(tiny, wide(result), exact)
-        results = [values if it is result else it for it in traced.op.results]
+        pairs = zip(traced.op.results, traced.exact.op.results, strict=False)
+        results = [values if mine is result else theirs for mine, theirs in pairs]
         earlier = self.ops[: self.ops.index(traced)]
         return self._exact_with([*earlier, replace(traced, op=replace(traced.op, results=results))])
 

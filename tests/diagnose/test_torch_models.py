@@ -546,3 +546,10 @@ def test_equal_keys_may_be_sorted_in_any_order(device):
 
 def test_a_momentum_near_one_is_only_rounded(device):
     assert_clean(compare(nn.BatchNorm1d(8, momentum=0.9997), 0.01 * randn(32, 8), device))
+
+
+def test_tiny_input_gradients_are_not_blamed_for_a_weights_long_sum():
+    weights = 1e-3 * (2 + randn(4096, 64).flip(0)) * (torch.arange(4096) % 2 + 1e-4)[:, None]
+    x = 30 * randn(4096, 64) + 30 * torch.arange(64).cos()
+    report = compare(nn.LayerNorm(64), x, "cpu/float16", loss=lambda y, w: (y * w).sum(), target=weights)
+    assert report.ok and "underflow" not in [it.cause for it in report.findings], report.diagnosis
