@@ -15,7 +15,7 @@ _ON_HOST = (np.ndarray, np.generic)
 
 
 class DeviceError(RuntimeError):
-    """A device is absent, or values on two devices met."""
+    """A device is absent or lost, or values on two devices met."""
 
 
 def lost_the_gpu(error: BaseException) -> str | None:

@@ -142,11 +142,8 @@ def _plain_symptom(
     def underflow() -> str | None:
         """The far tail of an activation underflows too, and that harms nothing."""
         sentence = symptoms.underflow(traced)
-        return (
-            sentence
-            if sentence and (not traced.exact or is_spoiled(opening.with_underflow_of(traced)))
-            else None
-        )
+        harmless = sentence and traced.exact and not is_spoiled(opening.with_underflow_of(traced))
+        return None if harmless else sentence
 
     narrowing = (
         traced.op.name == "cast"

@@ -21,9 +21,8 @@ class Sides:
     try_fixes: bool = True
     # Of the tested run's activations, by id: each is one call's output and the input of others.
     sketches: dict[int, Sketch] = field(default_factory=dict)
-    in_tf32: set[object] = field(
-        default_factory=set
-    )  # kinds and shapes of stock layers that were seen to use it
+    # The kinds and shapes of stock layers that were seen to use TF32.
+    in_tf32: set[object] = field(default_factory=set)
 
     @property
     def reference(self) -> Run:

@@ -1,7 +1,5 @@
 """One call of one layer on trial: the replays that the checks share, each made when first needed."""
 
-import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.devices import Array
-from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
+from gradlab.backend.dtypes import as_dtype, is_float, limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
+from gradlab.diagnose import tf32_use
 from gradlab.diagnose.arrays import (
     compare_arrays,
     examined_together,
     holds_mask,
     is_finite,
     may_be_mask,
-    relative,
-    relative_error,
     wide,
     with_masks_alike,
 )
@@ -28,23 +25,13 @@ from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.taint import Taint
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting, Skimmed
-from gradlab.engines.survey import is_product, sorts
+from gradlab.engines.survey import sorts
 from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.sketch import Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.trace.steps import OpStats, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
-
-
-def _like_tf32(errors: Iterable[tuple[Phase, float]]) -> dict[Phase, float]:
-    """Each phase's largest error of a size that TF32 makes."""
-    found: dict[Phase, float] = {}
-    for phase, error in errors:
-        # Gradients that are zero in exact arithmetic differ by any amount; they say nothing of TF32.
-        if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
-            found[phase] = max(error, found.get(phase, 0.0))
-    return found
 
 
 @dataclass(eq=False)
@@ -272,43 +259,7 @@ class Trial:
 
     @cached_property
     def tf32_errors(self) -> dict[Phase, float]:
-        """How much the results change when TF32 is switched off, if the layer uses it."""
-        config = self.sides.tested.config
-        products = self.call.compiled or any(
-            is_product(op) and float32 in op.dtypes for op in self.survey.ops
-        )
-        if (
-            config.device == "cpu"
-            or config.tf32 is False
-            or self.dtype("backward") != float32
-            or not products
-        ):
-            return {}
-        own = list(self._own_errors()) if self.oracle and self.oracle.precise else []
-        if own and all(error <= TF32_ROUNDOFF / 128 for _, error in own):
-            return {}
-        # A stock layer's kernel follows from its shapes. One proof then serves all that are like it.
-        arrays = (self.feed.arguments | self.call.outputs).values()
-        form = self.call.kind, *((array.shape, array.strides) for array in arrays)
-        if self.call.stock and form in self.sides.in_tf32 and (errors := _like_tf32(own)):
-            return errors
-        strict = self.rerun(tf32=False)
-        errors = _like_tf32(
-            (phase, relative_error(array, strict.of(phase).get(name, array)))
-            for phase in PHASES
-            for name, array in self.replayed.of(phase).items()
-            if is_float(array.dtype)
-        )
-        if errors and self.call.stock:
-            self.sides.in_tf32.add(form)
-        return errors
-
-    def _own_errors(self) -> Iterator[tuple[Phase, float]]:
-        """Inf for a tensor that has no exact value."""
-        for phase in PHASES:
-            for name in self.tested(phase):
-                judged = self.counterpart(self.exact, phase, name) is not None
-                yield phase, relative(self.examined(phase, name).pair) if judged else math.inf
+        return tf32_use.errors_of(self)
 
     def change(self, shaken: Outcome, phase: Phase, name: str) -> float:
         """How far a shaken replay moved a tensor."""

@@ -1,0 +1,173 @@
+"""A second look at a tensor that is over its budget, in which chance and kinks are ruled out."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.diagnose.alarm import describe
+from gradlab.diagnose.arrays import (
+    finite_part,
+    in_place_of,
+    largest,
+    noise,
+    number,
+    position,
+    rms,
+    wide,
+)
+from gradlab.diagnose.attention import AttentionShake, is_fused_attention
+from gradlab.diagnose.budget import LIMIT, Score, element_limit
+from gradlab.diagnose.trial import Trial
+from gradlab.engines.protocol import Op, Outcome
+from gradlab.engines.randomness import private_generator
+from gradlab.trace.steps import Phase
+
+_MORE_SHAKES = 5
+_KINK_PROBES = 3
+
+
+@dataclass
+class Excess:
+    trial: Trial
+    phase: Phase
+    name: str
+    score: Score
+    sensitivity: Array = 0.0  # how far shakes move each element
+    jump: float = 0.0  # the largest jump of any element across a kink
+    in_attention: bool = False  # the rounding inside fused attention accounts for it
+
+    def stands(self) -> bool:
+        """Whether the error is still too large once chance has been ruled out."""
+        trial, pair = self.trial, self.score.pair
+        if (
+            pair.error_rms <= LIMIT * self.score.budget
+            and pair.largest_error <= self.element_limit * self.score.budget
+        ):
+            return False
+        if not self._too_large():
+            return False
+        self.sensitivity = self._moved(trial.shaken)
+        self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity)))
+        if not self._too_large():
+            return False
+
+        # One shake may have missed what rounding can do: to a small tensor, or to a value at a kink.
+        shake = partial(trial.shake, backward=self.phase == "backward")
+        roundoff = trial.roundoff(self.phase)
+        for draw in range(1, 1 + _MORE_SHAKES):
+            self._feel(shake(roundoff, draw, listener=partial(_shake_constants, private_generator(draw))))
+        self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        if self.phase == "backward" and any(map(is_fused_attention, trial.survey.ops)) and self._too_large():
+            for draw in range(_MORE_SHAKES):
+                self._feel(shake(roundoff, draw, listener=AttentionShake(roundoff, private_generator(draw))))
+            self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+            self.in_attention = not self._too_large()
+        # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
+        for draw in range(_MORE_SHAKES if self.phase == "backward" and self._too_large() else 0):
+            self._feel(
+                shake(roundoff, draw, listener=partial(_shake_forward, roundoff, private_generator(draw)))
+            )
+        reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
+        for draw in range(_KINK_PROBES):
+            if not self._too_large():
+                break
+            # Opposite shakes cancel where the layer is smooth, and leave its jumps.
+            there, back = (shake(size, draw, cotangents=False) for size in (reach, -reach))
+            jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
+            self.jump = max(self.jump, largest(jumps))
+            self._widen(rms(jumps) * 2 / LIMIT)
+        return self._too_large()
+
+    def _feel(self, shaken: Outcome) -> None:
+        self.sensitivity = namespace(self.exact).maximum(self.sensitivity, self._moved(shaken))
+
+    def _widen(self, budget: float) -> None:
+        self.score = replace(self.score, budget=max(self.score.budget, budget))
+        self.trial.scores[self.phase, self.name] = self.score
+
+    @property
+    def element_limit(self) -> float:
+        return element_limit(self.trial.roundoff(self.phase))
+
+    @cached_property
+    def exact(self) -> Array:
+        return wide(self.trial.counterpart(self.trial.exact, self.phase, self.name))
+
+    @cached_property
+    def tested(self) -> Array:
+        return wide(self.trial.tested(self.phase)[self.name], device_of(self.exact))
+
+    def _moved(self, outcome: Outcome, signed: bool = False) -> Array:
+        moved = self.trial.counterpart(outcome, self.phase, self.name)
+        change = finite_part(
+            (self.exact if moved is None else wide(moved, device_of(self.exact))) - self.exact
+        )
+        return change if signed else abs(change)
+
+    def _element_scores(self) -> Array:
+        roundoff = self.trial.roundoff(self.phase)
+        growth = 1 + self.trial.summing(self.phase) / roundoff
+        # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
+        budget = growth * (roundoff * abs(self.exact) + self.sensitivity) + self.score.budget + self.jump / 8
+        return finite_part(abs(self.tested - self.exact) / budget)
+
+    @property
+    def wrong(self) -> Array:
+        return self._element_scores() > LIMIT
+
+    def _too_large(self) -> bool:
+        return (
+            self.score.pair.error_rms > LIMIT * self.score.budget
+            or float(self._element_scores().max()) > self.element_limit
+        )
+
+    def sentence(self) -> str:
+        scores = self._element_scores()
+        index = position(scores)
+        budgets = max(self.score.pair.error_rms / self.score.budget, 0.0)
+        size = (
+            f"{number(budgets)} budgets"
+            if budgets > LIMIT
+            else f"{number(float(scores[index]))} budgets in that element"
+        )
+        at = f" at {list(index)}" if index else ""
+        values = in_place_of(self.tested[index], self.exact[index])
+        where = _whereabouts(scores > LIMIT)
+        return f"So {describe(self.phase, self.name)}{at} is {values}: an error of {size}{where}."
+
+
+def _shake_constants(generator: np.random.Generator, op: Op) -> None:
+    """Floats that a layer makes from integers, such as positions, may be rounded as float32 inputs are."""
+    if not (op.random or op.view or any(is_float(array.dtype) for array in op.operands)):
+        for array in op.results:
+            if is_float(array.dtype):
+                array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)
+
+
+def _shake_forward(roundoff: float, generator: np.random.Generator, op: Op) -> None:
+    for array in () if op.random or op.view or op.phase == "backward" else op.results:
+        if is_float(array.dtype):
+            array *= 1 + roundoff * noise(array, generator)
+
+
+def _whereabouts(wrong: Array) -> str:
+    """Where the wrong elements lie, if they keep to a part of the tensor."""
+    count = int(wrong.sum())
+    if not 0 < count <= wrong.size // 2:
+        return ""
+    slices = []
+    for axis, length in enumerate(wrong.shape):
+        hit = namespace(wrong).flatnonzero(wrong.any(axis=tuple(set(range(wrong.ndim)) - {axis})))
+        first, last = int(hit[0]), int(hit[-1])
+        slices.append(
+            ":"
+            if last - first + 1 > length // 2 and last > first
+            else str(first)
+            if first == last
+            else f"{first}:{last + 1}"
+        )
+    inside = f", all in [{', '.join(slices)}]" if set(slices) != {":"} and count > 1 else ""
+    return f". {count:,} of {wrong.size:,} elements {'is' if count == 1 else 'are'} wrong{inside}"

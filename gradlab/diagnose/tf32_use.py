@@ -1,0 +1,60 @@
+"""Whether a float32 layer's products ran in TF32, which sets its budget."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, get_args
+
+from gradlab.backend.dtypes import float32, is_float
+from gradlab.backend.tf32 import TF32_ROUNDOFF
+from gradlab.diagnose.arrays import relative, relative_error
+from gradlab.diagnose.budget import LIMIT
+from gradlab.engines.survey import is_product
+from gradlab.trace.steps import Phase
+
+if TYPE_CHECKING:
+    from gradlab.diagnose.trial import Trial
+
+
+def errors_of(trial: "Trial") -> dict[Phase, float]:
+    """How much the results change when TF32 is switched off, if the layer uses it."""
+    call, config, proved = trial.call, trial.sides.tested.config, trial.sides.in_tf32
+    products = call.compiled or any(is_product(op) and float32 in op.dtypes for op in trial.survey.ops)
+    if config.device == "cpu" or config.tf32 is False or trial.dtype("backward") != float32 or not products:
+        return {}
+    own = list(_own_errors(trial)) if trial.oracle and trial.oracle.precise else []
+    if own and all(error <= TF32_ROUNDOFF / 128 for _, error in own):
+        return {}
+    # A stock layer's kernel follows from its shapes. One proof then serves all that are like it.
+    form = call.kind, *((it.shape, it.strides) for it in (trial.feed.arguments | call.outputs).values())
+    if call.stock and form in proved and (errors := _like_tf32(own)):
+        return errors
+    errors = _like_tf32(_changes_without_it(trial))
+    if errors and call.stock:
+        proved.add(form)
+    return errors
+
+
+def _own_errors(trial: "Trial") -> Iterator[tuple[Phase, float]]:
+    """Inf for a tensor that has no exact value."""
+    for phase in get_args(Phase):
+        for name in trial.tested(phase):
+            judged = trial.counterpart(trial.exact, phase, name) is not None
+            yield phase, relative(trial.examined(phase, name).pair) if judged else math.inf
+
+
+def _changes_without_it(trial: "Trial") -> Iterator[tuple[Phase, float]]:
+    strict = trial.rerun(tf32=False)
+    for phase in get_args(Phase):
+        for name, array in trial.replayed.of(phase).items():
+            if is_float(array.dtype):
+                yield phase, relative_error(array, strict.of(phase).get(name, array))
+
+
+def _like_tf32(errors: Iterable[tuple[Phase, float]]) -> dict[Phase, float]:
+    """Each phase's largest error of a size that TF32 makes."""
+    found: dict[Phase, float] = {}
+    for phase, error in errors:
+        # Gradients that are zero in exact arithmetic differ by any amount; they say nothing of TF32.
+        if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
+            found[phase] = max(error, found.get(phase, 0.0))
+    return found
