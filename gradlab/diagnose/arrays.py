@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, memory_order, namespace, to_device
+from gradlab.backend.devices import Array, device_of, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.engines.layout import converted
 from gradlab.engines.randomness import private_generator
@@ -23,8 +23,7 @@ def wide(array: Array, device: str | None = None) -> Array:
 def compare_arrays(a: Array, b: Array) -> PairStatistics:
     """`a` against `b`, on the GPU if either is there."""
     device = max(device_of(a), device_of(b))
-    order = memory_order(b)  # sums do not care about order, and this one needs no copy
-    return pair_statistics(to_device(a, device).transpose(order), to_device(b, device).transpose(order))
+    return pair_statistics(to_device(a, device), to_device(b, device))
 
 
 def examined_together(a: Array, b: Array) -> Examination:

@@ -1,5 +1,6 @@
 """See, and lift to float64, every op that PyTorch dispatches, in forward and in backward."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -35,9 +36,9 @@ class WatchMode(TorchDispatchMode):
             return self._run(func, name, args, kwargs)
 
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
-        shown = _outlines if watch.outlines and not random and name not in _READERS else _arrays
-        operands = shown(values)
-        if _parameters(func)[1] and operands and shown is _arrays:
+        show = outline_of if watch.outlines and not random and name not in _READERS else array_of
+        operands = _arrays(values, show)
+        if _parameters(func)[1] and operands and show is array_of:
             operands[0] = copy_of(operands[0])
         fused = random and "attention" in name
         state = torch.cuda.get_rng_state(args[0].device) if fused and args[0].is_cuda else None
@@ -45,7 +46,7 @@ class WatchMode(TorchDispatchMode):
         if name in _ALLOCATORS:
             return result
 
-        results = shown(flat(result))
+        results = _arrays(flat(result), show)
         if state is not None:
             self._tell("dropout_mask", [], [_attention_mask(func, args, kwargs, state)], random=True)
         elif random and name == "native_dropout":
@@ -187,11 +188,6 @@ def flat(value: Any) -> list[Any]:
     return items
 
 
-def _arrays(values: Any) -> list[Any]:
-    arrays = (array_of(value) for value in values if isinstance(value, torch.Tensor))
+def _arrays(values: Any, show: Callable[[torch.Tensor], Any]) -> list[Any]:
+    arrays = (show(value) for value in values if isinstance(value, torch.Tensor))
     return [array for array in arrays if array is not None]
-
-
-def _outlines(values: Any) -> list[Any]:
-    outlines = (outline_of(value) for value in values if isinstance(value, torch.Tensor))
-    return [outline for outline in outlines if outline is not None]

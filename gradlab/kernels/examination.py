@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradlab.backend.devices import Array, memory_order, to_numpy
+from gradlab.backend.devices import Array, to_numpy
 from gradlab.kernels import statistics_gpu
 from gradlab.kernels.error_map import Worst, grid_of, worst_on_cpu
 from gradlab.kernels.gpu import on_gpu
@@ -63,8 +63,7 @@ class _Computed:
 
     @cached_property
     def pair(self) -> PairStatistics:
-        order = memory_order(self.b)
-        return pair_statistics(self.a.transpose(order), self.b.transpose(order))
+        return pair_statistics(self.a, self.b)
 
     @cached_property
     def other_sketch(self) -> Sketch:

@@ -56,7 +56,8 @@ def pair_statistics(a: Array, b: Array) -> PairStatistics:
         return PairStatistics(*statistics_gpu.pair_figures(a, b))
     count = disagreements = 0
     sums, largest = np.zeros(4), 0.0
-    for x, y in zip(_chunks(a), _chunks(b), strict=True):
+    order = memory_order(b)  # sums do not care about order, and this one needs no copy
+    for x, y in zip(_chunks(a.transpose(order)), _chunks(b.transpose(order)), strict=True):
         error = x - y
         peak = float(np.abs(error).max())
         if not math.isfinite(peak):

@@ -88,11 +88,9 @@ def bits_differ(pairs: Sequence[tuple[Array, Array]]) -> list[bool]:
         memory = driver.alloc_pinned_memory(32 * len(pairs))
         table = np.frombuffer(memory, np.uint64, 4 * len(pairs)).reshape(-1, 4)
         table[:] = [(a.data.ptr, b.data.ptr, a.nbytes, 0) for a, b in pairs]
-        longest, most = (
-            max(a.nbytes for a, _ in pairs),
-            ceil_div(4 * cuda.current_card().processors, len(pairs)),
-        )
-        team, kernel = min(most, longest // (16 * THREADS) + 1), kernel_named("differ", THREADS=THREADS)
+        most = ceil_div(4 * cuda.current_card().processors, len(pairs))
+        team = min(most, max(a.nbytes for a, _ in pairs) // (16 * THREADS) + 1)
+        kernel = kernel_named("differ", THREADS=THREADS)
         cuda.launch(kernel, team * len(pairs), THREADS, np.uint64(memory.ptr), np.int32(team))
         driver.get_current_stream().synchronize()
     return [bool(flag) for flag in table[:, 3].tolist()]
@@ -151,4 +149,4 @@ def _grid(shape: tuple[int, ...]) -> np.ndarray:
     ]
     for axis, row in zip(record["axes"][0], divided, strict=False):
         axis[:] = np.array(row, np.uint64)
-    return record
+    return record.view(f"V{record.itemsize}")  # CuPy would go through the fields at every launch
