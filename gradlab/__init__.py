@@ -8,16 +8,16 @@ from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
 from gradlab.backend.devices import gpu_count
 from gradlab.diagnose import assert_close, compare
-from gradlab.diagnose.watching import TrainingFault, watch
 from gradlab.repair import plan_precision, shrink, with_precision
-from gradlab.trace import Finding, Report, Step
+from gradlab.report import Finding, Report, Step
+from gradlab.watch import TrainingFault, watch
 
 __all__ = ["Config", "Finding", "Report", "Step", "assert_close", "compare", "examples", "nn", "optim"]
 __all__ += ["TrainingFault", "gpu_count", "plan_precision", "shrink", "watch", "with_precision"]
 __all__ += autograd.__all__
 
 # Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.
-_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.trace.file"}
+_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.report.file"}
 
 
 def __getattr__(name: str) -> Any:

@@ -20,9 +20,9 @@ from typing import Any, NoReturn
 from gradlab import examples
 from gradlab.backend import Config
 from gradlab.diagnose import compare
-from gradlab.trace import Report, text
-from gradlab.trace.atomic import require_writable, write_atomically
-from gradlab.trace.file import load, to_bytes
+from gradlab.report import Report, text
+from gradlab.report.atomic import require_writable, write_atomically
+from gradlab.report.file import load, to_bytes
 
 CLEAN, FAULT, ERROR = 0, 1, 2
 PACKAGE = Path(__file__).parent

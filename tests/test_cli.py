@@ -162,7 +162,7 @@ def test_stdout_is_only_json_however_the_users_code_prints(tmp_path):
 
 
 def test_a_console_without_unicode_gets_the_report():
-    command = [sys.executable, "-m", "gradlab", "view", "tests/trace/version1.gradlab"]
+    command = [sys.executable, "-m", "gradlab", "view", "tests/report/version1.gradlab"]
     out = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert b"overflow" in out
 

@@ -7,9 +7,9 @@ from gradlab.diagnose.causes import Explanation
 from gradlab.diagnose.fixes import find_fix
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
-from gradlab.trace import Finding
-from gradlab.trace.findings import Cause
-from gradlab.trace.steps import Phase
+from gradlab.report import Finding
+from gradlab.report.findings import Cause
+from gradlab.report.steps import Phase
 
 
 @dataclass(frozen=True)

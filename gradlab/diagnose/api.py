@@ -10,7 +10,7 @@ from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.hearing import Progress
 from gradlab.diagnose.selection import Accept, Patterns
-from gradlab.trace import Report
+from gradlab.report import Report
 
 
 def compare(

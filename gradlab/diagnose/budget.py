@@ -12,7 +12,7 @@ from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Call, Feed, Survey
 from gradlab.engines.randomness import private_generator
 from gradlab.kernels.statistics import PairStatistics
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 LIMIT = 8.0  # budgets of own error, as a root mean square
 _PIECE = 1 << 22  # elements shaken at a time, to spare memory

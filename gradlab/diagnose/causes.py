@@ -23,8 +23,8 @@ from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Outcome
 from gradlab.engines.survey import longest_sum
-from gradlab.trace.findings import Cause
-from gradlab.trace.steps import Phase
+from gradlab.report.findings import Cause
+from gradlab.report.steps import Phase
 
 _LONG_SUM = 64
 _COPYING = ("stack", "cat", "clone", "copy")  # which round nothing

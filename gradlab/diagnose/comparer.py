@@ -24,14 +24,14 @@ from gradlab.diagnose import whole_run
 from gradlab.diagnose.arrays import relative_error
 from gradlab.diagnose.checks import underflow
 from gradlab.diagnose.hearing import Progress, hear
-from gradlab.diagnose.inspector import TURN, LiveInspector
+from gradlab.diagnose.inspector import RUN_LOCK, LiveInspector
 from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.sides import Sides
 from gradlab.engines import engine_for
 from gradlab.engines.instrument import Start
 from gradlab.kernels import statistics_gpu
-from gradlab.trace import Report
+from gradlab.report import Report
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Comparer:
         on, against = self.configs(on, against)
         gpu = max(on.device, against.device)  # or the CPU, if both are there
         try:
-            with TURN, np.errstate(all="ignore"), on_device(gpu), quick_compiles(gpu):
+            with RUN_LOCK, np.errstate(all="ignore"), on_device(gpu), quick_compiles(gpu):
                 return self._report(on, against, progress or (lambda done, total: None), try_fixes)
         except MemoryError as error:
             self.forget()
@@ -169,7 +169,7 @@ class Comparer:
         tested = self.engine.train(on, optimizer, rate, tested=True)
         reference = self.reference_engine.train(against, optimizer, rate, tested=False)
         for _ in range(steps):
-            with TURN:
+            with RUN_LOCK:
                 (loss, mine), (true_loss, theirs) = next(tested), next(reference)
             gaps = {name: relative_error(mine[name], theirs[name]) for name in mine if name in theirs}
             yield Drift(loss, true_loss, max(gaps.values(), default=0.0), gaps)

@@ -7,7 +7,7 @@ from gradlab.diagnose.trial import Trial
 from gradlab.kernels.examination import Examination
 from gradlab.kernels.sketch import Estimate, estimate
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, value_statistics
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 Distance = PairStatistics | Estimate
 

@@ -23,7 +23,7 @@ from gradlab.diagnose.budget import LIMIT, Score, element_limit
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.protocol import Op, Outcome
 from gradlab.engines.randomness import private_generator
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _MORE_SHAKES = 5
 _KINK_PROBES = 3

@@ -15,8 +15,8 @@ from gradlab.engines.randomness import private_generator
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.norms import Norm, normalize, normalize_backward
 from gradlab.kernels.softmax import softmax, softmax_backward
-from gradlab.trace.findings import Cause, Remedy
-from gradlab.trace.steps import Phase
+from gradlab.report.findings import Cause, Remedy
+from gradlab.report.steps import Phase
 
 Attempt = tuple[Remedy, str]
 Builtin = Callable[[Array, Array | None, Array | None, Array | None], tuple[Array, Array | None]]

@@ -10,7 +10,7 @@ from gradlab.diagnose.measure import measure
 from gradlab.diagnose.selection import Selection
 from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.trial import Trial
-from gradlab.trace import Step
+from gradlab.report import Step
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
 

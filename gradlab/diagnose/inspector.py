@@ -10,17 +10,17 @@ from gradlab.diagnose.arrays import wide
 from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
-from gradlab.trace import Step
-from gradlab.trace.report import Values
-from gradlab.trace.steps import OpStats
+from gradlab.report import Step
+from gradlab.report.report import Values
+from gradlab.report.steps import OpStats
 
 # Runs swap the process's random state, so only one thread at a time may make them.
-TURN = threading.RLock()
+RUN_LOCK = threading.RLock()
 
 
 @contextmanager
 def _taking_turn() -> Iterator[None]:
-    with TURN, np.errstate(all="ignore"):
+    with RUN_LOCK, np.errstate(all="ignore"):
         yield
 
 

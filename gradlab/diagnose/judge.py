@@ -12,7 +12,7 @@ from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.diagnose.whole_run import crash_alarm
 from gradlab.engines.layout import converted, laid_out_as
 from gradlab.engines.randomness import private_generator
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, not this layer's usual work

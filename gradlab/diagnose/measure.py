@@ -10,7 +10,7 @@ from gradlab.diagnose.arrays import examined_together, wide
 from gradlab.diagnose.trial import Trial
 from gradlab.kernels.error_map import gaps, grid_of
 from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics
-from gradlab.trace.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
+from gradlab.report.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 
 _WORST_ELEMENTS = 5
 _LOWEST, _HIGHEST = EXPONENT_BIAS - 160, EXPONENT_BIAS + 139  # a little more than float32's range

@@ -6,8 +6,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import get_args
 
-from gradlab.trace import Finding
-from gradlab.trace.findings import Cause
+from gradlab.report import Finding
+from gradlab.report.findings import Cause
 
 Patterns = str | Iterable[str] | None
 Accept = Mapping[str, str | Iterable[str]] | Iterable[Finding | tuple[str, str] | str] | Finding | str | None

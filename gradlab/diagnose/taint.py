@@ -8,7 +8,7 @@ from functools import cached_property
 from gradlab.backend.devices import Array
 from gradlab.diagnose.arrays import compare_arrays, has_nan, holds_mask, wide, with_masks_alike
 from gradlab.engines.protocol import Arrays, Call, Feed
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 Source = tuple[Phase, str]  # an argument, or in backward a cotangent
 

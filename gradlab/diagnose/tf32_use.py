@@ -9,7 +9,7 @@ from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.arrays import relative, relative_error
 from gradlab.diagnose.budget import LIMIT
 from gradlab.engines.survey import is_product
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 if TYPE_CHECKING:
     from gradlab.diagnose.trial import Trial

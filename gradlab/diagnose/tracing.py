@@ -18,7 +18,7 @@ from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import copy_of, same_bits
 from gradlab.engines.protocol import Op, Outcome
 from gradlab.engines.survey import LOWEST_HALF
-from gradlab.trace.steps import OpStats, Phase
+from gradlab.report.steps import OpStats, Phase
 
 _MOST_OPS = 200  # that a report keeps for one step
 _LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib")

@@ -29,7 +29,7 @@ from gradlab.engines.survey import sorts
 from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.sketch import Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
-from gradlab.trace.steps import OpStats, Phase
+from gradlab.report.steps import OpStats, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 

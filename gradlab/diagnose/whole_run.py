@@ -13,9 +13,9 @@ from gradlab.diagnose.checks import underflow
 from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.tracing import is_users, source_label
 from gradlab.engines.protocol import Call, Crash, Skimmed
-from gradlab.trace import Finding, Report, Step
-from gradlab.trace.findings import Remedy
-from gradlab.trace.steps import TensorStats
+from gradlab.report import Finding, Report, Step
+from gradlab.report.findings import Remedy
+from gradlab.report.steps import TensorStats
 
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:

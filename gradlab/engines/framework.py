@@ -10,7 +10,7 @@ import numpy as np
 from gradlab.backend.devices import Array
 from gradlab.engines.live import Live
 from gradlab.engines.protocol import Listener, Skim
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
 Tensor: TypeAlias = Any

@@ -17,7 +17,7 @@ from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.examination import Examination
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 Arrays = dict[str, Array]
 CallKey = tuple[str, int]

@@ -17,7 +17,7 @@ from gradlab.engines.randomness import impose, set_random_state
 from gradlab.engines.survey import stand_in_masks
 from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
 from gradlab.kernels.statistics import pair_statistics
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 class Diverged(Exception):

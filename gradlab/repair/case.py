@@ -14,7 +14,7 @@ from gradlab.engines.layout import converted
 from gradlab.engines.precision import nearest
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.tree import arrays_in, map_arrays
-from gradlab.trace import Finding
+from gradlab.report import Finding
 
 
 def weighted_sum(output: Any, cotangent: Any) -> Any:

@@ -18,7 +18,7 @@ from gradlab.engines.modules import walk
 from gradlab.engines.precision import copy_with_precision, nearest
 from gradlab.engines.protocol import LOSS
 from gradlab.repair.source import config_code
-from gradlab.trace import Finding, Report
+from gradlab.report import Finding, Report
 
 _WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _MOST_ROUNDS = 64

@@ -16,8 +16,8 @@ from gradlab.engines.layout import converted
 from gradlab.engines.randomness import seeded
 from gradlab.repair.case import Case, weighted_sum
 from gradlab.repair.source import Code, array_code, config_code, layer_codes, value_code
-from gradlab.trace import Finding
-from gradlab.trace.atomic import write_atomically
+from gradlab.report import Finding
+from gradlab.report.atomic import write_atomically
 
 _INLINE = 64  # elements. Larger arrays go into the data file
 _FILL_IN = """

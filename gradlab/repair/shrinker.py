@@ -16,7 +16,7 @@ from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.hearing import Progress
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test
-from gradlab.trace import Finding
+from gradlab.report import Finding
 
 _MOST_TRIES = 300
 _FEW = 64  # up to so many, elements are tried one by one

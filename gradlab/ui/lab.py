@@ -12,8 +12,8 @@ from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.engines import engine_for
 from gradlab.examples import Example
 from gradlab.nn.arguments import whole
-from gradlab.trace import Report, Step
-from gradlab.trace.report import Values
+from gradlab.report import Report, Step
+from gradlab.report.report import Values
 from gradlab.ui.drawing.verdict import verdict
 from gradlab.ui.state import editing, sharing, stepping
 from gradlab.ui.state.session import Session

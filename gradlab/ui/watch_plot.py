@@ -8,8 +8,8 @@ from typing import Any
 
 from plotly import graph_objects, subplots
 
-from gradlab.diagnose.watching import Watch
-from gradlab.diagnose.watching.figures import Size
+from gradlab.watch import Watch
+from gradlab.watch.figures import Size
 
 _PAUSE = 0.5  # seconds between redraws, so that a quick loop does not flood the browser
 

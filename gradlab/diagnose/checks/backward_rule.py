@@ -18,7 +18,7 @@ from gradlab.diagnose.fixes import ADVICE
 from gradlab.diagnose.probe import Probe, Slopes, outputs_to_test, trips_through_host
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
 _FINE_STEPS = (1e-6, 1e-7, 1e-8)

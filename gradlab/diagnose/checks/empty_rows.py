@@ -11,7 +11,7 @@ from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Op
 from gradlab.engines.survey import stand_in_masks
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _MASKED = -1e3
 

@@ -7,7 +7,7 @@ from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 GROUP = "gain"
 _ERROR, _WARNING = 0.5, 0.2  # relative error of the result

@@ -6,7 +6,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _CLOSE = 4  # times below the largest number
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradlab.diagnose.alarm import Alarm, alarm
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _MANY = 16  # a flag or two is ordinary
 

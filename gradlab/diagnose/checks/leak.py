@@ -6,7 +6,7 @@ from gradlab.backend.dtypes import as_dtype, float64, is_float
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:

@@ -7,7 +7,7 @@ from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number, relative_error
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.layout import differing, same_bits
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:

@@ -15,7 +15,7 @@ from gradlab.diagnose.arrays import (
 from gradlab.diagnose.causes import Explanation, explain_error, explain_nonfinite
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _MASKING = ("cast", "add", "mul")
 

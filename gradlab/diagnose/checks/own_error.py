@@ -13,7 +13,7 @@ from gradlab.diagnose.checks import empty_rows
 from gradlab.diagnose.excess import Excess
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _NOTABLE, _VANISHING = 0.2, 1e4  # relative errors. Beyond the second, the exact value is next to zero
 

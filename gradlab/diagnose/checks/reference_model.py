@@ -10,7 +10,7 @@ from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.fixes import ADVICE
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.protocol import Outcome
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _HARMLESS = 0.02  # of a rounding in the tested type: below this another formula is only a warning
 

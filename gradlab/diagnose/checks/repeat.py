@@ -9,7 +9,7 @@ from gradlab.diagnose.budget import LIMIT, Score
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.layout import differing
 from gradlab.engines.protocol import Arrays
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:

@@ -11,7 +11,7 @@ from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.protocol import Arrays, Feed, Outcome
 from gradlab.kernels.statistics import value_statistics
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 def _flow(feed: Feed, outputs: Arrays, outcome: Outcome) -> list[Array]:

@@ -10,7 +10,7 @@ from gradlab.diagnose.causes import another_function
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.layout import converted
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 _SMALLEST = 0.05  # roundings
 _SIGNIFICANT = 8.0  # standard errors

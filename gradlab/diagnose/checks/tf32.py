@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gradlab.diagnose.alarm import Alarm, alarm
 from gradlab.diagnose.trial import Trial
-from gradlab.trace.findings import Remedy
-from gradlab.trace.steps import Phase
+from gradlab.report.findings import Remedy
+from gradlab.report.steps import Phase
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:

@@ -8,7 +8,7 @@ from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number, relative_error, rms
 from gradlab.diagnose.budget import shaken_feed
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
 MOSTLY, PARTLY = 0.5, 0.1  # of the squared norm: an error, and a warning

@@ -16,7 +16,7 @@ from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Feed, Outcome, Setting
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:

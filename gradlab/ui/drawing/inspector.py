@@ -7,8 +7,8 @@ import numpy as np
 
 from gradlab.backend.dtypes import as_dtype, is_float, limits
 from gradlab.diagnose.budget import LIMIT
-from gradlab.trace import Finding
-from gradlab.trace.steps import Element, OpStats, Summary, TensorStats
+from gradlab.report import Finding
+from gradlab.report.steps import Element, OpStats, Summary, TensorStats
 from gradlab.ui.drawing import axes, words
 from gradlab.ui.drawing.axes import Figure
 from gradlab.ui.drawing.layer_plots import is_measured

@@ -8,9 +8,9 @@ from typing import Any
 
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.comparer import Drift
-from gradlab.trace import Report, Step
-from gradlab.trace.steps import TensorStats
-from gradlab.trace.text import MARKS
+from gradlab.report import Report, Step
+from gradlab.report.steps import TensorStats
+from gradlab.report.text import MARKS
 from gradlab.ui.drawing import axes, words
 from gradlab.ui.drawing.axes import Figure, LogScale
 from gradlab.ui.state.cursor import Place

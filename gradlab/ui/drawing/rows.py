@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradlab.trace import Step
+from gradlab.report import Step
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.assembly import Part
 from gradlab.ui.drawing import words

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gradlab.trace import Report, text
+from gradlab.report import Report, text
 from gradlab.ui.chains import data
 from gradlab.ui.drawing import words
 from gradlab.ui.state.cursor import Cursor

@@ -4,7 +4,7 @@ import html
 import math
 import re
 
-from gradlab.trace import Step, text
+from gradlab.report import Step, text
 
 
 def number(value: float | None, digits: int = 3) -> str:

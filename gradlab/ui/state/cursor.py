@@ -1,8 +1,8 @@
 """Where the user is in a report: a step, one of its tensors, and perhaps one of its ops."""
 
 from gradlab.diagnose.budget import LIMIT
-from gradlab.trace import Finding, Report, Step
-from gradlab.trace.steps import OpStats, TensorStats
+from gradlab.report import Finding, Report, Step
+from gradlab.report.steps import OpStats, TensorStats
 
 Place = tuple[str, int, str]  # layer, call, phase
 

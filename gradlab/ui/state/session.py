@@ -15,7 +15,7 @@ from gradlab.diagnose.comparer import Drift
 from gradlab.diagnose.hearing import Progress
 from gradlab.engines import engine_for
 from gradlab.examples import Example
-from gradlab.trace import Report, Step
+from gradlab.report import Report, Step
 from gradlab.ui.chains.assembly import Recipe
 from gradlab.ui.chains.layers import renamer
 from gradlab.ui.state import worker

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 import gradlab
-from gradlab.trace.atomic import write_atomically
+from gradlab.report.atomic import write_atomically
 from gradlab.ui.chains import data
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Notice, Session

@@ -12,7 +12,7 @@ from gradlab.engines import framework_for, frameworks
 from gradlab.engines.modules import placed_copy
 from gradlab.examples import Example
 from gradlab.repair.source import config_code
-from gradlab.trace.findings import Remedy
+from gradlab.report.findings import Remedy
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe
 from gradlab.ui.chains.code import chain_code

@@ -7,8 +7,8 @@ from gradlab.backend import Config
 from gradlab.backend.devices import require_device
 from gradlab.backend.dtypes import limits
 from gradlab.nn.arguments import whole
-from gradlab.trace import Finding, Report
-from gradlab.trace.findings import Remedy
+from gradlab.report import Finding, Report
+from gradlab.report.findings import Remedy
 from gradlab.ui.chains.layers import describe
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import builtin_for

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
-from gradlab.diagnose.comparer import TURN, Comparer
+from gradlab.diagnose.comparer import RUN_LOCK, Comparer
 
 _leaving = threading.Event()
 _recorded: weakref.WeakSet[Comparer] = weakref.WeakSet()
@@ -49,7 +49,7 @@ def _queue() -> queue.SimpleQueue[Callable[[], None]]:
     def serve() -> None:
         while True:
             work = waiting.get()
-            with TURN:
+            with RUN_LOCK:
                 work()
             del work  # it holds a Lab, which may be closed
 
@@ -61,4 +61,4 @@ def _queue() -> queue.SimpleQueue[Callable[[], None]]:
 def _stop() -> None:
     """PyTorch aborts a process that exits in the middle of an op."""
     _leaving.set()
-    TURN.acquire(timeout=5)
+    RUN_LOCK.acquire(timeout=5)

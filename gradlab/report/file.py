@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.trace.atomic import StrPath, write_atomically
-from gradlab.trace.findings import Finding
-from gradlab.trace.report import Report
-from gradlab.trace.steps import Step
+from gradlab.report.atomic import StrPath, write_atomically
+from gradlab.report.findings import Finding
+from gradlab.report.report import Report
+from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
 VERSION = 1  # raise it when an older release would misread a file; it ignores keys that it does not know

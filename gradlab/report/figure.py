@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from html import escape
 
-from gradlab.trace import text
-from gradlab.trace.report import Report
-from gradlab.trace.steps import Step
+from gradlab.report import text
+from gradlab.report.report import Report
+from gradlab.report.steps import Step
 
 BAND = 8  # budgets: where own error becomes a fault
 

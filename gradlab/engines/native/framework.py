@@ -21,7 +21,7 @@ from gradlab.backend.tf32 import use_tf32
 from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.layout import converted, copy_of
 from gradlab.engines.modules import function_name, is_from, plain_attributes
-from gradlab.engines.native_live import NativeLive
+from gradlab.engines.native.live import NativeLive
 from gradlab.engines.protocol import Op
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradlab.engines.torch_arrays import on_one_stream
+from gradlab.engines.torch.arrays import on_one_stream
 
 _form = attrgetter("shape", "dtype")
 

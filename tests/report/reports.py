@@ -3,8 +3,8 @@
 import math
 
 from gradlab import Config, Finding, Report, Step
-from gradlab.trace.findings import Remedy
-from gradlab.trace.steps import Element, ErrorMap, OpStats, Summary, TensorStats
+from gradlab.report.findings import Remedy
+from gradlab.report.steps import Element, ErrorMap, OpStats, Summary, TensorStats
 
 SUMMARY = Summary("float16", 0.1, 300.0, 1, 2, 3, -14, (4, 0, 7))
 

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 
 from gradlab import Finding, Step
 from gradlab.diagnose.budget import LIMIT
-from gradlab.trace import figure, text
-from tests.trace.reports import deep, sample, tensor
+from gradlab.report import figure, text
+from tests.report.reports import deep, sample, tensor
 
 NAMES = [
     "<script>alert(1)</script>",

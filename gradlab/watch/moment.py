@@ -9,7 +9,7 @@ from gradlab.engines import Arguments
 from gradlab.engines.framework import Framework, Module, Tensor
 from gradlab.engines.instrument import Start
 from gradlab.engines.tree import leaves, map_leaves
-from gradlab.trace import Report
+from gradlab.report import Report
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradlab.trace.steps import Phase
+from gradlab.report.steps import Phase
 
 Severity = Literal["error", "warning"]
 Cause = Literal[

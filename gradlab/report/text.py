@@ -6,11 +6,11 @@ import math
 import re
 from typing import TYPE_CHECKING
 
-from gradlab.trace.findings import Finding
-from gradlab.trace.steps import Step
+from gradlab.report.findings import Finding
+from gradlab.report.steps import Step
 
 if TYPE_CHECKING:
-    from gradlab.trace.report import Report, Status
+    from gradlab.report.report import Report, Status
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "budgets")

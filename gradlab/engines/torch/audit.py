@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradlab.engines.framework import Watch
-from gradlab.engines.torch_ops import flat
+from gradlab.engines.torch.ops import flat
 
 _HARMLESS = (bool, int, str, torch.dtype, torch.device, torch.layout, type(None))
 

@@ -2,9 +2,9 @@
 
 import re
 
-from gradlab.trace import text
-from gradlab.trace.findings import Finding
-from gradlab.trace.report import Report
+from gradlab.report import text
+from gradlab.report.findings import Finding
+from gradlab.report.report import Report
 
 MOST_FINDINGS = 10
 MOST_STEPS = 30

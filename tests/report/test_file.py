@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradlab as gl
-from gradlab.trace import file
-from gradlab.trace.atomic import write_atomically
-from gradlab.trace.steps import Element
-from tests.trace.reports import contents, sample, tensor
+from gradlab.report import file
+from gradlab.report.atomic import write_atomically
+from gradlab.report.steps import Element
+from tests.report.reports import contents, sample, tensor
 
 VERSION_1 = Path(__file__).with_name("version1.gradlab")
 
@@ -80,7 +80,7 @@ def test_opening_needs_no_framework_and_saving_no_validator(tmp_path):
             [sys.executable, "-c", prelude + code, tmp_path / "a"], check=True, cwd=VERSION_1.parents[2]
         )
 
-    run(["pydantic"], "from tests.trace.reports import sample; sample().save(sys.argv[1])")
+    run(["pydantic"], "from tests.report.reports import sample; sample().save(sys.argv[1])")
     run(["torch", "cupy"], "assert gl.load(sys.argv[1]).culprit.cause == 'overflow'")
 
 

@@ -17,12 +17,12 @@ from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
 from gradlab.engines.framework import Modes, Watch
 from gradlab.engines.modules import function_name, is_from, plain_attributes
-from gradlab.engines.torch_arrays import array_of, tensor_of, torch_dtype
-from gradlab.engines.torch_audit import AuditMode
-from gradlab.engines.torch_graph import TorchGraph, graph_nodes
-from gradlab.engines.torch_live import TorchLive
-from gradlab.engines.torch_ops import WatchMode
-from gradlab.engines.torch_skim import skim
+from gradlab.engines.torch.arrays import array_of, tensor_of, torch_dtype
+from gradlab.engines.torch.audit import AuditMode
+from gradlab.engines.torch.graph import TorchGraph, graph_nodes
+from gradlab.engines.torch.live import TorchLive
+from gradlab.engines.torch.ops import WatchMode
+from gradlab.engines.torch.skim import skim
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

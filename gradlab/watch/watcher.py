@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from gradlab.backend.devices import as_device
-from gradlab.diagnose.watching.figures import Sample, Sampler
-from gradlab.diagnose.watching.moment import Moment, detached_copy, float_results
 from gradlab.engines import framework_for
 from gradlab.engines.modules import walk
 from gradlab.engines.randomness import random_state
 from gradlab.engines.taps import Tap
-from gradlab.trace import Report
+from gradlab.report import Report
+from gradlab.watch.figures import Sample, Sampler
+from gradlab.watch.moment import Moment, detached_copy, float_results
 
 _WARM_UP = 20  # steps before a spike can be told from the start of training
 _WINDOW = 100  # steps that a spike is measured against

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradlab.engines.framework import Watch
 from gradlab.engines.layout import copy_of
 from gradlab.engines.protocol import Op
-from gradlab.engines.torch_arrays import array_of, outline_of
+from gradlab.engines.torch.arrays import array_of, outline_of
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 
-from gradlab.trace import figure, text
-from gradlab.trace.findings import Finding
-from gradlab.trace.report import Report
+from gradlab.report import figure, text
+from gradlab.report.findings import Finding
+from gradlab.report.report import Report
 
 OPEN_FINDINGS = 5
 OPEN_ROWS = 12  # in a notebook; a longer table starts folded
@@ -40,7 +40,7 @@ def fragment(report: Report) -> str:
 
 
 def _style() -> str:
-    return files("gradlab.trace").joinpath("page.css").read_text(encoding="utf-8")
+    return files("gradlab.report").joinpath("page.css").read_text(encoding="utf-8")
 
 
 def _body(report: Report, drawing: str, open_table: bool) -> str:

@@ -24,8 +24,8 @@ from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import CallKey, Op, Skim, Skimmed, Survey
 from gradlab.engines.randomness import impose
 from gradlab.engines.replaying import Diverged, reraise_if_fatal, stand_in_constants
-from gradlab.engines.torch_arrays import array_of
-from gradlab.engines.torch_graph import TorchGraph
+from gradlab.engines.torch.arrays import array_of
+from gradlab.engines.torch.graph import TorchGraph
 from gradlab.engines.tree import leaves, named_arguments
 from gradlab.kernels.examination import Examination, examine
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.trace import text
-from gradlab.trace.atomic import StrPath
-from gradlab.trace.findings import Finding
-from gradlab.trace.steps import OpStats, Step
+from gradlab.report import text
+from gradlab.report.atomic import StrPath
+from gradlab.report.findings import Finding
+from gradlab.report.steps import OpStats, Step
 
 Status = Literal["error", "warning", "unjudged", "clean"]
 
@@ -88,29 +88,29 @@ class Report:
 
     def save(self, path: StrPath) -> Path:
         """Write a file that `gl.load` opens anywhere. If that fails, an earlier file is left as it was."""
-        from gradlab.trace.file import save
+        from gradlab.report.file import save
 
         return save(self, path)
 
     def to_json(self) -> str:
         """The whole report as strict JSON. NaN and Inf are the strings "NaN", "Infinity" and "-Infinity"."""
-        from gradlab.trace.file import to_json
+        from gradlab.report.file import to_json
 
         return to_json(self)
 
     def to_markdown(self) -> str:
         """A summary for a bug report."""
-        from gradlab.trace.markdown import summary
+        from gradlab.report.markdown import summary
 
         return summary(self)
 
     def to_html(self) -> str:
         """One page that needs no network and runs no script."""
-        from gradlab.trace.page import page
+        from gradlab.report.page import page
 
         return page(self)
 
     def _repr_html_(self) -> str:
-        from gradlab.trace.page import fragment
+        from gradlab.report.page import fragment
 
         return fragment(self)

@@ -10,7 +10,7 @@ import torch
 
 from gradlab.backend.devices import Array
 from gradlab.engines.framework import Edge, Use
-from gradlab.engines.torch_arrays import array_of, tensor_of
+from gradlab.engines.torch.arrays import array_of, tensor_of
 
 
 def graph_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
