@@ -20,7 +20,7 @@ import torch
 import gradlab as gl
 from benchmarks.mutants import FORWARD, Kernel, random_mutant
 from benchmarks.random_chains import Case, healthy_chain
-from gradlab.diagnose import runs
+from gradlab.engines import engine
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation", "cancellation")
@@ -166,7 +166,7 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
 
 def _quiet_run(seed: int, skim: bool, **options) -> Result:
     if skim:
-        runs.LARGE = 0
+        engine.LARGE = 0
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         return run(seed, **options)

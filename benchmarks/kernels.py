@@ -21,7 +21,7 @@ import torch
 import gradlab as gl
 from gradlab import fused
 from gradlab.backend.devices import require_device
-from gradlab.fused.bridge import alongside, as_array, as_tensor
+from gradlab.fused.streams import alongside, as_array, as_tensor
 from gradlab.kernels.examination import examine
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.kernels.statistics_gpu import pair_rows

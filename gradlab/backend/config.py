@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from gradlab.backend.devices import as_device, best_device
+import numpy as np
+
+from gradlab.backend.devices import ACCELERATORS, as_device, best_device
 from gradlab.backend.dtypes import as_float
 
 
@@ -58,16 +60,20 @@ class Config:
             raise ValueError(f"keep_wide names {sorted(strays)}. Give each a dtype in `layers` too.")
 
     @classmethod
-    def parse(cls, spec: "Config | str", *, device: str | None = None, dtype: str = "float32") -> "Config":
+    def parse(cls, spec: Any, *, device: str | None = None, dtype: str = "float32") -> "Config":
         """Read "cuda/float16". In "cuda" or "float16" alone, `device` and `dtype` fill in the rest."""
         if isinstance(spec, Config):
             return spec
+        if type(spec).__module__ == "torch":  # a dtype or a device
+            spec = str(spec)
+        elif isinstance(spec, np.dtype | type) and np.dtype(spec).kind != "O":
+            spec = np.dtype(spec).name
         if not isinstance(spec, str):
             raise TypeError(f"Expected a gl.Config or a string such as 'cuda/float16', not {spec!r}.")
         first, slash, second = spec.partition("/")
         if slash:
             return cls(first, second)
-        if first.strip().lower().startswith(("cpu", "cuda", "gpu")):
+        if first.strip().lower().startswith(("cpu", "gpu", *ACCELERATORS)):
             return cls(first, dtype)
         try:
             dtype = as_float(first).name

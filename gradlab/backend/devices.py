@@ -12,6 +12,7 @@ import numpy as np
 Array: TypeAlias = Any  # a NumPy or a CuPy array
 _FATAL = re.compile("device-side assert|illegal (memory access|instruction)|misaligned address")
 _ON_HOST = (np.ndarray, np.generic)
+ACCELERATORS = ("cuda", "mps", "xpu", "mtia", "hpu", "npu", "xla")  # as PyTorch names them; ROCm is "cuda"
 
 
 class DeviceError(RuntimeError):
@@ -26,13 +27,15 @@ def lost_the_gpu(error: BaseException) -> str | None:
 
 def as_device(spec: Any) -> str:
     """The one spelling of a device: "cpu", "cuda" for the first GPU, "cuda:1" for the second."""
-    match = re.fullmatch(r"cpu(?::0)?|(cuda|gpu)(?::(\d+))?", str(spec).strip().lower())
+    match = re.fullmatch(rf"cpu(?::0)?|(gpu|{'|'.join(ACCELERATORS)})(?::(\d+))?", str(spec).strip().lower())
     if match is None:
-        raise ValueError(f"Unknown device {spec!r}. Use 'cpu', 'cuda' or 'cuda:1'.")
+        raise ValueError(
+            f"Unknown device {spec!r}. Use 'cpu', 'cuda' or 'cuda:1'; for PyTorch, 'mps' or 'xpu' too."
+        )
     if match[1] is None:
         return "cpu"
-    index = int(match[2] or 0)
-    return f"cuda:{index}" if index else "cuda"
+    kind, index = match[1].replace("gpu", "cuda"), int(match[2] or 0)
+    return f"{kind}:{index}" if index else kind
 
 
 def gpu_index(device: str) -> int:
@@ -50,6 +53,8 @@ def _probe() -> tuple[int, str]:
             "CuPy is not installed. On a machine with an NVIDIA GPU, run "
             "`pip install '.[cuda13]'` (or '.[cuda12]', for an older driver) in gradlab's checkout."
         )
+    if cupy.cuda.runtime.is_hip:
+        return 0, "gradlab's own kernels need an NVIDIA card."
     try:
         # Importing CuPy succeeds with no driver; only counting devices tells.
         return cupy.cuda.runtime.getDeviceCount(), "CUDA sees no device."
@@ -70,8 +75,16 @@ def best_device() -> str:
     return "cuda" if gpu_count() else "cpu"
 
 
+def array_device(device: str) -> str:
+    """Where the arrays for tensors on `device` are: there if CuPy reaches it, or else on the host."""
+    return device if device.startswith("cuda") and gpu_count() else "cpu"
+
+
 def require_device(spec: Any) -> str:
+    """A device that can hold arrays."""
     device = as_device(spec)
+    if not device.startswith(("cpu", "cuda")):
+        raise DeviceError(f"Only a PyTorch model runs on {device!r}. Use 'cpu' or 'cuda'.")
     if device != "cpu" and gpu_index(device) >= gpu_count():
         reason = why_no_gpu() or f"This machine has {gpu_count()} GPU(s), numbered from 0."
         raise DeviceError(f"Cannot run on {device!r}: there is no such GPU. {reason} Or use 'cpu'.")
@@ -115,7 +128,9 @@ def namespace(array: Array) -> Any:
 
 def on_device(device: str) -> AbstractContextManager[Any]:
     """Make `device` the one that CuPy allocates and launches on."""
-    return nullcontext() if device == "cpu" else namespace_of(device).cuda.Device(gpu_index(device))
+    if array_device(device) == "cpu":
+        return nullcontext()
+    return namespace_of(device).cuda.Device(gpu_index(device))
 
 
 def memory_order(array: Array) -> list[int]:

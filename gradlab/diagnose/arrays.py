@@ -2,22 +2,33 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace, to_device
 from gradlab.backend.dtypes import float64, is_float
-from gradlab.engines.layout import converted
-from gradlab.engines.randomness import private_generator
+from gradlab.backend.seeds import private_generator
 from gradlab.kernels.examination import Examination, examine
+from gradlab.kernels.layout import converted
 from gradlab.kernels.sketch import MASK_VALUE, Estimate, mask_level
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
 
+_PIECE = 1 << 20  # elements
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
 
 
 def wide(array: Array, device: str | None = None) -> Array:
     return converted(array, device, float64)
+
+
+def pieces(array: Array) -> list[Any]:
+    """Indices that cut it along its first axis, so that work on a large one needs little memory."""
+    most = _PIECE if device_of(array) == "cpu" else 32 * _PIECE
+    if array.size <= most:
+        return [...]
+    rows = max(1, most * len(array) // array.size)
+    return [slice(start, start + rows) for start in range(0, len(array), rows)]
 
 
 def compare_arrays(a: Array, b: Array) -> PairStatistics:

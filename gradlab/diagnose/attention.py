@@ -12,14 +12,10 @@ import numpy as np
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, limits
 from gradlab.diagnose.arrays import finite_part, noise, rms
-from gradlab.engines.protocol import Op, OpNote
+from gradlab.engines.protocol import Op
 
 _SCORE_ROUNDOFF = 4 * limits(float32).roundoff  # a score is a float32 sum over a head's features
 _LARGEST_SCORE = 1e5  # a mask beyond this swallows the scores whole, and leaves nothing to round
-
-
-def is_fused_attention(op: Op | OpNote) -> bool:
-    return op.builtin and "attention" in op.name
 
 
 def _gives_log_sums(op: Op) -> bool:
@@ -35,7 +31,7 @@ class AttentionShake:
     _sizes: dict[object, Array] = field(default_factory=dict)  # by node
 
     def __call__(self, op: Op) -> None:
-        if op.phase == "forward" and is_fused_attention(op) and _gives_log_sums(op):
+        if op.phase == "forward" and op.is_fused_attention and _gives_log_sums(op):
             output, log_sums = op.results[:2]
             output *= 1 + self._size(log_sums[..., None]) * noise(output, self.generator)
         elif op.name == "softmax":

@@ -7,10 +7,10 @@ import numpy as np
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.backend.seeds import private_generator
 from gradlab.diagnose.arrays import noise, rms, wide
-from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Call, Feed, Survey
-from gradlab.engines.randomness import private_generator
+from gradlab.kernels.layout import laid_out_as
 from gradlab.kernels.statistics import PairStatistics
 from gradlab.report.steps import Phase
 

@@ -16,13 +16,11 @@ from gradlab.diagnose.arrays import (
     relative_error,
     wide,
 )
-from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.tracing import Opening, TracedOp
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Outcome
-from gradlab.engines.survey import longest_sum
+from gradlab.kernels.layout import converted
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
 
@@ -74,7 +72,7 @@ def _traced_back(opening: Opening, why: Explanation, earlier: list[TracedOp]) ->
     """Fused attention has no float64 twin on a GPU, so its symptoms show only in a later op."""
     if why.op and why.op.op.name in _COPYING:
         earlier = opening.ops[: opening.ops.index(why.op)]
-    fused = next((it for it in reversed(earlier) if is_fused_attention(it.op) and not it.exact), None)
+    fused = next((it for it in reversed(earlier) if it.op.is_fused_attention and not it.exact), None)
     return Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
 
 
@@ -197,7 +195,7 @@ def _amplified_rounding(opening: Opening, guilty: TracedOp, phase: Phase) -> Exp
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
         why = _by_experiment(trial, phase, guilty)
-        if why.cause == "unknown" and (terms := longest_sum(guilty.op)) >= _LONG_SUM and _is_half(guilty):
+        if why.cause == "unknown" and (terms := guilty.op.longest_sum) >= _LONG_SUM and _is_half(guilty):
             summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
             return Explanation("accumulation", summed, guilty)
         # In a library's op, float32 rounds what no shake reaches, such as a resampling's coordinates.

@@ -12,11 +12,9 @@ from gradlab.backend import Config
 from gradlab.backend.cuda import current_card
 from gradlab.backend.devices import (
     DeviceError,
-    best_device,
-    device_name,
+    array_device,
     lost_the_gpu,
     on_device,
-    require_device,
 )
 from gradlab.backend.dtypes import as_dtype
 from gradlab.backend.jit import quick_compiles
@@ -29,7 +27,7 @@ from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Accept, Patterns, Selection
 from gradlab.diagnose.sides import Sides
 from gradlab.engines import engine_for
-from gradlab.engines.instrument import Start
+from gradlab.engines.protocol import Start
 from gradlab.kernels import statistics_gpu
 from gradlab.report import Report
 
@@ -75,15 +73,12 @@ class Comparer:
 
     def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
         dtype = self.engine.dtype.name
-        on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
+        device = self.engine.best_device
+        on = Config(device, dtype) if on is None else Config.parse(on, device=device, dtype=dtype)
         against = Config.parse(against, device="cpu", dtype="float64")
         for config in (on, against):
-            require_device(config.device)
+            self.engine.require(config)
             self.selection.require_layers(config.layers)
-            if config.autocast and self.engine.name != "torch":
-                raise ValueError(
-                    "Autocast is PyTorch's. For a gradlab model, use Config(layers={name: dtype})."
-                )
         return self.engine.with_plan(on), against
 
     def sides(self, on: Config, against: Config) -> Sides:
@@ -101,9 +96,15 @@ class Comparer:
         try_fixes: bool = True,
     ) -> Report:
         on, against = self.configs(on, against)
-        gpu = max(on.device, against.device)  # or the CPU, if both are there
+        gpu = max(array_device(on.device), array_device(against.device))  # or the CPU, if both are there
         try:
-            with RUN_LOCK, np.errstate(all="ignore"), on_device(gpu), quick_compiles(gpu):
+            with (
+                RUN_LOCK,
+                self.engine.guarded(gpu),
+                np.errstate(all="ignore"),
+                on_device(gpu),
+                quick_compiles(gpu),
+            ):
                 return self._report(on, against, progress or (lambda done, total: None), try_fixes)
         except MemoryError as error:
             self.forget()
@@ -125,7 +126,7 @@ class Comparer:
 
     def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
         progress(0, 1)
-        if on.device != "cpu":
+        if array_device(on.device) != "cpu":
             statistics_gpu.prepare(as_dtype(on.autocast or on.dtype), current_card())
         hearing = hear(replace(self.sides(on, against), try_fixes=try_fixes), self.selection, progress)
         findings = []
@@ -140,7 +141,7 @@ class Comparer:
             "python": platform.python_version(),
         }
         if gpus := [config.device for config in (on, against) if config.device != "cpu"]:
-            environment["gpu"] = device_name(gpus[0])
+            environment["gpu"] = self.engine.device_name(gpus[0])
         inspector = LiveInspector(lambda: self.sides(on, against))
         return Report(
             self.engine.kind,

@@ -33,9 +33,9 @@ def reference_values(trial: Trial, phase: Phase, name: str) -> tuple[str, ValueS
     """The reference run's tensor: its dtype and its statistics."""
     if theirs := _skimmed(trial, phase, name):
         return theirs.dtype.name, theirs.values
-    if trial.counterpart(trial.reference[1], phase, name) is None:
+    if trial.counterpart(trial.reference, phase, name) is None:
         return None
-    array = trial.reference[1].of(phase)[name]
+    array = trial.reference.of(phase)[name]
     return array.dtype.name, value_statistics(array)
 
 
@@ -49,12 +49,12 @@ def handed_error(trial: Trial, phase: Phase) -> float:
 
 
 def _handed(trial: Trial, phase: Phase, name: str, array: Array) -> float:
-    skimmed = trial.skimmed
+    skimmed = trial.figures
     theirs = skimmed and (skimmed.inputs if phase == "forward" else skimmed.cotangents).get(name)
     fits = theirs and theirs.shape == array.shape
     if theirs and fits and (distance := estimate(trial.sketches[id(array)], theirs.sketch)):
         return relative(distance)
-    feed = trial.reference[0]
+    feed = trial.reference_feed
     other = (feed.inputs if phase == "forward" else feed.cotangents).get(name)
     if other is None or other.shape != array.shape:
         return 0.0
@@ -74,7 +74,7 @@ def _estimate(trial: Trial, phase: Phase, name: str, exact: bool) -> Estimate | 
 
 
 def _skimmed(trial: Trial, phase: Phase, name: str) -> Examination | None:
-    theirs = trial.skimmed and trial.skimmed.of(phase).get(name)
+    theirs = trial.figures and trial.figures.of(phase).get(name)
     return theirs if theirs and theirs.shape == trial.tested(phase)[name].shape else None
 
 
@@ -82,6 +82,6 @@ def _against_reference(
     trial: Trial, label: str, array: Array, phase: Phase, name: str
 ) -> PairStatistics | None:
     if (label, phase, name) not in trial.pairs:
-        reference = trial.counterpart(trial.reference[1], phase, name)
+        reference = trial.counterpart(trial.reference, phase, name)
         trial.pairs[label, phase, name] = None if reference is None else compare_arrays(array, reference)
     return trial.pairs[label, phase, name]

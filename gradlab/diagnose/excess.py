@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.backend.seeds import private_generator
 from gradlab.diagnose.alarm import describe
 from gradlab.diagnose.arrays import (
     finite_part,
@@ -14,15 +16,15 @@ from gradlab.diagnose.arrays import (
     largest,
     noise,
     number,
+    pieces,
     position,
     rms,
     wide,
 )
-from gradlab.diagnose.attention import AttentionShake, is_fused_attention
+from gradlab.diagnose.attention import AttentionShake
 from gradlab.diagnose.budget import LIMIT, Score, element_limit
 from gradlab.diagnose.trial import Trial
 from gradlab.engines.protocol import Op, Outcome
-from gradlab.engines.randomness import private_generator
 from gradlab.report.steps import Phase
 
 _MORE_SHAKES = 5
@@ -60,7 +62,7 @@ class Excess:
         for draw in range(1, 1 + _MORE_SHAKES):
             self._feel(shake(roundoff, draw, listener=partial(_shake_constants, private_generator(draw))))
         self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
-        if self.phase == "backward" and any(map(is_fused_attention, trial.survey.ops)) and self._too_large():
+        if self.phase == "backward" and trial.survey.has_fused_attention and self._too_large():
             for draw in range(_MORE_SHAKES):
                 self._feel(shake(roundoff, draw, listener=AttentionShake(roundoff, private_generator(draw))))
             self._widen(trial.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
@@ -107,21 +109,22 @@ class Excess:
         )
         return change if signed else abs(change)
 
-    def _element_scores(self) -> Array:
-        roundoff = self.trial.roundoff(self.phase)
+    def _element_scores(self, rows: Any = ...) -> Array:
+        roundoff, exact = self.trial.roundoff(self.phase), self.exact[rows]
         growth = 1 + self.trial.summing(self.phase) / roundoff
+        sensitivity = self.sensitivity if isinstance(self.sensitivity, float) else self.sensitivity[rows]
         # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
-        budget = growth * (roundoff * abs(self.exact) + self.sensitivity) + self.score.budget + self.jump / 8
-        return finite_part(abs(self.tested - self.exact) / budget)
+        budget = growth * (roundoff * abs(exact) + sensitivity) + self.score.budget + self.jump / 8
+        tested = wide(self.trial.tested(self.phase)[self.name][rows], device_of(exact))
+        return finite_part(abs(tested - exact) / budget)
 
     @property
     def wrong(self) -> Array:
         return self._element_scores() > LIMIT
 
     def _too_large(self) -> bool:
-        return (
-            self.score.pair.error_rms > LIMIT * self.score.budget
-            or float(self._element_scores().max()) > self.element_limit
+        return self.score.pair.error_rms > LIMIT * self.score.budget or any(
+            float(self._element_scores(rows).max()) > self.element_limit for rows in pieces(self.exact)
         )
 
     def sentence(self) -> str:

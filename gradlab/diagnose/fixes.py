@@ -6,13 +6,13 @@ from functools import partial
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
+from gradlab.backend.seeds import private_generator
 from gradlab.diagnose.arrays import is_finite, largest, noise, number, relative_error, wide
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Outcome
-from gradlab.engines.randomness import private_generator
 from gradlab.kernels.activations import Activation, activate, activate_backward
+from gradlab.kernels.layout import converted
 from gradlab.kernels.norms import Norm, normalize, normalize_backward
 from gradlab.kernels.softmax import softmax, softmax_backward
 from gradlab.report.findings import Cause, Remedy

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from gradlab.backend.heap import trim_heap
 from gradlab.diagnose import whole_run
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.judge import judge, weigh
@@ -13,6 +14,7 @@ from gradlab.diagnose.trial import Trial
 from gradlab.report import Step
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
+_MANY_WEIGHTS = 1 << 20
 
 
 @dataclass
@@ -53,6 +55,8 @@ def _try_each_call(sides: Sides, selection: Selection, progress: Progress) -> He
         if trial.tested("backward") or any(alarm.finding.phase == "backward" for alarm in raised):
             backward.append(measure(trial, "backward"))
         del trial  # before the next one takes its memory
+        if sides.against.device == "cpu" and sum(it.size for it in call.feed.params.values()) > _MANY_WEIGHTS:
+            trim_heap()
     progress(len(calls), len(calls))
     hearing.steps += reversed(backward)
     return hearing

@@ -54,7 +54,7 @@ class LiveInspector:
         trial, found = self._trial(step), {}
         for name, tested in trial.tested(step.phase).items():
             others = (
-                trial.counterpart(outcome, step.phase, name) for outcome in (trial.exact, trial.reference[1])
+                trial.counterpart(outcome, step.phase, name) for outcome in (trial.exact, trial.reference)
             )
             exact, reference = (None if other is None else wide(other, "cpu").copy() for other in others)
             found[name] = Values(wide(tested, "cpu").copy(), exact, reference)

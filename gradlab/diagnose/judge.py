@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.seeds import private_generator
 from gradlab.diagnose import distances
 from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.arrays import is_finite, noise, wide
 from gradlab.diagnose.checks import CHECKS, gain
 from gradlab.diagnose.trial import PHASES, Trial
 from gradlab.diagnose.whole_run import crash_alarm
-from gradlab.engines.layout import converted, laid_out_as
-from gradlab.engines.randomness import private_generator
+from gradlab.kernels.layout import converted, laid_out_as
 from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
@@ -77,7 +77,7 @@ def _run_checks(trial: Trial) -> list[Alarm]:
 
 
 def _on_reference_feed(trial: Trial) -> Trial:
-    theirs, generator = trial.reference[0], private_generator(trial.sides.seed)
+    theirs, generator = trial.reference_feed, private_generator(trial.sides.seed)
 
     def rounded(value: Array | None, like: Array) -> Array:
         if value is None or value.shape != like.shape:

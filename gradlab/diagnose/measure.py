@@ -80,8 +80,8 @@ def _summary(size: int, dtype: str, values: ValueStatistics) -> Summary:
 def _locate(trial: Trial, phase: Phase, name: str) -> tuple[ErrorMap | None, tuple[Element, ...]]:
     """The coarse map of the error, and the worst element of each of its worst cells."""
     tested, exact = trial.tested(phase)[name], trial.counterpart(trial.exact, phase, name)
-    skimming = trial.skimmed and exact is not None
-    reference = None if skimming else trial.counterpart(trial.reference[1], phase, name)
+    skimming = trial.figures and exact is not None
+    reference = None if skimming else trial.counterpart(trial.reference, phase, name)
     if not tested.size or (exact is None and reference is None):
         return None, ()
     worst = (examined_together(tested, reference) if exact is None else trial.examined(phase, name)).worst

@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from gradlab.backend.devices import Array, namespace, to_device
+from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float64, is_float
+from gradlab.backend.seeds import private_generator
 from gradlab.diagnose.arrays import (
     finite_part,
     is_finite,
@@ -15,9 +16,8 @@ from gradlab.diagnose.arrays import (
     wide,
 )
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import laid_out_as
 from gradlab.engines.protocol import Arrays, Feed, Op
-from gradlab.engines.randomness import private_generator
+from gradlab.kernels.layout import converted, laid_out_as
 from gradlab.kernels.sketch import MASK_VALUE, mask_level
 
 
@@ -42,7 +42,7 @@ class Probe:
         # Not the run's own cotangents, which may be zero or NaN; but laid out like them.
         cotangents = {}
         for name in outputs_to_test(trial):
-            values = noise(to_device(trial.call.outputs[name], str(self.device)), self.generator)
+            values = noise(converted(trial.call.outputs[name], self.device, None), self.generator)
             cotangents[name] = laid_out_as(feed.cotangents.get(name, values), values)
         feed = feed.map(lambda _, array: _soften(wide(array, self.device)), cotangents=False)
         if min(trial.survey.scalars, default=0) <= mask_level(trial.dtype("forward")):
@@ -94,7 +94,7 @@ class Probe:
         for name in names:
             array, was_zero = (
                 self.feed.arguments[name],
-                to_device(origin.arguments[name], str(self.device)) == 0,
+                converted(origin.arguments[name], self.device, None) == 0,
             )
             direction[name] = noise(array, self.generator) * finite_part(array) * (1 + 50 * was_zero)
         return direction

@@ -1,21 +1,16 @@
 """The two runs of a comparison."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradlab.backend import Config
-from gradlab.engines.protocol import Arrays, Call, Run, Skim
+from gradlab.engines.protocol import Crash, Reference, Run
 from gradlab.kernels.sketch import Sketch
 
 
 @dataclass(frozen=True)
 class Sides:
-    """A large reference run is only skimmed at first. It is recorded when a check wants its tensors."""
-
     tested: Run
-    against: Config
-    record_reference: Callable[[], Run]
-    skim: Skim | None
+    reference: Reference
     separate_models: bool
     seed: int
     try_fixes: bool = True
@@ -25,17 +20,9 @@ class Sides:
     in_tf32: set[object] = field(default_factory=set)
 
     @property
-    def reference(self) -> Run:
-        return self.record_reference()
+    def against(self) -> Config:
+        return self.reference.config
 
     @property
-    def runs(self) -> list[Run]:
-        """Those that may have crashed or fallen back. A run that was skimmed did neither."""
-        return [self.tested] if self.skim else [self.tested, self.reference]
-
-    def twin(self, call: Call) -> Call | None:
-        """The same call in the reference run."""
-        return self.reference.find(call.key)
-
-    def twins_arguments(self, call: Call) -> Arrays:
-        return twin.feed.arguments if (twin := self.twin(call)) else {}
+    def crashes(self) -> list[Crash]:
+        return [crash for crash in (self.tested.crash, self.reference.crash) if crash]

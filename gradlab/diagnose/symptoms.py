@@ -16,7 +16,6 @@ from gradlab.diagnose.arrays import (
     rms,
     wide,
 )
-from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.budget import LIMIT
 from gradlab.diagnose.tracing import TracedOp
 
@@ -160,7 +159,7 @@ def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
     repeated = traced.op.name in ("add", "accumulate", "addcmul") and len(same) >= _MANY_TERMS
     last = same[-1] if repeated else traced
     summing = any(word in traced.op.name for word in _SUMMING) and traced.op.builtin
-    summing &= not is_fused_attention(traced.op)  # whose name has "dot" in it
+    summing &= not traced.op.is_fused_attention  # whose name has "dot" in it
     if not (repeated or summing) or (values := _values(last)) is None:
         return None
     result, exact = values

@@ -8,7 +8,6 @@ from gradlab.backend.dtypes import float32, is_float
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.arrays import relative, relative_error
 from gradlab.diagnose.budget import LIMIT
-from gradlab.engines.survey import is_product
 from gradlab.report.steps import Phase
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 def errors_of(trial: "Trial") -> dict[Phase, float]:
     """How much the results change when TF32 is switched off, if the layer uses it."""
     call, config, proved = trial.call, trial.sides.tested.config, trial.sides.in_tf32
-    products = call.compiled or any(is_product(op) and float32 in op.dtypes for op in trial.survey.ops)
+    products = call.compiled or any(op.is_product and float32 in op.dtypes for op in trial.survey.ops)
     if config.device == "cpu" or config.tf32 is False or trial.dtype("backward") != float32 or not products:
         return {}
     own = list(_own_errors(trial)) if trial.oracle and trial.oracle.precise else []

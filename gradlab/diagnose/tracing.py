@@ -15,9 +15,8 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose.arrays import is_finite, largest, relative_error, wide
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import copy_of, same_bits
-from gradlab.engines.protocol import Op, Outcome
-from gradlab.engines.survey import LOWEST_HALF
+from gradlab.engines.protocol import LOWEST_HALF, Op, Outcome
+from gradlab.kernels.layout import copy_of, same_bits
 from gradlab.report.steps import OpStats, Phase
 
 _MOST_OPS = 200  # that a report keeps for one step

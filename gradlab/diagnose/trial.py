@@ -23,10 +23,9 @@ from gradlab.diagnose.budget import LIMIT, Score, compute_dtype, nudged, shaken_
 from gradlab.diagnose.oracle import Oracle, candidates, first_working, lines_up
 from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.taint import Taint
-from gradlab.engines.layout import converted
-from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Outcome, Run, Setting, Skimmed
-from gradlab.engines.survey import sorts
+from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Figures, Outcome, Run, Setting
 from gradlab.kernels.examination import Examination, examine
+from gradlab.kernels.layout import converted
 from gradlab.kernels.sketch import Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.report.steps import OpStats, Phase
@@ -58,11 +57,20 @@ class Trial:
 
     @classmethod
     def of(cls, sides: Sides, call: Call) -> "Trial":
-        return cls(sides, call, *sides.tested.observe(call))
+        trial = cls(sides, call, *sides.tested.observe(call))
+        if trial.survey.hidden_draws and call.stock and sides.tested.attributes(call).get("dropout"):
+            # cuDNN's recurrent layers keep their masks to themselves. The same kernels run without them.
+            trial = trial.with_feed(trial.feed, dropout=0.0)
+            trial.survey = replace(trial.survey, hidden_draws=False, draws=[])
+            trial.remarks.append("it is judged with its dropout off, since a fused op hides the masks")
+        return trial
 
     def with_feed(self, feed: Feed, **attributes: Any) -> "Trial":
+        attributes = self.attributes | attributes
         replayed = self.sides.tested.replay(self.call, feed, Setting(attributes=attributes))
-        return Trial(self.sides, self.call, feed, replayed, False, attributes)
+        trial = Trial(self.sides, self.call, feed, replayed, False, attributes)
+        trial.survey = self.survey
+        return trial
 
     def rerun(self, **changes: Any) -> Outcome:
         """The layer once more as it was tested, but for `changes` to the setting."""
@@ -94,7 +102,7 @@ class Trial:
             for name, array in arrays.items()
             if not (self._is_whole_in_sketch(array) or is_finite(array))
         }
-        return Taint(self.call, self.feed, spoilt, partial(self.sides.twins_arguments, self.call))
+        return Taint(self.call, self.feed, spoilt, partial(_arguments_of_twin, self.sides, self.call))
 
     def _is_whole_in_sketch(self, array: Array) -> bool:
         sketch = self.sketches.get(id(array))
@@ -104,38 +112,29 @@ class Trial:
     def sketches(self) -> dict[int, Sketch]:
         """Of the feed's float inputs and cotangents, by id, if the reference run was skimmed."""
         known, flowing = self.sides.sketches, [*self.feed.inputs.values(), *self.feed.cotangents.values()]
-        arrays = {id(array): array for array in flowing if self.sides.skim and is_float(array.dtype)}
+        arrays = {id(array): array for array in flowing if self.figures and is_float(array.dtype)}
         new = {key: examine(array) for key, array in arrays.items() if key not in known}
         known |= {id(it): new[id(it)].sketch for it in self.call.feed.inputs.values() if id(it) in new}
         return {key: new[key].sketch if key in new else known[key] for key in arrays}
 
     @property
     def twin(self) -> Call | None:
-        return self.sides.twin(self.call)
+        """The same call in the reference model's run."""
+        run = self.sides.reference.run
+        return run.find(self.call.key) if run else None
 
     @property
-    def skimmed(self) -> Skimmed | None:
-        """The reference run's figures, until a check has asked for its tensors."""
-        if not self.sides.skim or "reference" in vars(self):
-            return None
-        return self.sides.skim.calls.get(self.call.key)
+    def figures(self) -> Figures | None:
+        """Of the reference run's tensors, if that run kept no more."""
+        return self.sides.reference.figures(self.call.key)
 
     @cached_property
-    def reference(self) -> tuple[Feed, Outcome]:
-        """The reference run's feed and results, with gradients in the tested run's loss scale."""
-        if self.twin is None:
-            return Feed(), Outcome()
-        feed, outcome = self.sides.reference.observe(self.twin)
-        outcome = replace(outcome, outputs=self.twin.outputs)
-        ratio = self.sides.tested.config.loss_scale / self.sides.reference.config.loss_scale
-        if ratio == 1:
-            return feed, outcome
+    def reference_feed(self) -> Feed:
+        return self.sides.reference.feed(self.call, self.sides.tested)
 
-        def scaled(arrays: Arrays) -> Arrays:
-            return {name: wide(array) * ratio for name, array in arrays.items()}
-
-        grads: Any = {"input_grads": scaled(outcome.input_grads), "param_grads": scaled(outcome.param_grads)}
-        return replace(feed, cotangents=scaled(feed.cotangents)), replace(outcome, **grads)
+    @cached_property
+    def reference(self) -> Outcome:
+        return self.sides.reference.outcome(self.call, self.sides.tested)
 
     def counterpart(self, outcome: Outcome, phase: Phase, name: str) -> Array | None:
         """Another outcome's value of a tested tensor, if it has one of that shape."""
@@ -196,7 +195,8 @@ class Trial:
     ) -> tuple[Oracle, Outcome] | Crash | None:
         base = Setting(like=self.survey, attributes=self.attributes)
         # Each device has its own way to order equal values, and none is wrong.
-        devices = [self.device, self.home] if sorts(self.survey) else [self.home, self.device]
+        devices = [self.device, self.home] if self.survey.sorts else [self.home, self.device]
+        devices.append("cpu")  # not every device has float64
         return first_working(candidates(run, call, base, devices, at_least), self.feed)
 
     @cached_property
@@ -207,9 +207,16 @@ class Trial:
     @cached_property
     def trusted(self) -> tuple[Oracle, Outcome] | None:
         """The reference model's layer on this feed."""
-        if not (self.sides.separate_models and self.twin and lines_up(self.call, self.twin)):
+        if not (
+            self.sides.separate_models
+            and self.sides.reference.run
+            and self.twin
+            and lines_up(self.call, self.twin)
+        ):
             return None
-        found = self._find_oracle(self.sides.reference, self.twin, as_dtype(self.sides.tested.config.dtype))
+        found = self._find_oracle(
+            self.sides.reference.run, self.twin, as_dtype(self.sides.tested.config.dtype)
+        )
         return found if isinstance(found, tuple) else None
 
     @cached_property
@@ -254,8 +261,12 @@ class Trial:
         return max(limits(self.dtype(phase)).roundoff, TF32_ROUNDOFF if self.tf32_errors else 0.0)
 
     def summing(self, phase: Phase) -> float:
+        return self._summing[phase]
+
+    @cached_property
+    def _summing(self) -> dict[Phase, float]:
         longest = max((max(array.shape, default=1) for array in self.feed.arguments.values()), default=1)
-        return summing_roundoff(self.dtype(phase), self.survey, phase, longest)
+        return {phase: summing_roundoff(self.dtype(phase), self.survey, phase, longest) for phase in PHASES}
 
     @cached_property
     def tf32_errors(self) -> dict[Phase, float]:
@@ -295,3 +306,7 @@ class Trial:
             if score and value is not None and other is not None:
                 worst = max(worst, Score(compare_arrays(value, other), score.budget).budgets)
         return worst
+
+
+def _arguments_of_twin(sides: Sides, call: Call) -> Arrays:
+    return sides.reference.feed(call, sides.tested).arguments

@@ -1,8 +1,9 @@
 """What shows only in the runs as a whole: crashes, paths that part, and the harm done by underflow."""
 
+import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gradlab.backend import Config
@@ -12,7 +13,7 @@ from gradlab.diagnose.alarm import Alarm
 from gradlab.diagnose.checks import underflow
 from gradlab.diagnose.sides import Sides
 from gradlab.diagnose.tracing import is_users, source_label
-from gradlab.engines.protocol import Call, Crash, Skimmed
+from gradlab.engines.protocol import Crash, Reference, Run
 from gradlab.report import Finding, Report, Step
 from gradlab.report.findings import Remedy
 from gradlab.report.steps import TensorStats
@@ -44,11 +45,10 @@ def crash_alarm(crash: Crash, where: str) -> Alarm:
 
 def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
     """`located` says that a layer's replay has shown the tested run's crash already."""
-    if sides.skim:
-        return
     tested, reference = sides.tested, sides.reference
     layers = []
-    for run in (tested, reference):
+    runs: list[Run | Reference] = [tested, reference]
+    for run in runs:
         if run.crash and run.crash.call is None:
             raise run.crash.error
         layers.append(run.crash and run.crash.call and run.crash.call.layer)
@@ -61,8 +61,6 @@ def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
 
 
 def fallback_notes(sides: Sides) -> Iterator[str]:
-    if sides.skim:
-        return
     reference = sides.reference
     for name, (crash, place) in reference.fallbacks.items():
         yield (
@@ -72,13 +70,12 @@ def fallback_notes(sides: Sides) -> Iterator[str]:
 
 
 def parting(sides: Sides) -> Alarm | None:
-    others: Iterable[Call | Skimmed] = sides.skim.calls.values() if sides.skim else sides.reference.calls
-    mine, theirs = (sorted(calls, key=lambda call: call.started) for calls in (sides.tested.calls, others))
-    paths = [[call.key for call in calls] + [None] for calls in (mine, theirs)]
-    if paths[0] == paths[1] or any(run.crash for run in sides.runs):
+    mine = sorted(sides.tested.calls, key=lambda call: call.started)
+    paths = [call.key for call in mine], sides.reference.order
+    if paths[0] == paths[1] or sides.crashes:
         return None
-    fork = next(i for i, (a, b) in enumerate(zip(*paths, strict=False)) if a != b)
-    a, b = (f"`{calls[fork].layer}`" if fork < len(calls) else "nothing more" for calls in (mine, theirs))
+    fork = next(i for i, (a, b) in enumerate(itertools.zip_longest(*paths)) if a != b)
+    a, b = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
     call, last = mine[min(fork, len(mine) - 1)], mine[fork - 1].layer or "the start"
     evidence = f"The two runs part after `{last}`: the tested run calls {a}, and the reference calls {b}."
     fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
@@ -169,7 +166,7 @@ def try_loss_scale(
 
 def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
     """A layer that crashed never returned, but a finding needs a step to stand at."""
-    crashed = [run.crash.call for run in sides.runs if run.crash and run.crash.call]
+    crashed = [crash.call for crash in sides.crashes if crash.call]
     kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
     known = {(step.layer, step.call, step.phase) for step in steps}
     for layer, call, phase in dict.fromkeys((it.layer, it.call, it.phase) for it in findings):

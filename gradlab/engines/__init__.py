@@ -1,17 +1,17 @@
 """Engines run a model for the debugger. `protocol` says what they do."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gradlab.backend.devices import is_array
 from gradlab.engines.engine import ModuleEngine
 from gradlab.engines.framework import Framework
-from gradlab.engines.instrument import Problem, Start
 from gradlab.engines.native import Native
-from gradlab.engines.protocol import Engine
-from gradlab.engines.tree import leaves, map_leaves
+from gradlab.engines.protocol import Engine, Start
+from gradlab.engines.reach import Reach
+from gradlab.engines.task import Task, as_arguments, as_arrays, as_module, is_numbers, require_weights
+from gradlab.engines.tree import leaves
 
 
 def frameworks() -> list[Framework]:
@@ -35,14 +35,10 @@ def framework_for(model: Any, inputs: Any = None) -> Framework:
         raise TypeError(
             f"The model must be a gradlab nn.Module, a torch.nn.Module or a function, not {what}."
         )
-    return next((it for it in known if leaves(inputs, it.tensor_type)), known[0])
-
-
-class Arguments(NamedTuple):
-    """Inputs with both positional and keyword arguments."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    by_inputs = [it for it in known if leaves(inputs, it.tensor_type)]
+    return next(
+        iter(by_inputs or (it for it in known if Reach(it, [model]).of_type(it.module_type))), known[0]
+    )
 
 
 def engine_for(
@@ -56,47 +52,9 @@ def engine_for(
         raise ValueError("A target was given without a loss. Pass `loss` too, such as nn.cross_entropy.")
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise TypeError(f"`loss` must be a function loss(output, target) or a loss object, not {loss!r}.")
-
-    def as_module(value: Any) -> Any:
-        return (
-            value if value is None or isinstance(value, framework.module_type) else framework.as_module(value)
-        )
-
-    if is_numbers(inputs):
-        inputs = np.asarray(inputs)
-    if isinstance(inputs, Arguments):
-        args, kwargs = inputs
-    elif hasattr(inputs, "keys"):  # a dict, or a tokenizer's batch
-        args, kwargs = (), dict(inputs)
-    else:
-        args, kwargs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
-    args, kwargs, target = _as_arrays((args, kwargs, np.asarray(target) if is_numbers(target) else target))
-    return ModuleEngine(
-        Problem(framework, as_module(model), args, kwargs, as_module(loss), target, seed, start)
-    )
-
-
-def is_numbers(value: Any) -> bool:
-    """A list of numbers, or of such lists, is an array as people type one."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and (isinstance(value[0], int | float) or is_numbers(value[0]))
-    )
-
-
-def _as_arrays(value: Any) -> Any:
-    known, made = frameworks(), {}
-
-    def convert(path: str, tensor: Any) -> Any:
-        if id(tensor) not in made:
-            owner = next((it for it in known if isinstance(tensor, it.tensor_type)), None)
-            array: Any
-            array = made[id(tensor)] = owner.array(tensor) if owner else tensor
-            if not is_array(array) or array.dtype.kind in "cOSU":
-                raise TypeError(
-                    f"Inputs must be dense arrays of real numbers or booleans, not {tensor.dtype}."
-                )
-        return made[id(tensor)]
-
-    return map_leaves(value, (np.ndarray, *(it.tensor_type for it in known)), convert)
+    model = as_module(framework, model)
+    require_weights(framework, model)
+    given = (*as_arguments(framework, model, inputs), np.asarray(target) if is_numbers(target) else target)
+    (args, kwargs, target), on_host = as_arrays(frameworks(), given)
+    loss = as_module(framework, loss, model)
+    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, on_host))

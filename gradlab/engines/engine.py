@@ -1,63 +1,89 @@
 """The engine protocol, for any framework whose models are trees of modules."""
 
 import itertools
-import math
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
-from gradlab.engines.framework import Watch
-from gradlab.engines.instrument import Instrument, Problem
-from gradlab.engines.layout import converted
-from gradlab.engines.modules import Placement, is_from, main_dtype, walk
+from gradlab.engines import instrument as instruments
+from gradlab.engines.call_state import Diverged
+from gradlab.engines.copying import Placement
+from gradlab.engines.framework import OpHooks
+from gradlab.engines.instrument import Instrument
+from gradlab.engines.keeping import Copies, Keeper, Summaries
+from gradlab.engines.modules import count_weights, is_from, layers_of, main_dtype
 from gradlab.engines.precision import planned_layers
-from gradlab.engines.protocol import LOSS, Arrays, Call, CallKey, Crash, Run, Skim, Survey
+from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Reference, Run
+from gradlab.engines.randomness import (
+    global_state,
+    moved_by_this_thread,
+    names_global_generators,
+    set_global_state,
+)
+from gradlab.engines.reach import Reach
+from gradlab.engines.recording import Draws, Recorder
+from gradlab.engines.reference import RecordedReference, SkimmedReference
 from gradlab.engines.run import RecordedRun
+from gradlab.engines.task import Task
 from gradlab.engines.tree import arrays_in
+from gradlab.kernels.layout import converted
 
+LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
 
-def _draws(run: Run) -> dict[CallKey, Survey]:
-    surveys = {call.key: run.survey(call) for call in run.calls if call.random}
-    return {key: survey for key, survey in surveys.items() if survey.draws}
+Exceptions = dict[str, Placement]
+Fallbacks = dict[str, tuple[Crash, str]]
 
 
 class ModuleEngine:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self.name, self.version = problem.framework.name, problem.framework.version
-        self.kind = problem.framework.kind(problem.model)
+    def __init__(self, task: Task) -> None:
+        framework = self._framework = task.framework
+        self.name, self.version, self.kind = framework.name, framework.version, framework.kind(task.model)
+        self._layers = layers_of(framework, task.model)
+        reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
+        compiled = any(map(framework.is_compiled, self._layers.values()))
+        self._task = replace(task, borrows=compiled or names_global_generators(reach))
+        self._weights = count_weights(task.model)
 
     @property
     def dtype(self) -> np.dtype:
-        problem = self._problem
-        if root := planned_layers(problem.model).get(""):
+        task = self._task
+        if root := planned_layers(task.model).get(""):
             return root.outside or root.inside
-        given = (array.dtype for array in arrays_in((problem.args, problem.kwargs)) if is_float(array.dtype))
-        return main_dtype(problem.framework, problem.model) or next(given, float32)
+        given = (array.dtype for array in arrays_in((task.args, task.kwargs)) if is_float(array.dtype))
+        return main_dtype(task.framework, task.model) or next(given, float32)
 
     @property
-    def size(self) -> int:
-        problem = self._problem
-        weights = sum(math.prod(weight.shape) for weight in problem.model.parameters())
-        return weights + sum(array.size for array in arrays_in((problem.args, problem.kwargs)))
+    def best_device(self) -> str:
+        return self._framework.best_device(self._task.model)
+
+    def require(self, config: Config) -> None:
+        self._framework.require_device(config)
+
+    def device_name(self, device: str) -> str:
+        return self._framework.device_name(device)
+
+    @contextmanager
+    def guarded(self, gpu: str) -> Iterator[None]:
+        with self._framework.guarding_switches(), self._framework.sharing_memory(gpu):
+            yield
 
     def layer_names(self) -> list[str]:
-        is_compiled = self._problem.framework.is_compiled
-        layers = walk(self._problem.model, enter=lambda parent, _: not is_compiled(parent))
-        return [name for name, _ in layers] + [LOSS] * (self._problem.loss is not None)
+        return [*self._layers] + [LOSS] * (self._task.loss is not None)
 
     def layer(self, call: Call) -> Any:
-        problem = self._problem
-        module: Any = problem.loss if call.is_loss else dict(walk(problem.model)).get(call.layer)
+        module: Any = self._task.loss if call.is_loss else self._layers.get(call.layer)
         return module.function if is_from("gradlab.engines", type(module)) else module
 
     def with_plan(self, config: Config) -> Config:
-        planned = {name: it for name, it in planned_layers(self._problem.model).items() if not it.is_default}
+        planned = {name: it for name, it in planned_layers(self._task.model).items() if not it.is_default}
         wider = {
             name: it for name, it in planned.items() if it.inside.itemsize > as_dtype(config.dtype).itemsize
         }
@@ -66,51 +92,105 @@ class ModuleEngine:
         return replace(config, layers=layers, keep_wide=tuple(kept))
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
-        run = RecordedRun(Instrument(self._problem, config, only=only))
-        if run.crash and self._problem.input_gradients and re.search("requires.grad", run.crash.summary):
+        recorder = self._record(config, Copies, only=only)
+        crash = recorder.crash
+        if crash and self._task.input_gradients and re.search("requires.grad", crash.summary):
             # Asking for the inputs' gradients was our idea, and some models refuse it.
-            problem = replace(self._problem, input_gradients=False)
-            if not (retry := RecordedRun(Instrument(problem, config, only=only))).crash:
-                self._problem, run = problem, retry
-        return run
+            self._task = replace(self._task, input_gradients=False)
+            retry = self._record(config, Copies, only=only)
+            self._task = replace(self._task, input_gradients=bool(retry.crash))
+            recorder = recorder if retry.crash else retry
+        return RecordedRun(recorder)
 
-    def skim_reference(self, config: Config, scale: float, tested: Run | None) -> Skim | None:
-        if (skim := self._problem.framework.skim) is None or config.autocast:
+    def skim(self, config: Config, scale: float) -> Reference | None:
+        return self._skim(config, scale, None, {})
+
+    def reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Reference:
+        surveys = {call.key: tested.survey(call) for call in tested.calls if call.random}
+        like = {key: survey for key, survey in surveys.items() if survey.draws}
+        scale = tested.config.loss_scale / config.loss_scale
+        if only is None and not tested.crash and (skimmed := self._skim(config, scale, tested, like)):
+            return skimmed
+        record = partial(self._record, config, Copies, like, only=only)
+        recorder, _, fallbacks = self._with_fallbacks(record, config, tested)
+        return RecordedReference(RecordedRun(recorder, like), fallbacks, not (like or fallbacks))
+
+    def _skim(self, config: Config, scale: float, tested: Run | None, like: Draws) -> Reference | None:
+        task = self._task
+        size = self._weights + sum(array.size for array in arrays_in((task.args, task.kwargs)))
+        if self._framework.graph is None or config.autocast or size <= LARGE:
             return None
-        instrument = Instrument(self._problem, config, lifted=config.dtype == "float64")
-        return skim(instrument, tested and _draws(tested), scale)
+        for frugal in dict.fromkeys((self._weights > instruments.HEAVY, False)):
+            record = partial(self._record, config, like=like, frugal=frugal)
+            first = partial(record, partial(Summaries, scale))
+            recorder, exceptions, fallbacks = self._with_fallbacks(first, config, tested, frugal)
+            if tested is None and (recorder.crash or any(call.random for call in recorder.calls)):
+                return None
+            if not (recorder.gradients.complete or self._weights > instruments.HEAVY):
+                return None
+            if not recorder.crash:
 
-    def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
-        like, failed = _draws(tested), tested.crash.call if tested.crash else None
+                def again(
+                    keeper: Keeper, record: Any = record, exceptions: Exceptions = exceptions
+                ) -> Recorder:
+                    return record(lambda: keeper, exceptions=exceptions)
+
+                return SkimmedReference(recorder, scale, again, fallbacks, not (like or fallbacks))
+        return None
+
+    def _record(
+        self, config: Config, keeper: Callable[[], Keeper], like: Draws | None = None, **options: Any
+    ) -> Recorder:
+        """One run. It is made again if the model turns out to go round the run's own generators."""
+        framework, device = self._framework, config.device
+        before, began = global_state(framework, device), time.monotonic()
+        lifted = like is not None and config.dtype == "float64"
+        recorder = Recorder(Instrument(self._task, config, lifted=lifted, **options), kept := keeper(), like)
+        try:
+            # A recorded reference's replays give its weights' gradients.
+            recorder.run(weights=like is None or isinstance(kept, Summaries))
+        finally:
+            if not kept.replayable:
+                recorder.instrument.release()
+        if not self._task.borrows:
+            strayed = moved_by_this_thread(framework, device, before, time.monotonic() - began)
+            if strayed:
+                set_global_state(framework, device, before)
+            if strayed or (like is None and recorder.hooks.drew_in_backward):
+                self._task = replace(self._task, borrows=True)
+                recorder.instrument.release()
+                del recorder, kept
+                return self._record(config, keeper, like, **options)
+        return recorder
+
+    def _with_fallbacks(
+        self, record: Callable[..., Recorder], config: Config, tested: Run | None, frugal: bool = False
+    ) -> tuple[Recorder, Exceptions, Fallbacks]:
+        """A layer that cannot run under `config` steps down, by dtype and by device, to how it was tested."""
         home, there = (
-            (config.device, as_dtype(config.dtype)),
-            (tested.config.device, as_dtype(tested.config.dtype)),
+            (it.device, as_dtype(it.dtype)) for it in (config, tested.config if tested else config)
         )
-        nearest = itertools.product((home[1], float32, there[1]), (home[0], there[0]))
-        ladder = [
-            place for place in dict.fromkeys((device, dtype) for dtype, device in nearest) if place != home
-        ]
-
-        exceptions: dict[str, Placement] = {}
+        places = ((device, dtype) for dtype in (home[1], float32, there[1]) for device in (home[0], there[0]))
+        ladder = [place for place in dict.fromkeys(places) if place != home and tested]
+        failed = tested and tested.crash and tested.crash.call
+        exceptions: Exceptions = {}
         rungs: dict[str, int] = {}
         reasons: dict[str, Crash] = {}
         while True:
-            instrument = Instrument(
-                self._problem, config, only=only, lifted=home[1] == float64, exceptions=exceptions
-            )
-            run = RecordedRun(instrument, like)
-            stuck = run.crash.call if run.crash else None
+            recorder = record(exceptions=dict(exceptions))
+            crash, stuck = recorder.crash, recorder.crash and recorder.crash.call
             if (
-                run.crash is None
-                or stuck is None
+                not (crash and stuck and tested)
                 or (failed and failed.layer == stuck.layer)
                 or rungs.get(stuck.layer, 0) == len(ladder)
+                or isinstance(crash.error, Diverged)
+                or (frugal and crash.phase == "backward")
             ):
-                run.fallbacks = {name: (crash, run.departures[name]) for name, crash in reasons.items()}
-                return run
+                departures = recorder.instrument.departures
+                return recorder, exceptions, {name: (it, departures[name]) for name, it in reasons.items()}
             # Layers of one class share their kernels, so trying them one by one would only take longer.
             alike = {call.layer for call in tested.calls if call.kind == stuck.kind != "Lambda"}
-            reasons.setdefault(stuck.layer, run.crash)
+            reasons.setdefault(stuck.layer, Crash(crash.phase, crash.error.with_traceback(None)))
             rung = rungs.get(stuck.layer, 0)
             for name in alike | {stuck.layer}:
                 exceptions[name], rungs[name] = ladder[rung], rung + 1
@@ -119,15 +199,15 @@ class ModuleEngine:
         self, config: Config, optimizer: str, rate: float, tested: bool
     ) -> Iterator[tuple[float, Arrays]]:
         lifted = not tested and config.dtype == "float64"
-        instrument = Instrument(self._problem, config, only=set(config.layers), lifted=lifted)
+        instrument = Instrument(self._task, config, only=set(config.layers), lifted=lifted)
         framework, parameters = instrument.framework, instrument.parameters()
         if not parameters:
             raise ValueError("This model has no parameters to train. Add a layer that has weights.")
         stepper = framework.optimizer(optimizer, list(parameters.values()), rate)
-        for seed in itertools.count(self._problem.seed):
-            watch = Watch(lifted=lifted)
+        for seed in itertools.count(self._task.seed):
+            hooks = OpHooks(lifted=lifted)
             with instrument.running(
-                watch, device=config.device, tf32=config.tf32, eager=not tested, seed=seed
+                hooks, device=config.device, tf32=config.tf32, eager=not tested, seed=seed
             ):
                 outputs, cotangents = instrument.starting_points(instrument.forward(*instrument.inputs()[:3]))
                 if len(outputs) != 1 or cotangents[0].size != 1:

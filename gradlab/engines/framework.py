@@ -1,15 +1,16 @@
 """The little that differs between frameworks. Recording and replay are written once, on top of this."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.engines.live import Live
-from gradlab.engines.protocol import Listener, Skim
+from gradlab.engines.protocol import Listener
 from gradlab.report.steps import Phase
 
 Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
@@ -36,7 +37,10 @@ class Graph(Protocol):
     def next_node() -> int: ...
 
     @staticmethod
-    def edge(tensor: Tensor) -> Edge: ...
+    def edges(tensor: Tensor) -> list[Edge]:
+        """Its own, and then that of the tensor that it views."""
+
+    def edges_into(self, nodes: range) -> set[Edge]: ...
 
     @staticmethod
     def add_up(uses: list[Use], receive: Callable[[Array], None]) -> None:
@@ -49,7 +53,7 @@ class Modes(NamedTuple):
 
 
 @dataclass
-class Watch:
+class OpHooks:
     """What to do with each op. The run changes these fields as it goes."""
 
     lifted: bool = False
@@ -60,20 +64,41 @@ class Watch:
     outlines: bool = False  # as in `Setting`
     met_narrow: bool = False  # the framework sets it when lifting changes an op
     phase: Phase = "forward"
-    paused: bool = False
+    paused: bool = False  # gradlab's own code is running
+    failure: BaseException | None = None  # what that code raised
+    private_draws: bool = False  # random ops are given the run's own generators
+    drew_in_backward: bool = False
 
     @property
     def needed(self) -> bool:
-        return self.lifted or bool(self.listeners) or self.poison is not None
+        return self.lifted or bool(self.listeners) or self.poison is not None or self.private_draws
 
 
-@contextmanager
-def paused(watch: Watch) -> Iterator[None]:
-    before, watch.paused = watch.paused, True
-    try:
-        yield
-    finally:
-        watch.paused = before
+class paused:
+    """Round gradlab's own work in the middle of a run. A class, since it is entered for every tensor."""
+
+    def __init__(self, hooks: OpHooks) -> None:
+        self._hooks = hooks
+
+    def __enter__(self) -> None:
+        self._before, self._hooks.paused = self._hooks.paused, True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._hooks.paused, self._hooks.failure = self._before, error or self._hooks.failure
+
+
+class Frugality(Protocol):
+    """Runs a heavy model in a wide type within little more than its own memory."""
+
+    def placed(self, weight: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor:
+        """A stand-in, which becomes a converted copy whenever a layer reads it."""
+
+    def prepare(self, copy: Module) -> None: ...
+
+    def call(
+        self, module: Module, function: Callable[..., Any], randomness: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Make a layer's call. Backward may make it again, in place of keeping its activations."""
 
 
 class Framework(Live, Protocol):
@@ -86,16 +111,43 @@ class Framework(Live, Protocol):
     @property
     def graph(self) -> type[Graph] | None: ...
 
-    @property
-    def skim(self) -> Callable[..., Skim | None] | None:
-        """A function of an instrument, the draws to impose and a gradient scale, if the framework has one."""
+    def frugality(self, model: Module) -> Frugality | None: ...
+
+    # Devices
+
+    def require_device(self, config: Config) -> None: ...
+
+    def best_device(self, model: Module) -> str: ...
+
+    def device_name(self, device: str) -> str: ...
+
+    def sharing_memory(self, device: str) -> AbstractContextManager[Any]:
+        """Arrays take their memory from the framework's pool. Two pools would each hoard their peak."""
+
+    # Tensors
 
     def array(self, tensor: Tensor) -> Array:
         """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
 
-    def leaf(self, array: Array, requires_grad: bool) -> Tensor: ...
+    def why_unfit(self, tensor: Tensor) -> str | None:
+        """What it is, if it has no array, and what to do."""
 
-    def parameter(self, array: Array, like: Tensor) -> Tensor: ...
+    def why_empty(self, tensor: Tensor) -> str | None:
+        """Why a weight has no values, and what to do."""
+
+    def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
+        """The tensors that stay on the host on any device. With `alone`, only if `inputs` is their holder."""
+
+    def dtype_of(self, tensor: Tensor) -> np.dtype | None: ...
+
+    def is_weight(self, tensor: Tensor) -> bool: ...
+
+    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> Tensor: ...
+
+    def placed(
+        self, tensor: Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
+    ) -> Tensor:
+        """A copy with no history. With `share`, it takes no memory until one of the two is written to."""
 
     def writable(self, leaf: Tensor, values: Array = None) -> Tensor:
         """The leaf as an activation, which a layer may change in place, over `values` or its own memory."""
@@ -118,7 +170,38 @@ class Framework(Live, Protocol):
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
     ) -> list[Array | None]: ...
 
+    def backward(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
+    ) -> None:
+        """`gradients`, for its hooks alone. Each gradient is dropped as it arrives."""
+
     def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None: ...
+
+    def version_of(self, tensor: Tensor) -> int:
+        """Counts the changes in place that autograd was told of."""
+
+    # Modules
+
+    def is_shared(self, value: Any) -> bool:
+        """Whether it is the framework's machinery, which a copy of a model shares."""
+
+    def state_of(self, module: Module) -> dict[str, Any]: ...
+
+    def shell_of(self, module: Module) -> Module:
+        """A module of its class, to be given a state."""
+
+    def set_state(self, shell: Module, state: dict[str, Any]) -> None: ...
+
+    def refusing_others(self, ours: set[int], model: Module) -> AbstractContextManager[Any]:
+        """Raise `Refusal` before a module with weights runs that is not among these, by id."""
+
+    def is_tracing(self) -> bool: ...
+
+    def has_hooks(self, module: Module) -> bool:
+        """Whether code of the user's looks on at its calls."""
+
+    def is_opaque(self, module: Module) -> bool:
+        """Whether its children's calls cannot be intercepted."""
 
     def as_module(self, function: Callable[..., Any]) -> Module: ...
 
@@ -141,8 +224,11 @@ class Framework(Live, Protocol):
 
     def running(self, device: str, tf32: bool | None, eager: bool) -> AbstractContextManager[Any]: ...
 
-    def seeded(self, seed: int, device: str) -> AbstractContextManager[Any]:
-        """Seed the framework's generators, and put them back afterwards."""
+    def guarding_switches(self) -> AbstractContextManager[Any]:
+        """Afterwards, this thread's modes and the process's switches are as they were, come what may."""
+
+    def seeded(self, seed: int, device: str, borrows: bool) -> AbstractContextManager[Any]:
+        """Draw from fresh generators. If it `borrows` the process's, the caller puts their state back."""
 
     def random_state(self, device: str) -> Any:
         """A value that can be compared with ==."""
@@ -151,7 +237,7 @@ class Framework(Live, Protocol):
 
     # For ops
 
-    def watching(self, watch: Watch) -> AbstractContextManager[Any]: ...
+    def watching(self, hooks: OpHooks) -> AbstractContextManager[Any]: ...
 
     def unwatched(self) -> AbstractContextManager[Any]:
         """Let ops run at full speed. A framework whose `watching` costs little need not."""

@@ -1,6 +1,6 @@
 """A private copy of a model and its loss, under one configuration, with every layer's call in our hands."""
 
-import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,62 +12,52 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import as_device, on_device
 from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
-from gradlab.engines.framework import Framework, Modes, Module, Tensor, Watch, paused
-from gradlab.engines.layout import converted
-from gradlab.engines.modules import Placement, main_dtype, placed_copy, walk
-from gradlab.engines.precision import moved, nearest, planned_layers
-from gradlab.engines.protocol import LOSS, Arrays
-from gradlab.engines.randomness import private_generator, seeded, set_random_state
-from gradlab.engines.tree import leaves, map_arrays
+from gradlab.backend.seeds import private_generator
+from gradlab.engines.copying import AS_IT_IS, Copier, Placement, placements
+from gradlab.engines.framework import Frugality, Modes, Module, OpHooks, Tensor, paused
+from gradlab.engines.intercept import Tap
+from gradlab.engines.modules import count_weights, layers_of, main_dtype, walk, weights_of
+from gradlab.engines.precision import Casts, nearest, planned_layers
+from gradlab.engines.protocol import LOSS
+from gradlab.engines.randomness import Randomness
+from gradlab.engines.reach import Reach, is_open
+from gradlab.engines.task import Task, takes
+from gradlab.engines.tree import is_generator, leaves, map_arrays
+from gradlab.kernels.layout import converted
 
+HEAVY = 1 << 25  # weights. A heavier model's are shared with its copies, and widened only while in use
+_LARGE_WEIGHT = 1 << 16  # elements. Smaller ones are not worth sharing
 _LARGEST_COTANGENT = 64.0  # as a norm. With more, the cotangent of a large output would overflow float16
 
 
-@dataclass(frozen=True)
-class Start:
-    """A pass out of a training loop starts from this, not from a seed."""
-
-    random_state: Any
-    cotangents: Arrays | None  # by output
-    buffers: list[tuple[Tensor, Tensor]]  # each of the model's, and the value that it had then
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What the user handed over. It is only ever read."""
-
-    framework: Framework
-    model: Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    loss: Module | None
-    target: Any
-    seed: int
-    start: Start | None = None
-    input_gradients: bool = True
-
-
 @dataclass(eq=False)
-class Layer:
+class Site:
+    """Where one layer's calls are intercepted."""
+
     name: str
     module: Module
     plain: Callable[..., Any]  # the module's own call
     placed: Callable[..., Any]  # the same, behind the casts that the configuration asks for
 
 
+Handler = Callable[[Site, tuple[Any, ...], dict[str, Any]], Any]
+
+
 class Instrument:
     def __init__(
         self,
-        problem: Problem,
+        task: Task,
         config: Config,
         *,
         only: set[str] | None = None,
         lifted: bool = False,
         exceptions: dict[str, Placement] | None = None,
+        frugal: bool = False,
     ) -> None:
-        self.problem, self.framework, self.config, self.lifted = problem, problem.framework, config, lifted
-        self.watch = Watch()
-        self.handler: Callable[[Layer, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        """A `frugal` copy takes little memory, but its calls cannot be replayed."""
+        self.task, self.framework, self.config, self.lifted = task, task.framework, config, lifted
+        self.hooks = OpHooks()
+        self.handler: Handler | None = None
         self.dtype = as_dtype(config.dtype)
         self.keep_wide = set(config.keep_wide)
         self.exceptions: dict[str, Placement] = {
@@ -77,12 +67,12 @@ class Instrument:
             self.exceptions.setdefault(LOSS, (config.device, float32))
             self.keep_wide.add(LOSS)
 
-        # A model that is in this dtype already keeps the layers that its author left in another.
-        as_it_is = not lifted and str(main_dtype(self.framework, problem.model)) == config.dtype
-        self.model = self._copy(problem.model, "", as_it_is)
-        self.loss = None if problem.loss is None else self._copy(problem.loss, LOSS, False)
-        self.layers: dict[int, Layer] = {}
-        for name, module in walk(self.model, enter=lambda parent, _: not self.framework.is_compiled(parent)):
+        self.frugality: Frugality | None = self.framework.frugality(task.model) if frugal else None
+        self._copy()
+        self.sites: dict[int, Site] = {}
+        self._taps: list[Tap] = []
+        self._passed: dict[int, Any] = {}  # the objects that layers were given in this run
+        for name, module in layers_of(self.framework, self.model).items():
             if only is None or name in only or module is self.model:
                 self._intercept(name, module)
         if self.loss is not None:
@@ -91,81 +81,117 @@ class Instrument:
     def exception_for(self, name: str) -> Placement | None:
         return nearest(self.exceptions, name)
 
-    def _copy(self, model: Module, prefix: str, as_it_is: bool) -> Module:
-        default = (self.config.device, None if as_it_is else self.dtype)
-        start = self.problem.start
-        copy = placed_copy(
-            self.framework,
-            model,
-            lambda name: self.exception_for(prefix or name) or default,
-            self.lifted,
-            start.buffers if start else (),
+    @property
+    def departures(self) -> dict[str, str]:
+        return {name: f"{device}/{dtype}" for name, (device, dtype) in self.exceptions.items()}
+
+    def _copy(self) -> None:
+        task, framework = self.task, self.framework
+        cast: Placement = (self.config.device, self.dtype)
+        # A model that is in this dtype already keeps the layers that its author left in another.
+        as_it_is = not self.lifted and main_dtype(framework, task.model) == self.dtype
+        default: Placement = (cast[0], None) if as_it_is else cast
+        places = (
+            placements(walk(task.loss), lambda _: self.exception_for(LOSS) or cast)
+            if task.loss is not None
+            else {}
         )
-        for casts in planned_layers(copy).values():  # the configuration says where the casts go
+        places |= placements(walk(task.model), lambda name: self.exception_for(name) or default)
+        values = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
+        reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
+        heavy = count_weights(task.model) > HEAVY
+        tables = {id(module._parameters) for _, module in walk(task.model)}
+
+        def place(tensor: Tensor) -> Tensor:
+            # Other tensors than weights and buffers stay behind, as they do under `.to()`.
+            where = places.get(id(tensor), default if self.lifted else AS_IT_IS)
+            share = heavy and math.prod(tensor.shape) >= _LARGE_WEIGHT
+            if share and self.frugality and all(id(it) in tables for it, _ in reach.holders[id(tensor)]):
+                return self.frugality.placed(tensor, *where)
+            return framework.placed(values.get(id(tensor), tensor), *where, share=share)
+
+        copier = Copier(framework, reach, place)
+        self.model, self.loss = copier(task.model), copier(task.loss)
+        self._modules = {id(twin) for twin in copier.twins.values()}
+        self.variables = copier.variables()
+        generators = [twin for twin in copier.twins.values() if is_generator(twin)]
+        self.randomness = Randomness(framework, self.config.device, generators, task.borrows)
+        for casts in planned_layers(self.model).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
-        for (_, twin), (_, original) in zip(walk(copy), walk(model), strict=False):
-            self.framework.compile_like(twin, original)
-        return copy
+        for original in reach.of_type(framework.module_type):
+            framework.compile_like(copier(original), original)
+        if self.frugality:
+            self.frugality.prepare(self.model)
 
     def _intercept(self, name: str, module: Module) -> None:
-        plain = module._call_impl
-        placed = partial(self._call_placed, name, plain) if name in self.exceptions else plain
-        layer = self.layers[id(module)] = Layer(name, module, plain, placed)
+        plain = placed = module._call_impl
+        if name in self.exceptions:
+            device, dtype = self.exceptions[name]
+            parent = name and name != LOSS and self.exception_for(name.rpartition(".")[0])
+            outer_device, outer = parent or (self.config.device, self.dtype)
+            assert dtype is not None
+            outer = None if name in self.keep_wide else outer
+            casts = Casts(self.framework, module, dtype, outer, devices=(device, outer_device))
+            placed = partial(self._call_apart, casts, plain)
+        if self.frugality:
+            placed = partial(self.frugality.call, module, placed, self.randomness)
+        site = self.sites[id(module)] = Site(name, module, plain, placed)
+        self._taps.append(Tap(module, partial(self._around, site)))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return self.handler(layer, args, kwargs) if self.handler else placed(*args, **kwargs)
+    def _around(self, site: Site, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Inside vmap or a traced branch, a tensor has no values. The call counts as its parent's code.
+        if self.framework.is_tracing() or self.handler is None:
+            return site.placed(*args, **kwargs)
+        self._passed |= {id(it): it for it in (*args, *kwargs.values()) if _is_object(it)}
+        return self.handler(site, args, kwargs)
 
-        module.__dict__["_call_impl"] = call
+    def _call_apart(self, casts: Casts, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A layer with a placement of its own runs as it is, even in a lifted run."""
+        lifted, self.hooks.lifted = self.hooks.lifted, False
+        try:
+            return casts.around(call, args, kwargs)
+        finally:
+            self.hooks.lifted = lifted
 
     def release(self) -> None:
         """Break the cycles through the intercepted calls, so that memory is freed at once."""
-        for layer in self.layers.values():
-            layer.module.__dict__.pop("_call_impl", None)
-        self.layers.clear()
-
-    def _call_placed(self, name: str, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outside = (name and name != LOSS and self.exception_for(name.rpartition(".")[0])) or (
-            self.config.device,
-            self.dtype,
-        )
-        device, dtype = self.exceptions[name]
-        lifted, self.watch.lifted = self.watch.lifted, False
-        try:
-            args, kwargs = moved(self.framework, (args, kwargs), device, dtype)
-            with on_device(device), self.framework.in_modes(Modes(self.framework.modes(device).grad), device):
-                result = plain(*args, **kwargs)
-            return result if name in self.keep_wide else moved(self.framework, result, *outside)
-        finally:
-            self.watch.lifted = lifted
+        while self._taps:
+            self._taps.pop().remove()
+        self.sites.clear()
 
     @contextmanager
     def running(
-        self, watch: Watch, *, device: str, tf32: bool | None, eager: bool, seed: int | None
+        self, hooks: OpHooks, *, device: str, tf32: bool | None, eager: bool, seed: int | None
     ) -> Iterator[None]:
         """With no seed, the random state is left alone: the code must not draw from it."""
-        self.watch = watch
+        self.hooks = hooks
+        hooks.private_draws = seed is not None and not (self.randomness.borrows or self.framework.draws_alike)
         with ExitStack() as stack:
             stack.callback(setattr, self, "handler", None)
+            stack.callback(self._passed.clear)
             stack.enter_context(np.errstate(all="ignore"))
             stack.enter_context(on_device(device))
-            stack.enter_context(self.framework.running(device, tf32, eager))
+            stack.enter_context(self.framework.running(device, None if hooks.lifted else tf32, eager))
             if seed is not None:
-                stack.enter_context(seeded(self.framework, self.config.device, seed))
-            if watch.needed:
-                stack.enter_context(self.framework.watching(watch))
+                stack.enter_context(self.randomness.seeded(seed))
+            if hooks.needed:
+                stack.enter_context(self.framework.watching(hooks))
             yield
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[Tensor]]:
         """Fresh arguments, keyword arguments and target, and the leaves whose gradients are wanted."""
-        framework, sources = self.framework, []
+        framework, task, sources = self.framework, self.task, []
 
         def bring(value: Any, differentiable: bool) -> Any:
             made: dict[int, Tensor] = {}
 
             def leaf(array: Any) -> Tensor:
                 if id(array) not in made:
-                    placed = converted(array, self.config.device, self.dtype, copy=True)
-                    made[id(array)] = framework.leaf(placed, differentiable and is_float(placed.dtype))
+                    device = "cpu" if id(array) in task.on_host else self.config.device
+                    placed = converted(array, device, self.dtype, copy=True)
+                    made[id(array)] = framework.leaf(
+                        placed, differentiable and is_float(placed.dtype), device
+                    )
                     if made[id(array)].requires_grad:
                         sources.append(made[id(array)])
                         made[id(array)] = framework.writable(sources[-1])
@@ -173,40 +199,38 @@ class Instrument:
 
             return map_arrays(value, leaf)
 
-        args, kwargs = bring((self.problem.args, self.problem.kwargs), self.problem.input_gradients)
-        return args, kwargs, bring(self.problem.target, False), sources
+        args, kwargs = bring((task.args, task.kwargs), task.input_gradients)
+        return args, kwargs, bring(task.target, False), sources
 
     def begin(self) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[Tensor]]:
         """`inputs`, made unwatched, and the random state that the run starts from."""
-        with paused(self.watch):
+        with paused(self.hooks):
             inputs = self.inputs()
-        if start := self.problem.start:
-            set_random_state(self.framework, self.config.device, start.random_state)
+            for generator in filter(is_generator, (*inputs[0], *inputs[1].values())):
+                self.randomness.add(generator)
+            if start := self.task.start:
+                self.randomness.restore(start.random_state)
         return inputs
 
     def parameters(self) -> dict[str, Tensor]:
-        found = {
-            id(tensor): (f"{name}.{key}".lstrip("."), tensor)
-            for name, module in walk(self.model)
-            for key, tensor in module._parameters.items()
-            if tensor is not None and tensor.requires_grad
-        }
-        return dict(found.values())
+        return {name: weight for name, weight in weights_of(self.model).items() if weight.requires_grad}
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Any:
         autocast = as_dtype(self.config.autocast) if self.config.autocast else None
-        with self.framework.in_modes(Modes(True, autocast), self.config.device):
+        with (
+            self.framework.in_modes(Modes(True, autocast), self.config.device),
+            self.framework.refusing_others(self._modules, self.model),
+        ):
             result = self.model(*args, **kwargs)
             if self.loss is None:
                 return result
-            return (
-                self.loss(result) if target is None and _takes_one(self.loss) else self.loss(result, target)
-            )
+            alone = target is None and not takes(self.loss, 2)
+            return self.loss(result) if alone else self.loss(result, target)
 
     def starting_points(self, result: Any) -> tuple[list[Tensor], list[Any]]:
         """The outputs that backward starts from, and their cotangents."""
         outputs = leaves(result, self.framework.tensor_type)
-        if (start := self.problem.start) and start.cotangents is not None:
+        if (start := self.task.start) and start.cotangents is not None:
             given = {name: tensor for name, tensor in outputs.items() if name in start.cotangents}
             places = [(as_device(tensor.device), as_dtype(tensor.dtype)) for tensor in given.values()]
             return [*given.values()], [
@@ -214,24 +238,28 @@ class Instrument:
             ]
         if LOSS in outputs and not outputs[LOSS].shape:  # the model computes its own loss
             outputs = {LOSS: outputs[LOSS]}
+        # No loss reads a key-value cache, though the model returns the one that its layers filled.
+        kind = self.framework.tensor_type
+        cached = {id(it) for it in leaves(list(self._passed.values()), kind).values()}
+        cached -= {id(it) for it in leaves(result, kind, objects=False).values()}
+        self._passed.clear()
+        outputs = {
+            name: it for name, it in outputs.items() if it.requires_grad and id(it) not in cached
+        } or outputs
         tensors = list({id(t): t for t in outputs.values() if t.requires_grad}.values())
-        generator, cotangents = private_generator(self.problem.seed), []
+        generator, cotangents = private_generator(self.task.seed), []
         for tensor in tensors:
             # A plain sum would give zero gradients through softmax and norms.
-            values = np.ones(tuple(tensor.shape), float32)
-            if values.size > 1 and self.loss is None:
-                values = generator.standard_normal(values.shape, float32)
-                values *= min(1.0, _LARGEST_COTANGENT / values.size**0.5)
-            scaled = np.asarray(values * self.config.loss_scale)
-            cotangents.append(converted(scaled, as_device(tensor.device), as_dtype(tensor.dtype)))
+            if (size := math.prod(tensor.shape)) > 1 and self.loss is None:
+                values = generator.standard_normal(tuple(tensor.shape), float32)
+                values *= min(1.0, _LARGEST_COTANGENT / size**0.5)
+            else:
+                values = np.ones(tuple(tensor.shape), float32)
+            values *= self.config.loss_scale
+            cotangents.append(converted(values, as_device(tensor.device), as_dtype(tensor.dtype)))
         return tensors, cotangents
 
 
-def _takes_one(loss: Module) -> bool:
-    try:
-        inspect.signature(getattr(loss, "function", loss.forward)).bind(None, None)
-    except TypeError:
-        return True
-    except ValueError:  # a built-in function has no signature
-        return False
-    return False
+def _is_object(value: Any) -> bool:
+    kind: Any = type(value)
+    return is_open(kind) and not callable(value)

@@ -1,24 +1,24 @@
-"""Look into a tree of modules, and copy it, without touching the original."""
+"""Look into a tree of modules."""
 
-import copy
-from collections import Counter, OrderedDict
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from gradlab.backend.dtypes import float32, is_float
+from gradlab.backend.dtypes import is_float
 from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.layout import converted
-from gradlab.engines.tree import leaves
 
-Placement = tuple[str, np.dtype | None]  # a device, and a dtype unless floats stay as they are
+# Children whose layers go by the names that they have alone: the module that a function calls, and the one
+# inside torch.compile's wrapper.
+ITSELF = "_itself"
+_TRANSPARENT = (ITSELF, "_orig_mod")
 
 
 def join(prefix: str, name: str) -> str:
-    # torch.compile keeps the model under `_orig_mod`; names must match the eager model's.
-    return prefix if name == "_orig_mod" else f"{prefix}.{name}" if prefix and name else prefix or name
+    return prefix if name in _TRANSPARENT else f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def walk(
@@ -37,15 +37,43 @@ def walk(
         pending += reversed(children)
 
 
+def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
+    """The modules whose calls can be told apart, by name. A compiled or scripted part is one layer."""
+    layers: dict[str, Module] = {}
+    for name, module in walk(model, enter=lambda parent, _: not framework.is_opaque(parent)):
+        layers.setdefault(name, module)
+    return layers
+
+
+def entries(table: Any) -> list[tuple[str, Tensor]]:
+    """The tensors in a module's `_parameters` or `_buffers`, as they are stored."""
+    items: Iterable[Any] = dict.items(table) if isinstance(table, dict) else table.items()
+    return [(key, tensor) for key, tensor in items if tensor is not None]
+
+
+def weights_of(model: Module) -> dict[str, Tensor]:
+    """A tied weight comes once."""
+    found = {
+        id(tensor): (join(name, key), tensor)
+        for name, module in walk(model)
+        for key, tensor in entries(module._parameters)
+    }
+    return dict(found.values())
+
+
+def count_weights(model: Module) -> int:
+    return sum(math.prod(weight.shape) for weight in weights_of(model).values())
+
+
 def plain_attributes(module: Module) -> dict[str, Any]:
-    internal = _bookkeeping(
-        next(base for base in type(module).__mro__[::-1] if "_call_impl" in base.__dict__)
-    )
+    kind: Any = type(module)
+    internal = _bookkeeping(kind)
     return {key: value for key, value in vars(module).items() if key not in internal}
 
 
 @cache
-def _bookkeeping(base: type) -> frozenset[str]:
+def _bookkeeping(kind: type) -> frozenset[str]:
+    base = next(base for base in kind.__mro__[::-1] if "_call_impl" in base.__dict__)
     return frozenset(vars(base())) | {"_call_impl"}
 
 
@@ -65,62 +93,7 @@ def function_name(function: Any) -> str:
 def main_dtype(framework: Framework, model: Module) -> np.dtype | None:
     """The float type that holds most of the model's weights."""
     sizes: Counter[np.dtype] = Counter()
-    for _, module in walk(model):
-        for tensor in module._parameters.values():
-            array = None if tensor is None else framework.array(tensor)
-            if array is not None and is_float(array.dtype):
-                sizes[array.dtype] += array.size
+    for weight in weights_of(model).values():
+        if (dtype := framework.dtype_of(weight)) is not None and is_float(dtype):
+            sizes[dtype] += math.prod(weight.shape)
     return sizes.most_common(1)[0][0] if sizes else None
-
-
-def placed_copy(
-    framework: Framework,
-    model: Module,
-    placement: Callable[[str], Placement],
-    strays: bool,
-    substitutes: Iterable[tuple[Tensor, Tensor]] = (),
-) -> Module:
-    """A deep copy, with each layer's weights and buffers where `placement(name)` says.
-
-    Tensors in plain attributes stay behind, as they do under `.to()`, unless `strays` is set.
-    """
-    memo: dict[int, Any] = {}
-    values = {id(tensor): value for tensor, value in substitutes}
-
-    def place(tensor: Tensor, device: str | None, dtype: np.dtype | None, parameter: bool = False) -> None:
-        if (
-            tensor is not None
-            and id(tensor) not in memo
-            and (array := framework.array(values.get(id(tensor), tensor))) is not None
-        ):
-            array = converted(array, device, dtype, copy=True)
-            memo[id(tensor)] = (
-                framework.parameter(array, tensor) if parameter else framework.leaf(array, False)
-            )
-
-    layers = list(walk(model))
-    # The widest first, so that a weight tied to a layer in a wider type is wide.
-    for name, module in sorted(layers, key=lambda layer: -(placement(layer[0])[1] or float32).itemsize):
-        for tensor in module._parameters.values():
-            place(tensor, *placement(name), parameter=True)
-        for tensor in module._buffers.values():
-            place(tensor, *placement(name))
-    for name, module in layers:
-        where = placement(name) if strays else (None, None)
-        for tensor in leaves(plain_attributes(module), framework.tensor_type, objects=False).values():
-            place(tensor, *where)
-        # Most of a deep copy's time would go into each module's dozen empty tables of hooks.
-        memo |= {id(it): OrderedDict() for it in vars(module).values() if type(it) is OrderedDict and not it}
-        if "dynamo_ctx" in vars(module):
-            memo[id(module.dynamo_ctx)] = module.dynamo_ctx
-    try:
-        return copy.deepcopy(model, dict(memo))
-    except Exception:
-        # Locks, open files and compiled kernels cannot be copied, and need not be.
-        stand_ins = memo | {id(module): module for _, module in layers}
-        for value in (value for _, module in layers for value in plain_attributes(module).values()):
-            try:
-                copy.deepcopy(value, dict(stand_ins))
-            except Exception:
-                memo[id(value)] = value
-        return copy.deepcopy(model, memo)

@@ -1,14 +1,18 @@
-"""A copy of a model in which some layers run in a wider type, for use outside a comparison."""
+"""Layers that run in another type than their model: in a comparison, and in a copy for use outside one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend import Config
+from gradlab.backend.devices import on_device
 from gradlab.backend.dtypes import as_dtype
+from gradlab.engines.copying import Placement, placed_copy
 from gradlab.engines.framework import Framework, Modes, Module, Tensor
-from gradlab.engines.modules import Placement, placed_copy, walk
+from gradlab.engines.modules import walk
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.tree import leaves, map_leaves
 
@@ -42,20 +46,28 @@ class Casts:
     inside: np.dtype
     outside: np.dtype | None  # None leaves the result wide
     is_default: bool = False  # it only brings the model's inputs to the model's dtype
+    devices: tuple[str | None, str | None] = (None, None)  # inside and outside, if the layer moves too
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(partial(type(self.module)._call_impl, self.module), args, kwargs)
+
+    def around(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         framework = self.framework
-        args, kwargs = moved(framework, (args, kwargs), None, self.inside)
-        device = next((str(it.device) for it in leaves(args, framework.tensor_type).values()), "cpu")
+        args, kwargs = moved(framework, (args, kwargs), self.devices[0], self.inside)
+        tensors = leaves((args, kwargs), framework.tensor_type, objects=False).values()
+        device = self.devices[0] or next((str(it.device) for it in tensors), "cpu")
         modes = framework.modes(device)
-        with framework.in_modes(modes if self.is_default else Modes(modes.grad), device):
-            result = type(self.module)._call_impl(self.module, *args, **kwargs)
-        return result if self.outside is None else moved(framework, result, None, self.outside)
+        with (
+            on_device(self.devices[0] or "cpu"),
+            framework.in_modes(modes if self.is_default else Modes(modes.grad), device),
+        ):
+            result = call(*args, **kwargs)
+        return result if self.outside is None else moved(framework, result, self.devices[1], self.outside)
 
 
 def planned_layers(model: Module) -> dict[str, Casts]:
-    found = {name: vars(module).get("_call_impl") for name, module in walk(model)}
-    return {name: casts for name, casts in found.items() if isinstance(casts, Casts)}
+    found = ((name, vars(module).get("_call_impl")) for name, module in walk(model))
+    return {name: casts for name, casts in found if isinstance(casts, Casts)}
 
 
 def copy_with_precision(framework: Framework, model: Module, config: Config) -> Module:

@@ -8,7 +8,9 @@ replay the children do not run, so a parent is never blamed for them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,12 +18,37 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
+from gradlab.engines.ops import LOWEST_HALF as LOWEST_HALF
+from gradlab.engines.ops import Listener as Listener
+from gradlab.engines.ops import Op as Op
+from gradlab.engines.ops import Survey as Survey
 from gradlab.kernels.examination import Examination
 from gradlab.report.steps import Phase
 
 Arrays = dict[str, Array]
 CallKey = tuple[str, int]
 LOSS = "loss"
+
+
+class Refusal(ValueError):
+    """The model cannot be run without risk to the user's own."""
+
+    @classmethod
+    def of(cls, kind: str) -> "Refusal":
+        return cls(
+            f"The model calls a {kind} that gradlab cannot find from it, and so cannot copy. Running that "
+            "could change it, and it would not be cast. Make it an attribute of the model, or a variable of "
+            "the function that calls it."
+        )
+
+
+@dataclass(frozen=True)
+class Start:
+    """A pass out of a training loop starts from this, not from a seed."""
+
+    random_state: Any
+    cotangents: Arrays | None  # by output
+    buffers: list[tuple[Any, Any]]  # each of the model's, and the value that it had then
 
 
 @dataclass(frozen=True)
@@ -92,7 +119,7 @@ class Call:
     def key(self) -> CallKey:
         return self.layer, self.index
 
-    @property
+    @cached_property
     def made(self) -> list[str]:
         """The float outputs that this call's own code computed."""
         given = {id(array) for array in self.feed.inputs.values()} if self.children else set()
@@ -132,24 +159,6 @@ class Crash:
         return f"{type(self.error).__name__}: {message[:300]}"
 
 
-@dataclass
-class Op:
-    """An op that has just run. A listener may write into its results."""
-
-    name: str
-    phase: Phase
-    operands: list[Array]
-    results: list[Array]
-    scalars: list[float]
-    node: object = None  # equal for a forward op and the ops of its backward rule
-    builtin: bool = True  # False for a kernel of the user's, whose inside cannot be seen
-    random: bool = False
-    view: bool = False  # its result shares memory with an operand
-
-
-Listener = Callable[[Op], None]
-
-
 @dataclass(frozen=True)
 class Setting:
     """How a replay differs from the recorded call."""
@@ -161,7 +170,7 @@ class Setting:
     tf32: bool | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)  # set on the layer, such as `eps`
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
-    like: "Survey | None" = None  # draw the random numbers, and use the epsilons, of another run's call
+    like: Survey | None = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
     outlines: bool = False  # the listener wants only shapes and dtypes, but for draws and reads by the host
     guard: bool = False  # look for writes into the feed, and for cuts and custom rules in the gradient
@@ -189,56 +198,34 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class OpNote:
-    """What a survey keeps of an op: no values."""
+class Figures:
+    """Of one call's tensors in the reference run, under the names that a recorded call has. Some may lack."""
 
-    name: str
-    phase: Phase
-    dtypes: tuple[np.dtype, ...]  # of its float results
-    terms: int  # the length of its longest sum; for a read by the host, the elements read
-    builtin: bool
-    host_read: str | None  # the device that the host read a value from
-
-
-@dataclass
-class Survey:
-    """What a call's ops did when it was replayed as it ran."""
-
-    ops: list[OpNote] = field(default_factory=list)
-    draws: list[Array] = field(default_factory=list)
-    scalars: set[float] = field(default_factory=set)
-    hidden_draws: bool = False  # a fused op drew numbers that it does not show
-    pure: bool = False  # as in `Outcome`
-
-
-@dataclass(eq=False)
-class Skimmed:
-    """Figures of one call's tensors, under the names that a recorded call has. Some may be missing."""
-
-    layer: str
-    index: int
-    started: int
-    inputs: dict[str, Examination] = field(default_factory=dict)
-    cotangents: dict[str, Examination] = field(default_factory=dict)
-    forward: dict[str, Examination] = field(default_factory=dict)
-    backward: dict[str, Examination] = field(default_factory=dict)
-
-    @property
-    def key(self) -> CallKey:
-        return self.layer, self.index
+    inputs: dict[str, Examination]
+    cotangents: dict[str, Examination]
+    forward: dict[str, Examination]
+    backward: dict[str, Examination]
 
     def of(self, phase: Phase) -> dict[str, Examination]:
         return self.forward if phase == "forward" else self.backward
 
 
-@dataclass(frozen=True)
-class Skim:
-    """A reference run that went through without a crash, and of which only figures were kept."""
+class Reference(Protocol):
+    """The run that the tested one is measured against. Its gradients are in the tested run's loss scale."""
 
     config: Config
-    scale: float  # what its gradients were multiplied by
-    calls: dict[CallKey, Skimmed]
-    reusable: bool
+    order: list[CallKey]  # in which its calls began
+    crash: Crash | None
+    fallbacks: dict[str, tuple[Crash, str]]  # layers that could not run as its config says: why, and where
+    reusable: bool  # it owes nothing to the tested run
+    run: "Run | None"  # None for a large model, of which only figures were kept
+
+    def figures(self, key: CallKey) -> Figures | None: ...
+
+    def feed(self, call: Call, tested: "Run") -> Feed:
+        """What the tested call's twin was given. For a large model, that may take another run."""
+
+    def outcome(self, call: Call, tested: "Run") -> Outcome: ...
 
 
 class Run(Protocol):
@@ -249,8 +236,6 @@ class Run(Protocol):
     crash: Crash | None
     training: bool  # the whole model's mode
     departures: dict[str, str]  # layers that ran elsewhere than on the config's device and dtype, and where
-    fallbacks: dict[str, tuple[Crash, str]]  # those of them that had to, and why
-    reusable: bool  # as a reference, it owes nothing to the tested run
 
     def find(self, key: CallKey) -> Call | None: ...
 
@@ -261,8 +246,8 @@ class Run(Protocol):
 
     def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome: ...
 
-    def arguments(self, call: Call) -> tuple[Any, ...] | dict[str, Any]:
-        """What the layer was called with, as `compare` takes its inputs."""
+    def arguments(self, call: Call, feed: Feed) -> tuple[Any, ...] | dict[str, Any]:
+        """What the layer is called with under this feed, as `compare` takes its inputs."""
 
     def attributes(self, call: Call) -> Mapping[str, Any]:
         """The layer's plain attributes."""
@@ -279,8 +264,15 @@ class Engine(Protocol):
     def dtype(self) -> np.dtype: ...
 
     @property
-    def size(self) -> int:
-        """The elements of the weights and the inputs."""
+    def best_device(self) -> str: ...
+
+    def require(self, config: Config) -> None:
+        """Raise an error that says why the model cannot run like this here."""
+
+    def device_name(self, device: str) -> str: ...
+
+    def guarded(self, gpu: str) -> AbstractContextManager[Any]:
+        """Round all work with runs. However that ends, it leaves no mode or switch changed."""
 
     def layer_names(self) -> list[str]: ...
 
@@ -293,11 +285,11 @@ class Engine(Protocol):
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         """Run under exactly `config`. Layers outside `only` count as their parent's code."""
 
-    def record_reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Run:
-        """Run with the random numbers of `tested`, each layer as close to `config` as it can go."""
+    def skim(self, config: Config, scale: float) -> Reference | None:
+        """`reference`, before the tested run takes memory. None if the model is small, or needs that run."""
 
-    def skim_reference(self, config: Config, scale: float, tested: Run | None) -> Skim | None:
-        """None if it crashes, draws random numbers with no `tested` to take them from, or cannot be done."""
+    def reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Reference:
+        """Run with the random numbers of `tested`, each layer as close to `config` as it can go."""
 
     def train(
         self, config: Config, optimizer: str, rate: float, tested: bool

@@ -1,91 +1,85 @@
-"""Record what each layer was given and what it returned. Nothing is added to the autograd graph."""
+"""Run a model forward and backward, and note what each layer was given and what it returned."""
 
 import itertools
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradlab.backend.devices import Array
-from gradlab.engines.context import Context, child_tag, repeated_call
-from gradlab.engines.framework import Edge, Module, Tensor, paused
-from gradlab.engines.instrument import Instrument, Layer
-from gradlab.engines.layout import copy_of, differing, place_in_memory, same_bits
-from gradlab.engines.modules import join, plain_attributes, walk
-from gradlab.engines.protocol import Arrays, Call, CallKey, Op, Survey
-from gradlab.engines.randomness import impose, random_state
-from gradlab.engines.tree import Slot, is_generator, leaves, map_leaves, named_arguments
+from gradlab.engines.call_state import CallState, Diverged, repeated_call
+from gradlab.engines.failures import reraise_unless_the_models
+from gradlab.engines.framework import Module, OpHooks, Tensor, paused
+from gradlab.engines.gradients import Gradients
+from gradlab.engines.instrument import Instrument, Site
+from gradlab.engines.keeping import Keeper, Value
+from gradlab.engines.lifting import stand_in_constants
+from gradlab.engines.modules import entries, join, plain_attributes, walk
+from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Op, Survey
+from gradlab.engines.randomness import impose
+from gradlab.engines.tree import Placeholder, is_generator, leaves, map_leaves, named_arguments
+from gradlab.kernels.layout import differing
+
+Draws = dict[CallKey, Survey]
 
 
 class Recorder:
-    def __init__(self, instrument: Instrument, like: dict[CallKey, Survey]) -> None:
-        self.instrument, self.framework, self.like = instrument, instrument.framework, like
+    def __init__(self, instrument: Instrument, keeper: Keeper, like: Draws | None = None) -> None:
+        """`like` makes this a reference run, which draws what those calls drew."""
+        self.instrument, self.framework, self._keeper, self._like = (
+            instrument,
+            instrument.framework,
+            keeper,
+            like,
+        )
+        self.hooks = OpHooks(instrument.lifted, [self._impose] if like else [], stand_in_constants(set()))
+        self.hooks.poison = 0.0 if instrument.lifted else None
+        self.gradients = Gradients(self.framework, self.hooks, keeper)
         self.calls: list[Call] = []
-        self.failed: tuple[Exception, Call] | None = None
-        self.last_reached: Call | None = None  # by backward
-        self.listening = True
-        self._stack: list[tuple[Call, Iterator[Array]]] = []
-        self._counts: Counter[str] = Counter()
+        self.crash: Crash | None = None
+        self.buffers_after: dict[Call, Arrays] = {}  # only of calls that cannot be replayed
+        self._failed: tuple[Exception, Call] | None = None
+        self._stack: list[tuple[Call, Iterator[Array], Counter[str]]] = []
+        self._calls_at: dict[Site, list[Call]] = defaultdict(list)
+        self._wanted: set[Call] = set()
         self._clock = itertools.count()
-        self._snapshots: dict[int, tuple[weakref.ref[Tensor], Array]] = {}
-        self._gradients: dict[object, Array] = {}
-        self._edges: dict[tuple[Call, str], Edge] = {}  # of the results of calls that have several
-        self._receivers: dict[int, list[tuple[Call, str]]] = {}
+        self._values: dict[int, tuple[weakref.ref[Tensor], int, Value]] = {}
+        self._weights: dict[int, tuple[Tensor, int, Array]] = {}
+        self._hooked = _above_hooks(instrument)
 
-    def impose_draws(self, op: Op) -> None:
-        if op.random and self._stack:
-            impose(self._stack[-1][1], op)
+    def run(self, weights: bool) -> None:
+        """With `weights`, backward works out their gradients too. None of those is kept whole."""
+        instrument, config, hooks = self.instrument, self.instrument.config, self.hooks
+        eager, seed = self._like is not None, instrument.task.seed
+        with instrument.running(hooks, device=config.device, tf32=config.tf32, eager=eager, seed=seed):
+            args, kwargs, target, sources = instrument.begin()
+            instrument.handler = self._handle
+            try:
+                result = instrument.forward(args, kwargs, target)
+                with paused(hooks):
+                    outputs, cotangents = instrument.starting_points(result)
+                    wanted = [call for call in self.calls if call in self._wanted]
+                    self.gradients.share_out(wanted, outputs, cotangents, weights)
+                    sources += instrument.parameters().values() if weights else self._origins_of_gradient()
+                del args, kwargs, result
+                # A layer that cannot take float64 cannot take it in backward either.
+                hooks.phase, hooks.lifted = "backward", hooks.lifted and not instrument.exceptions
+                if outputs and sources:
+                    self.framework.backward(outputs, cotangents, sources)
+            except Exception as error:
+                reraise_unless_the_models(error, hooks)
+                culprit = self.gradients.last_reached or next(reversed(self.calls), None)
+                if hooks.phase == "forward" and self._failed:
+                    culprit = self._failed[1]
+                self.crash = Crash(hooks.phase, error, culprit)
+            finally:
+                self.gradients.close()
+                hooks.listeners.clear()
+        for call in self.calls:
+            for tag, child in call.children.items():
+                call.differentiable |= {f"{tag}:{name}" for name in child.context.flowing}
 
-    def __call__(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch, arguments = self.instrument.watch, named_arguments(args, kwargs)
-        repeating = watch.phase == "backward"
-        with paused(watch):
-            given = leaves(arguments, self.framework.tensor_type)
-            if repeating:
-                earlier = {it: it.feed.inputs for it in self.calls if it.context.layer is layer}
-                call = repeated_call(self.framework, earlier, given)
-            else:
-                call = self._enter(layer, arguments, list(kwargs))
-                histories = {name: self.framework.history(tensor) for name, tensor in given.items()}
-        if call is None:
-            return layer.placed(*args, **kwargs)
-        self._stack.append((call, iter(self.like.get(call.key, Survey()).draws)))
-        graph = self.framework.graph
-        first_node = graph.next_node() if graph else 0
-        try:
-            result = layer.placed(*args, **kwargs)
-        except Exception as error:
-            if not repeating and (self.failed is None or self.failed[0] is not error):
-                self.failed = error, call
-            raise
-        finally:
-            self._stack.pop()
-        with paused(watch):
-            if not repeating:
-                untouched = {
-                    name for name, it in given.items() if self.framework.history(it) == histories[name]
-                }
-                self._leave(call, given, untouched, result)
-                if graph and len(call.context.flowing) > 1:
-                    call.context.nodes = range(first_node, graph.next_node())
-                    results = leaves(result, self.framework.tensor_type, "output")
-                    self._edges |= {(call, name): graph.edge(results[name]) for name in call.context.flowing}
-            elif not call.context.flowing:
-                self._adopt_graph(call, given, result)
-        return result
-
-    def leave_out_own_uses(self, outputs: list[Tensor], cotangents: list[Array]) -> None:
-        """A call may make one result from another, as a loss from logits. A replay adds that term itself."""
-        if not (self._edges and self.framework.graph):
-            return
-        graph = self.framework.graph(outputs, cotangents)
-        for (call, name), edge in self._edges.items():
-            outside = [use for use in graph.uses[edge] if use.number not in call.context.nodes]
-            if len(outside) < len(graph.uses[edge]):
-                self._receivers[id(call.outputs[name])].remove((call, name))
-                graph.add_up(outside, self._receiver([(call, name)]))
-
-    def origins_of_gradient(self) -> list[Tensor]:
+    def _origins_of_gradient(self) -> list[Tensor]:
         """The weights without which backward would not reach every call."""
         origins = {}
         for call in self.calls:
@@ -93,123 +87,109 @@ class Recorder:
             if call.children or not call.differentiable & call.feed.inputs.keys():
                 for name in call.differentiable & call.feed.params.keys():
                     module, table, key = call.context.homes[name][0]
-                    origins[id(getattr(module, table)[key])] = getattr(module, table)[key]
+                    weight = dict(entries(getattr(module, table)))[key]
+                    origins[id(weight)] = weight
         return list(origins.values())
 
-    def finish(self) -> None:
-        self.listening = False
-        self._snapshots.clear()
-        self._gradients.clear()
-        self._edges.clear()
-        for call in self.calls:
-            for tag, child in call.children.items():
-                call.differentiable |= {f"{tag}:{name}" for name in child.context.flowing}
+    def _impose(self, op: Op) -> None:
+        if op.random and self._stack:
+            impose(self._stack[-1][1], op)
 
-    def _snapshot(self, tensor: Tensor, array: Array) -> Array:
-        known = self._snapshots.get(id(tensor))
-        if known is None or known[0]() is not tensor or not same_bits(known[1], array):
-            known = self._snapshots[id(tensor)] = weakref.ref(tensor), copy_of(array)
-        return known[1]
+    # One call
 
-    def _keeper(self, call: Call, into: Arrays, names: dict[int, str]) -> Callable[[str, Tensor], Any]:
-        """A function that files a tensor under its path, once, and returns its Slot."""
+    def _handle(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        framework, graph, arguments = self.framework, self.framework.graph, named_arguments(args, kwargs)
+        if self.hooks.phase == "backward":
+            return self._handle_again(site, args, kwargs)
+        with paused(self.hooks):
+            parent = self._stack[-1][0] if self._stack else None
+            given = leaves(arguments, framework.tensor_type)
+            call = self._enter(site, arguments, list(kwargs), parent)
+            histories = {name: framework.history(tensor) for name, tensor in given.items()}
+            held = self._held_by(parent) if parent and parent.context.hooked else None
+            first_node = graph.next_node() if graph else 0
+        try:
+            result = self._make(call, args, kwargs)
+        except Exception as error:
+            if self._failed is None or self._failed[0] is not error:
+                self._failed = error, call
+            raise
+        with paused(self.hooks):
+            call.context.nodes = range(first_node, graph.next_node() if graph else 0)
+            untouched = {name for name, it in given.items() if framework.history(it) == histories[name]}
+            self._leave(call, given, untouched, result)
+            if parent:
+                tag = self._report_to(parent, call)
+                if held is not None:
+                    self._note_stored(parent, tag, held)
+        return result
 
-        def keep(path: str, tensor: Tensor) -> Any:
-            if id(tensor) not in names:
-                if (array := self.framework.array(tensor)) is None:
-                    return tensor
-                while path in call.feed.arguments and into is not call.outputs:
-                    path += "'"
-                names[id(tensor)], into[path] = path, self._snapshot(tensor, array)
-                call.times[path] = next(self._clock)
-                if tensor.requires_grad and into is not call.outputs:
-                    call.differentiable.add(path)
-            return Slot(names[id(tensor)])
+    def _make(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        like = self._like.get(call.key) if self._like else None
+        self._stack.append((call, iter(like.draws if like else ()), Counter()))
+        try:
+            return call.context.site.placed(*args, **kwargs)
+        finally:
+            self._stack.pop()
 
-        return keep
+    def _handle_again(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Under gradient checkpointing. The reentrant kind builds a layer's graph only now."""
+        calls, call = self._calls_at[site], None
+        with paused(self.hooks):
+            given = leaves(named_arguments(args, kwargs), self.framework.tensor_type)
+            if self._keeper.replayable or len(calls) == 1:
+                call = repeated_call(self.framework, {it: it.feed.inputs for it in calls}, given)
+        if call is None:
+            if any(it.random or not it.tracked for it in calls):
+                raise Diverged("only whole tensors tell which of the layer's calls is being made again")
+            return site.placed(*args, **kwargs)
+        result = self._make(call, args, kwargs)
+        if not call.context.flowing:
+            with paused(self.hooks):
+                call.differentiable |= {name for name, tensor in given.items() if tensor.requires_grad}
+                call.tracked = self.framework.modes(self.instrument.config.device).grad
+                self._await_gradients(call, result)
+        return result
 
-    def _note_state(
-        self, call: Call, prefix: str, module: Module, params: Arrays, names: dict[int, str]
-    ) -> None:
-        for table in ("_parameters", "_buffers")[: 1 if params is call.context.spare else 2]:
-            for key, tensor in getattr(module, table).items():
-                if tensor is None or (array := self.framework.array(tensor)) is None:
-                    continue
-                if id(tensor) not in names:
-                    name = names[id(tensor)] = join(prefix, key)
-                    if table == "_buffers":
-                        call.feed.buffers[name] = self._snapshot(tensor, array)
-                    else:
-                        params[name] = array
-                    if tensor.requires_grad:
-                        call.differentiable.add(name)
-                call.context.homes.setdefault(names[id(tensor)], []).append((module, table, key))
-
-    def _enter(self, layer: Layer, arguments: dict[str, Any], keywords: list[str]) -> Call:
-        framework, module, device = self.framework, layer.module, self.instrument.config.device
-        inside = list(walk(module, enter=lambda _, child: id(child) not in self.instrument.layers))
-        context, modes = Context(layer, keywords, random_state(framework, device)), framework.modes(device)
+    def _enter(self, site: Site, arguments: dict[str, Any], keywords: list[str], parent: Call | None) -> Call:
+        framework, module, instrument = self.framework, site.module, self.instrument
+        inside = list(walk(module, enter=lambda _, child: id(child) not in instrument.sites))
+        context = CallState(site, keywords, instrument.randomness.state(), hooked=site.name in self._hooked)
+        modes = framework.modes(instrument.config.device)
         call = Call(
-            layer.name,
-            self._counts[layer.name],
+            site.name,
+            len(self._calls_at[site]),
             framework.kind(module),
             training=module.training,
             stock=all(framework.is_stock(part) for _, part in inside),
             compiled=framework.is_compiled(module),
-            is_loss=module is self.instrument.loss,
+            is_loss=module is instrument.loss,
             tracked=modes.grad,
             autocast=modes.autocast,
             started=next(self._clock),
             context=context,
         )
-        self._counts[layer.name] += 1
+        self._calls_at[site].append(call)
+        if self._keeper.wants(call, parent):
+            self._wanted.add(call)
         names: dict[int, str] = {}
         for prefix, part in inside:
             self._note_state(call, prefix, part, call.feed.params, names)
-        keep = self._keeper(call, call.feed.inputs, names)
+        keep = self._filer(call, call.feed.inputs, names)
         context.arguments = map_leaves(arguments, framework.tensor_type, keep)
         context.argument_names = list(call.feed.inputs)
         for prefix, part in inside:
-            attributes = plain_attributes(part)
-            template = map_leaves(
-                attributes, framework.tensor_type, keep, join("self", prefix), objects=False
-            )
+            path, attributes = join("self", prefix), plain_attributes(part)
+            template = map_leaves(attributes, framework.tensor_type, keep, path, objects=context.hooked)
             context.attributes.append((part, template))
         return call
 
     def _leave(self, call: Call, given: dict[str, Tensor], untouched: set[str], result: Any) -> None:
         framework, context = self.framework, call.context
-        module = context.layer.module
-        state = random_state(framework, self.instrument.config.device)
-        context.random_state_after = context.random_state if state == context.random_state else state
-        states = [context.random_state]
-        for child in call.children.values():
-            states += [child.context.random_state, child.context.random_state_after]
-        call.random = states[::2] != [*states[1::2], context.random_state_after]
-        attributes, before = plain_attributes(module), context.attributes[0][1]
-        context.attributes_after = {
-            k: v for k, v in attributes.items() if isinstance(v, int | float) or is_generator(v)
-        }
-        # A cache, with its position, is meant to move on.
-        caches = leaves(attributes, framework.tensor_type, objects=False)
-        call.counts = not caches and any(
-            is_generator(v) or before.get(k) != v for k, v in context.attributes_after.items()
-        )
-
-        # A descendant that was never called only holds weights, which this layer may have used itself.
-        called = {id(child.context.layer.module) for child in call.children.values()}
-        holders = {id(part) for _, part in walk(module, enter=lambda _, child: id(child) not in called)}
-        names = {id(getattr(m, table)[key]): name for name, [(m, table, key), *_] in context.homes.items()}
-        noted = {id(part) for part, _ in context.attributes}
-        for prefix, part in walk(module):
-            if id(part) not in noted:
-                self._note_state(
-                    call, prefix, part, call.feed.params if id(part) in holders else context.spare, names
-                )
-
-        names = {}
+        self._note_changes(call)
+        names: dict[int, str] = {}
         context.result = map_leaves(
-            result, framework.tensor_type, self._keeper(call, call.outputs, names), "output"
+            result, framework.tensor_type, self._filer(call, call.outputs, names), "output"
         )
         context.result_names, context.writes = list(names.values()), len(untouched) < len(given)
         kept = {}  # arguments that it did not return
@@ -218,20 +198,63 @@ class Recorder:
                 context.in_place.setdefault(names[id(tensor)], name)
             elif id(tensor) in names and name in untouched:
                 call.passes.setdefault(names[id(tensor)], name)
-            elif not call.stock and name in call.differentiable:
+            elif not call.stock and name in call.differentiable and self._keeper.replayable:
                 kept[name] = framework.array(tensor), call.feed.inputs[name]
         call.changed = differing(kept)
         self._await_gradients(call, result)
         call.is_identity = (
             bool(call.passes) and (context.flowing or set(names.values())) <= call.passes.keys()
         )
+        context.consumed = (given.keys() - untouched) | set(call.passes.values() if call.is_identity else ())
+        if context.site.module._modules:
+            self._note_descendants(call)
+        if not self._keeper.replayable and call in self._wanted:
+            buffers = {name: framework.array(it) for name, it in entries(context.site.module._buffers)}
+            self.buffers_after[call] = {
+                n: self._keeper.value(a, True) for n, a in buffers.items() if a is not None
+            }
         call.ended = next(self._clock)
         self.calls.append(call)
-        if self._stack:
-            self._report_to(self._stack[-1][0], call)
 
-    def _report_to(self, parent: Call, child: Call) -> None:
-        tag = child_tag(parent.layer, child.layer, parent.children)
+    def _note_changes(self, call: Call) -> None:
+        """Whether its own code drew random numbers, or counted its calls."""
+        context, state = call.context, self.instrument.randomness.state()
+        context.random_state_after = context.random_state if state == context.random_state else state
+        states = [context.random_state]
+        for child in call.children.values():
+            states += [child.context.random_state, child.context.random_state_after]
+        call.random = states[::2] != [*states[1::2], context.random_state_after]
+        attributes, before = plain_attributes(context.site.module), context.attributes[0][1]
+        after = {k: v for k, v in attributes.items() if isinstance(v, int | float) or is_generator(v)}
+        context.attributes_after = after
+        counts = any(before.get(k) != v for k, v in after.items() if not is_generator(v))
+        # A cache, with its position, is meant to move on.
+        call.counts = counts and not leaves(attributes, self.framework.tensor_type, objects=False)
+
+    def _note_descendants(self, call: Call) -> None:
+        """One that was never called only holds weights. The layer may have used any weight itself."""
+        context, module = call.context, call.context.site.module
+        called = {id(child.context.site.module) for child in call.children.values()}
+        holders = list(walk(module, enter=lambda _, child: id(child) not in called))
+        homes = (
+            (name, dict(entries(getattr(m, table))).get(key))
+            for name, [(m, table, key), *_] in context.homes.items()
+        )
+        names = {id(tensor): name for name, tensor in homes}
+        noted = {id(part) for part, _ in context.attributes}
+        spare = walk(module) if call.made and self._keeper.replayable else ()
+        for params, parts in ((call.feed.params, holders), (context.spare, spare)):
+            for prefix, part in parts:
+                if id(part) not in noted:
+                    noted.add(id(part))
+                    self._note_state(call, prefix, part, params, names)
+
+    def _report_to(self, parent: Call, child: Call) -> str:
+        """A parent hands its child's inputs out, and takes its child's results in."""
+        name = child.layer.removeprefix(f"{parent.layer}.") if parent.layer else child.layer
+        counts = self._stack[-1][2]
+        tag = f"{name}#{counts[name]}" if counts[name] else name
+        counts[name] += 1
         parent.children[tag] = child
         for name in child.context.argument_names:
             parent.outputs[f"{tag}:{name}"] = child.feed.inputs[name]
@@ -239,34 +262,97 @@ class Recorder:
         for name in child.context.result_names:
             parent.feed.inputs[f"{tag}:{name}"] = child.outputs[name]
             parent.times[f"{tag}:{name}"] = child.ended
+            parent.context.devices[f"{tag}:{name}"] = child.context.devices[name]
+        return tag
 
-    def _adopt_graph(self, call: Call, given: dict[str, Tensor], result: Any) -> None:
-        """Reentrant checkpointing builds a layer's graph only when it runs it the second time."""
-        call.differentiable |= {name for name, tensor in given.items() if tensor.requires_grad}
-        call.tracked = self.framework.modes(self.instrument.config.device).grad
-        self._await_gradients(call, result)
+    def _held_by(self, call: Call) -> dict[str, Tensor]:
+        return leaves(plain_attributes(call.context.site.module), self.framework.tensor_type, "self")
+
+    def _note_stored(self, parent: Call, tag: str, before: dict[str, Tensor]) -> None:
+        """What hooks stored in the parent's attributes during a child's call comes in as its results do."""
+        fresh = {path for path, it in self._held_by(parent).items() if before.get(path) is not it}
+        keep = self._filer(parent, parent.feed.inputs, {})
+
+        def note(path: str, tensor: Tensor) -> Any:
+            return keep(f"{tag}:{path}", tensor) if path in fresh else Placeholder(path)
+
+        keys = {path.split(".")[1] for path in fresh}
+        changed = {key: it for key, it in vars(parent.context.site.module).items() if key in keys}
+        parent.context.stored[tag] = map_leaves(changed, self.framework.tensor_type, note, "self")
+
+    # Tensors
+
+    def _value(self, tensor: Tensor, array: Array, wanted: bool) -> Value:
+        """A tensor that is passed on unchanged is one value, in every call."""
+        version, known = self.framework.version_of(tensor), self._values.get(id(tensor))
+        fresh = (
+            known is None or known[0]() is not tensor or (known[1] != version and not self._keeper.replayable)
+        )
+        if known is None or fresh or not self._keeper.is_current(known[2], array, wanted):
+            known = self._values[id(tensor)] = weakref.ref(tensor), version, self._keeper.value(array, wanted)
+        return known[2]
+
+    def _filer(self, call: Call, into: Arrays, names: dict[int, str]) -> Callable[[str, Tensor], Any]:
+        """A function that files a tensor under its path, once, and returns its placeholder."""
+        wanted = call in self._wanted
+
+        def file(path: str, tensor: Tensor) -> Any:
+            if id(tensor) not in names:
+                if (array := self.framework.array(tensor)) is None:
+                    return tensor
+                while into is not call.outputs and (path in into or path in call.context.homes):
+                    path += "'"
+                names[id(tensor)], into[path] = path, self._value(tensor, array, wanted)
+                call.times[path], call.context.devices[path] = next(self._clock), tensor.device
+                if tensor.requires_grad and into is not call.outputs:
+                    call.differentiable.add(path)
+                    if wanted and not self._keeper.replayable and not path.startswith("self."):
+                        self.gradients.follow(tensor, into[path])
+            return Placeholder(names[id(tensor)])
+
+        return file
+
+    def _weight(self, tensor: Tensor) -> Array:
+        version, known = self.framework.version_of(tensor), self._weights.get(id(tensor))
+        if known is None or known[1] != version:
+            known = self._weights[id(tensor)] = tensor, version, self.framework.array(tensor)
+        return known[2]
+
+    def _note_state(
+        self, call: Call, prefix: str, module: Module, params: Arrays, names: dict[int, str]
+    ) -> None:
+        context = call.context
+        for table in ("_parameters", "_buffers")[: 1 if params is context.spare else 2]:
+            for key, tensor in entries(getattr(module, table)):
+                if id(tensor) not in names:
+                    array = self._weight(tensor) if table == "_parameters" else self.framework.array(tensor)
+                    if array is None:
+                        continue
+                    name = names[id(tensor)] = join(prefix, key)
+                    context.devices[name] = tensor.device
+                    if table == "_parameters":
+                        params[name] = array
+                    elif self._keeper.replayable and call.index:
+                        call.feed.buffers[name] = self._value(tensor, array, True)  # one copy for many calls
+                    elif call in self._wanted:
+                        call.feed.buffers[name] = self._keeper.buffer(array)
+                    if tensor.requires_grad:
+                        call.differentiable.add(name)
+                context.homes.setdefault(names[id(tensor)], []).append((module, table, key))
 
     def _await_gradients(self, call: Call, result: Any) -> None:
         for name, tensor in leaves(result, self.framework.tensor_type, "output").items():
-            if name not in call.outputs or not tensor.requires_grad:
-                continue
-            call.context.flowing.add(name)
-            # One hook and one copy serve a layer and every parent that returns its result.
-            key = id(call.outputs[name])
-            if key not in self._receivers:
-                self._receivers[key] = []
-                self.framework.on_gradient(tensor, self._receiver(self._receivers[key]))
-            self._receivers[key].append((call, name))
+            if name in call.outputs and tensor.requires_grad:
+                call.context.flowing.add(name)
+                if call in self._wanted:
+                    self.gradients.follow(tensor, call.outputs[name]).append(
+                        (call, call.context.cotangents, name)
+                    )
 
-    def _receiver(self, calls: list[tuple[Call, str]]) -> Callable[[Array], None]:
-        def receive(gradient: Array) -> None:
-            if self.listening and calls:
-                # A sum hands the same gradient to each of its terms.
-                place = place_in_memory(gradient)
-                if place not in self._gradients or not same_bits(self._gradients[place], gradient):
-                    self._gradients[place] = copy_of(gradient)
-                for call, name in calls:
-                    call.context.cotangents[name] = self._gradients[place]
-                self.last_reached = calls[0][0]
 
-        return receive
+def _above_hooks(instrument: Instrument) -> set[str]:
+    """The layers that have, somewhere inside them, a layer with a hook of the user's."""
+    hooked = [site.name for site in instrument.sites.values() if instrument.framework.has_hooks(site.module)]
+    return {
+        ".".join(name.split(".")[:length]) for name in hooked if name for length in range(name.count(".") + 1)
+    }

@@ -1,55 +1,23 @@
 """Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
-from gradlab.backend.devices import Array, device_of, lost_the_gpu
-from gradlab.backend.dtypes import bfloat16, float16, float32, float64, is_float, limits
-from gradlab.engines.context import Context, repeated_call
-from gradlab.engines.framework import Modes, Tensor, Watch, paused
-from gradlab.engines.instrument import Instrument, Layer
-from gradlab.engines.layout import converted, copy_of, differing
+from gradlab.backend.devices import Array, device_of
+from gradlab.backend.dtypes import float64, is_float
+from gradlab.engines.call_state import CallState, Diverged, repeated_call
+from gradlab.engines.failures import reraise_if_fatal
+from gradlab.engines.framework import Modes, OpHooks, Tensor, paused
+from gradlab.engines.instrument import Instrument, Site
+from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import plain_attributes
 from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
-from gradlab.engines.randomness import impose, set_random_state
-from gradlab.engines.survey import stand_in_masks
-from gradlab.engines.tree import Slot, leaves, map_leaves, named_arguments
+from gradlab.engines.randomness import impose
+from gradlab.engines.tree import Placeholder, leaves, map_leaves, named_arguments
+from gradlab.kernels.layout import converted, copy_of, differing
 from gradlab.kernels.statistics import pair_statistics
 from gradlab.report.steps import Phase
-
-
-class Diverged(Exception):
-    """The replay did not do what the recorded call did."""
-
-
-def reraise_if_fatal(error: Exception) -> None:
-    """A full device is no fault of the layer that happened to fill it, and on a lost one nothing can run."""
-    if lost_the_gpu(error):
-        raise error
-    if (
-        isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
-        or "can't allocate memory" in str(error)
-    ):
-        raise MemoryError(str(error)) from None
-
-
-def stand_in_constants(scalars: set[float]) -> dict[float, float]:
-    """Code that takes its epsilon from its input's dtype must keep that epsilon when it is lifted."""
-    tables = _epsilons()
-    return next((table for table in tables if not scalars.isdisjoint(table.values())), tables[1])
-
-
-@cache
-def _epsilons() -> list[dict[float, float]]:
-    wide = limits(float64)
-    return [
-        {2 * wide.roundoff: 2 * it.roundoff, 1 - 2 * wide.roundoff: 1 - 2 * it.roundoff}
-        | {wide.smallest_normal: it.smallest_normal}
-        for it in map(limits, (float64, float32, float16, bfloat16))
-    ]
 
 
 def passed_through(call: Call, feed: Feed, setting: Setting) -> Outcome:
@@ -67,22 +35,21 @@ class Replay:
     def __init__(self, instrument: Instrument, call: Call, feed: Feed, setting: Setting, eager: bool) -> None:
         self.instrument, self.framework = instrument, instrument.framework
         self.call, self.feed, self.setting, self.eager = call, feed, setting, eager
-        self.context: Context = call.context
+        self.context: CallState = call.context
         self.as_it_ran = setting.dtype is None and setting.device is None
-        self.device = (
-            setting.device or (instrument.exception_for(call.layer) or (instrument.config.device,))[0]
-        )
-        self.watch = Watch(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
-        self.watch.poison = 0.0 if setting.lifted else setting.poison  # an exact result holds no garbage
-        self.watch.outlines = setting.outlines
-        self.watch.pure = setting.guard and bool(setting.listener)
-        self.watch.constants = stand_in_constants(setting.like.scalars if setting.like else set())
+        apart = instrument.exception_for(call.layer)
+        self.device = setting.device or (apart and apart[0]) or instrument.config.device
+        self.hooks = OpHooks(lifted=setting.lifted, listeners=[setting.listener] if setting.listener else [])
+        self.hooks.poison = 0.0 if setting.lifted else setting.poison  # an exact result holds no garbage
+        self.hooks.outlines = setting.outlines
+        self.hooks.pure = setting.guard and bool(setting.listener)
+        self.hooks.constants = stand_in_constants(setting.like.scalars if setting.like else set())
         if setting.like and not self.as_it_ran:
-            self.watch.constants = self.watch.constants | stand_in_masks(setting.like)
+            self.hooks.constants = self.hooks.constants | setting.like.stand_in_masks
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
-            self.watch.listeners.insert(0, self._impose)
-        self.may_draw = call.random or not call.stock
+            self.hooks.listeners.insert(0, self._impose)
+        self.may_draw = call.random or (instrument.randomness.borrows and not call.stock)
         meddled = setting.listener is not None and not setting.outlines
         self.may_write = self.context.writes or bool(call.children) or not call.stock or meddled
         self.outcome = Outcome()
@@ -91,15 +58,15 @@ class Replay:
         self._routed: dict[str, str] = {}  # ports that share the memory of an input
         self._leaves: dict[str, Tensor] = {}
         self._handed: dict[str, tuple[Tensor, object]] = {}
+        self._names: dict[int, str] = {}  # of those tensors, by id
 
     def run(self) -> Outcome:
         config, setting = self.instrument.config, self.setting
         tf32 = config.tf32 if setting.tf32 is None else setting.tf32
-        seed = self.instrument.problem.seed + 1 + self.call.started if self.may_draw else None
+        seed = self.instrument.task.seed + 1 + self.call.started if self.may_draw else None
+        eager = self.eager or bool(self.hooks.listeners)  # compiled code shows no ops
         try:
-            with self.instrument.running(
-                self.watch, device=self.device, tf32=tf32, eager=self.eager, seed=seed
-            ):
+            with self.instrument.running(self.hooks, device=self.device, tf32=tf32, eager=eager, seed=seed):
                 self.instrument.handler = self._stand_in
                 with self._state_swapped() as tensors:
                     self._forward(tensors)
@@ -107,9 +74,9 @@ class Replay:
                         self._backward()
         except Exception as error:
             reraise_if_fatal(error)
-            self.outcome.crash = Crash(self.watch.phase, error, self.call)
+            self.outcome.crash = Crash(self.hooks.phase, error, self.call)
         finally:
-            self.watch.listeners.clear()  # one of them leads back here
+            self.hooks.listeners.clear()  # one of them leads back here
         return self.outcome
 
     def _impose(self, op: Op) -> None:
@@ -118,27 +85,30 @@ class Replay:
 
     def _hand_out(self, name: str) -> Tensor:
         """A fresh activation for the layer, which it may change in place."""
-        if self.watch.phase == "backward":  # under checkpointing, after forward may have changed it
+        if self.hooks.phase == "backward":  # under checkpointing, after forward may have changed it
             return self.framework.writable(self._leaves[name], self._fresh(name))
         tensor = self._leaves[name]
         if self.may_write:
             tensor = self.framework.writable(tensor)
-        self._handed[name] = tensor, self.framework.history(tensor)
+        self._handed[name], self._names[id(tensor)] = (tensor, self.framework.history(tensor)), name
         return tensor
 
     def _fresh(self, name: str) -> Array:
         return converted(self.feed.inputs[name], self.setting.device, self.setting.dtype, copy=True)
 
-    def _device_for(self, array: Array) -> str | None:
+    def _device_for(self, name: str, array: Array) -> Any:
         """Integers that a run on a GPU kept on the host belong there, as a packed sequence's sizes do."""
-        apart = device_of(array) == "cpu" and self.instrument.config.device != "cpu"
+        recorded = self.context.devices[name]
+        apart = str(recorded) == "cpu" and self.instrument.config.device != "cpu"
         return None if apart and not is_float(array.dtype) else self.setting.device
 
     def _rebuild(self, template: Any, fill: Any, objects: bool = True) -> Any:
         def relocate(value: Any) -> Any:
             return self.framework.relocate(value, self.device) if self.setting.device else value
 
-        return map_leaves(template, Slot, lambda _, slot: fill(slot.name), objects=objects, other=relocate)
+        return map_leaves(
+            template, Placeholder, lambda _, slot: fill(slot.name), objects=objects, other=relocate
+        )
 
     @contextmanager
     def _state_swapped(self) -> Iterator[dict[str, Tensor]]:
@@ -147,8 +117,11 @@ class Replay:
         modules += [home[0] for name in feed.params | feed.buffers for home in context.homes[name]]
         passed = {f"{tag}:{name}" for tag, child in self.call.children.items() for name in child.passes}
         saved = {id(module): (module, dict(vars(module))) for module in modules}
+        tables = [it for module, _ in saved.values() for it in (module._parameters, module._buffers)]
+        contents = [dict(table.items()) for table in tables]
+        undo: list[tuple[Callable[[Tensor], None], Tensor]] = []
         try:
-            with paused(self.watch):
+            with paused(self.hooks):
                 for name, array in feed.arguments.items():
                     if name in passed:
                         continue
@@ -157,48 +130,61 @@ class Replay:
                         guarded = setting.guard and name not in context.spare
                     else:
                         guarded = self.may_write or name in feed.buffers
-                    array = converted(array, self._device_for(array), setting.dtype, copy=guarded)
+                    device = self._device_for(name, array)
+                    array = converted(array, device, setting.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
-                    self._leaves[name] = self.framework.leaf(array, wanted)
+                    self._leaves[name] = self.framework.leaf(array, wanted, device or context.devices[name])
                 tensors = self._leaves | {
                     name: self._hand_out(name) for name in feed.inputs if ":" not in name
                 }
-                for module, _ in saved.values():
-                    module.__dict__.update(
-                        _parameters=dict(module._parameters), _buffers=dict(module._buffers)
-                    )
                 for name in feed.params | feed.buffers:
                     for module, table, key in context.homes[name]:
-                        getattr(module, table)[key] = tensors[name]
+                        self._set(getattr(module, table), key, tensors[name], undo)
                 for module, template in context.attributes:
                     for key in plain_attributes(module):
                         del module.__dict__[key]
-                    module.__dict__.update(self._rebuild(template, tensors.__getitem__, objects=False))
+                    module.__dict__.update(
+                        self._rebuild(template, tensors.__getitem__, objects=context.hooked)
+                    )
                 later = context.attributes_after if setting.again else {}
-                context.layer.module.__dict__.update(later | dict(setting.attributes))
+                context.site.module.__dict__.update(later | dict(setting.attributes))
             yield tensors
         finally:
             for module, attributes in saved.values():
                 module.__dict__.clear()
                 module.__dict__.update(attributes)
+            for table, before in zip(tables, contents, strict=True):
+                for key in dict(table.items()).keys() - before.keys():
+                    del table[key]
+                for key, tensor in before.items():
+                    table[key] = tensor
+            for assign, tensor in undo:
+                assign(tensor)
+
+    def _set(self, table: Any, key: str, tensor: Tensor, undo: list[Any]) -> None:
+        """Replace a weight, in the variables of closures too."""
+        for assign in self.instrument.variables.get(id(table[key]), ()):
+            undo.append((assign, table[key]))
+            assign(tensor)
+        table[key] = tensor
 
     def _forward(self, tensors: dict[str, Tensor]) -> None:
         context, framework = self.context, self.framework
         values = list(self._rebuild(context.arguments, tensors.__getitem__).values())
         split = len(values) - len(context.keywords)
-        self._restore_random_state(context.random_state)
-        function = context.layer.placed if self.as_it_ran else context.layer.plain
+        self._restore_random_state(context.random_state_after if self.setting.again else context.random_state)
+        function = context.site.placed if self.as_it_ran else context.site.plain
         with framework.in_modes(
             Modes(self.call.tracked, self.call.autocast if self.as_it_ran else None), self.device
         ):
             result = function(*values[:split], **dict(zip(context.keywords, values[split:], strict=True)))
         if next(self._pending, None):
             raise Diverged("it calls other layers when it is run again")
-        with paused(self.watch):
+        with paused(self.hooks):
             self._ports |= leaves(result, framework.tensor_type, "output")
             self._ports = {name: t for name, t in self._ports.items() if name in self.call.outputs}
             # A backward rule may write into what forward saved.
-            made = self.call.made
+            made = set(self.call.made)
             self.outcome.outputs = {name: self._value_at(name, made) for name in self._ports}
             self.outcome.connected = {name for name, tensor in self._ports.items() if tensor.requires_grad}
             for name in self.feed.buffers:
@@ -206,9 +192,9 @@ class Replay:
                 if module._buffers[key] is not None:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
-            self.outcome.pure = self.watch.pure and framework.uses_only_library_rules([*self._ports.values()])
+            self.outcome.pure = self.hooks.pure and framework.uses_only_library_rules([*self._ports.values()])
 
-    def _value_at(self, port: str, made: list[str]) -> Array:
+    def _value_at(self, port: str, made: set[str]) -> Array:
         tensor, framework = self._ports[port], self.framework
         source, history = self._handed.get(self._routed.get(port, ""), (None, None))
         if source is not None and (self.as_it_ran or framework.history(source) != history):
@@ -221,7 +207,7 @@ class Replay:
         return array if self.call.stock else copy_of(array)
 
     def _backward(self) -> None:
-        self.watch.phase = "backward"
+        self.hooks.phase = "backward"
         outputs = self.outcome.outputs
         cotangents = {
             name: converted(array, device_of(outputs[name]), outputs[name].dtype, copy=self.may_write)
@@ -239,13 +225,13 @@ class Replay:
                 (self.outcome.input_grads if name in self.feed.inputs else self.outcome.param_grads)[name] = (
                     grad
                 )
-        with paused(self.watch):
+        with paused(self.hooks):
             self._note_overwritten("backward", cotangents)
 
     def _stays_wide(self, ports: list[Tensor]) -> bool:
         """The library's own rules need no lifting, if forward needed none."""
-        watch, like = self.watch, self.setting.like
-        if not watch.lifted or watch.met_narrow or watch.listeners:
+        hooks, like = self.hooks, self.setting.like
+        if not hooks.lifted or hooks.met_narrow or hooks.listeners:
             return False
         return self.call.stock or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
 
@@ -270,27 +256,29 @@ class Replay:
             self.outcome.overwritten.setdefault(name, (phase, pair_statistics(now, before).largest_error))
 
     def _restore_random_state(self, state: Any) -> None:
-        if self.may_draw and not self.setting.again:
-            set_random_state(self.framework, self.instrument.config.device, state)
+        if self.may_draw:
+            with paused(self.hooks):
+                self.instrument.randomness.restore(state)
 
     def _open_port(self, port: str, tensor: Tensor) -> None:
         """Keep what a child is handed. An input that is only handed on needs no copy: the feed has it."""
-        for name, (source, history) in self._handed.items():
-            if source is tensor and self.framework.history(source) == history:
-                self._routed[port], self._ports[port] = name, self.framework.writable(tensor)
-                return
-        self._ports[port] = self.framework.freeze(tensor)
+        name = self._names.get(id(tensor), "")
+        source, history = self._handed.get(name, (None, None))
+        if source is tensor and self.framework.history(source) == history:
+            self._routed[port], self._ports[port] = name, self.framework.writable(tensor)
+        else:
+            self._ports[port] = self.framework.freeze(tensor)
 
-    def _stand_in(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _stand_in(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         framework, arguments = self.framework, named_arguments(args, kwargs)
-        with paused(self.watch):
+        with paused(self.hooks):
             given = leaves(arguments, framework.tensor_type)
-            if self.watch.phase == "backward":
+            if self.hooks.phase == "backward":
                 outputs = self.outcome.outputs
                 earlier = {
                     it: {name: outputs[port] for name in given if (port := f"{tag}:{name}") in outputs}
                     for tag, it in self.call.children.items()
-                    if it.context.layer is layer
+                    if it.context.site is site
                 }
                 child = repeated_call(framework, earlier, given)
                 tag = next((tag for tag, it in self.call.children.items() if it is child), "")
@@ -298,9 +286,9 @@ class Replay:
                 tag, child = next(self._pending, ("", None))
                 for name, tensor in given.items():
                     self._open_port(f"{tag}:{name}", tensor)
-            if child is None or child.context.layer is not layer:
+            if child is None or child.context.site is not site:
                 raise Diverged("it calls other layers when it is run again")
-            if child.context.random_state_after is not child.context.random_state:
+            if child.context.random_state_after is not child.context.random_state and not self.setting.again:
                 self._restore_random_state(child.context.random_state_after)
             if not given.keys() >= set(child.passes.values()):
                 raise Diverged("it gives a layer other arguments when it is run again")
@@ -311,4 +299,20 @@ class Replay:
             for name, argument in child.context.in_place.items():
                 if argument in given:
                     results[name] = framework.overwrite(given[argument], results[name])
+            self._store(tag)
             return self._rebuild(child.context.result, results.__getitem__)
+
+    def _store(self, tag: str) -> None:
+        """Do to the layer's attributes what hooks did while this child ran."""
+        if not (stored := self.context.stored.get(tag)):
+            return
+        attributes: Any = vars(self.context.site.module)
+        held = leaves(plain_attributes(self.context.site.module), self.framework.tensor_type, "self")
+        for key, value in self._rebuild(
+            stored, lambda it: held[it] if it in held else self._hand_out(it)
+        ).items():
+            if type(value) is type(attributes.get(key)) and isinstance(value, list | dict):
+                attributes[key].clear()  # forward may have it under another name
+                attributes[key].__init__(value)
+            else:
+                attributes[key] = value

@@ -8,14 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradlab.engines.framework import Watch, paused
-from gradlab.engines.instrument import Instrument
-from gradlab.engines.modules import plain_attributes
-from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Outcome, Setting, Survey
-from gradlab.engines.recording import Recorder
-from gradlab.engines.replaying import Replay, passed_through, reraise_if_fatal, stand_in_constants
-from gradlab.engines.survey import note
-from gradlab.engines.tree import Slot, map_leaves
+from gradlab.engines.modules import entries, plain_attributes
+from gradlab.engines.protocol import Arrays, Call, CallKey, Feed, Outcome, Setting, Survey
+from gradlab.engines.recording import Draws, Recorder
+from gradlab.engines.replaying import Replay, passed_through
+from gradlab.engines.tree import Placeholder, map_leaves
 
 
 def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[str]]]:
@@ -35,52 +32,20 @@ def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[
 class RecordedRun:
     """The run is a plain one: hooks only look on. Each layer's own gradients come from replaying it."""
 
-    def __init__(self, instrument: Instrument, like: dict[CallKey, Survey] | None = None) -> None:
-        """`like` makes this a reference run, which draws what those calls drew."""
-        self.config, self._instrument, self._like = instrument.config, instrument, like
-        self.crash: Crash | None = None
+    def __init__(self, recorder: Recorder, like: Draws | None = None) -> None:
+        """`like` is what the recorder had, as that of a reference run."""
+        instrument = self._instrument = recorder.instrument
+        self.config, self.calls, self.crash, self._like = (
+            instrument.config,
+            recorder.calls,
+            recorder.crash,
+            like,
+        )
         self.training: bool = instrument.model.training
-        self.departures = {
-            name: f"{device}/{dtype}" for name, (device, dtype) in instrument.exceptions.items()
-        }
-        self.fallbacks: dict[str, tuple[Crash, str]] = {}
-        self.reusable = not like and not instrument.exceptions
+        self.departures = instrument.departures
         self._surveys: dict[Call, Survey] = {}
         self._input_grads: dict[Call, Arrays] = {}
         weakref.finalize(self, instrument.release)
-
-        recorder = Recorder(instrument, like or {})
-        watch = Watch(
-            instrument.lifted, constants=stand_in_constants(set()), poison=0.0 if instrument.lifted else None
-        )
-        watch.listeners = [recorder.impose_draws] if like else []
-        framework, config, seed = instrument.framework, self.config, instrument.problem.seed
-        with instrument.running(
-            watch, device=config.device, tf32=config.tf32, eager=like is not None, seed=seed
-        ):
-            args, kwargs, target, sources = instrument.begin()
-            instrument.handler = recorder
-            try:
-                result = instrument.forward(args, kwargs, target)
-                with paused(watch):
-                    outputs, cotangents = instrument.starting_points(result)
-                    recorder.leave_out_own_uses(outputs, cotangents)
-                # A layer that cannot take float64 cannot take it in backward either.
-                watch.phase, watch.lifted = "backward", watch.lifted and not instrument.exceptions
-                # The replays give the weights' gradients. A reference needs only the flow between layers.
-                sources += (
-                    instrument.parameters().values() if like is None else recorder.origins_of_gradient()
-                )
-                if outputs and sources:
-                    framework.gradients(outputs, cotangents, sources)
-            except Exception as error:
-                reraise_if_fatal(error)
-                culprit = recorder.last_reached or next(reversed(recorder.calls), None)
-                if watch.phase == "forward" and recorder.failed:
-                    culprit = recorder.failed[1]
-                self.crash = Crash(watch.phase, error, culprit)
-        recorder.finish()
-        self.calls = recorder.calls
         self._by_key = {call.key: call for call in self.calls}
         self._awaited: set[Call] = set()  # calls whose input gradients a parent's replay will ask for
         for call in reversed(self.calls):
@@ -91,8 +56,8 @@ class RecordedRun:
     def _drop_graphs(self) -> None:
         """Activations that layers kept in attributes would lead a replay into this run's spent graph."""
         framework = self._instrument.framework
-        for layer in self._instrument.layers.values():
-            state = {id(tensor) for tensor in layer.module._parameters.values()}
+        for layer in self._instrument.sites.values():
+            state = {id(tensor) for _, tensor in entries(layer.module._parameters)}
 
             def detach(_: str, tensor: Any, state: set[int] = state) -> Any:
                 return tensor.detach() if tensor.requires_grad and id(tensor) not in state else tensor
@@ -142,7 +107,7 @@ class RecordedRun:
         setting = Setting()
         if self._like is None:
             keep_draws = call.random and not self._instrument.framework.draws_alike
-            listener = partial(note, survey, keep_draws=keep_draws)
+            listener = partial(survey.note, keep_draws=keep_draws)
             poison = None if call.stock else math.nan
             setting = Setting(listener=listener, outlines=True, guard=not call.stock, poison=poison)
         outcome = self.replay(call, feed, setting)
@@ -157,14 +122,12 @@ class RecordedRun:
             self.observe(call)
         return self._surveys[call]
 
-    def arguments(self, call: Call) -> tuple[Any, ...] | dict[str, Any]:
-        context = call.context
-        values = list(
-            map_leaves(context.arguments, Slot, lambda _, slot: call.feed.arguments[slot.name]).values()
-        )
+    def arguments(self, call: Call, feed: Feed) -> tuple[Any, ...] | dict[str, Any]:
+        context, arrays = call.context, call.feed.updated(feed).arguments
+        values = list(map_leaves(context.arguments, Placeholder, lambda _, slot: arrays[slot.name]).values())
         if not context.keywords:
             return tuple(values)
-        names = list(inspect.signature(context.layer.module.forward).parameters)
+        names = list(inspect.signature(context.site.module.forward).parameters)
         return dict(
             zip([*names[: len(values) - len(context.keywords)], *context.keywords], values, strict=True)
         )

@@ -21,7 +21,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """Stands for a tensor in a recorded structure."""
 
     name: str
@@ -32,7 +32,7 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, _GENERATORS) or (kind.__name__ == "Generator" and kind.__module__ == "torch._C")
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Most of a layer's attributes are numbers, or tuples of them."""
     return type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value)))
 
@@ -85,7 +85,7 @@ class _Mapper:
         if isinstance(value, (list, dict)):
             clone = self.seen[id(value)] = copy.copy(value)
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if not _is_plain(item):
+                if not is_plain(item):
                     clone[key] = inner(key, item)
             return clone
         plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradlab.backend import cuda
 from gradlab.backend.dtypes import FLOATS
-from gradlab.fused.bridge import alongside, as_array, as_tensor, place_of, run
+from gradlab.fused.streams import alongside, as_array, as_tensor, place_of, run
 from gradlab.kernels import activations, norms, norms_gpu
 from gradlab.kernels import softmax as softmaxes
 from gradlab.kernels.activations import Activation

@@ -1,10 +1,8 @@
 """Launchers of the norm kernels. norms.py checks the arguments and is the interface."""
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +11,10 @@ from gradlab.backend.devices import Array, namespace, untranspose
 from gradlab.backend.dtypes import widened
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed
+from gradlab.kernels.norm_spec import Norm, Stats
 from gradlab.kernels.planning import plan
 from gradlab.kernels.routines import Launch, Routine, Scratch
 from gradlab.kernels.tiling import Job, Sets
-
-if TYPE_CHECKING:
-    from gradlab.kernels.norms import Norm, Stats
 
 
 class Problem(NamedTuple):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,6 +21,19 @@ from gradlab.backend.dtypes import as_float, is_float
 from gradlab.kernels.cast import cast
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_before_call: ContextVar[tuple[Callable[[Module], None], set[int]] | None] = ContextVar(
+    "before_call", default=None
+)
+
+
+@contextmanager
+def before_each_call(hook: Callable[[Module], None]) -> Iterator[None]:
+    """Show `hook` each module that is called here, but for those that are built meanwhile."""
+    token = _before_call.set((hook, set()))
+    try:
+        yield
+    finally:
+        _before_call.reset(token)
 
 
 class Parameter(Tensor):
@@ -37,8 +52,12 @@ class Module:
         self._buffers: dict[str, Any]
         self._modules: dict[str, Any]
         vars(self).update({registry: {} for registry in _REGISTRIES}, training=True)
+        if watched := _before_call.get():
+            watched[1].add(id(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (watched := _before_call.get()) and id(self) not in watched[1]:
+            watched[0](self)
         try:
             return self._call_impl(*args, **kwargs)
         except (DeviceError, DTypeError, ShapeError) as error:

@@ -10,10 +10,10 @@ from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.diagnose.comparer import Comparer
-from gradlab.engines.layout import converted
 from gradlab.engines.precision import nearest
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.tree import arrays_in, map_arrays
+from gradlab.kernels.layout import converted
 from gradlab.report import Finding
 
 
@@ -83,28 +83,30 @@ def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> 
     alone = replace(on, layers=inside | own, keep_wide=(), loss_scale=1)
 
     # A fault that hides behind another shows only on the reference run's inputs.
-    twins = [(run, call), *((sides.reference, it) for it in sides.reference.calls if it.key == key)]
-    for source, recorded in twins:
+    finished = call in run.calls
+    for feed_of in (lambda it: run.observe(it)[0], lambda it: sides.reference.feed(it, run)):
+        feed = feed_of(call) if finished else call.feed
+        inputs = _plain(run.arguments(call, feed))
         case = Case(
             layer,
-            _plain(source.arguments(recorded)),
+            inputs,
             alone,
             against,
             comparer.seed,
             fault,
             reference=reference,
+            framework=comparer.engine.name,
         )
-        case = replace(case, framework=comparer.engine.name)
         yield case
-        if recorded not in source.calls:
-            continue
-        if (cotangent := source.observe(recorded)[0].cotangents.get("output")) is not None:
+        if not finished:
+            return
+        if (cotangent := feed.cotangents.get("output")) is not None:
             yield replace(case, loss=weighted_sum, target=_plain(cotangent))
-        last = source.calls[-1]
+        last = run.calls[-1]
         if last.layer == LOSS and any(
-            a is b for a in last.feed.inputs.values() for b in recorded.outputs.values()
+            a is b for a in last.feed.inputs.values() for b in call.outputs.values()
         ):
-            target = _plain(source.arguments(last))[1:] or (None,)
+            target = _plain(run.arguments(last, feed_of(last)))[1:] or (None,)
             yield replace(case, loss=comparer.engine.layer(last), target=target[0])
 
 

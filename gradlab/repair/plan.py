@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlab.backend import Config
-from gradlab.backend.devices import require_device
 from gradlab.backend.dtypes import as_dtype
 from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.fixes import BY_PRECISION
 from gradlab.diagnose.hearing import Progress
 from gradlab.diagnose.selection import Selection
-from gradlab.engines import framework_for, is_numbers
+from gradlab.engines import framework_for
 from gradlab.engines.modules import walk
 from gradlab.engines.precision import copy_with_precision, nearest
 from gradlab.engines.protocol import LOSS
+from gradlab.engines.task import is_numbers
 from gradlab.repair.source import config_code
 from gradlab.report import Finding, Report
 
@@ -30,7 +30,7 @@ def with_precision(model: Any, config: Config | str) -> Any:
     config, framework = Config.parse(config), framework_for(model)
     if not isinstance(model, framework.module_type):
         raise TypeError("Only a module has layers to cast. Wrap the function in one, such as nn.Lambda.")
-    require_device(config.device)
+    framework.require_device(replace(config, autocast=None))
     Selection([*(name for name, _ in walk(model)), LOSS], None, None, None).require_layers(config.layers)
     return copy_with_precision(framework, model, config)
 

@@ -12,8 +12,8 @@ from gradlab.backend import Config
 from gradlab.backend.devices import memory_order
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.engines import framework_for
-from gradlab.engines.layout import converted
-from gradlab.engines.randomness import seeded
+from gradlab.engines.randomness import Randomness
+from gradlab.kernels.layout import converted
 from gradlab.repair.case import Case, weighted_sum
 from gradlab.repair.source import Code, array_code, config_code, layer_codes, value_code
 from gradlab.report import Finding
@@ -34,7 +34,7 @@ def write_test(path: Path, case: Case, finding: Finding) -> Path:
         )
     writer = _Writer(case, finding)
     # Building layers to try them draws initial weights.
-    with seeded(framework_for(case.layer), "cpu", 0):
+    with Randomness(framework_for(case.layer), "cpu", [], borrows=True).seeded(0):
         text = writer.text()
     if writer.data:
         buffer = io.BytesIO()

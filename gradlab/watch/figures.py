@@ -10,8 +10,8 @@ import numpy as np
 
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.engines.framework import Framework, Module, Tensor
+from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import walk
-from gradlab.engines.taps import Tap
 from gradlab.engines.tree import leaves
 from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics, queue_value_statistics
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
-from gradlab.engines import Arguments
 from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.instrument import Start
+from gradlab.engines.protocol import Start
+from gradlab.engines.task import Arguments
 from gradlab.engines.tree import leaves, map_leaves
 from gradlab.report import Report
 

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from gradlab.backend.devices import as_device
 from gradlab.engines import framework_for
+from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import walk
-from gradlab.engines.randomness import random_state
-from gradlab.engines.taps import Tap
+from gradlab.engines.randomness import global_state
 from gradlab.report import Report
 from gradlab.watch.figures import Sample, Sampler
 from gradlab.watch.moment import Moment, detached_copy, float_results
@@ -121,7 +121,7 @@ class Watch:
         if self._moment:  # no update followed it: a scaler skipped it, or gradients are being accumulated
             self._decide(updating=False)
         self.step += 1
-        state, arguments = random_state(framework, device), detached_copy(framework, (args, kwargs))
+        state, arguments = global_state(framework, device), detached_copy(framework, (args, kwargs))
         buffers, self._spare_buffers = framework.copies(self._buffers(), self._spare_buffers), None
         moment = Moment(self.step, device, modes.autocast, state, arguments, buffers)
         with ExitStack() as taps:

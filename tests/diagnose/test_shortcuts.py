@@ -10,9 +10,8 @@ from torch import nn
 from gradlab.backend import Config
 from gradlab.backend.devices import to_device
 from gradlab.engines import engine_for
-from gradlab.engines.layout import differing
 from gradlab.engines.protocol import Setting, Survey
-from gradlab.engines.survey import note
+from gradlab.kernels.layout import differing
 from tests.diagnose.cases import errors
 from tests.diagnose.test_torch_models import HEALTHY, assert_clean, compare, randn
 from tests.diagnose.torch_faults import Fn
@@ -60,7 +59,7 @@ def test_outlines_give_the_same_survey_as_values(name, device):
     for call in run.calls:
         feed, surveys = run.observe(call)[0], {True: Survey(), False: Survey()}
         for outlines, survey in surveys.items():
-            listener = partial(note, survey, keep_draws=False)
+            listener = partial(survey.note, keep_draws=False)
             run.replay(call, feed, Setting(listener=listener, outlines=outlines))
         assert surveys[True] == surveys[False]
 

@@ -8,26 +8,29 @@ import transformers
 from torch import nn
 
 import gradlab as gl
-from gradlab.diagnose import runs
 from gradlab.diagnose.comparer import Comparer
-from gradlab.engines.engine import ModuleEngine
+from gradlab.engines import engine, instrument, reference
 from tests.diagnose import cases
 from tests.diagnose.test_torch_models import HEALTHY, SMALL, compare, randn
 from tests.diagnose.torch_faults import Residual
 
 
-@pytest.fixture
-def recorded(monkeypatch):
-    """Makes every model count as large. Lists the reference runs that were recorded all the same."""
-    record, configs = ModuleEngine.record_reference, []
-
-    def counted(engine, config, *rest):
-        configs.append(config)
-        return record(engine, config, *rest)
-
-    monkeypatch.setattr(runs, "LARGE", 0)
-    monkeypatch.setattr(ModuleEngine, "record_reference", counted)
-    return configs
+@pytest.fixture(params=["large", "heavy"])
+def recorded(request, monkeypatch):
+    """Makes every model count as large. Lists the reference runs that kept whole tensors all the same."""
+    runs = []
+    for kind, name in (
+        (reference.RecordedReference, "__init__"),
+        (reference.SkimmedReference, "_move_window"),
+    ):
+        original = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args, run=original: runs.append(run(*args)))
+    monkeypatch.setattr(engine, "LARGE", 0)
+    if request.param == "heavy":
+        monkeypatch.setattr(instrument, "HEAVY", 0)
+        monkeypatch.setattr(instrument, "_LARGE_WEIGHT", 0)
+        monkeypatch.setattr(reference, "SMALLEST_WINDOW", 0)
+    return runs
 
 
 def resnet():
@@ -67,7 +70,7 @@ def test_the_figures_are_those_of_a_recorded_run(name, device, recorded, monkeyp
     model, inputs = MODELS[name]()
     on = gl.Config(device, "bfloat16", loss_scale=4)
     skimmed = compare(model, inputs, on, against=f"{device}/float64")
-    monkeypatch.setattr(runs, "LARGE", 2**62)
+    monkeypatch.setattr(engine, "LARGE", 2**62)
     whole = compare(model, inputs, on, against=f"{device}/float64")
 
     assert cases.errors(skimmed) == cases.errors(whole)
@@ -98,7 +101,7 @@ def test_a_toggle_keeps_the_skim_and_a_step_can_be_opened(recorded):
     model, x = nn.Linear(8, 4), randn(3, 8)
     comparer = Comparer(model, x)
     first, second = (comparer.sides(gl.Config("cpu", it), gl.Config("cpu", "f64")) for it in ("f16", "bf16"))
-    assert first.skim is second.skim and first.tested is not second.tested and not recorded
+    assert first.reference is second.reference and first.tested is not second.tested and not recorded
     report = comparer.report("cpu/bf16")
     opened = report.inspector.tensors(report.steps[0])["output"]
     torch.testing.assert_close(torch.as_tensor(opened.reference), model.double()(x.double()))
@@ -124,7 +127,7 @@ def test_a_value_that_a_child_only_passes_on_gets_its_gradient_once():
 @pytest.mark.parametrize("large", [0, 2**62])
 def test_no_tensor_crosses_to_the_host(large, monkeypatch, tmp_path):
     """By the driver's own record of every copy, whichever library made it."""
-    monkeypatch.setattr(runs, "LARGE", large)
+    monkeypatch.setattr(engine, "LARGE", large)
     block = Residual(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU(), nn.Dropout(0.1))
     model, x = nn.Sequential(nn.Linear(1024, 1024), block).cuda(), randn(1024, 1024).cuda()
     with torch.profiler.profile(

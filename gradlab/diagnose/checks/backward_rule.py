@@ -23,7 +23,6 @@ from gradlab.report.steps import Phase
 _TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
 _FINE_STEPS = (1e-6, 1e-7, 1e-8)
 _COARSE_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # for layers that round to float32 where it cannot be lifted
-_KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
 _COARSE_TOLERANCE = 1e-2
 _DOUBTFUL = 1e-4  # a gap too small to prove anything, and too large for float32's rounding
 _DIRECTIONS = 8
@@ -46,7 +45,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     ):
         return
     # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
-    if trial.replayed.pure and not any(word in op.name for op in trial.survey.ops for word in _KINKED):
+    if trial.replayed.pure and not trial.survey.has_kinks:
         return
     probe = Probe(trial, trial.nudged_feed)
     if probe.centre.crash:

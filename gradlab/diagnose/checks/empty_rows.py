@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.diagnose.alarm import Alarm, alarm
 from gradlab.diagnose.arrays import wide
-from gradlab.diagnose.attention import is_fused_attention
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Arrays, Op
-from gradlab.engines.survey import stand_in_masks
+from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase
 
 _MASKED = -1e3
@@ -18,7 +16,7 @@ _MASKED = -1e3
 
 def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     """For where the exact replay follows the kernel, so that no own error shows it."""
-    if trial.recorded and stand_in_masks(trial.survey) and marked_outputs(trial):
+    if trial.recorded and trial.survey.stand_in_masks and marked_outputs(trial):
         yield warning(trial)
 
 
@@ -45,13 +43,13 @@ def marked_outputs(trial: Trial) -> Arrays:
     found = []
 
     def mark(op: Op) -> None:
-        if is_fused_attention(op) and len(op.operands) > 3:
+        if op.is_fused_attention and len(op.operands) > 3:
             output, empty = op.results[0], wide(op.operands[3]).max(-1, keepdims=True) <= _MASKED
             if empty.any():
                 found.append(op)
                 marked = namespace(output).where(empty, math.nan, wide(output))
                 output[...] = converted(marked, None, output.dtype)
 
-    fused = any(map(is_fused_attention, trial.survey.ops))
+    fused = trial.survey.has_fused_attention
     outputs = trial.rerun(listener=mark, backward=False).outputs if fused else {}
     return outputs if found else {}

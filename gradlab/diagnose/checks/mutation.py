@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import number, relative_error
 from gradlab.diagnose.trial import Trial
-from gradlab.engines.layout import differing, same_bits
+from gradlab.kernels.layout import differing, same_bits
 from gradlab.report.steps import Phase
 
 

@@ -71,7 +71,7 @@ def _only_in_the_test(tested: Array, exact: Array) -> bool:
 
 def _arrived(trial: Trial, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
     """Stands only if no earlier step is to blame: the weights or the data were bad from the start."""
-    values, theirs = trial.taint.arrays[source], trial.reference[0].arguments.get(source[1])
+    values, theirs = trial.taint.arrays[source], trial.reference_feed.arguments.get(source[1])
     what, state = describe(*source), source[1] in trial.feed.params | trial.feed.buffers
     if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
         evidence = (
@@ -103,11 +103,11 @@ def _only_falls(array: Array) -> bool:
 
 def _handed_a_pole(trial: Trial, phase: Phase, name: str, why: Explanation | None) -> Explanation | None:
     """The layer is singular only because its input was rounded to exactly 0 or 1."""
-    reference = trial.counterpart(trial.reference[1], phase, name)
+    reference = trial.counterpart(trial.reference, phase, name)
     if why is None or why.cause != "singularity" or reference is None or not is_finite(reference):
         return None
     for source, mine in trial.feed.inputs.items():
-        theirs = trial.reference[0].inputs.get(source)
+        theirs = trial.reference_feed.inputs.get(source)
         if theirs is None or theirs.shape != mine.shape or source not in trial.call.differentiable:
             continue
         mine, theirs = wide(mine, "cpu"), wide(theirs, "cpu")

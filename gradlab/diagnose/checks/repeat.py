@@ -7,8 +7,8 @@ from gradlab.diagnose.alarm import Alarm, alarm, describe
 from gradlab.diagnose.arrays import compare_arrays, has_nan, number
 from gradlab.diagnose.budget import LIMIT, Score
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.engines.layout import differing
 from gradlab.engines.protocol import Arrays
+from gradlab.kernels.layout import differing
 from gradlab.report.steps import Phase
 
 

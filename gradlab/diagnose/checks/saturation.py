@@ -41,7 +41,7 @@ def check(trial: Trial, explained: set[Phase]) -> Iterator[Alarm]:
     mine = _flow(trial.feed, trial.tested("forward"), trial.replayed)
     if not (mine and _stops_at_one(trial, *mine)):
         return
-    feed, reference = trial.reference
+    feed, reference = trial.reference_feed, trial.reference
     theirs = _flow(feed, reference.outputs, reference)
     if not theirs or theirs[0].shape != mine[0].shape:
         return

@@ -9,7 +9,7 @@ from gradlab.diagnose.arrays import finite_part, wide
 from gradlab.diagnose.causes import another_function
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.engines.layout import converted
+from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase
 
 _SMALLEST = 0.05  # roundings

@@ -56,7 +56,7 @@ def _floor(trial: Trial, phase: Phase) -> float:
 
 def _is_zero_anyway(trial: Trial, phase: Phase, name: str, size: float) -> bool:
     """A value that is zero in exact arithmetic is noise in the reference run: any shake replaces it."""
-    feed, reference = trial.reference
+    feed, reference = trial.reference_feed, trial.reference
     incoming = max(map(rms, feed.cotangents.values()), default=0.0)
     if trial.oracle is None or (phase == "backward" and size < _VANISHED * incoming):
         return True

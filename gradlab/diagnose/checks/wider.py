@@ -14,8 +14,8 @@ from gradlab.diagnose.causes import another_function
 from gradlab.diagnose.checks import empty_rows
 from gradlab.diagnose.tracing import Opening
 from gradlab.diagnose.trial import PHASES, Trial
-from gradlab.engines.layout import converted
 from gradlab.engines.protocol import Feed, Outcome, Setting
+from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase
 
 

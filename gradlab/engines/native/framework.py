@@ -14,15 +14,25 @@ from gradlab.autograd import Tensor, engine
 from gradlab.autograd.function import Builtin
 from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
-from gradlab.backend.devices import Array, device_of, is_array, namespace
+from gradlab.backend import Config
+from gradlab.backend.devices import (
+    Array,
+    best_device,
+    device_name,
+    device_of,
+    is_array,
+    namespace,
+    require_device,
+)
 from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.backend.host_reads import counting_reads
 from gradlab.backend.tf32 import use_tf32
-from gradlab.engines.framework import Modes, Watch
-from gradlab.engines.layout import converted, copy_of
+from gradlab.engines.framework import Modes, OpHooks
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.native.live import NativeLive
-from gradlab.engines.protocol import Op
+from gradlab.engines.protocol import Op, Refusal
+from gradlab.kernels.layout import converted, copy_of
+from gradlab.nn.module import before_each_call
 
 
 @cache
@@ -61,7 +71,7 @@ class Native(NativeLive):
     module_type: type = nn.Module
     tensor_type: type = Tensor
     draws_alike = True
-    graph = skim = None
+    graph = None
 
     def __init__(self) -> None:
         self.version = _version()
@@ -69,11 +79,49 @@ class Native(NativeLive):
     def array(self, tensor: Tensor) -> Array:
         return tensor.data
 
-    def leaf(self, array: Array, requires_grad: bool) -> Tensor:
+    def frugality(self, model: nn.Module) -> None:
+        return None
+
+    def require_device(self, config: Config) -> None:
+        require_device(config.device)
+        if config.autocast:
+            raise ValueError("Autocast is PyTorch's. For a gradlab model, use Config(layers={name: dtype}).")
+
+    def best_device(self, model: nn.Module) -> str:
+        return best_device()
+
+    def device_name(self, device: str) -> str:
+        return device_name(device)
+
+    def sharing_memory(self, device: str) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def why_unfit(self, tensor: Tensor) -> None:
+        return None
+
+    def why_empty(self, tensor: Tensor) -> None:
+        return None
+
+    def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
+        return []
+
+    def dtype_of(self, tensor: Tensor) -> np.dtype:
+        return tensor.dtype
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> Tensor:
         return Tensor(array, requires_grad=requires_grad)
 
-    def parameter(self, array: Array, like: Tensor) -> Tensor:
-        return nn.Parameter(Tensor(array), requires_grad=like.requires_grad)
+    def placed(
+        self, tensor: Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
+    ) -> Tensor:
+        copy = Tensor(converted(tensor.data, device, dtype, copy=True))
+        return nn.Parameter(copy, requires_grad=tensor.requires_grad) if self.is_weight(tensor) else copy
+
+    def version_of(self, tensor: Tensor) -> int:
+        return 0
 
     # A change in place that autograd records replaces a tensor's array, so sharing the array is safe.
 
@@ -100,6 +148,11 @@ class Native(NativeLive):
     ) -> list[Array | None]:
         return engine.grad(outputs, leaves, cotangents)
 
+    def backward(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
+    ) -> None:
+        engine.grad(outputs, leaves, cotangents)
+
     def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None:
         tensor.register_hook(receive)
 
@@ -120,6 +173,32 @@ class Native(NativeLive):
     def is_compiled(self, module: nn.Module) -> bool:
         return False
 
+    is_opaque = has_hooks = is_compiled
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def is_shared(self, value: Any) -> bool:
+        return False
+
+    def state_of(self, module: nn.Module) -> dict[str, Any]:
+        return dict(vars(module))
+
+    def shell_of(self, module: nn.Module) -> nn.Module:
+        return object.__new__(type(module))
+
+    def set_state(self, shell: nn.Module, state: dict[str, Any]) -> None:
+        vars(shell).update(state)
+
+    @contextmanager
+    def refusing_others(self, ours: set[int], model: nn.Module) -> Iterator[None]:
+        def refuse(module: nn.Module) -> None:
+            if id(module) not in ours and (module._parameters or module._buffers):
+                raise Refusal.of(type(module).__name__)
+
+        with before_each_call(refuse):
+            yield
+
     def compile_like(self, copy: nn.Module, original: nn.Module) -> None:
         pass
 
@@ -133,10 +212,6 @@ class Native(NativeLive):
         return Modes(engine.is_grad_enabled())
 
     def in_modes(self, modes: Modes, device: str) -> AbstractContextManager[Any]:
-        if modes.autocast is not None:
-            raise ValueError(
-                "Autocast is PyTorch's. For a gradlab model, give layers their dtype with Config(layers=...)."
-            )
         return engine.set_grad_enabled(modes.grad)
 
     @contextmanager
@@ -147,7 +222,10 @@ class Native(NativeLive):
         ):
             yield
 
-    def seeded(self, seed: int, device: str) -> AbstractContextManager[Any]:
+    def guarding_switches(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # they are context variables
+
+    def seeded(self, seed: int, device: str, borrows: bool) -> AbstractContextManager[Any]:
         return using_generator(np.random.default_rng(seed))
 
     def random_state(self, device: str) -> Any:
@@ -156,8 +234,8 @@ class Native(NativeLive):
     def set_random_state(self, state: Any, device: str) -> None:
         generator().bit_generator.state = state
 
-    def watching(self, watch: Watch) -> AbstractContextManager[Any]:
-        return observing(partial(_observe, watch))
+    def watching(self, hooks: OpHooks) -> AbstractContextManager[Any]:
+        return observing(partial(_observe, hooks))
 
     def unwatched(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -166,28 +244,44 @@ class Native(NativeLive):
         return False  # not known: a layer can take `.data` out of the graph unseen
 
 
-def _observe(watch: Watch, call: OpCall, proceed: Proceed) -> Any:
-    if watch.paused:
+def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
+    if hooks.paused:
         return proceed(call)
-    if watch.lifted:
-        call = _lifted(call, watch.constants)
-    if not watch.listeners:
-        return _widened(proceed(call), watch)
+    if hooks.lifted:
+        call = _lifted(call, hooks.constants)
+    if not hooks.listeners:
+        return _widened(proceed(call), hooks)
 
-    if watch.lifted and call.name == "cast":  # it does nothing now, but its result must stay one of its own
+    if hooks.lifted and call.name == "cast":  # it does nothing now, but its result must stay one of its own
         proceed = partial(_copying, proceed)
     values = [*call.args, *call.kwargs.values()]
     saved = getattr(call.node, "saved_tensors", ()) if call.phase == "backward" else ()
     operands = [value for value in (*values, *saved) if is_array(value)]
     # A user's rule works on raw arrays, whose reads are no ops of ours.
     with counting_reads("cpu" if call.builtin or not operands else device_of(operands[0])) as reads:
-        result = _widened(proceed(call), watch)
+        result = _widened(proceed(call), hooks)
     for _ in reads:
-        _tell(watch, Op("item", watch.phase, [operands[0][(slice(1),) * operands[0].ndim]], [], []))
+        _tell(
+            hooks,
+            Op(
+                "item",
+                hooks.phase,
+                [operands[0][(slice(1),) * operands[0].ndim]],
+                [],
+                [],
+                host_read=device_of(operands[0]),
+            ),
+        )
     results = [value for value in (result if isinstance(result, tuple) else (result,)) if is_array(value)]
     scalars = [float(value) for value in values if isinstance(value, int | float | np.floating)]
     view = call.builtin and any(_shares_memory(a, b) for a in results for b in operands)
-    _tell(watch, Op(call.name, watch.phase, operands, results, scalars, call.node, call.builtin, view=view))
+    op = Op(call.name, hooks.phase, operands, results, scalars, call.node, call.builtin, view=view)
+    source = device_of(operands[0]) if operands else "cpu"
+    leaves_gpu = (
+        call.name == "to_device" and source != "cpu" and any(device_of(it) == "cpu" for it in results)
+    )
+    op.host_read = source if leaves_gpu or call.name in ("item", "numpy") else None
+    _tell(hooks, op)
     return result
 
 
@@ -196,8 +290,8 @@ def _copying(proceed: Proceed, call: OpCall) -> Any:
     return copy_of(result) if is_array(result) else result
 
 
-def _tell(watch: Watch, op: Op) -> None:
-    for listener in watch.listeners:
+def _tell(hooks: OpHooks, op: Op) -> None:
+    for listener in hooks.listeners:
         listener(op)
 
 
@@ -205,12 +299,12 @@ def _shares_memory(a: Array, b: Array) -> bool:
     return device_of(a) == device_of(b) and bool(namespace(a).may_share_memory(a, b))
 
 
-def _widened(result: Any, watch: Watch) -> Any:
+def _widened(result: Any, hooks: OpHooks) -> Any:
     """A user's own rule may round whatever it is given."""
-    if not watch.lifted:
+    if not hooks.lifted:
         return result
     if isinstance(result, tuple):
-        return tuple(_widened(value, watch) for value in result)
+        return tuple(_widened(value, hooks) for value in result)
     return converted(result, None, float64) if is_array(result) else result
 
 

@@ -11,8 +11,8 @@ from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
 from gradlab.backend.devices import Array, on_device
-from gradlab.engines.layout import copy_of
 from gradlab.kernels.cast import widen
+from gradlab.kernels.layout import copy_of
 from gradlab.kernels.statistics import queue_value_statistics
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gradlab.engines.framework import Watch
+from gradlab.engines.framework import OpHooks
 from gradlab.engines.torch.ops import flat
 
 _HARMLESS = (bool, int, str, torch.dtype, torch.device, torch.layout, type(None))
@@ -17,14 +17,14 @@ _HARMLESS = (bool, int, str, torch.dtype, torch.device, torch.layout, type(None)
 class AuditMode(TorchFunctionMode):
     """Notes any call by which the value of a tracked tensor gets out of the graph."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, hooks: OpHooks) -> None:
         super().__init__()
-        self.watch = watch
+        self.hooks = hooks
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self.watch.paused or self.watch.phase == "backward" or not self.watch.pure:
+        if self.hooks.paused or self.hooks.phase == "backward" or not self.hooks.pure:
             return result
         name = getattr(func, "__name__", "")
         shape_only = name.endswith("_like") or (name.startswith("new_") and name != "new_tensor")
@@ -36,9 +36,9 @@ class AuditMode(TorchFunctionMode):
             and not shape_only
             and (name in ("data_ptr", "__set__") or any(map(_escapes, flat(result))))
         ):
-            self.watch.pure = False
+            self.hooks.pure = False
         if name == "__setitem__" and not torch.is_grad_enabled():
-            self.watch.pure = False
+            self.hooks.pure = False
         return result
 
 

@@ -1,39 +1,28 @@
 """PyTorch as a framework. Imported only when the user has imported PyTorch."""
 
-import inspect
-import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _pop_mode_temporarily
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import _pop_mode, _pop_mode_temporarily, _push_mode
 
 from gradlab.backend.devices import Array, gpu_index
 from gradlab.backend.dtypes import as_dtype
-from gradlab.engines.framework import Modes, Watch
-from gradlab.engines.modules import function_name, is_from, plain_attributes
-from gradlab.engines.torch.arrays import array_of, tensor_of, torch_dtype
+from gradlab.backend.torch_bridge import array_of, lazy_copy, outline_of, tensor_of, torch_dtype
+from gradlab.engines.framework import Frugality, Modes, OpHooks
+from gradlab.engines.torch import draws, switches
 from gradlab.engines.torch.audit import AuditMode
+from gradlab.engines.torch.devices import TorchDevices, backend_of
+from gradlab.engines.torch.frugality import STORED, TorchFrugality
 from gradlab.engines.torch.graph import TorchGraph, graph_nodes
 from gradlab.engines.torch.live import TorchLive
-from gradlab.engines.torch.ops import WatchMode
-from gradlab.engines.torch.skim import skim
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-class Lambda(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+from gradlab.engines.torch.modules import TorchModules
+from gradlab.engines.torch.ops import HiddenOpMode, OpMode
+from gradlab.engines.tree import leaves as leaves_of
 
 
 class _Activation(torch.autograd.Function):
@@ -42,32 +31,69 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return leaf.data if values is None else tensor_of(values)
+        return leaf.data if values is None else tensor_of(values, leaf.device)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad, None
 
 
-class Torch(TorchLive):
+class Torch(TorchDevices, TorchModules, TorchLive):
     name = "torch"
     version = str(torch.__version__)
     module_type: type = torch.nn.Module
     tensor_type: type = torch.Tensor
     draws_alike = False
     graph = TorchGraph
-    skim = staticmethod(skim)
+
+    def frugality(self, model: torch.nn.Module) -> Frugality:
+        return TorchFrugality(model)
+
+    # Tensors
 
     def array(self, tensor: torch.Tensor) -> Array:
-        return array_of(tensor)
+        return array_of(vars(tensor).get(STORED, tensor) if type(tensor) is torch.nn.Parameter else tensor)
 
-    def leaf(self, array: Array, requires_grad: bool) -> torch.Tensor:
-        return tensor_of(array).requires_grad_(requires_grad)
+    def why_unfit(self, tensor: torch.Tensor) -> str | None:
+        if tensor.is_meta:
+            return "a tensor on the meta device, which has no values. Give real data"
+        if tensor.is_nested:
+            return "a nested tensor. Pad it, and build the nested one inside the model"
+        if tensor.layout is not torch.strided:
+            return "a sparse tensor. Pass `.to_dense()`, and call `.to_sparse()` inside the model"
+        return None if type(tensor) is torch.Tensor else f"a {type(tensor).__name__}"
 
-    def parameter(self, array: Array, like: torch.Tensor) -> torch.Tensor:
-        parameter = torch.nn.Parameter(tensor_of(array), like.requires_grad)
-        vars(parameter).update(vars(like))
-        return parameter
+    def why_empty(self, tensor: torch.Tensor) -> str | None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "it is a lazy module. Run the model once on a batch first."
+        return "it is on the meta device. Load its weights first." if tensor.is_meta else None
+
+    def host_parts(self, inputs: Any, alone: bool = False) -> list[torch.Tensor]:
+        found = [inputs] if alone else leaves_of(inputs, PackedSequence).values()
+        return [it.batch_sizes for it in found if isinstance(it, PackedSequence)]
+
+    def dtype_of(self, tensor: torch.Tensor) -> np.dtype | None:
+        return getattr(outline_of(tensor), "dtype", None)
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> torch.Tensor:
+        return tensor_of(array, device).requires_grad_(requires_grad)
+
+    def placed(
+        self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
+    ) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            copy = self.convert(tensor, device, dtype)
+            if copy is tensor:
+                copy = lazy_copy(tensor) if share and not tensor.is_inference() else tensor.detach().clone()
+            if not self.is_weight(tensor):
+                return copy
+            weight = torch.nn.Parameter(copy, tensor.requires_grad)
+        if type(weight) is torch.nn.Parameter:
+            vars(weight).update(vars(tensor))
+        return weight
 
     def writable(self, leaf: torch.Tensor, values: Array = None) -> torch.Tensor:
         return _Activation.apply(leaf, values)
@@ -79,32 +105,41 @@ class Torch(TorchLive):
         return tensor.copy_(value)
 
     def history(self, tensor: torch.Tensor) -> object:
-        return tensor.grad_fn if tensor.requires_grad else tensor._version
+        return tensor.grad_fn if tensor.requires_grad else self.version_of(tensor)
+
+    def version_of(self, tensor: torch.Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
 
     def convert(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
-        floats = dtype is not None and tensor.is_floating_point()
-        return tensor.to(device=device, dtype=torch_dtype(dtype) if floats else None)
+        if dtype is None or not tensor.is_floating_point():
+            return tensor.to(device=device)
+        if dtype.itemsize == 8:  # the device that it leaves may have no float64
+            tensor = tensor.to(device=device)
+        return tensor.to(dtype=torch_dtype(dtype)).to(device=device)
 
     def relocate(self, value: Any, device: str) -> Any:
         return torch.device(device) if isinstance(value, torch.device) else value
 
+    # Gradients
+
     def gradients(
         self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
     ) -> list[Array | None]:
-        seeds = [tensor_of(cotangent) for cotangent in cotangents]
-        grads: Sequence[torch.Tensor | None]
-        # Reentrant checkpointing refuses autograd.grad.
-        if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(outputs)):
-            torch.autograd.backward(outputs, seeds)
-            grads = [leaf.grad for leaf in leaves]
-            for leaf in leaves:
-                leaf.grad = None
-        else:
-            with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
-                grads = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+        grads = _gradients(outputs, cotangents, leaves)
         return [
-            None if grad is None else array_of(grad.to_dense() if grad.is_sparse else grad) for grad in grads
+            None if it is None else array_of(it if it.layout is torch.strided else it.to_dense())
+            for it in grads
         ]
+
+    def backward(
+        self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
+    ) -> None:
+        with ExitStack() as hooks:
+            for leaf in leaves:
+                if isinstance(leaf, torch.nn.Parameter):
+                    hooks.callback(leaf.register_hook(_nothing_like).remove)
+                    hooks.callback(leaf.register_post_accumulate_grad_hook(_drop_gradient).remove)
+            _gradients(outputs, cotangents, leaves)
 
     def on_gradient(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
         def hand_over(grad: torch.Tensor) -> None:
@@ -113,38 +148,17 @@ class Torch(TorchLive):
 
         self.on_gradient_tensor(tensor, hand_over)
 
-    def as_module(self, function: Callable[..., Any]) -> torch.nn.Module:
-        return Lambda(function)
-
-    def kind(self, module: Any) -> str:
-        eager = module._modules.get("_orig_mod", module)
-        kind = function_name(eager.function) if isinstance(eager, Lambda) else type(eager).__name__
-        return f"compiled {kind}" if self.is_compiled(module) else kind
-
-    def is_stock(self, module: torch.nn.Module) -> bool:
-        hooks = [hook for table in _HOOKS for hook in vars(module)[table].values()]  # spectral_norm is one
-        code = [*hooks, *filter(callable, plain_attributes(module).values())]
-        code += [type(module)] * (type(module) is not Lambda)
-        return not self.is_compiled(module) and all(
-            is_from("torch.nn", it) or is_from("torch._C", it) for it in code
-        )
-
-    def is_compiled(self, module: torch.nn.Module) -> bool:
-        return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-    def compile_like(self, copy: Any, original: Any) -> None:
-        if original._compiled_call_impl is None:
-            return
-        # Only the compiled function's closure knows the options that `compile()` was given.
-        compiler = inspect.getclosurevars(original._compiled_call_impl).nonlocals["self"]
-        copy._call_impl = compiler(copy._call_impl)
-        copy._compiled_call_impl = partial(_call_through, weakref.ref(copy))
+    def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
+        custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
+        return all(type(node).__name__ == "_ActivationBackward" for node in custom)
 
     def optimizer(self, name: str, parameters: list[torch.Tensor], rate: float) -> Any:
         return getattr(torch.optim, name)(parameters, lr=rate)
 
     def set_grad(self, parameter: torch.Tensor, grad: Array | None) -> None:
-        parameter.grad = None if grad is None else tensor_of(grad)
+        parameter.grad = None if grad is None else tensor_of(grad, parameter.device)
+
+    # Modes
 
     def modes(self, device: str) -> Modes:
         kind = device.partition(":")[0]
@@ -164,57 +178,63 @@ class Torch(TorchLive):
     @contextmanager
     def running(self, device: str, tf32: bool | None, eager: bool) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.in_modes(Modes(), device))
-            if eager and "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if device != "cpu":
-                stack.enter_context(torch.cuda.device(gpu_index(device)))
-            if device != "cpu" and tf32 is not None:
-                backends: Any = torch.backends
-                for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                    switch.fp32_precision = "tf32" if tf32 else "ieee"
+            # TorchScript would fuse a graph after its second run, and round differently from then on.
+            stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
+            torch._C._set_graph_executor_optimize(False)
+            if eager:
+                stack.enter_context(switches.eagerly())
+            if device.startswith(("cuda", "xpu")):
+                stack.enter_context(backend_of(device).device(gpu_index(device)))
+            if device.startswith("cuda") and tf32 is not None:
+                stack.enter_context(switches.using_tf32(tf32))
             yield
 
+    guarding_switches = staticmethod(switches.guarding_switches)
+    seeded = staticmethod(draws.seeded)
+    random_state = staticmethod(draws.random_state)
+    set_random_state = staticmethod(draws.set_random_state)
+
     @contextmanager
-    def seeded(self, seed: int, device: str) -> Iterator[None]:
-        before = self.random_state(device)
+    def watching(self, hooks: OpHooks) -> Iterator[None]:
+        # `with` would also set flags that every thread's compiler reads.
+        _push_mode((HiddenOpMode if switches.may_compile() else OpMode)(hooks))
         try:
-            for generator in _generators(device):
-                generator.manual_seed(seed)
-            yield
+            with AuditMode(hooks) if hooks.pure else nullcontext():
+                yield
         finally:
-            self.set_random_state(before, device)
-
-    def random_state(self, device: str) -> list[bytes]:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            return [generator.get_state().numpy().tobytes() for generator in _generators(device)]
-
-    def set_random_state(self, state: list[bytes], device: str) -> None:
-        for generator, data in zip(_generators(device), state, strict=True):
-            generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
-
-    @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
-        with WatchMode(watch), AuditMode(watch) if watch.pure else nullcontext():
-            yield
+            _pop_mode()
 
     def unwatched(self) -> AbstractContextManager[Any]:
         return _pop_mode_temporarily()
 
-    def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
-        custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
-        return all(type(node).__name__ == "_ActivationBackward" for node in custom)
+
+def _gradients(
+    outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    seeds = [
+        tensor_of(cotangent, output.device) for output, cotangent in zip(outputs, cotangents, strict=True)
+    ]
+    with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
+        # Reentrant checkpointing refuses autograd.grad.
+        if not any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(outputs)):
+            return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+        torch.autograd.backward(outputs, seeds)
+    grads = [leaf.grad for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    return grads
 
 
-def _call_through(module: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch would go round `_call_impl`, which is where a call is intercepted."""
-    return cast(Any, module())._call_impl(*args, **kwargs)
+def _nothing_like(grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Zeros that take no memory."""
+    if grad is None or type(grad) is not torch.Tensor or grad.layout is not torch.strided:
+        return None
+    with torch._C._DisableTorchDispatch():
+        return grad.new_zeros(()).expand(grad.shape)
 
 
-def _generators(device: str) -> list[torch.Generator]:
-    if device == "cpu":
-        return [torch.default_generator]
-    torch.cuda.init()
-    return [torch.default_generator, torch.cuda.default_generators[gpu_index(device)]]
+def _drop_gradient(leaf: torch.Tensor) -> None:
+    leaf.grad = None

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gradlab.backend.devices import Array
+from gradlab.backend.torch_bridge import array_of, tensor_of
 from gradlab.engines.framework import Edge, Use
-from gradlab.engines.torch.arrays import array_of, tensor_of
 
 
 def graph_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
@@ -28,7 +28,7 @@ class TorchGraph:
         self._numbers = {node: node._sequence_nr() for node in graph_nodes(outputs)}
         self.uses: dict[Edge, list[Use]] = defaultdict(list)
         for output, cotangent in zip(outputs, cotangents, strict=True):
-            self.uses[self.edge(output)].append(Use(-1, None, cotangent))
+            self.uses[self.edge(output)].append(Use(-1, None, tensor_of(cotangent, output.device)))
         for node, number in self._numbers.items():
             for place, (target, slot) in enumerate(node.next_functions):
                 self.uses[getattr(target, "variable", target), slot].append(Use(number, node, place))
@@ -40,6 +40,10 @@ class TorchGraph:
     @staticmethod
     def edge(tensor: torch.Tensor) -> Edge:
         return tensor.grad_fn or tensor, tensor.output_nr
+
+    @staticmethod
+    def edges(tensor: torch.Tensor) -> list[Edge]:
+        return [TorchGraph.edge(it) for it in (tensor, tensor._base) if it is not None]
 
     def edges_into(self, nodes: range) -> set[Edge]:
         first, end = (
@@ -70,6 +74,6 @@ class TorchGraph:
 
         for use in uses:
             if use.node is None:
-                add(tensor_of(use.part))
+                add(use.part)
             else:
                 use.node.register_hook(partial(lambda place, grads, _: add(grads[place]), use.part))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradlab.engines.torch.arrays import on_one_stream
+from gradlab.backend.torch_bridge import on_one_stream, shares_memory
 
 _form = attrgetter("shape", "dtype")
 
@@ -65,7 +65,7 @@ class TorchLive:
         base.register_hook(from_base)
 
     def shares_stream(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_cuda or on_one_stream(tensor.get_device())
+        return tensor.is_cpu or not shares_memory(tensor) or on_one_stream(tensor.get_device())
 
     def peak(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().amax()

@@ -1,16 +1,18 @@
 """See, and lift to float64, every op that PyTorch dispatches, in forward and in backward."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from gradlab.engines.framework import Watch
-from gradlab.engines.layout import copy_of
+from gradlab.backend.torch_bridge import array_of, outline_of, shares_memory, tensor_of
+from gradlab.engines.framework import OpHooks
 from gradlab.engines.protocol import Op
-from gradlab.engines.torch.arrays import array_of, outline_of
+from gradlab.engines.torch.draws import draw_privately, generators
+from gradlab.engines.torch.wide_twins import WIDE_TWINS
+from gradlab.kernels.layout import copy_of
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}
@@ -18,48 +20,67 @@ _READERS = {"to_copy", "local_scalar_dense", "item"}  # may bring a value to the
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-class WatchMode(TorchDispatchMode):
-    def __init__(self, watch: Watch) -> None:
+class OpMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code stays compiled. A run that wants its ops switches the compiler off."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return cls.__base__ is not TorchDispatchMode  # hiding from the compiler costs as much as an op
+
+    def __init__(self, hooks: OpHooks) -> None:
         super().__init__()
-        self.watch = watch
+        self.hooks = hooks
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watch, kwargs = self.watch, kwargs or {}
-        if watch.paused:
+        hooks, kwargs = self.hooks, kwargs or {}
+        if hooks.paused:
             return func(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return self._higher_order(func, args, kwargs)
+        if not (hooks.lifted or hooks.listeners or hooks.poison is not None):
+            return self._run(func, "", args, kwargs)
         name = _name(func)
         if name == "fused_rms_norm" and args[3] is None:  # a default that would follow the lifted dtype
             args = (*args[:3], torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps)
-        if watch.lifted:
+        if hooks.lifted:
             args, kwargs = self._lift(func, name, args, kwargs)
-        if not watch.listeners:
+        if not hooks.listeners:
             return self._run(func, name, args, kwargs)
 
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
-        show = outline_of if watch.outlines and not random and name not in _READERS else array_of
-        operands = _arrays(values, show)
+        show = outline_of if hooks.outlines and not random and name not in _READERS else array_of
+        operands = _Shown(values, show).arrays
         if _parameters(func)[1] and operands and show is array_of:
             operands[0] = copy_of(operands[0])
         fused = random and "attention" in name
-        state = torch.cuda.get_rng_state(args[0].device) if fused and args[0].is_cuda else None
+        state = generators(str(args[0].device))["cuda"].get_state() if fused and args[0].is_cuda else None
         result = self._run(func, name, args, kwargs)
         if name in _ALLOCATORS:
             return result
 
-        results = _arrays(flat(result), show)
+        results = _Shown(flat(result), show)
         if state is not None:
-            self._tell("dropout_mask", [], [_attention_mask(func, args, kwargs, state)], random=True)
+            mask = _attention_mask(partial(self._run, func, name), args, kwargs, state)
+            self._tell("dropout_mask", [], _Shown([mask], array_of), random=True)
         elif random and name == "native_dropout":
-            self._tell("dropout_mask", [], results[1:], random=True)
-            if watch.lifted or len(watch.listeners) > 1:  # a listener may have replaced the mask
+            self._tell("dropout_mask", [], _Shown(result[1:], show), random=True)
+            if hooks.lifted or len(hooks.listeners) > 1:  # a listener may have replaced the mask
                 result[0].copy_(torch.ops.aten.native_dropout_backward(args[0], result[1], _kept(args[1])))
+                results = _Shown(result, show)
         elif random:
             # An op that draws inside a larger computation has no draw to show.
-            hidden = fused or len(results) != 1 or (name == "rrelu_with_noise" and result.is_cuda)
-            self._tell(name, [], [] if hidden else results, random=True)
+            hidden = fused or len(results.arrays) != 1 or (name == "rrelu_with_noise" and result.is_cuda)
+            self._tell(name, [], _Shown([], show) if hidden else results, random=True)
             return result
+        read = str(args[0].device) if name in ("local_scalar_dense", "item") else None
         if name == "to_copy":
             name = "cast" if result.device == args[0].device else "to_device"
+            read = str(args[0].device) if result.is_cpu and name == "to_device" else None
         scalars = [float(value) for value in values if type(value) in (int, float)]
         builtin = func.namespace in ("aten", "prims")
         self._tell(
@@ -68,26 +89,49 @@ class WatchMode(TorchDispatchMode):
             results,
             scalars,
             builtin=builtin,
+            host_read=read,
             view=func.is_view or name == "unsafe_view",
         )
         return result
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
-        if self.watch.lifted and name == "lift_fresh" and result.dtype in _NARROW:
-            self.watch.met_narrow = True
+        if self.hooks.private_draws and _draws_numbers(func, args, kwargs):
+            self.hooks.drew_in_backward |= self.hooks.phase == "backward"
+            result = draw_privately(func, args, kwargs)
+        else:
+            result = (WIDE_TWINS.get(name, func) if self.hooks.lifted else func)(*args, **kwargs)
+        if self.hooks.lifted and name == "lift_fresh" and result.dtype in _NARROW:
+            self.hooks.met_narrow = True
             return result.double()
-        if self.watch.poison is not None and name in _ALLOCATORS and result.is_floating_point():
-            result.fill_(self.watch.poison)
+        if self.hooks.poison is not None and name in _ALLOCATORS and result.is_floating_point():
+            result.fill_(self.hooks.poison)
         return result
 
-    def _tell(self, name: str, operands: Any, results: Any, scalars: Any = (), **details: bool) -> None:
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An op that takes functions. A branch shows its ops; the others count as one fused op."""
+        if func.name() == "cond":
+            condition, when_true, when_false, operands = args
+            _push_mode(self)
+            try:
+                return (when_true if condition else when_false)(*operands)
+            finally:
+                _pop_mode()
+        if self.hooks.lifted:
+            args = tuple(self._wide(it) if isinstance(it, torch.Tensor) else it for it in args)
+        result = func(*args, **kwargs)
+        if self.hooks.listeners:
+            self._tell(func.name(), _Shown(flat(args), array_of).arrays, _Shown(flat(result), array_of))
+        return result
+
+    def _tell(self, name: str, operands: Any, results: "_Shown", scalars: Any = (), **details: Any) -> None:
         running = torch._C._current_autograd_node()
         # Autograd numbers an op's node just before the op runs.
         node = running._sequence_nr() if running else torch._C._autograd._get_sequence_nr() - 1
-        op = Op(name, self.watch.phase, operands, results, list(scalars), node, **details)
-        for listener in self.watch.listeners:
+        op = Op(name, self.hooks.phase, operands, results.arrays, list(scalars), node, **details)
+        for listener in self.hooks.listeners:
             listener(op)
+        if not op.view:
+            results.write_back()
 
     def _lift(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if func.is_view:  # view(dtype) reads bits; other views must keep sharing memory
@@ -100,7 +144,7 @@ class WatchMode(TorchDispatchMode):
         if not any(tensor.is_floating_point() for tensor in tensors) and _makes_floats(
             func, name, args, kwargs
         ):
-            self.watch.met_narrow = True
+            self.hooks.met_narrow = True
             if "dtype" in names:
                 kwargs["dtype"] = torch.float64
             else:
@@ -115,9 +159,16 @@ class WatchMode(TorchDispatchMode):
         elif isinstance(value, torch.dtype):
             wide = torch.float64 if value in _NARROW else value
         else:
-            wide = self.watch.constants.get(value, value) if isinstance(value, float) else value
-        self.watch.met_narrow |= wide is not value
+            wide = self.hooks.constants.get(value, value) if isinstance(value, float) else value
+        self.hooks.met_narrow |= wide is not value
         return wide
+
+
+class HiddenOpMode(OpMode):
+    """For a run in which the compiler is on."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 @cache
@@ -163,20 +214,23 @@ def _kept(probability: float) -> float:
     return 1 / (1 - probability) if probability < 1 else 0.0
 
 
-def _attention_mask(func: Any, args: Any, kwargs: Any, state: torch.Tensor) -> Any:
+def _attention_mask(
+    run: Callable[[Any, Any], Any], args: Any, kwargs: Any, state: torch.Tensor
+) -> torch.Tensor:
     """The dropout mask that a fused attention drew: run it again from `state` on one-hot values."""
     query, key, value = args[:3]
-    after, columns = torch.cuda.get_rng_state(query.device), []
+    generator = generators(str(query.device))["cuda"]
+    after, columns = generator.get_state(), []
     keys, width = value.shape[-2:]
     for start in range(0, keys, width):
         probe = torch.zeros_like(value)
         probe.diagonal(-start, -2, -1).fill_(1)
-        torch.cuda.set_rng_state(state, query.device)
+        generator.set_state(state)
         columns.append(
-            func(torch.zeros_like(query), torch.zeros_like(key), probe, *args[3:], **kwargs)[0] != 0
+            run((torch.zeros_like(query), torch.zeros_like(key), probe, *args[3:]), kwargs)[0] != 0
         )
-    torch.cuda.set_rng_state(after, query.device)
-    return array_of(torch.cat(columns, -1)[..., :keys])
+    generator.set_state(after)
+    return torch.cat(columns, -1)[..., :keys]
 
 
 def flat(value: Any) -> list[Any]:
@@ -188,6 +242,16 @@ def flat(value: Any) -> list[Any]:
     return items
 
 
-def _arrays(values: Any, show: Callable[[torch.Tensor], Any]) -> list[Any]:
-    arrays = (show(value) for value in values if isinstance(value, torch.Tensor))
-    return [array for array in arrays if array is not None]
+class _Shown:
+    """An op's tensors as a listener sees them."""
+
+    def __init__(self, values: Any, show: Callable[[torch.Tensor], Any]) -> None:
+        pairs = ((value, show(value)) for value in values if isinstance(value, torch.Tensor))
+        self._pairs = [pair for pair in pairs if pair[1] is not None]
+        self._whole, self.arrays = show is array_of, [array for _, array in self._pairs]
+
+    def write_back(self) -> None:
+        """A listener may have written into an array that is only a copy."""
+        for tensor, array in self._pairs if self._whole else ():
+            if not shares_memory(tensor) and 0 not in tensor.stride():
+                tensor.copy_(tensor_of(array))

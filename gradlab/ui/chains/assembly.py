@@ -11,7 +11,7 @@ from gradlab.autograd import Tensor, no_grad, tensor
 from gradlab.autograd.random import using_generator
 from gradlab.backend.dtypes import float32, is_float
 from gradlab.engines import framework_for
-from gradlab.engines.modules import placed_copy
+from gradlab.engines.copying import placed_copy
 from gradlab.examples import Example
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.data import Data, Made

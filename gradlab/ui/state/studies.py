@@ -9,7 +9,7 @@ from gradlab import repair
 from gradlab.backend import Config
 from gradlab.backend.devices import why_no_gpu
 from gradlab.diagnose.comparer import Comparer, Drift
-from gradlab.engines import is_numbers
+from gradlab.engines.task import is_numbers
 from gradlab.nn.arguments import whole, within
 from gradlab.ui.state import sharing
 from gradlab.ui.state.session import Notice, Session

@@ -9,7 +9,7 @@ from gradlab import nn
 from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
 from gradlab.engines import framework_for, frameworks
-from gradlab.engines.modules import placed_copy
+from gradlab.engines.copying import placed_copy
 from gradlab.examples import Example
 from gradlab.repair.source import config_code
 from gradlab.report.findings import Remedy

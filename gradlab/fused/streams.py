@@ -9,34 +9,18 @@ import numpy as np
 import torch
 
 from gradlab.backend.devices import Array, DeviceError, namespace_of, require_device
-from gradlab.backend.dtypes import as_dtype, bfloat16
-from gradlab.kernels.gpu import on_gpu
+from gradlab.backend.torch_bridge import array_of, tensor_of
 from gradlab.kernels.routines import BLANK, Routine
 
 
 def as_array(tensor: torch.Tensor | None) -> Array:
-    if tensor is None:
-        return None
-    if tensor.is_cuda:
-        import cupy
-
-        strides = [stride * tensor.itemsize for stride in tensor.stride()]
-        return cupy.ndarray(tuple(tensor.shape), as_dtype(tensor.dtype), _pointer(tensor), strides)
-    if not tensor.is_cpu:
+    if tensor is not None and not (tensor.is_cpu or tensor.is_cuda):
         raise DeviceError(f"The fused layers run on 'cpu' and 'cuda', not on {tensor.device.type!r}.")
-    if tensor.dtype == torch.bfloat16:  # NumPy has no type of its own for it
-        return tensor.detach().view(torch.int16).numpy().view(bfloat16)
-    return tensor.detach().numpy()
+    return None if tensor is None else array_of(tensor)
 
 
 def as_tensor(array: Array) -> Any:
-    if array is None:
-        return None
-    if on_gpu(array):
-        return torch.from_dlpack(array)
-    if array.dtype == bfloat16:
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16).detach()
-    return torch.from_numpy(array)
+    return None if array is None else tensor_of(array)
 
 
 @contextmanager
@@ -49,7 +33,8 @@ def alongside(tensor: torch.Tensor) -> Iterator[None]:
     import cupy
 
     def allocate(size: int) -> Any:
-        return _pointer(tensor.new_empty(size, dtype=torch.uint8))
+        memory = tensor.new_empty(size, dtype=torch.uint8)
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.data_ptr(), size, memory, device.id), 0)
 
     with device, stream, cupy.cuda.using_allocator(allocate):
         yield
@@ -79,11 +64,3 @@ def _stream(current: torch.Stream) -> Any:
 
     with cupy.cuda.Device(current.device_index):
         return cupy.cuda.Stream.from_external(torch.cuda.current_stream(current.device))
-
-
-def _pointer(tensor: torch.Tensor) -> Any:
-    import cupy
-
-    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, tensor.device.index)
-    return cupy.cuda.MemoryPointer(memory, 0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradlab.backend.devices import (
     Array,
+    array_device,
     device_of,
     memory_order,
     namespace,
@@ -65,8 +66,8 @@ def copy_of(array: Array) -> Array:
 
 
 def converted(array: Array, device: str | None, dtype: np.dtype | None, *, copy: bool = False) -> Array:
-    """`array` on `device` and, if it holds floats, in `dtype`. None keeps either as it is."""
-    result = to_device(array, device) if device else array
+    """`array` for a tensor on `device` and, if it holds floats, in `dtype`. None changes nothing."""
+    result = to_device(array, array_device(device)) if device else array
     if dtype is not None and is_float(array.dtype):
         with on_device(device_of(result)):
             result = cast(result, dtype)

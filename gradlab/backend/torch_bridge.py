@@ -1,0 +1,155 @@
+"""PyTorch tensors as arrays and back, sharing their memory and strides.
+
+Where no array can reach a device's memory, the array is a copy on the host: see `devices.array_device`.
+"""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradlab.backend.devices import Array, array_device, namespace_of
+from gradlab.backend.dtypes import as_dtype, bfloat16
+
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
+_C: Any = torch._C
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, as_dtype(dtype).name)
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """None for tensors that no array can stand for: sparse, nested, complex, quantised or without memory."""
+    with torch._C.DisableTorchFunction():  # looking at a tensor is no op of the model's
+        if not _has_array(tensor):
+            return None
+        if not shares_memory(tensor):
+            return _exported(tensor, to_host=True)
+        if type(tensor) not in _PLAIN or tensor.is_neg() or not tensor.numel():
+            return _exported(tensor)
+        if tensor.is_cuda:
+            return _by_pointer(tensor) if on_one_stream(tensor.get_device()) else _exported(tensor)
+        return _by_pointer(tensor) if _C._is_cow_tensor(tensor) else _exported(tensor)
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether writing into `array_of(tensor)` changes the tensor."""
+    return tensor.is_cpu or (tensor.is_cuda and array_device("cuda") != "cpu")
+
+
+def outline_of(tensor: torch.Tensor) -> Array:
+    """Zeros on the host that take no memory, in the shape and dtype of `array_of`, and far quicker to get."""
+    with torch._C.DisableTorchFunction():
+        return _zeros(tensor.shape, tensor.dtype) if _has_array(tensor) else None
+
+
+@lru_cache(1024)
+def _zeros(shape: torch.Size, dtype: torch.dtype) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), _DTYPES[dtype]), shape)
+
+
+def _has_array(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (
+        type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    )
+    return dense and tensor.dtype in _DTYPES and not (tensor.is_meta or wrapped)
+
+
+def on_one_stream(index: int) -> bool:
+    return (
+        torch._C._cuda_getCurrentRawStream(index) == namespace_of("cuda").cuda.get_current_stream(index).ptr
+    )
+
+
+def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with no history, which shares memory until one of the two is written to, if PyTorch can."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        # Memory that cannot be resized is also somebody else's, who would not see a write move it.
+        if type(tensor) in _PLAIN and _has_array(tensor) and tensor.untyped_storage().resizable():
+            try:
+                return torch._lazy_clone(tensor.detach())
+            except RuntimeError:  # not all allocators allow it
+                pass
+    return tensor.detach().clone()
+
+
+class _HostSnapshot:
+    """Keeps alive, and shows to NumPy, memory that is shared until it is written to."""
+
+    def __init__(self, snapshot: torch.Tensor, address: int) -> None:
+        self.snapshot = snapshot
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, True),
+            "shape": tuple(snapshot.shape),
+            "strides": tuple(step * snapshot.itemsize for step in snapshot.stride()),
+            "typestr": f"<u{snapshot.itemsize}",
+        }
+
+
+@cache
+def _gpu_snapshot() -> type:
+    return type("GpuSnapshot", (namespace_of("cuda").cuda.UnownedMemory,), {"snapshot": None})
+
+
+def _by_pointer(tensor: torch.Tensor) -> Array:
+    """Quicker than DLPack. Unlike it, this does not make a lazy copy take memory of its own."""
+    lazy, dtype = _C._is_cow_tensor(tensor), _DTYPES[tensor.dtype]
+    tensor = lazy_copy(tensor) if lazy else tensor
+    address, offset = _C._data_address(tensor), tensor.storage_offset() * dtype.itemsize
+    if tensor.is_cpu:
+        return np.asarray(_HostSnapshot(tensor, address + offset)).view(dtype)
+    cupy, storage = namespace_of("cuda"), tensor.untyped_storage()
+    kind = _gpu_snapshot() if lazy else cupy.cuda.UnownedMemory
+    memory = kind(address, storage.nbytes(), storage, tensor.get_device())
+    if lazy:
+        memory.snapshot = tensor
+    strides = None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
+    return cupy.ndarray(tuple(tensor.shape), dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
+
+
+def _snapshot_behind(array: Array) -> torch.Tensor | None:
+    owner = array if isinstance(array, np.ndarray) else array.data.mem
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    snapshot = getattr(owner, "snapshot", None)
+    return snapshot if snapshot is not None and snapshot.shape == array.shape else None
+
+
+def _exported(tensor: torch.Tensor, to_host: bool = False) -> Array:
+    with torch._C._DisableTorchDispatch():
+        plain = tensor.detach().resolve_neg()
+        plain = plain.cpu() if to_host else plain
+        is_bfloat16 = plain.dtype == torch.bfloat16  # which NumPy has no bridge for
+        if is_bfloat16:
+            plain = plain.view(torch.int16)
+        array = plain.numpy() if plain.is_cpu else namespace_of("cuda").from_dlpack(plain)
+    return array.view(bfloat16) if is_bfloat16 else array
+
+
+def tensor_of(array: Array, device: str | torch.device | None = None) -> torch.Tensor:
+    """On `device`, or else where the array is. Writing into it never reaches a lazy copy's original."""
+    array = np.asarray(array) if isinstance(array, np.generic) else array
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        snapshot = _snapshot_behind(array)
+        tensor = _imported(array) if snapshot is None else lazy_copy(snapshot)
+        return tensor if device is None else tensor.to(device)
+
+
+def _imported(array: Array) -> torch.Tensor:
+    on_host = isinstance(array, np.ndarray)
+    if min(array.strides, default=0) < 0 or (on_host and not array.flags.writeable):
+        array = array.copy()
+    plain = array.view(np.int16) if array.dtype == bfloat16 else array
+    if on_host:
+        tensor = torch.from_numpy(plain)
+    elif torch.cuda.is_initialized() and on_one_stream(array.device.id):
+        tensor = torch.from_dlpack(plain.__dlpack__(stream=-1))
+    else:
+        tensor = torch.from_dlpack(plain)
+    return tensor.view(torch.bfloat16).data if array.dtype == bfloat16 else tensor

@@ -1,0 +1,127 @@
+"""What the user handed over, in the one form that the engine takes. It is only ever read."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradlab.backend.devices import is_array
+from gradlab.engines.framework import Framework, Module
+from gradlab.engines.modules import ITSELF, walk, weights_of
+from gradlab.engines.protocol import Start
+from gradlab.engines.reach import Reach
+from gradlab.engines.tree import leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Task:
+    framework: Framework
+    model: Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss: Module | None
+    target: Any
+    seed: int
+    start: Start | None = None
+    on_host: frozenset[int] = frozenset()  # arrays among the inputs that belong there on any device, by id
+    input_gradients: bool = True
+    borrows: bool = False  # see randomness.py
+
+
+class Arguments(NamedTuple):
+    """Inputs with both positional and keyword arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_numbers(value: Any) -> bool:
+    """A list of numbers, or of such lists, is an array as people type one."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and (isinstance(value[0], int | float) or is_numbers(value[0]))
+    )
+
+
+def as_module(framework: Framework, value: Any, known: Module | None = None) -> Module:
+    """A function becomes a module. Its children and weights are those that it uses, but for `known`'s."""
+    if value is None or isinstance(value, framework.module_type):
+        return value
+    module = framework.as_module(value)
+    reach = Reach(framework, [module])
+    found = [it for it in reach.of_type(framework.module_type) if it is not module]
+    taken = [known] if known is not None else []
+    inner = {id(part) for it in found for _, part in walk(it) if part is not it}
+    inner |= {id(part) for it in taken for _, part in walk(it)}
+    children = [it for it in found if id(it) not in inner and all(part is not known for _, part in walk(it))]
+    held = {id(weight) for it in found + taken for weight in weights_of(it).values()}
+    weights = [
+        it for it in reach.of_type(framework.tensor_type) if framework.is_weight(it) and id(it) not in held
+    ]
+    for table, values in ((module._modules, children), (module._parameters, weights)):
+        for it in values:
+            name = ITSELF if len(children) == 1 and it is children[0] else reach.name_of(it)
+            while name in table or hasattr(module, name):
+                name += "_"
+            table[name] = it
+    module.training = any(it.training for it in children) or not children
+    return module
+
+
+def as_arguments(framework: Framework, model: Module, inputs: Any) -> Arguments:
+    if isinstance(inputs, Arguments):
+        return inputs
+    if hasattr(inputs, "keys"):  # a dict, or a tokenizer's batch
+        return Arguments((), dict(inputs))
+    if is_numbers(inputs):
+        return Arguments((np.asarray(inputs),), {})
+    several = isinstance(inputs, tuple | list) and not framework.host_parts(inputs, alone=True)
+    if several and takes(model, 1):
+        records = isinstance(inputs, list) and all(hasattr(it, "keys") for it in inputs)
+        several = not records and takes(model, len(inputs))
+    return Arguments(tuple(inputs) if several else (inputs,), {})
+
+
+def takes(module: Module, count: int) -> bool:
+    """Whether it may be called with so many positional arguments."""
+    function: Callable[..., Any] = vars(module).get("function", module.forward)
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function has no signature
+        return True
+    return True
+
+
+def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, frozenset[int]]:
+    """`value` with an array for each tensor, and the ids of those that must stay on the host."""
+    made: dict[int, Any] = {}
+
+    def convert(path: str, tensor: Any) -> Any:
+        if id(tensor) not in made:
+            owner = next((it for it in frameworks if isinstance(tensor, it.tensor_type)), None)
+            array: Any = owner.array(tensor) if owner else tensor
+            if not is_array(array) or array.dtype.kind in "cOSU":
+                why = owner and owner.why_unfit(tensor)
+                raise TypeError(
+                    f"Inputs must be dense arrays of real numbers or booleans, not {why or tensor.dtype}."
+                )
+            made[id(tensor)] = array
+        return made[id(tensor)]
+
+    arrays = map_leaves(value, (np.ndarray, *(it.tensor_type for it in frameworks)), convert)
+    parts = (part for it in frameworks for part in it.host_parts(value))
+    return arrays, frozenset(id(made[id(part)]) for part in parts)
+
+
+def require_weights(framework: Framework, model: Module) -> None:
+    for name, module in walk(model):
+        state = leaves(
+            [dict(module._parameters.items()), dict(module._buffers.items())], framework.tensor_type
+        )
+        if reason := next(filter(None, map(framework.why_empty, state.values())), None):
+            raise ValueError(f"{f'Layer `{name}`' if name else 'The model'} has no values yet: {reason}")

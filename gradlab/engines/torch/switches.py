@@ -1,0 +1,129 @@
+"""PyTorch's modes and switches. Where one is the whole process's, other threads are spared if possible."""
+
+import gc
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules import module as registry
+
+_backends: Any = torch.backends
+_TRACED_OPS = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
+GLOBAL_HOOKS: list[Any] = [
+    registry._global_forward_pre_hooks,
+    registry._global_parameter_registration_hooks,
+    registry._global_buffer_registration_hooks,
+]
+
+
+class _EagerHere:
+    """Stands in for the compiler's stance, which is the process's: only this thread runs eagerly."""
+
+    def __init__(self, stance: Any) -> None:
+        self.others, self._thread = stance, threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "stance" or threading.get_ident() != self._thread:
+            return getattr(self.others, name)
+        # `torch.cond` and its like cannot do without the compiler's tracer.
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        needs_tracer = any(it.startswith(_TRACED_OPS) for it in itertools.islice(callers, 6))
+        return self.others.stance if needs_tracer else "force_eager"
+
+
+def _compiler() -> Any:
+    return sys.modules.get("torch._dynamo.eval_frame")
+
+
+def may_compile() -> bool:
+    return _compiler() is not None and not isinstance(_compiler()._stance, _EagerHere)
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    if (compiler := _compiler()) is None:
+        yield
+        return
+    stance = compiler._stance = _EagerHere(compiler._stance)
+    try:
+        yield
+    finally:
+        if compiler._stance is stance:
+            compiler._stance = stance.others
+
+
+def _tf32_switches() -> list[Any]:
+    if not hasattr(_backends, "fp32_precision"):
+        return []
+    cudnn = _backends.cudnn
+    return [_backends.cuda.matmul, _backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+
+
+def _tf32_restorer() -> tuple[Callable[[], None], bool]:
+    """And whether the older switches are in use. Those cannot be read once the two kinds disagree."""
+    newer = [(switch, switch.fp32_precision) for switch in _tf32_switches()]
+    try:
+        older = torch.get_float32_matmul_precision(), torch._C._get_cudnn_allow_tf32()
+    except RuntimeError:
+        older = None
+
+    def restore() -> None:
+        if older:
+            torch.set_float32_matmul_precision(older[0])
+            torch._C._set_cudnn_allow_tf32(older[1])
+        for switch, precision in newer:
+            switch.fp32_precision = precision
+
+    return restore, older is not None
+
+
+@contextmanager
+def using_tf32(enabled: bool) -> Iterator[None]:
+    restore, older = _tf32_restorer()
+    try:
+        if older:
+            torch._C._set_cublas_allow_tf32(enabled)
+            torch._C._set_cudnn_allow_tf32(enabled)
+        for switch in _tf32_switches():
+            if switch is not _backends.mkldnn.matmul:
+                switch.fp32_precision = "tf32" if enabled else "ieee"
+        yield
+    finally:
+        restore()
+
+
+@contextmanager
+def guarding_switches() -> Iterator[None]:
+    """An interrupt can fall between the line that sets a switch and the `try` that puts it back."""
+    dispatch, function = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    repairs: list[Callable[[], object]] = [
+        _tf32_restorer()[0],
+        partial(torch._C._set_grad_enabled, torch.is_grad_enabled()),
+        partial(torch._C._set_multithreading_enabled, torch._C._is_multithreading_enabled()),
+        partial(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize()),
+        *(partial(table.pop, "gradlab", None) for table in GLOBAL_HOOKS),
+    ]
+    for kind in ("cpu", "cuda", "mps", "xpu"):
+        repairs.append(partial(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind)))
+        repairs.append(partial(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind)))
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        # Context managers that were cut short must end now, and not at some later collection.
+        traceback.clear_frames(interrupt.__traceback__)
+        gc.collect()
+        while torch._C._len_torch_dispatch_stack() > dispatch:
+            torch._C._pop_torch_dispatch_stack(None)
+        while torch._C._len_torch_function_stack() > function:
+            torch._C._pop_torch_function_stack()
+        while isinstance(getattr(_compiler(), "_stance", None), _EagerHere):
+            _compiler()._stance = _compiler()._stance.others
+        for repair in repairs:
+            repair()
+        raise
