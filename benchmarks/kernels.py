@@ -228,12 +228,13 @@ def time_statistics(floor):
         kernel = seconds(partial(launch_statistics, a, b))
         call = wall_seconds(partial(pair_statistics, *arrays))
         least = (a.nbytes + b.nbytes) / floor
-        everything = wall_seconds(partial(examined_pair, *(array.reshape(-1, 512, 1024) for array in arrays)))
+        everything = seconds(partial(launch_examine, a.view(-1, 512, 1024), b.view(-1, 512, 1024)))
         print(f"| {left}, {right} | {least / kernel:.0%} | {least / call:.0%} | {least / everything:.0%} |")
 
 
-def examined_pair(a, b):
-    return examine(a, b).pair
+def launch_examine(a, b):
+    with alongside(a):
+        examine(as_array(a), as_array(b))
 
 
 def launch_statistics(a, b):

@@ -14,6 +14,7 @@ from gradlab.backend.dtypes import float64, limits
 from gradlab.kernels.cast import cast
 
 BUCKETS, PERIOD = 4093, 65_521  # of the sums and of the signs. Primes, which line up with no axis
+PACK = 4  # so many elements in a row take their signs from one hash
 SCRAMBLE = 0x9E3779B1
 MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
 _CHUNK = 8 * BUCKETS
@@ -55,7 +56,7 @@ def sketch_on_cpu(array: np.ndarray, level: float) -> Sketch:
     flat, sums, count, squares = array.reshape(-1), np.zeros(BUCKETS), 0, 0.0
     for start in range(0, flat.size, _CHUNK):
         values = cast(flat[start : start + _CHUNK], float64)
-        first = start % PERIOD
+        first = start % (PERIOD * PACK)
         signed = values * _signs()[first : first + values.size]
         count += values.size
         if not (values.min() > level and values.max() < math.inf):
@@ -70,7 +71,7 @@ def sketch_on_cpu(array: np.ndarray, level: float) -> Sketch:
 
 @cache
 def _signs() -> np.ndarray:
-    bits = np.arange(PERIOD + _CHUNK, dtype=np.uint32) % PERIOD * np.uint32(SCRAMBLE)
+    bits = np.arange(PERIOD + _CHUNK // PACK, dtype=np.uint32) % PERIOD * np.uint32(SCRAMBLE)
     for shift in (15, 13):
         bits = (bits ^ bits >> shift) * np.uint32(SCRAMBLE)
-    return 1.0 - 2.0 * (bits >> 31)
+    return 1.0 - 2.0 * (bits[:, None] >> 31 - np.arange(PACK) & 1).reshape(-1)

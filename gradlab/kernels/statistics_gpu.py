@@ -12,12 +12,13 @@ from gradlab.backend.dtypes import float64, is_float, widened
 from gradlab.kernels.cast import cast
 from gradlab.kernels.error_map import CELLS, Worst, grid_of
 from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, packed
-from gradlab.kernels.sketch import BUCKETS, PERIOD, SCRAMBLE, Sketch, mask_level
+from gradlab.kernels.sketch import BUCKETS, PACK, PERIOD, SCRAMBLE, Sketch, mask_level
 
 EXPONENTS = 2048
 THREADS, RESIDENT = 512, 2
 SHAPE = {"THREADS": THREADS, "RESIDENT": RESIDENT}
-EXAMINE = SHAPE | {"BUCKETS": BUCKETS, "PERIOD": PERIOD, "SCRAMBLE": SCRAMBLE, "CELLS": CELLS}
+EXAMINE = {"THREADS": 256, "RESIDENT": 2, "AHEAD": 2}
+EXAMINE |= {"PACK": PACK, "BUCKETS": BUCKETS, "PERIOD": PERIOD, "SCRAMBLE": SCRAMBLE, "CELLS": CELLS}
 
 # Where the parts of examine.cu's `Figures` start, in words.
 _TOTALS = 13
@@ -26,7 +27,7 @@ _SKETCH = _EXPONENTS + EXPONENTS
 _PAIRED = _SKETCH + BUCKETS
 _WORST = _PAIRED + BUCKETS
 _END = _WORST + 3 * CELLS
-_GRID = np.dtype([("axes", np.uint64, (8, 4))])
+_GRID = np.dtype([("axes", np.uint64, (8, 4)), ("run", np.uint64), ("aligned", np.uint64)])
 
 
 def pair_rows(a: Array, b: Array) -> Array:
@@ -75,7 +76,7 @@ def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
         )
         length = _PAIRED if b is None else _END
         words = filled(a, (length + blocks * _TOTALS,), float64, 0)
-        cuda.launch(kernel, blocks, THREADS, size, words, a, b, level, grid)
+        cuda.launch(kernel, blocks, EXAMINE["THREADS"], size, words, a, b, level, grid)
     return lambda: Figures(words[:length].get(), int(size))
 
 
@@ -132,11 +133,11 @@ def _plan(
 ) -> tuple[cuda.Kernel, int, np.int64, np.float64, np.ndarray]:
     """The kernel, its blocks, and those of its arguments that are no arrays."""
     types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[left if right is None else right]}
-    size, team = math.prod(shape), ceil_div(BUCKETS, THREADS)
+    size, team = math.prod(shape), ceil_div(BUCKETS, EXAMINE["THREADS"])
     types["PLACE"] = "unsigned" if size < 2**31 else "unsigned long long"
     kernel = kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
-    teams = min(RESIDENT * card.processors, THREADS) // team  # the last block has a thread for each block
-    blocks = team * max(1, min(teams, ceil_div(size, 8 * BUCKETS)))
+    teams = EXAMINE["RESIDENT"] * card.processors // team
+    blocks = team * max(1, min(teams, ceil_div(size, 8 * PACK * BUCKETS)))
     return kernel, blocks, np.int64(size), np.float64(mask_level(left)), _grid(shape)
 
 
@@ -149,4 +150,12 @@ def _grid(shape: tuple[int, ...]) -> np.ndarray:
     ]
     for axis, row in zip(record["axes"][0], divided, strict=False):
         axis[:] = np.array(row, np.uint64)
+    # Along an axis, a cell ends after its span, or at the axis's end.
+    runs = [
+        length * math.prod(shape[axis + 1 :])
+        for axis, (cells, span) in enumerate(zip(*grid_of(shape), strict=True))
+        if cells > 1 and 0 not in shape
+        for length in (span, shape[axis] % span or span)
+    ]
+    record["run"], record["aligned"] = min([PACK, *runs]), all(run % PACK == 0 for run in runs)
     return record.view(f"V{record.itemsize}")  # CuPy would go through the fields at every launch

@@ -1,9 +1,11 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradlab.backend.dtypes import float32, float64
+from gradlab.backend.dtypes import FLOATS, float32, float64
 from gradlab.kernels.error_map import grid_of
 from gradlab.kernels.examination import examine
 from gradlab.kernels.sketch import BUCKETS, estimate
@@ -57,3 +59,23 @@ def test_the_worst_element_of_each_cell(shape, device):
         box = tuple(slice(i * span, (i + 1) * span) for i, span in zip(index, cell, strict=True))
         assert errors.flat[place] == pytest.approx(errors[box].max(), rel=1e-4)
     np.testing.assert_array_equal([worst.left, worst.right], [a.flat[worst.places], b.flat[worst.places]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(3,), (70, 1001), (64, 64, 3, 3), (9, 256, 1024)], ids=str)
+def test_the_kernel_gives_the_cpus_figures(shape, dtype):
+    a, b = draw(shape, dtype, 1), draw(shape, float64, 2)
+    a.flat[::97], a.flat[5::1013], a.flat[7::5003], b.flat[7::5003] = 0, np.nan, -np.inf, -1e300
+    mine, theirs = examine(*send("cuda", a, b)), examine(a, b)
+    assert astuple(mine.pair) == pytest.approx(astuple(theirs.pair), rel=1e-10)
+    assert astuple(mine.values)[:4] == pytest.approx(astuple(theirs.values)[:4], rel=1e-10)
+    np.testing.assert_array_equal(mine.values.exponents, theirs.values.exponents)
+    alone = examine(*send("cuda", a)).sketch
+    for one, other in (
+        (alone, theirs.sketch),
+        (mine.sketch, theirs.sketch),
+        (mine.other_sketch, theirs.other_sketch),
+    ):
+        assert one.count == other.count
+        np.testing.assert_allclose(one.sums, other.sums, atol=1e-9)

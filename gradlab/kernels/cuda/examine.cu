@@ -1,11 +1,11 @@
 // Every figure of a tensor, or of a tensor against another, in one pass and in float64.
-// Settings: their types LEFT and RIGHT, BOTH, THREADS, RESIDENT, an unsigned type PLACE that reaches
+// Settings: their types LEFT and RIGHT, BOTH, THREADS, RESIDENT, AHEAD, an unsigned type PLACE that reaches
 // well past their size, and the constants of sketch.py and error_map.py.
 #define T double
 #include "reduce.cuh"
 
 using Word = unsigned long long;
-constexpr int EXPONENTS = 2048, AHEAD = 4, AXES = 8;
+constexpr int EXPONENTS = 2048, AXES = 8;
 constexpr Word LOW = (1ull << 36) - 1;  // a key is an error's leading bits, and then its element's place
 
 struct Totals {  // "kept" is what a sketch takes: neither a mask, nor NaN or Inf
@@ -35,7 +35,11 @@ struct Figures {  // zeros at the start
 
 // An axis that the grid divides. `place * fraction` wraps round to how far along the axis an element lies.
 struct Axis { Word fraction, length, shift, cells; };
-struct Grid { Axis axes[AXES]; };
+struct Grid {
+    Axis axes[AXES];
+    Word run;  // how many elements in a row share a cell, at least
+    Word aligned;  // no pack lies in two cells
+};
 
 INLINE PLACE along(PLACE place, const Axis& axis) {
     if constexpr (sizeof(PLACE) == 8) return __umul64hi(place * axis.fraction, axis.length);
@@ -54,16 +58,20 @@ INLINE int cell_of(PLACE place, const Grid& grid) {
     return cell;
 }
 
-INLINE unsigned sign_bit(PLACE place) {
+// A pack's signs, from the top bit down. `phase` is its number modulo PERIOD.
+INLINE unsigned signs_of(unsigned phase) {
     constexpr unsigned FACTOR = SCRAMBLE;
-    unsigned hash = unsigned(place % PERIOD) * FACTOR;
+    unsigned hash = phase * FACTOR;
     hash = (hash ^ hash >> 15) * FACTOR;
-    return (hash ^ hash >> 13) * FACTOR & 1u << 31;
+    return (hash ^ hash >> 13) * FACTOR;
 }
 
-INLINE double signed_by(unsigned bit, double x) {
-    return __hiloint2double(__double2hiint(x) ^ bit, __double2loint(x));
-}
+INLINE double sign(unsigned signs, int j) { return __hiloint2double(signs << j & 1u << 31 | 0x3ff00000, 0); }
+
+INLINE Word key_of(double gap, PLACE place) { return __double_as_longlong(gap) & ~LOW | LOW - place; }
+
+template <class A> INLINE A larger(A a, A b) { return a > b ? a : b; }
+INLINE float larger(float a, float b) { return fmaxf(a, b); }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT* __restrict__ right,
@@ -75,51 +83,91 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
     __syncthreads();
 
     Totals mine;
-    double sketch = 0, right_sketch = 0;
+    double sketch[PACK] = {}, right_sketch[PACK] = {};
     unsigned nans = 0, left_out = 0, right_left_out = 0, not_finite = 0, disagreements = 0;
     const double INF = __hiloint2double(0x7ff00000, 0);
-    auto add = [&](PLACE place, double a, double b) {
-        unsigned sign = sign_bit(place);
-        atomicAdd(counts + (__double2hiint(a) >> 20 & (EXPONENTS - 1)), 1);
+    auto count = [&](double a) { atomicAdd(counts + (__double2hiint(a) >> 20 & (EXPONENTS - 1)), 1); };
+    auto add = [&](int j, unsigned signs, double kept, double right_kept) {
+        mine.kept_squares += kept * kept, sketch[j] += sign(signs, j) * kept;
+        if constexpr (BOTH) right_sketch[j] += sign(signs, j) * right_kept;
+    };
+    auto add_pair = [&](bool vanished, double b, double error) {
+        mine.right_squares += b * b, mine.error_squares += error * error, mine.error_dot += error * b;
+        if (vanished) mine.flushed += b * b;
+    };
+    auto offer = [&](PLACE place, double gap) {
+        Word* best = worst + cell_of(place, grid);
+        if (key_of(gap, place) > *best) atomicMax(best, key_of(gap, place));
+    };
+    // For an element that may be a mask, NaN or Inf.
+    auto take_carefully = [&](PLACE place, int j, unsigned signs, double a, double b) {
+        count(a);
         double kept = a, right_kept = b, magnitude = fabs(a), error = a - b, gap = fabs(error);
-        if (!(a > mask_level && b > mask_level && gap < INF)) {  // rare, so it is looked into only now
-            if (!(a > mask_level && a < INF)) {
-                kept = 0, ++left_out, nans += isnan(a);
-                if (isfinite(a)) mine.mask_squares += a * a;
-                else magnitude = 0;
-            }
-            if (!(b > mask_level && b < INF)) right_kept = 0, ++right_left_out;
-            if (!isfinite(a) || !isfinite(b)) {
-                ++not_finite, disagreements += !(a == b || (isnan(a) && isnan(b)));
-                gap = a == b ? 0 : INF, b = error = 0;
-            }
+        if (!(a > mask_level && a < INF)) {
+            kept = 0, ++left_out, nans += isnan(a);
+            if (isfinite(a)) mine.mask_squares += a * a;
+            else magnitude = 0;
         }
-        mine.kept_squares += kept * kept, sketch += signed_by(sign, kept);
-        if (magnitude > mine.largest) mine.largest = magnitude;
+        if (!(b > mask_level && b < INF)) right_kept = 0, ++right_left_out;
+        if (!isfinite(a) || !isfinite(b)) {
+            ++not_finite, disagreements += !(a == b || (isnan(a) && isnan(b)));
+            gap = a == b ? 0 : INF, b = error = 0;
+        }
+        add(j, signs, kept, right_kept), mine.largest = larger(mine.largest, magnitude);
         if constexpr (BOTH) {
-            right_sketch += signed_by(sign, right_kept);
-            mine.right_squares += b * b, mine.error_squares += error * error, mine.error_dot += error * b;
-            if (fabs(error) > mine.largest_error) mine.largest_error = fabs(error);
-            if (a == 0) mine.flushed += b * b;
-            Word key = __double_as_longlong(gap) & ~LOW | LOW - place;
-            Word* best = worst + cell_of(place, grid);
-            if (key > *best) atomicMax(best, key);
+            add_pair(a == 0, b, error), offer(place, gap);
+            mine.largest_error = larger(mine.largest_error, fabs(error));
         }
     };
-    // With a multiple of BUCKETS as its stride, a thread keeps to one bucket. The few left over stay idle.
-    unsigned first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS / BUCKETS * BUCKETS;
-    PLACE end = size, place = first < stride ? first : end;
-    ROLLED for (; place + (AHEAD - 1) * stride < end; place += AHEAD * stride) {
-        LEFT a[AHEAD];
-        RIGHT b[AHEAD] = {};
-        UNROLL for (int j = 0; j < AHEAD; ++j) {
-            a[j] = left[place + j * stride];
-            if constexpr (BOTH) b[j] = right[place + j * stride];
+    // What is rare, a mask or an error that is its cell's worst so far, is ruled out once for a whole pack.
+    auto take = [&](PLACE place, unsigned signs, const Pack<LEFT, PACK>& x, const Pack<RIGHT, PACK>& y) {
+        double a[PACK], b[PACK], errors[PACK], gap = 0, sum = 0;
+        decltype(x[0]) peak = 0;
+        UNROLL for (int j = 0; j < PACK; ++j) {
+            a[j] = x[j], b[j] = BOTH ? y[j] : 0, errors[j] = BOTH ? a[j] - b[j] : a[j];
+            peak = larger(peak, fabs(x[j])), sum = j ? sum + errors[j] : errors[j];
+            if constexpr (BOTH) gap = j ? larger(gap, fabs(errors[j])) : fabs(errors[j]);
         }
-        UNROLL for (int j = 0; j < AHEAD; ++j) add(place + j * stride, widen(a[j]), widen(b[j]));
+        double magnitude = peak;
+        if (!(magnitude + gap < -mask_level && sum == sum)) {
+            UNROLL for (int j = 0; j < PACK; ++j) take_carefully(place + j, j, signs, a[j], b[j]);
+            return;
+        }
+        mine.largest = larger(mine.largest, magnitude);
+        UNROLL for (int j = 0; j < PACK; ++j) count(a[j]), add(j, signs, a[j], b[j]);
+        if constexpr (BOTH) {
+            UNROLL for (int j = 0; j < PACK; ++j) add_pair(x[j] == 0, b[j], errors[j]);
+            mine.largest_error = larger(mine.largest_error, gap);
+            int cell = cell_of(place, grid);
+            bool one_cell = int(grid.aligned) || (int(grid.run) >= PACK && cell == cell_of(place + PACK - 1, grid));
+            if (!one_cell || key_of(gap, place) > worst[cell])
+                UNROLL for (int j = 0; j < PACK; ++j) offer(place + j, fabs(errors[j]));
+        }
+    };
+
+    // With a multiple of BUCKETS as its stride, a thread keeps to its buckets. The few left over stay idle.
+    unsigned first = blockIdx.x * THREADS + threadIdx.x, stride = gridDim.x * THREADS / BUCKETS * BUCKETS;
+    unsigned phase = first % PERIOD, advance = stride % PERIOD;
+    PLACE packs = size / PACK, pack = first < stride ? first : packs + 1;
+    auto next_signs = [&] {
+        unsigned signs = signs_of(phase);
+        phase += advance, phase = min(phase, phase - PERIOD);
+        return signs;
+    };
+    ROLLED while (pack < packs) {
+        Pack<LEFT, PACK> x[AHEAD];
+        Pack<RIGHT, PACK> y[AHEAD] = {};
+        UNROLL for (int i = 0; i < AHEAD; ++i) {
+            PLACE place = min(pack + i * stride, packs - 1) * PACK;
+            x[i] = load<PACK>(left + place);
+            if constexpr (BOTH) y[i] = load<PACK>(right + place);
+        }
+        UNROLL for (int i = 0; i < AHEAD; ++i)
+            if (pack < packs) take(pack * PACK, next_signs(), x[i], y[i]), pack += stride;
     }
-    ROLLED for (; place < end; place += stride)
-        add(place, widen(left[place]), BOTH ? widen(right[place]) : 0);
+    UNROLL for (int j = 0; j < PACK - 1; ++j)
+        if (PLACE place = pack * PACK + j; pack == packs && place < size)
+            take_carefully(place, j, signs_of(phase), widen(left[place]), BOTH ? widen(right[place]) : 0);
     mine.nans = nans, mine.left_out = left_out, mine.right_left_out = right_left_out;
     mine.not_finite = not_finite, mine.disagreements = disagreements;
 
@@ -129,9 +177,11 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
     if (threadIdx.x == 0) of_block[blockIdx.x] = mine;
     for (int i = threadIdx.x; i < EXPONENTS; i += THREADS)
         if (counts[i]) atomicAdd(figures->exponents + i, Word(counts[i]));
-    atomicAdd(figures->sketch + first % BUCKETS, sketch);
+    UNROLL for (int j = 0; j < PACK; ++j)
+        if (sketch[j]) atomicAdd(figures->sketch + (first * PACK + j) % BUCKETS, sketch[j]);
 #if BOTH
-    atomicAdd(figures->right_sketch + first % BUCKETS, right_sketch);
+    UNROLL for (int j = 0; j < PACK; ++j)
+        if (right_sketch[j]) atomicAdd(figures->right_sketch + (first * PACK + j) % BUCKETS, right_sketch[j]);
     if (threadIdx.x < CELLS) atomicMax(figures->worst + threadIdx.x, worst[threadIdx.x]);
 #endif
 
@@ -141,14 +191,16 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
     if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(&figures->finished, 1) == gridDim.x - 1)) return;
     __threadfence();
     mine = Totals();
-    if (threadIdx.x < gridDim.x)
-        UNROLL for (int k = 0; k < WORDS<Totals>; ++k)
-            words(mine)[k] = __ldcg(words(of_block[threadIdx.x]) + k);
+    for (int block = threadIdx.x; block < gridDim.x; block += THREADS) {
+        Totals other;
+        UNROLL for (int k = 0; k < WORDS<Totals>; ++k) words(other)[k] = __ldcg(words(of_block[block]) + k);
+        mine = merge(mine, other);
+    }
     mine = reduce(mine, THREADS);
     if (threadIdx.x == 0) figures->totals = mine;
 #if BOTH
     if (Word key = threadIdx.x < CELLS ? __ldcg(figures->worst + threadIdx.x) : 0) {
-        place = figures->worst[threadIdx.x] = LOW - (key & LOW);
+        PLACE place = figures->worst[threadIdx.x] = LOW - (key & LOW);
         figures->worst_left[threadIdx.x] = widen(left[place]);
         figures->worst_right[threadIdx.x] = widen(right[place]);
     }
