@@ -17,7 +17,7 @@ __all__ += ["TrainingFault", "gpu_count", "plan_precision", "shrink", "watch", "
 __all__ += autograd.__all__
 
 # Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.
-_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.report.file"}
+_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.report.report"}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,8 @@ from gradlab.backend import Config
 from gradlab.diagnose import compare
 from gradlab.report import Report, text
 from gradlab.report.atomic import require_writable, write_atomically
-from gradlab.report.file import load, to_bytes
+from gradlab.report.file import to_bytes
+from gradlab.report.report import load
 
 CLEAN, FAULT, ERROR = 0, 1, 2
 PACKAGE = Path(__file__).parent

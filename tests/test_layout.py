@@ -1,6 +1,7 @@
 """A package imports only those before it, and `import gradlab` stays light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -41,6 +42,35 @@ def test_a_package_imports_only_those_before_it(part):
         if name.split(".")[0] == "gradlab" and f"{name}.".split(".")[1] not in allowed
     ]
     assert not strays
+
+
+def modules_of(package):
+    paths = sorted(ROOT.glob(f"gradlab/{package}/**/*.py"))
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+
+
+def test_diagnose_sees_only_the_engines_protocol():
+    used = {name for path in modules_of("diagnose").values() for name in imports(path) if ".engines" in name}
+    assert {name for name in used if ".engines.protocol." not in name} == {"gradlab.engines.engine_for"}
+
+
+@pytest.mark.parametrize(
+    ("stage", "later"), [("measure", (".decide", ".explain")), ("decide", (".explain",))]
+)
+def test_the_stages_run_one_way(stage, later):
+    used = {name for path in modules_of(f"diagnose/{stage}").values() for name in imports(path)}
+    assert used and not [name for name in used if name.removeprefix("gradlab.diagnose").startswith(later)]
+
+
+@pytest.mark.parametrize("package", ["kernels", "report", "engines", "diagnose"])
+def test_no_import_cycle(package):
+    modules = modules_of(package)
+    graph = {
+        module: {it for name in imports(path) for it in (name, name.rpartition(".")[0]) if it in modules}
+        for module, path in modules.items()
+    }
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_importing_gradlab_tries_nothing_heavy():

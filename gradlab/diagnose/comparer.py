@@ -2,9 +2,8 @@
 
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +17,15 @@ from gradlab.backend.devices import (
 )
 from gradlab.backend.dtypes import as_dtype
 from gradlab.backend.jit import quick_compiles
-from gradlab.diagnose import whole_run
-from gradlab.diagnose.arrays import relative_error
-from gradlab.diagnose.checks import underflow
-from gradlab.diagnose.hearing import Progress, hear
+from gradlab.diagnose.decide.checks import underflow
+from gradlab.diagnose.explain import reruns
 from gradlab.diagnose.inspector import RUN_LOCK, LiveInspector
+from gradlab.diagnose.measure.arrays import relative_error
+from gradlab.diagnose.measure.sides import Sides
+from gradlab.diagnose.pipeline import Progress, diagnose
+from gradlab.diagnose.request import Request
 from gradlab.diagnose.runs import Runs
-from gradlab.diagnose.selection import Accept, Patterns, Selection
-from gradlab.diagnose.sides import Sides
+from gradlab.diagnose.selection import Selection
 from gradlab.engines import engine_for
 from gradlab.engines.protocol import Start
 from gradlab.kernels import statistics_gpu
@@ -43,32 +43,18 @@ class Drift:
 
 
 class Comparer:
-    def __init__(
-        self,
-        model: Any,
-        inputs: Any,
-        *,
-        loss: Any = None,
-        target: Any = None,
-        reference_model: Any = None,
-        seed: int = 0,
-        include: Patterns = None,
-        exclude: Patterns = None,
-        accept: Accept = None,
-        start: Start | None = None,
-        framework: str = "",
-    ) -> None:
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-        self.seed = int(seed)
-        self.engine = engine_for(model, inputs, loss, target, self.seed, start, framework)
-        self.separate_models = reference_model is not None
-        self.reference_engine = (
-            engine_for(reference_model, inputs, loss, target, self.seed, start, self.engine.name)
-            if self.separate_models
-            else self.engine
+    def __init__(self, request: Request, start: Start | None = None, framework: str = "") -> None:
+        """The request's two configurations are left to each call."""
+        if not isinstance(request.seed, int | np.integer) or request.seed < 0:
+            raise ValueError(f"seed must be a whole number, 0 or more, not {request.seed!r}.")
+        self.seed, self.separate_models = int(request.seed), request.reference_model is not None
+        given = request.inputs, request.loss, request.target, self.seed, start
+        self.engine = self.reference_engine = engine_for(request.model, *given, framework)
+        if self.separate_models:
+            self.reference_engine = engine_for(request.reference_model, *given, self.engine.name)
+        self.selection = Selection(
+            self.engine.layer_names(), request.include, request.exclude, request.accept
         )
-        self.selection = Selection(self.engine.layer_names(), include, exclude, accept)
         self._runs = Runs(self.engine, self.reference_engine, self.seed)
 
     def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
@@ -128,13 +114,13 @@ class Comparer:
         progress(0, 1)
         if array_device(on.device) != "cpu":
             statistics_gpu.prepare(as_dtype(on.autocast or on.dtype), current_card())
-        hearing = hear(replace(self.sides(on, against), try_fixes=try_fixes), self.selection, progress)
+        results = diagnose(self.sides(on, against), self.selection, progress, try_fixes)
         findings = []
-        for alarm in hearing.alarms:
+        for alarm in results.alarms:
             finding = alarm.finding
             if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
                 retry = partial(self.report, against=against, try_fixes=False)
-                finding = whole_run.try_loss_scale(finding, hearing.steps, on, retry)
+                finding = reruns.try_loss_scale(finding, results.steps, on, retry)
             findings.append(self.selection.mark(finding))
         environment = {
             "engine": f"{self.engine.name} {self.engine.version}",
@@ -147,10 +133,10 @@ class Comparer:
             self.engine.kind,
             on,
             against,
-            hearing.steps,
+            results.steps,
             findings,
             self.seed,
-            hearing.notes,
+            results.notes,
             environment,
             inspector,
         )

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gradlab.diagnose.arrays import wide
-from gradlab.diagnose.sides import Sides
-from gradlab.diagnose.tracing import Opening
-from gradlab.diagnose.trial import Trial
+from gradlab.diagnose.measure.arrays import wide
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.sides import Sides
+from gradlab.diagnose.measure.tracing import OpTrace
 from gradlab.report import Step
 from gradlab.report.report import Values
 from gradlab.report.steps import OpStats
@@ -28,33 +28,33 @@ class LiveInspector:
     def __init__(self, sides: Callable[[], Sides]) -> None:
         self._sides = sides
 
-    def _trial(self, step: Step) -> Trial:
+    def _facts(self, step: Step) -> Facts:
         sides = self._sides()
         call = sides.tested.find((step.layer, step.call))
-        trial = Trial.of(sides, call) if call else None
+        facts = Facts.of(sides, call) if call else None
         largest = (
-            {name: trial.values(step.phase, name).largest for name in trial.tested(step.phase)}
-            if trial
+            {name: facts.values(step.phase, name).largest for name in facts.tested(step.phase)}
+            if facts
             else {}
         )
         # Atomic sums may differ in their last bits from run to run.
-        if trial is None or not all(
+        if facts is None or not all(
             np.isclose(largest.get(it.name, -1), it.tested.largest, rtol=0.02, atol=0) for it in step.tensors
         ):
             raise ValueError(
                 "This step comes out differently now: the model or its inputs have changed since the report, "
                 "or the layer is not deterministic. Run gl.compare again."
             )
-        return trial
+        return facts
 
     @_taking_turn()
     def tensors(self, step: Step) -> dict[str, Values]:
         if not step.tensors:
             return {}
-        trial, found = self._trial(step), {}
-        for name, tested in trial.tested(step.phase).items():
+        facts, found = self._facts(step), {}
+        for name, tested in facts.tested(step.phase).items():
             others = (
-                trial.counterpart(outcome, step.phase, name) for outcome in (trial.exact, trial.reference)
+                facts.counterpart(outcome, step.phase, name) for outcome in (facts.exact, facts.reference)
             )
             exact, reference = (None if other is None else wide(other, "cpu").copy() for other in others)
             found[name] = Values(wide(tested, "cpu").copy(), exact, reference)
@@ -62,4 +62,4 @@ class LiveInspector:
 
     @_taking_turn()
     def ops(self, step: Step) -> tuple[OpStats, ...]:
-        return Opening(self._trial(step), step.phase).statistics(step.phase) if step.tensors else ()
+        return OpTrace(self._facts(step), step.phase).statistics(step.phase) if step.tensors else ()

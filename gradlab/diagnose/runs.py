@@ -1,7 +1,7 @@
 """Make the runs of a comparison. Each side's last is kept, so a toggle makes only the one that changed."""
 
 from gradlab.backend import Config
-from gradlab.diagnose.sides import Sides
+from gradlab.diagnose.measure.sides import Sides
 from gradlab.engines.protocol import Engine, Reference, Run
 
 

@@ -5,7 +5,7 @@ import functools
 import operator
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -62,7 +62,8 @@ class Copier:
             return self._function(value)
         if (shell := self._shell(value)) is not None:
             self.twins[key] = shell  # before its parts, which may lead back to it
-            self._fill(shell, self._each(parts), self._reach.references[key])
+            empty: Parts = {name: OrderedDict() for name in self._reach.empty.get(key, ())}
+            self._fill(shell, self._each(parts) | empty, self._reach.references[key])
             return shell
         parts = self._each(parts)
         if issubclass(kind, tuple | frozenset):

@@ -52,7 +52,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Feed:
+class CallInputs:
     """Everything that one call was given."""
 
     inputs: Arrays = field(default_factory=dict)
@@ -65,16 +65,16 @@ class Feed:
         """What forward reads."""
         return self.inputs | self.params | self.buffers
 
-    def map(self, change: Callable[[str, Array], Array], *, cotangents: bool = True) -> "Feed":
+    def map(self, change: Callable[[str, Array], Array], *, cotangents: bool = True) -> "CallInputs":
         """Apply `change(name, array)` to every float array."""
 
         def each(arrays: Arrays) -> Arrays:
             return {name: change(name, a) if is_float(a.dtype) else a for name, a in arrays.items()}
 
         flowing = each(self.cotangents) if cotangents else self.cotangents
-        return Feed(each(self.inputs), each(self.params), each(self.buffers), flowing)
+        return CallInputs(each(self.inputs), each(self.params), each(self.buffers), flowing)
 
-    def updated(self, other: "Feed") -> "Feed":
+    def updated(self, other: "CallInputs") -> "CallInputs":
         """This feed with the values of `other`, where names and shapes agree, and with its cotangents."""
 
         def merge(mine: Arrays, theirs: Arrays) -> Arrays:
@@ -96,11 +96,11 @@ class Call:
     index: int  # counts the calls of this layer
     kind: str
     training: bool
-    stock: bool  # one of the framework's own layers, with nothing of the user's in it
+    builtin: bool  # one of the framework's own layers, with nothing of the user's in it
     compiled: bool  # watching its ops would switch the compiler off
     tracked: bool = True  # gradients were switched on
     autocast: np.dtype | None = None
-    feed: Feed = field(default_factory=Feed)
+    feed: CallInputs = field(default_factory=CallInputs)
     outputs: Arrays = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)  # inputs and parameters that take a gradient
     children: dict[str, "Call"] = field(default_factory=dict)
@@ -135,8 +135,8 @@ class Call:
 
     @property
     def is_idle(self) -> bool:
-        """True of a stock layer that only returns its input, as a dropout does in eval mode."""
-        bare = self.stock and not (self.children or self.feed.params or self.feed.buffers)
+        """True of a builtin layer that only returns its input, as a dropout does in eval mode."""
+        bare = self.builtin and not (self.children or self.feed.params or self.feed.buffers)
         return bare and self.passes == {"output": "input"} and len(self.outputs) == 1
 
     @property
@@ -222,7 +222,7 @@ class Reference(Protocol):
 
     def figures(self, key: CallKey) -> Figures | None: ...
 
-    def feed(self, call: Call, tested: "Run") -> Feed:
+    def feed(self, call: Call, tested: "Run") -> CallInputs:
         """What the tested call's twin was given. For a large model, that may take another run."""
 
     def outcome(self, call: Call, tested: "Run") -> Outcome: ...
@@ -239,14 +239,14 @@ class Run(Protocol):
 
     def find(self, key: CallKey) -> Call | None: ...
 
-    def observe(self, call: Call) -> tuple[Feed, Outcome]:
+    def observe(self, call: Call) -> tuple[CallInputs, Outcome]:
         """The call as it ran, backward included: its whole feed, and what came of it."""
 
     def survey(self, call: Call) -> Survey: ...
 
-    def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome: ...
+    def replay(self, call: Call, feed: CallInputs, setting: Setting) -> Outcome: ...
 
-    def arguments(self, call: Call, feed: Feed) -> tuple[Any, ...] | dict[str, Any]:
+    def arguments(self, call: Call, feed: CallInputs) -> tuple[Any, ...] | dict[str, Any]:
         """What the layer is called with under this feed, as `compare` takes its inputs."""
 
     def attributes(self, call: Call) -> Mapping[str, Any]:

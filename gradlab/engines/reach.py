@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
@@ -69,6 +69,7 @@ class Reach:
         self.references: dict[int, Parts] = {}  # what each only refers to
         self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # and under which key
         self.owned: set[int] = set()
+        self.empty: dict[int, list[str]] = {}  # a module's attributes that are left out of its parts
         held, referred = deque(roots), deque[tuple[Any, int]]()
         while held or referred:
             value, depth = (held.popleft(), 0) if held else referred.popleft()
@@ -130,7 +131,14 @@ class Reach:
         if issubclass(kind, list | tuple | deque | set | frozenset):
             return dict(enumerate(value))
         if issubclass(kind, self._framework.module_type):
-            return self._framework.state_of(value) | untapped(value)
+            state = self._framework.state_of(value) | untapped(value)
+            # Most of the time would go into each module's dozen empty tables of hooks.
+            self.empty[id(value)] = [
+                key for key, it in state.items() if type(it) is OrderedDict and not it and "hooks" in key
+            ]
+            for key in self.empty[id(value)]:
+                del state[key]
+            return state
         if kind is types.CellType:
             return {"contents": value.cell_contents} if value != types.CellType() else {}
         if kind is types.MethodType:

@@ -161,7 +161,7 @@ class Recorder:
             len(self._calls_at[site]),
             framework.kind(module),
             training=module.training,
-            stock=all(framework.is_stock(part) for _, part in inside),
+            builtin=all(framework.is_builtin(part) for _, part in inside),
             compiled=framework.is_compiled(module),
             is_loss=module is instrument.loss,
             tracked=modes.grad,
@@ -198,7 +198,7 @@ class Recorder:
                 context.in_place.setdefault(names[id(tensor)], name)
             elif id(tensor) in names and name in untouched:
                 call.passes.setdefault(names[id(tensor)], name)
-            elif not call.stock and name in call.differentiable and self._keeper.replayable:
+            elif not call.builtin and name in call.differentiable and self._keeper.replayable:
                 kept[name] = framework.array(tensor), call.feed.inputs[name]
         call.changed = differing(kept)
         self._await_gradients(call, result)

@@ -8,7 +8,7 @@ from typing import Any
 from gradlab.backend.devices import is_array
 from gradlab.backend.dtypes import as_dtype
 from gradlab.engines.keeping import Keeper, Outline, Window, scaled
-from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Feed, Figures, Outcome, Run, Setting
+from gradlab.engines.protocol import Arrays, Call, CallInputs, CallKey, Crash, Figures, Outcome, Run, Setting
 from gradlab.engines.recording import Recorder
 from gradlab.engines.run import RecordedRun
 
@@ -25,12 +25,12 @@ class RecordedReference:
         self.run: Run | None = run
         self.config, self.crash, self.order = run.config, run.crash, _order(run.calls)
         self.fallbacks, self.reusable = fallbacks, reusable
-        self._run, self._last = run, (("", -1), Feed(), Outcome())
+        self._run, self._last = run, (("", -1), CallInputs(), Outcome())
 
     def figures(self, key: CallKey) -> Figures | None:
         return None
 
-    def feed(self, call: Call, tested: Run) -> Feed:
+    def feed(self, call: Call, tested: Run) -> CallInputs:
         feed = self._observe(call.key)[0]
         return replace(feed, cotangents=self._scaled(feed.cotangents, tested))
 
@@ -39,9 +39,9 @@ class RecordedReference:
         inputs, params = (self._scaled(it, tested) for it in (outcome.input_grads, outcome.param_grads))
         return replace(outcome, input_grads=inputs, param_grads=params)
 
-    def _observe(self, key: CallKey) -> tuple[Feed, Outcome]:
+    def _observe(self, key: CallKey) -> tuple[CallInputs, Outcome]:
         if (twin := self._run.find(key)) is None:
-            return Feed(), Outcome()
+            return CallInputs(), Outcome()
         if self._last[0] != key:
             feed, outcome = self._run.observe(twin)
             self._last = key, feed, replace(outcome, outputs=twin.outputs)
@@ -69,17 +69,17 @@ class SkimmedReference:
         self.fallbacks, self.reusable, self.scale = fallbacks, reusable, scale
         self._record, self._lifted = record, recorder.instrument.lifted
         self._figures = {call.key: Figures(*_tensors_of(recorder, call)) for call in recorder.calls}
-        self._window: dict[CallKey, tuple[Feed, Arrays]] = {}
+        self._window: dict[CallKey, tuple[CallInputs, Arrays]] = {}
 
     def figures(self, key: CallKey) -> Figures | None:
         return self._figures.get(key)
 
-    def feed(self, call: Call, tested: Run) -> Feed:
+    def feed(self, call: Call, tested: Run) -> CallInputs:
         if call.key not in self._figures:
-            return Feed()
+            return CallInputs()
         if call.key not in self._window:
             self._move_window(call, tested)
-        feed, exits = self._window.get(call.key, (Feed(), {}))[0], set(call.exits)
+        feed, exits = self._window.get(call.key, (CallInputs(), {}))[0], set(call.exits)
         return replace(feed, cotangents={name: it for name, it in feed.cotangents.items() if name in exits})
 
     def outcome(self, call: Call, tested: Run) -> Outcome:
@@ -111,7 +111,7 @@ class SkimmedReference:
             if call.key in keys:
                 inputs, cotangents, outputs, _ = _tensors_of(recorder, call)
                 buffers = {name: it for name, it in call.feed.buffers.items() if is_array(it)}
-                self._window[call.key] = Feed(inputs, call.feed.params, buffers, cotangents), outputs
+                self._window[call.key] = CallInputs(inputs, call.feed.params, buffers, cotangents), outputs
 
 
 def _tensors_of(recorder: Recorder, call: Call) -> list[dict[str, Any]]:

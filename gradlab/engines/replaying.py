@@ -12,7 +12,7 @@ from gradlab.engines.framework import Modes, OpHooks, Tensor, paused
 from gradlab.engines.instrument import Instrument, Site
 from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import plain_attributes
-from gradlab.engines.protocol import Arrays, Call, Crash, Feed, Op, Outcome, Setting
+from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Op, Outcome, Setting
 from gradlab.engines.randomness import impose
 from gradlab.engines.tree import Placeholder, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of, differing
@@ -20,7 +20,7 @@ from gradlab.kernels.statistics import pair_statistics
 from gradlab.report.steps import Phase
 
 
-def passed_through(call: Call, feed: Feed, setting: Setting) -> Outcome:
+def passed_through(call: Call, feed: CallInputs, setting: Setting) -> Outcome:
     """What a replay of an idle call would give."""
     x = converted(feed.inputs["input"], setting.device, setting.dtype)
     outcome, dy = Outcome({"output": x}), feed.cotangents.get("output")
@@ -32,7 +32,9 @@ def passed_through(call: Call, feed: Feed, setting: Setting) -> Outcome:
 
 
 class Replay:
-    def __init__(self, instrument: Instrument, call: Call, feed: Feed, setting: Setting, eager: bool) -> None:
+    def __init__(
+        self, instrument: Instrument, call: Call, feed: CallInputs, setting: Setting, eager: bool
+    ) -> None:
         self.instrument, self.framework = instrument, instrument.framework
         self.call, self.feed, self.setting, self.eager = call, feed, setting, eager
         self.context: CallState = call.context
@@ -49,9 +51,9 @@ class Replay:
         if setting.like and setting.like.draws:
             self._draws = iter(setting.like.draws)
             self.hooks.listeners.insert(0, self._impose)
-        self.may_draw = call.random or (instrument.randomness.borrows and not call.stock)
+        self.may_draw = call.random or (instrument.randomness.borrows and not call.builtin)
         meddled = setting.listener is not None and not setting.outlines
-        self.may_write = self.context.writes or bool(call.children) or not call.stock or meddled
+        self.may_write = self.context.writes or bool(call.children) or not call.builtin or meddled
         self.outcome = Outcome()
         self._pending = iter(call.children.items())
         self._ports: dict[str, Tensor] = {}
@@ -204,7 +206,7 @@ class Replay:
 
     def _read(self, tensor: Tensor) -> Array:
         array = self.framework.array(tensor)
-        return array if self.call.stock else copy_of(array)
+        return array if self.call.builtin else copy_of(array)
 
     def _backward(self) -> None:
         self.hooks.phase = "backward"
@@ -233,7 +235,7 @@ class Replay:
         hooks, like = self.hooks, self.setting.like
         if not hooks.lifted or hooks.met_narrow or hooks.listeners:
             return False
-        return self.call.stock or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
+        return self.call.builtin or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
 
     def _note_overwritten(self, phase: Phase, cotangents: Arrays) -> None:
         if not self.setting.guard:

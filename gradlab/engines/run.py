@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gradlab.engines.modules import entries, plain_attributes
-from gradlab.engines.protocol import Arrays, Call, CallKey, Feed, Outcome, Setting, Survey
+from gradlab.engines.protocol import Arrays, Call, CallInputs, CallKey, Outcome, Setting, Survey
 from gradlab.engines.recording import Draws, Recorder
 from gradlab.engines.replaying import Replay, passed_through
 from gradlab.engines.tree import Placeholder, map_leaves
@@ -68,7 +68,7 @@ class RecordedRun:
     def find(self, key: CallKey) -> Call | None:
         return self._by_key.get(key)
 
-    def replay(self, call: Call, feed: Feed, setting: Setting) -> Outcome:
+    def replay(self, call: Call, feed: CallInputs, setting: Setting) -> Outcome:
         if call.is_idle and not setting.attributes:
             return passed_through(call, feed, setting)
         is_reference = self._like is not None
@@ -98,7 +98,7 @@ class RecordedRun:
             self.observe(call)
         return self._input_grads.pop(call)
 
-    def observe(self, call: Call) -> tuple[Feed, Outcome]:
+    def observe(self, call: Call) -> tuple[CallInputs, Outcome]:
         context, cotangents = call.context, self._cotangents(call)
         spare = context.spare if call.made and call not in self._surveys else {}
         feed = replace(call.feed, params=call.feed.params | spare, cotangents=cotangents)
@@ -108,8 +108,8 @@ class RecordedRun:
         if self._like is None:
             keep_draws = call.random and not self._instrument.framework.draws_alike
             listener = partial(survey.note, keep_draws=keep_draws)
-            poison = None if call.stock else math.nan
-            setting = Setting(listener=listener, outlines=True, guard=not call.stock, poison=poison)
+            poison = None if call.builtin else math.nan
+            setting = Setting(listener=listener, outlines=True, guard=not call.builtin, poison=poison)
         outcome = self.replay(call, feed, setting)
         call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
         self._surveys[call], survey.pure = survey, outcome.pure
@@ -122,7 +122,7 @@ class RecordedRun:
             self.observe(call)
         return self._surveys[call]
 
-    def arguments(self, call: Call, feed: Feed) -> tuple[Any, ...] | dict[str, Any]:
+    def arguments(self, call: Call, feed: CallInputs) -> tuple[Any, ...] | dict[str, Any]:
         context, arrays = call.context, call.feed.updated(feed).arguments
         values = list(map_leaves(context.arguments, Placeholder, lambda _, slot: arrays[slot.name]).values())
         if not context.keywords:

@@ -10,6 +10,7 @@ from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.request import Request
 from gradlab.engines.precision import nearest
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.tree import arrays_in, map_arrays
@@ -45,15 +46,10 @@ class Case:
 
     def finding(self, try_fixes: bool = False) -> Finding | None:
         """The same cause in the same op, if this case has it. Any other finding is another bug."""
-        comparer = Comparer(
-            self.layer,
-            self.inputs,
-            loss=self.loss,
-            target=self.target,
-            reference_model=self.reference,
-            seed=self.seed,
-            framework=self.framework,
+        request = Request(
+            self.layer, self.inputs, self.on, self.against, self.loss, self.target, self.reference, self.seed
         )
+        comparer = Comparer(request, framework=self.framework)
         findings = comparer.report(self.on, self.against, try_fixes=try_fixes).findings
         return next(
             (it for it in findings if _signature(it) == _signature(self.fault) and it.layer == ""), None

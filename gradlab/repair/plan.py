@@ -9,8 +9,9 @@ from gradlab.backend import Config
 from gradlab.backend.dtypes import as_dtype
 from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.fixes import BY_PRECISION
-from gradlab.diagnose.hearing import Progress
+from gradlab.diagnose.explain.fixes import BY_PRECISION
+from gradlab.diagnose.pipeline import Progress
+from gradlab.diagnose.request import Request, takes_a_request
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import framework_for
 from gradlab.engines.modules import walk
@@ -86,20 +87,11 @@ class Plan:
         return f"{comments}\n{self.code}"
 
 
-def plan_precision(
-    model: Any,
-    inputs: Any,
-    on: Config | str | None = None,
-    against: Config | str = "cpu/float64",
-    loss: Any = None,
-    target: Any = None,
-    reference_model: Any = None,
-    seed: int = 0,
-    *,
-    progress: bool | Progress = True,
-    **selection: Any,
-) -> Plan:
+@takes_a_request
+def plan_precision(*args: Any, **options: Any) -> Plan:
     """Take `compare`'s arguments. A list of inputs, with a list of targets, is several batches."""
+    request = Request(*args, **options)
+    inputs, target = request.inputs, request.target
     batches = [(inputs, target)]
     if isinstance(inputs, list) and not is_numbers(inputs):
         targets = [None] * len(inputs) if target is None else target
@@ -108,12 +100,9 @@ def plan_precision(
                 f"There are {len(inputs)} batches. Give at least one, and a list of as many targets."
             )
         batches = list(zip(inputs, targets, strict=True))
-    comparers = [
-        Comparer(model, x, loss=loss, target=y, reference_model=reference_model, seed=seed, **selection)
-        for x, y in batches
-    ]
-    start, reference = comparers[0].configs(on, against)
-    with progress_bar(progress) as advance:
+    comparers = [Comparer(replace(request, inputs=x, target=y)) for x, y in batches]
+    start, reference = comparers[0].configs(request.on, request.against)
+    with progress_bar(request.progress) as advance:
         search = _Search(comparers, reference, advance)
         try:
             config = search.prune(search.widen(start), start)

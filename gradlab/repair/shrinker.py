@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float
 from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.hearing import Progress
+from gradlab.diagnose.pipeline import Progress
+from gradlab.diagnose.request import Request, takes_a_request
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test
 from gradlab.report import Finding
@@ -45,26 +45,13 @@ class Reproducer:
         return f"{self.finding}\n  Shown by this layer alone, on {self.inputs!r}"
 
 
-def shrink(
-    model: Any,
-    inputs: Any,
-    on: Config | str | None = None,
-    against: Config | str = "cpu/float64",
-    loss: Any = None,
-    target: Any = None,
-    reference_model: Any = None,
-    seed: int = 0,
-    *,
-    finding: Finding | None = None,
-    progress: bool | Progress = True,
-    **selection: Any,
-) -> Reproducer:
+@takes_a_request
+def shrink(*args: Any, finding: Finding | None = None, **options: Any) -> Reproducer:
     """Take `compare`'s arguments. `finding` picks one of a report's findings; by default, the culprit."""
-    comparer = Comparer(
-        model, inputs, loss=loss, target=target, reference_model=reference_model, seed=seed, **selection
-    )
-    on, against = comparer.configs(on, against)
-    with progress_bar(progress) as advance:
+    request = Request(*args, **options)
+    comparer = Comparer(request)
+    on, against = comparer.configs(request.on, request.against)
+    with progress_bar(request.progress) as advance:
         fault = finding or comparer.report(on, against, advance, try_fixes=False).culprit
         if fault is None:
             raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")

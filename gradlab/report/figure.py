@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 
 from gradlab.report import text
-from gradlab.report.report import Report
+from gradlab.report.data import ReportData
 from gradlab.report.steps import Step
 
 BAND = 8  # budgets: where own error becomes a fault
@@ -33,7 +33,7 @@ class Axis:
         return round(BOTTOM + (TOP - BOTTOM) * min(max(share, 0), 1), 1)
 
 
-def svg(report: Report) -> str:
+def svg(report: ReportData) -> str:
     forward = [step for step in report.steps if step.phase == "forward"]
     backward = [step for step in reversed(report.steps) if step.phase == "backward"]
     panels = [it for it in [("activations →", forward), ("← gradients", backward)] if it[1]]
@@ -49,7 +49,7 @@ def svg(report: Report) -> str:
     )
 
 
-def _axis(report: Report) -> Axis:
+def _axis(report: ReportData) -> Axis:
     worst = [tensor for step in report.steps if (tensor := step.worst)]
     values = [value for it in worst for value in (it.own, it.inherited, BAND * (it.budget or 0))]
     decades = [math.log10(value) for value in values if value and 0 < value < math.inf] or [-7.5]
@@ -90,7 +90,7 @@ def _legend() -> str:
     )
 
 
-def _panel(report: Report, title: str, steps: list[Step], axis: Axis) -> str:
+def _panel(report: ReportData, title: str, steps: list[Step], axis: Axis) -> str:
     decades = range(axis.high, axis.low - 1, -math.ceil((axis.high - axis.low) / 5))
     rows = {"NaN/Inf": NONFINITE, **{f"1e{it}": axis(10.0**it) for it in decades}, "exact": EXACT}
     parts = [f'<g font-weight="bold">{_label(0, 6, title)}</g>']
@@ -108,7 +108,7 @@ def _panel(report: Report, title: str, steps: list[Step], axis: Axis) -> str:
     return "".join(parts)
 
 
-def _column(report: Report, step: Step, left: float, width: float, axis: Axis) -> str:
+def _column(report: ReportData, step: Step, left: float, width: float, axis: Axis) -> str:
     status, tensor = report.status(step), step.worst
     middle, radius = left + width / 2, min(max(width / 3, 1.3), 4)
     hint = f"{text.name(step)} ({step.kind})"

@@ -8,15 +8,14 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.report.atomic import StrPath, write_atomically
+from gradlab.report import text
+from gradlab.report.data import ReportData
 from gradlab.report.findings import Finding
-from gradlab.report.report import Report
 from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
@@ -45,8 +44,8 @@ class _RefusalError(Exception):
     """Why a file cannot be opened."""
 
 
-def to_json(report: Report) -> str:
-    head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "verdict": report.verdict}
+def to_json(report: ReportData) -> str:
+    head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {field.name: getattr(report, field.name) for field in fields(Stored)}
     document = _plain(head | {"culprit": report.culprit} | stored)
     return json.dumps(document, allow_nan=False, separators=(",", ":"))
@@ -66,7 +65,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def to_bytes(report: Report) -> bytes:
+def to_bytes(report: ReportData) -> bytes:
     """The contents of a report's file. The same report always gives the same bytes."""
     document = to_json(report).encode()
     if len(document) > LARGEST:
@@ -81,18 +80,7 @@ def to_bytes(report: Report) -> bytes:
     return buffer.getvalue()
 
 
-def save(report: Report, path: StrPath) -> Path:
-    return write_atomically(path, to_bytes(report))
-
-
-def load(path: StrPath) -> Report:
-    """Open a report that `report.save` wrote. It needs no GPU or PyTorch, and runs no code."""
-    path = Path(path).expanduser()
-    with path.open("rb") as file:
-        return from_bytes(file.read(LARGEST + 1), str(path))
-
-
-def from_bytes(data: bytes, name: str) -> Report:
+def from_bytes(data: bytes, name: str) -> ReportData:
     """Read the contents of a report's file. `name` is for the error message."""
     try:
         return _validated(_document(data))
@@ -154,11 +142,11 @@ def _validator() -> Any:
     return TypeAdapter(Stored)
 
 
-def _validated(document: dict[str, Any]) -> Report:
+def _validated(document: dict[str, Any]) -> ReportData:
     from pydantic import ValidationError
 
     try:
-        report = Report(**vars(_validator().validate_python(document)))
+        report = ReportData(**vars(_validator().validate_python(document)))
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise _damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']:.200}") from None

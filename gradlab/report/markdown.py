@@ -3,18 +3,18 @@
 import re
 
 from gradlab.report import text
+from gradlab.report.data import ReportData
 from gradlab.report.findings import Finding
-from gradlab.report.report import Report
 
 MOST_FINDINGS = 10
 MOST_STEPS = 30
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportData) -> str:
     findings = text.by_importance(report)
     parts = [f"### gradlab: {_escaped(text.title(report))}"]
     if report.ok:
-        parts.append(f"{text.MARKS[text.status(report)]} {_prose(report.verdict)}")
+        parts.append(f"{text.MARKS[text.status(report)]} {_prose(text.verdict(report))}")
     parts += [part for finding in findings[:MOST_FINDINGS] for part in _finding(report, finding)]
     if findings[MOST_FINDINGS:]:
         parts.append(f"{len(findings) - MOST_FINDINGS} more finding(s) are in the full report.")
@@ -22,14 +22,14 @@ def summary(report: Report) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _finding(report: Report, finding: Finding) -> list[str]:
+def _finding(report: ReportData, finding: Finding) -> list[str]:
     headline = f"{text.MARKS[finding.severity]} **{_escaped(text.headline(report, finding))}**"
     where = f" (at {_escaped(finding.source)})" if finding.source else ""
     parts = [f"{headline} {_prose(finding.evidence)}{where}", f"**Fix:** {_prose(finding.fix)}"]
     return [*parts, _folded("Traceback", finding.traceback)] if finding.traceback else parts
 
 
-def _steps(report: Report) -> str:
+def _steps(report: ReportData) -> str:
     steps = report.steps
     if len(steps) <= MOST_STEPS:
         return _folded(f"All {len(steps)} steps", text.table(report))

@@ -6,14 +6,14 @@ from html import escape
 from importlib.resources import files
 
 from gradlab.report import figure, text
+from gradlab.report.data import ReportData
 from gradlab.report.findings import Finding
-from gradlab.report.report import Report
 
 OPEN_FINDINGS = 5
 OPEN_ROWS = 12  # in a notebook; a longer table starts folded
 
 
-def page(report: Report) -> str:
+def page(report: ReportData) -> str:
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -31,7 +31,7 @@ body {{ max-width: 60rem; margin: 2rem auto; padding: 0 1rem; font-family: syste
 """
 
 
-def fragment(report: Report) -> str:
+def fragment(report: ReportData) -> str:
     # An image, because viewers of untrusted notebooks strip inline SVG down to its words.
     drawing = b64encode(figure.svg(report).encode(errors="replace")).decode()
     image = f'<img alt="Relative error by layer" src="data:image/svg+xml;base64,{drawing}">'
@@ -43,13 +43,13 @@ def _style() -> str:
     return files("gradlab.report").joinpath("page.css").read_text(encoding="utf-8")
 
 
-def _body(report: Report, drawing: str, open_table: bool) -> str:
+def _body(report: ReportData, drawing: str, open_table: bool) -> str:
     status = text.status(report)
     # The culprit's own card is the verdict, so it comes first.
     cards = [_finding(report, finding) for finding in text.by_importance(report)]
     if report.ok:
         cards.insert(
-            0, _card(status, f'<p class="gl-verdict">{text.MARKS[status]} {_prose(report.verdict)}</p>')
+            0, _card(status, f'<p class="gl-verdict">{text.MARKS[status]} {_prose(text.verdict(report))}</p>')
         )
     shown, more = cards[:OPEN_FINDINGS], cards[OPEN_FINDINGS:]
     rows = [(report.status(step), row) for step in report.steps for row in text.rows(report, step)]
@@ -66,7 +66,7 @@ def _body(report: Report, drawing: str, open_table: bool) -> str:
     return f'<div class="gradlab-report mathjax_ignore tex2jax_ignore">{"".join(parts)}</div>'
 
 
-def _finding(report: Report, finding: Finding) -> str:
+def _finding(report: ReportData, finding: Finding) -> str:
     style = ' class="gl-verdict"' if finding is report.culprit else ""
     parts = [
         f"<p{style}>{text.MARKS[finding.severity]} <b>{escape(text.headline(report, finding))}</b> "

@@ -1,51 +1,46 @@
 """A report in words and as a table."""
 
-from __future__ import annotations
-
 import math
 import re
-from typing import TYPE_CHECKING
 
+from gradlab.report.data import ReportData, Status
 from gradlab.report.findings import Finding
 from gradlab.report.steps import Step
-
-if TYPE_CHECKING:
-    from gradlab.report.report import Report, Status
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "budgets")
 
 
-def title(report: Report) -> str:
+def title(report: ReportData) -> str:
     facts = report.environment
     label = f" (a recording, made on {facts.get('gpu', 'a CPU')})" if "recorded" in facts else ""
     return f"{report.model} on {report.on} against {report.against}{label}"
 
 
-def provenance(report: Report) -> str:
+def provenance(report: ReportData) -> str:
     facts = {**report.environment, "seed": report.seed}
     return " · ".join(f"{key}: {value}" for key, value in facts.items())
 
 
-def status(report: Report) -> Status:
+def status(report: ReportData) -> Status:
     if report.findings:
         return "warning" if report.ok else "error"
     return "unjudged" if report.unjudged else "clean"
 
 
-def by_importance(report: Report) -> list[Finding]:
+def by_importance(report: ReportData) -> list[Finding]:
     """Errors first, and otherwise in running order."""
     return sorted(report.findings, key=lambda finding: finding.severity != "error")
 
 
-def headline(report: Report, finding: Finding) -> str:
+def headline(report: ReportData, finding: Finding) -> str:
     kinds = (f" ({step.kind})" for step in report.steps if step.layer == finding.layer)
     kind = next(kinds, "") if finding.place.startswith("Layer") else ""
     known = " (accepted)" if finding.accepted else ""
     return f"{finding.place}{kind}, {finding.phase}: {finding.cause.replace('_', ' ')}{known}."
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     """The answer in a sentence or two."""
     if culprit := report.culprit:
         return f"{headline(report, culprit)} {culprit.evidence}"
@@ -60,7 +55,7 @@ def verdict(report: Report) -> str:
     return sentence + (f" {len(report.findings)} warning(s)." if report.findings else "")
 
 
-def caveats(report: Report) -> list[str]:
+def caveats(report: ReportData) -> list[str]:
     """All that limits the verdict."""
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
@@ -72,12 +67,12 @@ def caveats(report: Report) -> list[str]:
     return lines + [f"Note: {note}" for note in report.notes]
 
 
-def diagnosis(report: Report) -> str:
+def diagnosis(report: ReportData) -> str:
     all_clear = [verdict(report)] if report.ok else []
     return "\n".join([title(report), *all_clear, *map(str, report.findings), *caveats(report)])
 
 
-def for_terminal(report: Report) -> str:
+def for_terminal(report: ReportData) -> str:
     """The diagnosis comes last, where it stays on the screen. A file's text cannot steer the terminal."""
     words = f"{table(report)}\n\n{diagnosis(report)}"
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", words)
@@ -99,7 +94,7 @@ def figure(value: float | None, spec: str = ".1e") -> str:
     return "NaN/Inf" if not math.isfinite(value) else "0" if value == 0 else format(value, spec)
 
 
-def rows(report: Report, step: Step) -> list[tuple[str, ...]]:
+def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
     """One row for each of a step's tensors. Errors are relative; `budgets` is the own error's score."""
     head = (
         MARKS[report.status(step)],
@@ -119,7 +114,7 @@ def rows(report: Report, step: Step) -> list[tuple[str, ...]]:
     return [(head if not i else ("",) * 4) + tail for i, tail in enumerate(tails or [("",) * 6])]
 
 
-def table(report: Report, steps: list[Step] | None = None) -> str:
+def table(report: ReportData, steps: list[Step] | None = None) -> str:
     lines = [COLUMNS, *(row for step in steps or report.steps for row in rows(report, step))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

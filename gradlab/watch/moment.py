@@ -5,6 +5,7 @@ from typing import Any
 
 from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.request import Request
 from gradlab.engines.framework import Framework, Module, Tensor
 from gradlab.engines.protocol import Start
 from gradlab.engines.task import Arguments
@@ -38,7 +39,9 @@ class Moment:
             list(zip(live_buffers, self.buffers, strict=True)),
         )
         args, kwargs = self.arguments
-        comparer = Comparer(model, Arguments(args, kwargs), loss=self.loss, target=self.target, start=start)
+        comparer = Comparer(
+            Request(model, Arguments(args, kwargs), loss=self.loss, target=self.target), start
+        )
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.max())
         on = Config(
             self.device,

@@ -9,6 +9,7 @@ import gradlab as gl
 from gradlab import nn
 from gradlab.backend.devices import DeviceError, why_no_gpu
 from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.request import Request
 from gradlab.examples import faulty_layers
 from tests.diagnose import cases
 from tests.diagnose.cases import errors
@@ -363,7 +364,7 @@ def test_other_weights_than_the_reference_models_are_a_mismatch():
 
 
 def test_a_toggle_reuses_the_other_side():
-    comparer = Comparer(mlp(), randn(4, 8))
+    comparer = Comparer(Request(mlp(), randn(4, 8)))
     first, second = (
         comparer.sides(gl.Config("cpu", dtype), gl.Config("cpu", "f64")) for dtype in ("f16", "bf16")
     )
@@ -371,7 +372,7 @@ def test_a_toggle_reuses_the_other_side():
 
 
 def test_drift_trains_both_sides():
-    comparer = Comparer(mlp(nn.Tanh()), randn(16, 8), loss=nn.mse_loss, target=randn(16, 3, seed=2))
+    comparer = Comparer(Request(mlp(nn.Tanh()), randn(16, 8), loss=nn.mse_loss, target=randn(16, 3, seed=2)))
     first, *_, last = comparer.drift("cpu/bfloat16", "cpu/float64", 20, "SGD", 0.1)
     assert last.reference_loss < first.reference_loss and 0 < first.weights < last.weights < 0.2
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import gradlab as gl
 from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.request import Request
 from gradlab.engines import engine, instrument, reference
 from tests.diagnose import cases
 from tests.diagnose.test_torch_models import HEALTHY, SMALL, compare, randn
@@ -99,7 +100,7 @@ def test_a_buried_fault_is_still_blamed_alone(name, device, recorded):
 
 def test_a_toggle_keeps_the_skim_and_a_step_can_be_opened(recorded):
     model, x = nn.Linear(8, 4), randn(3, 8)
-    comparer = Comparer(model, x)
+    comparer = Comparer(Request(model, x))
     first, second = (comparer.sides(gl.Config("cpu", it), gl.Config("cpu", "f64")) for it in ("f16", "bf16"))
     assert first.reference is second.reference and first.tested is not second.tested and not recorded
     report = comparer.report("cpu/bf16")

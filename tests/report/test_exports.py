@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from gradlab import Finding, Step
-from gradlab.diagnose.budget import LIMIT
+from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.report import figure, text
 from tests.report.reports import deep, sample, tensor
 

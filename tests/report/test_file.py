@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import gradlab as gl
 from gradlab.report import file
 from gradlab.report.atomic import write_atomically
+from gradlab.report.report import from_bytes
 from gradlab.report.steps import Element
 from tests.report.reports import contents, sample, tensor
 
@@ -47,7 +48,7 @@ def test_a_file_keeps_every_field_but_the_inspector():
 def test_any_text_and_number_survives(name, a, b):
     report = sample(name)
     report.steps.append(gl.Step("", "backward", "", tensors=(tensor(a, worst=(Element((), b, a, None),)),)))
-    assert contents(file.from_bytes(file.to_bytes(report), "x")) == contents(report)
+    assert contents(from_bytes(file.to_bytes(report), "x")) == contents(report)
 
 
 def test_a_real_report_survives(tmp_path):
@@ -86,7 +87,7 @@ def test_opening_needs_no_framework_and_saving_no_validator(tmp_path):
 
 def test_keys_from_a_later_release_are_ignored():
     data = changed('"role":', '"colour":"red","role":')
-    assert contents(file.from_bytes(data, "x")) == contents(sample())
+    assert contents(from_bytes(data, "x")) == contents(sample())
 
 
 REFUSED = {
@@ -123,7 +124,7 @@ def test_a_changed_byte_is_never_misread(index, bits):
     data = bytearray(VERSION_1.read_bytes())
     data[index % len(data)] ^= bits
     try:
-        report = file.from_bytes(bytes(data), "run.gradlab")
+        report = from_bytes(bytes(data), "run.gradlab")
     except ValueError as error:
         assert "run.gradlab" in str(error)
     else:
@@ -138,7 +139,7 @@ def test_a_zip_bomb_is_not_unpacked(declared, cause, monkeypatch):
         struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, declared)
     tracemalloc.start()
     with pytest.raises(ValueError, match=cause):
-        file.from_bytes(bytes(data), "x")
+        from_bytes(bytes(data), "x")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22

@@ -164,7 +164,7 @@ class Native(NativeLive):
             return function_name(module.fn)
         return function_name(module.function) if isinstance(module, Lambda) else type(module).__name__
 
-    def is_stock(self, module: nn.Module) -> bool:
+    def is_builtin(self, module: nn.Module) -> bool:
         code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
             type(module) is not Lambda
         )

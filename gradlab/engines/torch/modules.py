@@ -47,7 +47,7 @@ class TorchModules:
         kind = function_name(eager.function) if isinstance(eager, Lambda) else type(eager).__name__
         return f"compiled {kind}" if self.is_compiled(module) else kind
 
-    def is_stock(self, module: torch.nn.Module) -> bool:
+    def is_builtin(self, module: torch.nn.Module) -> bool:
         if self.is_opaque(module) or not (type(module) is Lambda or _is_pytorchs(type(module))):
             return False
         hooks = [hook for table in _HOOKS for hook in vars(module)[table].values()]  # spectral_norm is one

@@ -12,7 +12,7 @@ from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device
 from gradlab.diagnose.comparer import Drift
-from gradlab.diagnose.hearing import Progress
+from gradlab.diagnose.pipeline import Progress
 from gradlab.engines import engine_for
 from gradlab.examples import Example
 from gradlab.report import Report, Step

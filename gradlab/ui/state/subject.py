@@ -8,6 +8,7 @@ from typing import Any
 from gradlab import nn
 from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
+from gradlab.diagnose.request import Request
 from gradlab.engines import framework_for, frameworks
 from gradlab.engines.copying import placed_copy
 from gradlab.examples import Example
@@ -123,7 +124,7 @@ class Subject:
                     model.train(setup.training)
         options = {name: getattr(example, name) for name in ("loss", "target", "reference_model")}
         options |= {"seed": setup.seed, **selection}
-        comparer = Comparer(example.model, example.inputs, **options)
+        comparer = Comparer(Request(example.model, example.inputs, **options))
         return Prepared(setup, assembly, example, comparer, tuple(notes), options)
 
     def _lines_up(self, assembly: Assembly) -> bool:

@@ -1,0 +1,1 @@
+"""From facts to findings: which steps are at fault, and by which cause."""

@@ -1,0 +1,38 @@
+"""A layer that writes into what it was given, behind autograd's back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
+from gradlab.diagnose.decide.ruling import Ruling
+from gradlab.diagnose.measure.arrays import number, relative_error
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.kernels.layout import differing, same_bits
+
+
+def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
+    for name, (phase, change) in facts.replayed.overwritten.items():
+        incoming = name.startswith("gradient of ")
+        what = "its incoming gradient" if incoming else describe("forward", name)
+        others = "a skip path" if incoming else "another layer"
+        evidence = (
+            f"Its {phase} overwrites {what}, changing values by up to {number(change)}. "
+            f"Whatever else uses that tensor, such as {others}, gets the changed values."
+        )
+        fix = "Write the result into a new array, or copy the tensor first."
+        yield alarm(facts, phase, "mutation", evidence, fix, numeric=False)
+
+    before, after = facts.feed.buffers, facts.replayed.buffers
+    changed = differing({name: (before[name], after[name]) for name in after})
+    if facts.call.training or not changed:
+        return
+    # A cache fills once. Running statistics keep moving.
+    again = facts.with_feed(replace(facts.feed, buffers=before | after)).replayed.buffers
+    for name in changed:
+        if name in again and name in facts.tested("forward") and not same_bits(after[name], again[name]):
+            size = (
+                relative_error(after[name], before[name]) if after[name].shape == before[name].shape else 1.0
+            )
+            evidence = f"In eval mode every call changes the buffer `{name}`, this one by {size:.2%}."
+            fix = "Update buffers only while `self.training` is true."
+            yield alarm(facts, "forward", "mutation", evidence, fix, numeric=False)

@@ -1,0 +1,81 @@
+"""A constant factor that is too small for the budget, but the same in every element."""
+
+import math
+from collections.abc import Iterator
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.diagnose.decide.alarm import Alarm, describe, explained_alarm
+from gradlab.diagnose.decide.causes import another_function
+from gradlab.diagnose.decide.ruling import Ruling
+from gradlab.diagnose.measure.arrays import finite_part, wide
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.replays import PHASES
+from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.kernels.layout import converted
+
+_SMALLEST = 0.05  # roundings
+_SIGNIFICANT = 8.0  # standard errors
+_FEWEST_GROUPS = 4
+
+
+def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
+    if facts.call.builtin and not facts.sides.separate_models:
+        return
+    for phase in PHASES:
+        for name, tested in facts.tested(phase).items():
+            if ruling.is_settled(phase) or phase in ruling.unjudged:
+                break
+            score = facts.score(phase, name)
+            if score is None or not score.pair.squares or facts.taint.reaches(phase, name):
+                continue
+            # In float32, a constant that is right to the last digit but one already has a slope.
+            least = max(_SMALLEST * facts.roundoff(phase), 1e-6 + 8 * facts.summing(phase))
+            if abs(score.pair.error_dot / score.pair.squares) < least or score.budget > score.pair.rms / 8:
+                continue
+            exact = wide(facts.counterpart(facts.exact, phase, name))
+            slope, error = _fit(tested, exact)
+            if abs(slope) < max(least, _SIGNIFICANT * error):
+                continue
+            # The same code rounds its constants, and that gives a slope too.
+            trace = OpTrace(facts, phase)
+            hidden = next((it for it in trace.ops if not it.op.builtin and it.op.phase == phase), None)
+            foreign = (
+                facts.oracle is not None
+                and facts.oracle.foreign
+                and not (isinstance(facts.own, tuple) and facts.own[0].precise)
+            )
+            if (
+                foreign
+                or trace.takes_another_branch
+                or (hidden and abs(slope) * score.pair.rms > score.budget)
+            ):
+                why = another_function(
+                    phase,
+                    f"{describe(phase, name)} is {1 + slope:.6g} times the exact value throughout",
+                    hidden,
+                )
+                effect = (
+                    f"That is {abs(slope) / max(error, 1e-300):.0f} standard errors from 1; "
+                    "rounding has no such bias."
+                )
+                yield explained_alarm(trace, phase, name, why, effect)
+
+
+def _fit(tested: Array, exact: Array) -> tuple[float, float]:
+    """The slope of error on value, and its standard error.
+
+    A row or a channel shares its rounded statistics, so the error is the largest over groupings by each axis.
+    """
+    # Against the rounded value: data with few distinct values rounds with a bias.
+    error = finite_part(wide(tested, device_of(exact)) - wide(converted(exact, None, tested.dtype)))
+    exact = finite_part(exact)
+    squares = float((exact * exact).sum())
+    slope = float((error * exact).sum()) / squares
+    residual = (error - slope * exact) * exact
+    axes = range(exact.ndim)
+    groupings = [residual] + [residual.sum(axis=axis) for axis in axes]
+    groupings += [residual.sum(axis=tuple(set(axes) - {axis})) for axis in axes]
+    spreads = [
+        float((it * it).sum()) * it.size / (it.size - 1) for it in groupings if it.size >= _FEWEST_GROUPS
+    ]
+    return slope, math.sqrt(max(spreads)) / squares if exact.size >= 32 else math.inf

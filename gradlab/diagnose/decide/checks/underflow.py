@@ -1,0 +1,68 @@
+"""Values that become zero because the type cannot hold them. No layer errs: each only rounds."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
+from gradlab.diagnose.decide.ruling import Ruling
+from gradlab.diagnose.measure import distances
+from gradlab.diagnose.measure.arrays import number, relative_error, rms
+from gradlab.diagnose.measure.budget import perturbed_feed
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.replays import PHASES
+from gradlab.report.steps import Phase
+
+GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
+MOSTLY, PARTLY = 0.5, 0.1  # of the squared norm: an error, and a warning
+NOISE = 1e-14  # what float64 leaves of a gradient that is zero in exact arithmetic
+_VANISHED = 1e-10  # a layer that passes on less of its gradient has stopped it, in any precision
+_FIXES: dict[Phase, str] = {
+    "forward": "Scale the values up, or keep them in bfloat16 or float32 until a later layer does.",
+    "backward": "Scale the loss up before backward, and the gradients down after it.",
+}
+
+
+def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
+    for phase in PHASES if facts.recorded else ():
+        for name, tested in facts.tested(phase).items():
+            if ruling.is_settled(phase):
+                break
+            # Only a zero can have been lost.
+            if name in facts.replayed.buffers or not facts.values(phase, name).exponents[0]:
+                continue
+            least, distance = limits(tested.dtype).smallest_subnormal, distances.total(facts, phase, name)
+            if distance is None or not _floor(facts, phase) <= distance.rms < 4 * least:
+                continue
+            pair, inherited = (
+                distances.true_total(facts, phase, name),
+                distances.inherited(facts, phase, name),
+            )
+            if pair is None or inherited is None or not pair.squares:
+                continue
+            lost = pair.flushed_squares / pair.squares
+            if lost < PARTLY or _is_zero_anyway(facts, phase, name, pair.rms):
+                continue
+            evidence = (
+                f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
+                f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
+            )
+            weight = {"may_be_inherited": True, "group": GROUPS[phase]}
+            raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
+            grave = lost >= MOSTLY and inherited.error_rms < 10 * pair.rms
+            yield raised if grave else raised.but(severity="warning")
+
+
+def _floor(facts: Facts, phase: Phase) -> float:
+    return NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
+
+
+def _is_zero_anyway(facts: Facts, phase: Phase, name: str, size: float) -> bool:
+    """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
+    feed, reference = facts.reference_feed, facts.reference
+    incoming = max(map(rms, feed.cotangents.values()), default=0.0)
+    if facts.oracle is None or (phase == "backward" and size < _VANISHED * incoming):
+        return True
+    perturbed = (
+        facts.oracle(perturbed_feed(facts.feed.updated(feed), 1e-6, facts.sides.seed)).of(phase).get(name)
+    )
+    return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > 0.1

@@ -1,0 +1,111 @@
+"""Run the checks on one call."""
+
+from dataclasses import replace
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.seeds import private_generator
+from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose.decide.checks import CHECKS
+from gradlab.diagnose.decide.ruling import Ruling
+from gradlab.diagnose.decide.whole_run import crash_alarm
+from gradlab.diagnose.measure import distances
+from gradlab.diagnose.measure.arrays import is_finite, noise, wide
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.replays import PHASES
+from gradlab.kernels.layout import converted, laid_out_as
+
+_ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
+_FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, not this layer's usual work
+
+
+def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
+    ruling = Ruling(unjudged=dict(facts.obstacles))
+    if facts.attributes:
+        ruling.remarks.append("it is judged with its dropout off, since a fused op hides the masks")
+    crash, run_crash = facts.replayed.crash, facts.sides.tested.crash
+    if crash and run_crash and run_crash.phase == crash.phase == "backward":
+        del ruling.unjudged["backward"]
+        return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, ruling)], ruling
+    return _behind_faults_too(facts, ruling), ruling
+
+
+def _behind_faults_too(facts: Facts, ruling: Ruling) -> list[Alarm]:
+    """A layer behind a fault is checked on the reference run's feed too, so that a second fault shows."""
+    alarms = _each_check(facts, ruling)
+    handed_nan = facts.taint.reaches("forward")
+    own = [
+        it.finding for it in alarms if it.numeric and not (it.may_be_inherited and (handed_nan or it.group))
+    ]
+    if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
+        ruling.unjudged.setdefault("backward", "its forward is at fault")
+    errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
+    forward, backward = (distances.handed_error(facts, phase) for phase in PHASES)
+    spoiled = forward > _FAR or any(facts.taint.reaches(phase) for phase in PHASES)
+    spoiled |= backward > _FAR and (bool(errors) or backward >= 1)
+    if not spoiled or ruling.varies:
+        return alarms
+
+    alarms = [
+        replace(alarm, may_be_inherited=True) if any(alarm is it for it in errors) else alarm
+        for alarm in alarms
+    ]
+    second = _on_reference_feed(facts)
+    invented = second.taint.reaches("forward")
+    if invented:
+        second = _with_finite_inputs(second)
+        for phase in PHASES if not facts.call.children else ():
+            ruling.unjudged.setdefault(phase, "it was handed NaN or Inf")
+    invented |= distances.handed_error(second, "forward") > _FAR  # the tested type cannot hold the true input
+    solid = [] if second.replayed.crash else _each_check(second, Ruling(unjudged=dict(second.obstacles)))
+    # Invented values can show a wrong rule, but say nothing of range or rounding.
+    solid = [
+        it
+        for it in solid
+        if it.finding.severity == "error" and (not invented or it.finding.cause in _ANY_INPUT)
+    ]
+    phases = {alarm.finding.phase for alarm in solid}
+    return solid + [alarm for alarm in alarms if not alarm.numeric or alarm.finding.phase not in phases]
+
+
+def _each_check(facts: Facts, ruling: Ruling) -> list[Alarm]:
+    alarms: list[Alarm] = []
+    for check in CHECKS:
+        for alarm in check(facts, ruling):
+            finding = alarm.finding
+            # Wrong values need one explanation a phase. A slow or leaky layer may be wrong as well.
+            incidental = finding.severity == "warning" or finding.cause in ("host_transfer", "dtype_leak")
+            if incidental or finding.phase not in ruling.explained:
+                alarms.append(alarm)
+            if not incidental:
+                ruling.explained.add(finding.phase)
+            ruling.varies |= finding.cause == "nondeterminism"
+    return alarms
+
+
+def _on_reference_feed(facts: Facts) -> Facts:
+    theirs, generator = facts.reference_feed, private_generator(facts.sides.seed)
+
+    def rounded(value: Array | None, like: Array) -> Array:
+        if value is None or value.shape != like.shape:
+            return like
+        return laid_out_as(like, converted(value, device_of(like), like.dtype))
+
+    inputs = {name: rounded(theirs.inputs.get(name), array) for name, array in facts.feed.inputs.items()}
+    cotangents = {}
+    for name, array in facts.feed.cotangents.items():
+        value = rounded(theirs.cotangents.get(name), array)
+        cotangents[name] = value if is_finite(value) else rounded(noise(array, generator) / 16, array)
+    return facts.with_feed(replace(facts.feed, inputs=inputs, cotangents=cotangents))
+
+
+def _with_finite_inputs(facts: Facts) -> Facts:
+    generator, inputs = private_generator(facts.sides.seed), dict(facts.feed.inputs)
+    for _, name in facts.taint.spoiling("forward"):
+        if name in inputs:
+            array, values = inputs[name], wide(inputs[name])
+            # Between 0 and 1, where nearly every function is defined.
+            values = namespace(array).where(
+                namespace(array).isfinite(values), values, 0.5 + noise(array, generator) / 4
+            )
+            inputs[name] = laid_out_as(array, converted(values, None, array.dtype))
+    return facts.with_feed(replace(facts.feed, inputs=inputs))

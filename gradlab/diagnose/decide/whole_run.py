@@ -1,0 +1,183 @@
+"""What shows only in the runs as a whole: crashes, paths that part, and the harm done by underflow."""
+
+import itertools
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlab.backend.devices import device_of
+from gradlab.backend.dtypes import is_float, limits
+from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose.decide.checks import gain, underflow
+from gradlab.diagnose.measure.sides import Sides
+from gradlab.diagnose.measure.tracing import is_users, source_label
+from gradlab.engines.protocol import Crash, Reference, Run
+from gradlab.report import Finding, Step
+from gradlab.report.steps import TensorStats
+
+
+def crash_alarm(crash: Crash, where: str) -> Alarm:
+    call = crash.call
+    assert call is not None
+    evidence, fix = (
+        f"{where[0].upper()}{where[1:]}, it raised {crash.summary.rstrip('.')}.",
+        "See the traceback.",
+    )
+    floats = {name: array for name, array in call.feed.inputs.items() if is_float(array.dtype)}
+    places = {name: f"{device_of(array)} in {array.dtype}" for name, array in floats.items()}
+    usual = next(iter(places.values()), None)
+    if stray := next((it for it in places if it.startswith("self.") and places[it] != usual), None):
+        evidence += f" `{stray}` is on {places[stray]}: a plain attribute does not move with the model."
+        fix = "Register that tensor as a buffer, so that `.to()` moves it."
+    sources = [
+        source_label(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(crash.error.__traceback__)
+        if is_users(frame.f_globals.get("__name__", ""))
+    ]
+    finding = Finding(call.layer, crash.phase, "error", "crash", evidence, fix, call.index)
+    text = "".join(traceback.format_exception(crash.error))
+    finding = replace(finding, source=sources[-1] if sources else None, traceback=text)
+    return Alarm(finding, call.ended or 2**62, numeric=False)
+
+
+def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
+    """`located` says that a layer's replay has shown the tested run's crash already."""
+    tested, reference = sides.tested, sides.reference
+    layers = []
+    runs: list[Run | Reference] = [tested, reference]
+    for run in runs:
+        if run.crash and run.crash.call is None:
+            raise run.crash.error
+        layers.append(run.crash and run.crash.call and run.crash.call.layer)
+    if tested.crash and not located:
+        yield crash_alarm(
+            tested.crash, "on both sides" if layers[0] == layers[1] else f"on {tested.config} only"
+        )
+    if reference.crash and layers[0] != layers[1]:
+        yield crash_alarm(reference.crash, f"on the reference side, {reference.config}")
+
+
+def fallback_notes(sides: Sides) -> Iterator[str]:
+    reference = sides.reference
+    for name, (crash, place) in reference.fallbacks.items():
+        yield (
+            f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); "
+            f"the reference ran it on {place}."
+        )
+
+
+def parting(sides: Sides) -> Alarm | None:
+    mine = sorted(sides.tested.calls, key=lambda call: call.started)
+    paths = [call.key for call in mine], sides.reference.order
+    if paths[0] == paths[1] or sides.crashes:
+        return None
+    fork = next(i for i, (a, b) in enumerate(itertools.zip_longest(*paths)) if a != b)
+    a, b = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
+    call, last = mine[min(fork, len(mine) - 1)], mine[fork - 1].layer or "the start"
+    evidence = f"The two runs part after `{last}`: the tested run calls {a}, and the reference calls {b}."
+    fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
+    return Alarm(
+        Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index), call.started, True
+    )
+
+
+def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
+    """Lost values are an error if the result shows it, and lost gradients if many parameters go without."""
+    phase = alarm.finding.phase
+    if alarm.group != underflow.GROUPS[phase]:
+        return alarm
+    tensors = [tensor for step in steps if step.phase == phase for tensor in step.tensors]
+    if phase == "forward":
+        results = [
+            step.output for step in steps if step.phase == phase and step.layer != "loss" and step.output
+        ]
+        harmful = bool(results) and (results[-1].total or 0.0) >= 0.5
+        return alarm if harmful else alarm.but(severity="warning")
+    weights = [tensor for tensor in tensors if tensor.role == "param_grad"]
+    if lost := sum(map(_is_lost, weights)):
+        alarm = alarm.but(
+            evidence=f"{alarm.finding.evidence} {lost} of {len(weights)} parameter gradients are lost."
+        )
+        # A side branch may have next to no gradient. The trunk reaches the first layer.
+        if 4 * lost >= len(weights) or any(map(_is_lost, weights[-2:])):
+            return alarm
+    final = _input_gradient(steps)
+    grave = final and _is_lost(final) and not (weights and final.tested.largest)
+    return alarm if grave else alarm.but(severity="warning")
+
+
+def _input_gradient(steps: list[Step]) -> TensorStats | None:
+    """The model's own: that of the outermost layer round the last step."""
+    last = f"{steps[-1].layer}."
+    around = (
+        it for it in steps if it.phase == "backward" and (not it.layer or last.startswith(f"{it.layer}."))
+    )
+    return next(around, steps[-1]).input_grad
+
+
+def weigh_overflow(finding: Finding, steps: list[Step]) -> Finding:
+    """A gradient that overflows where a ReLU then discards it harms nothing."""
+    if (finding.phase, finding.cause, finding.severity) != ("backward", "overflow", "error"):
+        return finding
+    own = next(
+        (it for it in steps if (it.layer, it.call, it.phase) == (finding.layer, finding.call, "backward")),
+        None,
+    )
+    weights = [tensor for step in steps for tensor in step.param_grads.values()]
+    ends = [*weights, *filter(None, [_input_gradient(steps)])]
+    spilled = own is not None and any(tensor.tested.infs for tensor in own.tensors)
+    if not (spilled and weights) or any(tensor.tested.nans or tensor.tested.infs for tensor in ends):
+        return finding
+    return replace(
+        finding, severity="warning", evidence=f"{finding.evidence} None of it reaches a parameter."
+    )
+
+
+def _is_lost(gradient: TensorStats) -> bool:
+    if not (
+        gradient.reference and gradient.tested.zeros and (gradient.total or 0.0) >= underflow.MOSTLY**0.5
+    ):
+        return False
+    return underflow.NOISE < gradient.reference.rms < limits(gradient.tested.dtype).smallest_normal
+
+
+def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
+    """A layer that crashed never returned, but a finding needs a step to stand at."""
+    crashed = [crash.call for crash in sides.crashes if crash.call]
+    kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
+    known = {(step.layer, step.call, step.phase) for step in steps}
+    for layer, call, phase in dict.fromkeys((it.layer, it.call, it.phase) for it in findings):
+        if (layer, call, phase) not in known:
+            place = len(steps) if phase == "backward" else sum(step.phase == "forward" for step in steps)
+            steps.insert(place, Step(layer, phase, kinds[layer, call], call))
+
+
+def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
+    """In running order, without those that only inherit, and with one for each group."""
+    causes = {alarm.finding.cause for alarm in alarms if alarm.finding.severity == "error"}
+    errors_so_far, seen = False, set()
+    groups: dict[str | None, list[Alarm]] = {}
+    for alarm in alarms:
+        groups.setdefault(alarm.group, []).append(alarm)
+    for alarm in sorted(alarms, key=lambda alarm: alarm.order):
+        finding = alarm.finding
+        follows = finding.cause == "crash" and bool(
+            causes & ({"dtype_leak"} if finding.phase == "forward" else {"mutation"})
+        )
+        if (
+            follows
+            or (alarm.may_be_inherited and errors_so_far)
+            or (alarm.group == gain.GROUP and "saturation" in causes)
+        ):
+            continue
+        if (key := (finding.layer, finding.call, finding.phase, finding.cause)) in seen:
+            continue
+        if alarm.group:
+            group = groups[alarm.group]
+            if alarm is not min(group, key=lambda it: (it.finding.severity, it.order)):
+                continue
+            if others := len({it.finding.layer for it in group}) - 1:
+                alarm = alarm.but(evidence=f"{finding.evidence} The same goes for {others} more layer(s).")
+        errors_so_far |= finding.severity == "error" and finding.cause != "host_transfer"
+        seen.add(key)
+        yield alarm

@@ -1,0 +1,1 @@
+"""What to tell the user of findings that stand. Nothing here changes a decision."""

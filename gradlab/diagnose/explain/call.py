@@ -1,0 +1,22 @@
+"""Add to a call's alarms the fixes that were tried on it, and keep the figures of its ops."""
+
+from dataclasses import replace
+
+from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose.explain.fixes import find_fix
+from gradlab.report.steps import OpStats, Phase
+
+
+def explain(alarms: list[Alarm], try_fixes: bool) -> tuple[list[Alarm], dict[Phase, tuple[OpStats, ...]]]:
+    """What comes back holds no tensors."""
+    explained: list[Alarm] = []
+    ops: dict[Phase, tuple[OpStats, ...]] = {}
+    for alarm in alarms:
+        phase, trace = alarm.finding.phase, alarm.trace
+        if trace and (phase not in ops or alarm.finding.severity == "error"):
+            ops[phase] = trace.statistics(phase, alarm.guilty)
+        if trace and alarm.fixable and try_fixes:
+            fix, remedies = find_fix(trace.facts, phase, alarm.finding.cause)
+            alarm = alarm.but(fix=fix, remedies=remedies)
+        explained.append(replace(alarm, trace=None, guilty=None))
+    return explained, ops

@@ -1,0 +1,1 @@
+"""Facts about one call: its replays, its errors and what rounding allows. Nothing here judges."""

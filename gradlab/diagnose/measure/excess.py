@@ -1,0 +1,178 @@
+"""A second look at a tensor that is over its budget, in which chance and kinks are ruled out."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.backend.seeds import private_generator
+from gradlab.diagnose.decide.alarm import describe
+from gradlab.diagnose.measure.arrays import (
+    finite_part,
+    in_place_of,
+    largest,
+    noise,
+    number,
+    pieces,
+    position,
+    rms,
+    wide,
+)
+from gradlab.diagnose.measure.attention import AttentionPerturbation
+from gradlab.diagnose.measure.budget import LIMIT, Score, element_limit
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.engines.protocol import Op, Outcome
+from gradlab.report.steps import Phase
+
+_MORE_PERTURBATIONS = 5
+_KINK_PROBES = 3
+
+
+@dataclass
+class Excess:
+    facts: Facts
+    phase: Phase
+    name: str
+    score: Score
+    sensitivity: Array = 0.0  # how far perturbations move each element
+    jump: float = 0.0  # the largest jump of any element across a kink
+    in_attention: bool = False  # the rounding inside fused attention accounts for it
+
+    def stands(self) -> bool:
+        """Whether the error is still too large once chance has been ruled out."""
+        facts, pair = self.facts, self.score.pair
+        if (
+            pair.error_rms <= LIMIT * self.score.budget
+            and pair.largest_error <= self.element_limit * self.score.budget
+        ):
+            return False
+        if not self._too_large():
+            return False
+        self.sensitivity = self._moved(facts.perturbed)
+        self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity)))
+        if not self._too_large():
+            return False
+
+        # One perturbation may have missed what rounding can do: to a small tensor, or to a value at a kink.
+        perturb = partial(facts.perturb, backward=self.phase == "backward")
+        roundoff = facts.roundoff(self.phase)
+        for draw in range(1, 1 + _MORE_PERTURBATIONS):
+            self._feel(perturb(roundoff, draw, listener=partial(_perturb_constants, private_generator(draw))))
+        self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        if self.phase == "backward" and facts.survey.has_fused_attention and self._too_large():
+            for draw in range(_MORE_PERTURBATIONS):
+                self._feel(
+                    perturb(roundoff, draw, listener=AttentionPerturbation(roundoff, private_generator(draw)))
+                )
+            self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+            self.in_attention = not self._too_large()
+        # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
+        for draw in range(_MORE_PERTURBATIONS if self.phase == "backward" and self._too_large() else 0):
+            self._feel(
+                perturb(roundoff, draw, listener=partial(_perturb_forward, roundoff, private_generator(draw)))
+            )
+        reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
+        for draw in range(_KINK_PROBES):
+            if not self._too_large():
+                break
+            # Opposite perturbations cancel where the layer is smooth, and leave its jumps.
+            there, back = (perturb(size, draw, cotangents=False) for size in (reach, -reach))
+            jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
+            self.jump = max(self.jump, largest(jumps))
+            self._widen(rms(jumps) * 2 / LIMIT)
+        return self._too_large()
+
+    def _feel(self, perturbed: Outcome) -> None:
+        self.sensitivity = namespace(self.exact).maximum(self.sensitivity, self._moved(perturbed))
+
+    def _widen(self, budget: float) -> None:
+        self.score = replace(self.score, budget=max(self.score.budget, budget))
+        self.facts.scores[self.phase, self.name] = self.score
+
+    @property
+    def element_limit(self) -> float:
+        return element_limit(self.facts.roundoff(self.phase))
+
+    @cached_property
+    def exact(self) -> Array:
+        return wide(self.facts.counterpart(self.facts.exact, self.phase, self.name))
+
+    @cached_property
+    def tested(self) -> Array:
+        return wide(self.facts.tested(self.phase)[self.name], device_of(self.exact))
+
+    def _moved(self, outcome: Outcome, signed: bool = False) -> Array:
+        moved = self.facts.counterpart(outcome, self.phase, self.name)
+        change = finite_part(
+            (self.exact if moved is None else wide(moved, device_of(self.exact))) - self.exact
+        )
+        return change if signed else abs(change)
+
+    def _element_scores(self, rows: Any = ...) -> Array:
+        roundoff, exact = self.facts.roundoff(self.phase), self.exact[rows]
+        growth = 1 + self.facts.summing(self.phase) / roundoff
+        sensitivity = self.sensitivity if isinstance(self.sensitivity, float) else self.sensitivity[rows]
+        # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
+        budget = growth * (roundoff * abs(exact) + sensitivity) + self.score.budget + self.jump / 8
+        tested = wide(self.facts.tested(self.phase)[self.name][rows], device_of(exact))
+        return finite_part(abs(tested - exact) / budget)
+
+    @property
+    def wrong(self) -> Array:
+        return self._element_scores() > LIMIT
+
+    def _too_large(self) -> bool:
+        return self.score.pair.error_rms > LIMIT * self.score.budget or any(
+            float(self._element_scores(rows).max()) > self.element_limit for rows in pieces(self.exact)
+        )
+
+    def sentence(self) -> str:
+        scores = self._element_scores()
+        index = position(scores)
+        budgets = max(self.score.pair.error_rms / self.score.budget, 0.0)
+        size = (
+            f"{number(budgets)} budgets"
+            if budgets > LIMIT
+            else f"{number(float(scores[index]))} budgets in that element"
+        )
+        at = f" at {list(index)}" if index else ""
+        values = in_place_of(self.tested[index], self.exact[index])
+        where = _whereabouts(scores > LIMIT)
+        return f"So {describe(self.phase, self.name)}{at} is {values}: an error of {size}{where}."
+
+
+def _perturb_constants(generator: np.random.Generator, op: Op) -> None:
+    """Floats that a layer makes from integers, such as positions, may be rounded as float32 inputs are."""
+    if not (op.random or op.view or any(is_float(array.dtype) for array in op.operands)):
+        for array in op.results:
+            if is_float(array.dtype):
+                array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)
+
+
+def _perturb_forward(roundoff: float, generator: np.random.Generator, op: Op) -> None:
+    for array in () if op.random or op.view or op.phase == "backward" else op.results:
+        if is_float(array.dtype):
+            array *= 1 + roundoff * noise(array, generator)
+
+
+def _whereabouts(wrong: Array) -> str:
+    """Where the wrong elements lie, if they keep to a part of the tensor."""
+    count = int(wrong.sum())
+    if not 0 < count <= wrong.size // 2:
+        return ""
+    slices = []
+    for axis, length in enumerate(wrong.shape):
+        hit = namespace(wrong).flatnonzero(wrong.any(axis=tuple(set(range(wrong.ndim)) - {axis})))
+        first, last = int(hit[0]), int(hit[-1])
+        slices.append(
+            ":"
+            if last - first + 1 > length // 2 and last > first
+            else str(first)
+            if first == last
+            else f"{first}:{last + 1}"
+        )
+    inside = f", all in [{', '.join(slices)}]" if set(slices) != {":"} and count > 1 else ""
+    return f". {count:,} of {wrong.size:,} elements {'is' if count == 1 else 'are'} wrong{inside}"

@@ -1,0 +1,71 @@
+"""Take each call of the tested run through the three stages: measure, decide, explain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from gradlab.backend.heap import trim_heap
+from gradlab.diagnose.decide import whole_run
+from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose.decide.run_checks import run_checks
+from gradlab.diagnose.explain.call import explain
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.replays import PHASES
+from gradlab.diagnose.measure.sides import Sides
+from gradlab.diagnose.measure.summaries import summarise
+from gradlab.diagnose.selection import Selection
+from gradlab.engines.protocol import Call
+from gradlab.report import Step
+
+Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
+_MANY_WEIGHTS = 1 << 20
+
+
+@dataclass
+class Results:
+    """It holds no tensors."""
+
+    steps: list[Step] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: bool) -> Results:
+    calls = [call for call in sides.tested.calls if not call.only_routes and selection.judges(call.layer)]
+    results = Results()
+    for done, call in enumerate(calls):
+        progress(done, len(calls))
+        _add_call(results, sides, call, try_fixes)
+        if sides.against.device == "cpu" and sum(it.size for it in call.feed.params.values()) > _MANY_WEIGHTS:
+            trim_heap()
+    progress(len(calls), len(calls))
+    forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
+    results.steps = forward + backward[::-1]
+    _weigh(results, sides)
+    if left_out := {call.layer for call in sides.tested.calls if not selection.judges(call.layer)}:
+        results.notes.append(f"{len(left_out)} layer(s) were left out by name, and are not judged.")
+    return results
+
+
+def _add_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> None:
+    facts = Facts.of(sides, call)
+    alarms, ruling = run_checks(facts)
+    alarms, ops = explain(alarms, try_fixes)
+    results.alarms += alarms
+    results.notes += [f"{call.layer or 'The model'}: {remark}." for remark in ruling.remarks]
+    for phase in PHASES:
+        if phase == "forward" or facts.tested(phase) or any(it.finding.phase == phase for it in alarms):
+            step = summarise(facts, phase)
+            results.steps.append(replace(step, ops=ops.get(phase, ()), unjudged=ruling.unjudged.get(phase)))
+
+
+def _weigh(results: Results, sides: Sides) -> None:
+    """Decide what shows only in the runs as a whole."""
+    steps, alarms, notes = results.steps, results.alarms, results.notes
+    alarms += whole_run.crashes(sides, located=any(alarm.finding.cause == "crash" for alarm in alarms))
+    notes += whole_run.fallback_notes(sides)
+    if parting := whole_run.parting(sides):
+        alarms.append(parting)
+        notes.append(parting.finding.evidence)
+    weighed = whole_run.weigh([whole_run.weigh_underflow(alarm, steps) for alarm in alarms])
+    results.alarms = [replace(it, finding=whole_run.weigh_overflow(it.finding, steps)) for it in weighed]
+    whole_run.add_missing_steps(steps, [alarm.finding for alarm in results.alarms], sides)

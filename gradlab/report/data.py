@@ -1,0 +1,42 @@
+"""What a report holds. Its writers and its file need no more than this."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradlab.backend import Config
+from gradlab.report.findings import Finding
+from gradlab.report.steps import Step
+
+Status = Literal["error", "warning", "unjudged", "clean"]
+
+
+@dataclass(repr=False)
+class ReportData:
+    model: str  # the model's class
+    on: Config
+    against: Config
+    steps: list[Step]  # forward in running order, then backward
+    findings: list[Finding]  # in running order
+    seed: int = 0
+    notes: list[str] = field(default_factory=list)  # such as where the two runs took different paths
+    environment: dict[str, str] = field(default_factory=dict)  # "gpu" (its name), "engine", versions
+
+    @property
+    def ok(self) -> bool:
+        return self.culprit is None
+
+    @property
+    def culprit(self) -> Finding | None:
+        return next((f for f in self.findings if f.severity == "error"), None)
+
+    @property
+    def unjudged(self) -> list[Step]:
+        return [step for step in self.steps if step.unjudged]
+
+    def findings_at(self, step: Step) -> list[Finding]:
+        return [f for f in self.findings if (f.layer, f.call, f.phase) == (step.layer, step.call, step.phase)]
+
+    def status(self, step: Step) -> Status:
+        if severities := {finding.severity for finding in self.findings_at(step)}:
+            return "error" if "error" in severities else "warning"
+        return "unjudged" if step.unjudged else "clean"
