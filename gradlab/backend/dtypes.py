@@ -32,11 +32,13 @@ class Limits:
     smallest_subnormal: float
 
 
-_LIMITS = {
-    dtype: Limits(float(info.eps) / 2, float(info.max), float(info.tiny), float(info.smallest_subnormal))
-    for dtype in FLOATS
-    for info in [ml_dtypes.finfo(dtype)]
-}
+def format_limits(spec: Any) -> Limits:
+    """Of a float type, or of a float8 format by its name."""
+    info = ml_dtypes.finfo(spec)
+    return Limits(float(info.eps) / 2, float(info.max), float(info.tiny), float(info.smallest_subnormal))
+
+
+_LIMITS = {dtype: format_limits(dtype) for dtype in FLOATS}
 
 
 def as_dtype(spec: Any) -> np.dtype:

@@ -15,6 +15,10 @@ from gradlab.backend.dtypes import as_dtype, bfloat16
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 _C: Any = torch._C
+FLOAT8 = {it for name, it in vars(torch).items() if name.startswith(("float8_e4", "float8_e5"))}
+# What an array holds for other types: a complex number as a pair, a float8 as the same value in bfloat16.
+_STAND_INS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_STAND_INS |= dict.fromkeys(FLOAT8, torch.bfloat16)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -23,10 +27,14 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """None for tensors that no array can stand for: sparse, nested, complex, quantised or without memory."""
+    """None for tensors that no array can stand for: sparse, nested, packed or without memory."""
     with torch._C.DisableTorchFunction():  # looking at a tensor is no op of the model's
         if not _has_array(tensor):
             return None
+        if tensor.dtype in _STAND_INS:
+            with torch._C._DisableTorchDispatch():
+                plain = tensor.detach().resolve_conj()
+                tensor = torch.view_as_real(plain) if plain.is_complex() else plain.bfloat16()
         if not shares_memory(tensor):
             return _exported(tensor, to_host=True)
         if type(tensor) not in _PLAIN or tensor.is_neg() or not tensor.numel():
@@ -44,20 +52,34 @@ def shares_memory(tensor: torch.Tensor) -> bool:
 def outline_of(tensor: torch.Tensor) -> Array:
     """Zeros on the host that take no memory, in the shape and dtype of `array_of`, and far quicker to get."""
     with torch._C.DisableTorchFunction():
-        return _zeros(tensor.shape, tensor.dtype) if _has_array(tensor) else None
+        if not _has_array(tensor):
+            return None
+        return _zeros(
+            (*tensor.shape, *(2,) * tensor.is_complex()), _STAND_INS.get(tensor.dtype, tensor.dtype)
+        )
 
 
 @lru_cache(1024)
-def _zeros(shape: torch.Size, dtype: torch.dtype) -> np.ndarray:
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
     return np.broadcast_to(np.zeros((), _DTYPES[dtype]), shape)
 
 
 def _has_array(tensor: torch.Tensor) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (
-        type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_wrapper(tensor)
+    return (
+        dense and (tensor.dtype in _DTYPES or tensor.dtype in _STAND_INS) and not (tensor.is_meta or wrapped)
     )
-    return dense and tensor.dtype in _DTYPES and not (tensor.is_meta or wrapped)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values elsewhere, as a quantised weight does."""
+    return type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def special_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """Its dtype, if its array has another."""
+    return tensor.dtype if tensor.dtype in _STAND_INS else None
 
 
 def on_one_stream(index: int) -> bool:
@@ -132,13 +154,20 @@ def _exported(tensor: torch.Tensor, to_host: bool = False) -> Array:
     return array.view(bfloat16) if is_bfloat16 else array
 
 
-def tensor_of(array: Array, device: str | torch.device | None = None) -> torch.Tensor:
-    """On `device`, or else where the array is. Writing into it never reaches a lazy copy's original."""
+def tensor_of(array: Array, device: Any = None, special: torch.dtype | None = None) -> torch.Tensor:
+    """On `device`, or else where the array is. Writing into it never reaches a lazy copy's original.
+
+    With a `special_dtype`, pairs become complex again, and bfloat16 becomes float8. Wider floats stay wide.
+    """
     array = np.asarray(array) if isinstance(array, np.generic) else array
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         snapshot = _snapshot_behind(array)
         tensor = _imported(array) if snapshot is None else lazy_copy(snapshot)
-        return tensor if device is None else tensor.to(device)
+        tensor = tensor if device is None else tensor.to(device)
+        if special is not None and special.is_complex:
+            wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+            return torch.view_as_complex(wide.contiguous()).data
+        return tensor.to(special) if special is not None and tensor.dtype == torch.bfloat16 else tensor
 
 
 def _imported(array: Array) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """Compare one model under pairs of configurations, reusing a side that did not change."""
 
+import copy
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,8 @@ from gradlab.engines import engine_for
 from gradlab.engines.protocol import Start
 from gradlab.kernels import statistics_gpu
 from gradlab.report import Report
+
+_MOST_CONFIRMED = 3  # findings. Each fix takes a comparison of its own
 
 
 @dataclass(frozen=True)
@@ -80,18 +84,22 @@ class Comparer:
         progress: Progress | None = None,
         *,
         try_fixes: bool = True,
+        confirm_fixes: bool = True,
     ) -> Report:
+        """A fix is tried on its layer, and confirmed by comparing the whole model again."""
         on, against = self.configs(on, against)
         gpu = max(array_device(on.device), array_device(against.device))  # or the CPU, if both are there
         try:
             with (
                 RUN_LOCK,
-                self.engine.guarded(gpu),
+                self.engine.guarded({on.device, against.device}),
                 np.errstate(all="ignore"),
                 on_device(gpu),
                 quick_compiles(gpu),
             ):
-                return self._report(on, against, progress or (lambda done, total: None), try_fixes)
+                return self._report(
+                    on, against, progress or (lambda done, total: None), try_fixes, confirm_fixes
+                )
         except MemoryError as error:
             self.forget()
             raise MemoryError(
@@ -110,17 +118,25 @@ class Comparer:
                 ) from error
             raise
 
-    def _report(self, on: Config, against: Config, progress: Progress, try_fixes: bool) -> Report:
+    def _report(
+        self, on: Config, against: Config, progress: Progress, try_fixes: bool, confirm_fixes: bool
+    ) -> Report:
         progress(0, 1)
         if array_device(on.device) != "cpu":
             statistics_gpu.prepare(as_dtype(on.autocast or on.dtype), current_card())
         results = diagnose(self.sides(on, against), self.selection, progress, try_fixes)
-        findings = []
+        rerun = partial(self._rerun, against, progress)
+        findings, before = [], [alarm.finding for alarm in results.alarms]
+        fixable = [it for it in results.alarms if it.finding.remedies and it.finding.cause != "tf32"]
+        confirmed = sorted(fixable, key=lambda it: it.finding.severity)[: _MOST_CONFIRMED * confirm_fixes]
         for alarm in results.alarms:
             finding = alarm.finding
             if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
-                retry = partial(self.report, against=against, try_fixes=False)
-                finding = reruns.try_loss_scale(finding, results.steps, on, retry)
+                finding = reruns.try_loss_scale(finding, results.steps, on, lambda it: rerun(it, {}))
+            elif alarm in fixable and try_fixes:
+                finding = reruns.confirm(alarm, before, on, rerun if alarm in confirmed else None)
+            elif alarm in fixable:
+                finding = replace(finding, remedies=())
             findings.append(self.selection.mark(finding))
         environment = {
             "engine": f"{self.engine.name} {self.engine.version}",
@@ -139,7 +155,22 @@ class Comparer:
             results.notes,
             environment,
             inspector,
+            whole=results.whole,
+            left_out=results.left_out,
         )
+
+    def _rerun(
+        self, against: Config, progress: Progress, on: Config, attributes: dict[str, dict[str, Any]]
+    ) -> Report:
+        other = copy.copy(self)
+        for layer, values in attributes.items():
+            self.forget()
+            other.engine = other.engine.with_attributes(layer, values)
+            other._runs = Runs(
+                other.engine, self.reference_engine if self.separate_models else other.engine, self.seed
+            )
+        other.selection = self.selection.accepting_nothing()
+        return other.report(on, against, progress, try_fixes=False)
 
     def drift(
         self,

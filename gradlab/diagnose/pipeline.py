@@ -8,13 +8,16 @@ from gradlab.diagnose.decide import whole_run
 from gradlab.diagnose.decide.alarm import Alarm
 from gradlab.diagnose.decide.run_checks import run_checks
 from gradlab.diagnose.explain.call import explain
+from gradlab.diagnose.explain.whole import gradient_norm, sum_up
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
+from gradlab.diagnose.measure.shares import Share, output_error, share_of
 from gradlab.diagnose.measure.sides import Sides
 from gradlab.diagnose.measure.summaries import summarise
 from gradlab.diagnose.selection import Selection
 from gradlab.engines.protocol import Call
 from gradlab.report import Step
+from gradlab.report.findings import Whole
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
 _MANY_WEIGHTS = 1 << 20
@@ -27,6 +30,9 @@ class Results:
     steps: list[Step] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
+    whole: Whole = field(default_factory=Whole)
+    left_out: int = 0
 
 
 def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: bool) -> Results:
@@ -41,8 +47,12 @@ def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: 
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
     results.steps = forward + backward[::-1]
     _weigh(results, sides)
-    if left_out := {call.layer for call in sides.tested.calls if not selection.judges(call.layer)}:
-        results.notes.append(f"{len(left_out)} layer(s) were left out by name, and are not judged.")
+    results.whole = sum_up(output_error(sides), results.shares)
+    results.left_out = len(
+        {it.layer for it in sides.tested.calls if not (it.only_routes or selection.judges(it.layer))}
+    )
+    if results.left_out:
+        results.notes.append(f"{results.left_out} layer(s) were left out by name, and are not judged.")
     return results
 
 
@@ -52,10 +62,21 @@ def _add_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> No
     alarms, ops = explain(alarms, try_fixes)
     results.alarms += alarms
     results.notes += [f"{call.layer or 'The model'}: {remark}." for remark in ruling.remarks]
-    for phase in PHASES:
-        if phase == "forward" or facts.tested(phase) or any(it.finding.phase == phase for it in alarms):
-            step = summarise(facts, phase)
-            results.steps.append(replace(step, ops=ops.get(phase, ()), unjudged=ruling.unjudged.get(phase)))
+    shown = {"forward", *call.unseen, *(it.finding.phase for it in alarms)}
+    if facts.feed.cotangents and call.differentiable and call.tracked and "backward" in facts.obstacles:
+        shown.add("backward")
+    steps = [
+        replace(
+            summarise(facts, phase),
+            ops=ops.get(phase, ()),
+            unjudged=ruling.unjudged.get(phase),
+            allowances=tuple(ruling.allowances.get(phase, ())),
+        )
+        for phase in PHASES
+        if phase in shown or facts.tested(phase)
+    ]
+    results.steps += steps
+    results.shares.append(share_of(facts, steps))
 
 
 def _weigh(results: Results, sides: Sides) -> None:
@@ -66,6 +87,8 @@ def _weigh(results: Results, sides: Sides) -> None:
     if parting := whole_run.parting(sides):
         alarms.append(parting)
         notes.append(parting.finding.evidence)
-    weighed = whole_run.weigh([whole_run.weigh_underflow(alarm, steps) for alarm in alarms])
+    alarms = [whole_run.weigh_cut(whole_run.weigh_underflow(it, steps), steps, sides) for it in alarms]
+    norm = gradient_norm(results.shares)
+    weighed = whole_run.weigh([whole_run.weigh_small_gradient(it, steps, norm) for it in alarms])
     results.alarms = [replace(it, finding=whole_run.weigh_overflow(it.finding, steps)) for it in weighed]
     whole_run.add_missing_steps(steps, [alarm.finding for alarm in results.alarms], sides)

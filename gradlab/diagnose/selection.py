@@ -47,6 +47,9 @@ class Selection:
             f"No layer matches {pattern!r}. The model has layers such as {', '.join(map(repr, near))}."
         )
 
+    def accepting_nothing(self) -> "Selection":
+        return Selection(self._layers, self._include, self._exclude, None)
+
     def judges(self, layer: str) -> bool:
         included = not self._include or any(_covers(pattern, layer) for pattern in self._include)
         return included and not any(_covers(pattern, layer) for pattern in self._exclude)

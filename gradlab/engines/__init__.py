@@ -55,6 +55,6 @@ def engine_for(
     model = as_module(framework, model)
     require_weights(framework, model)
     given = (*as_arguments(framework, model, inputs), np.asarray(target) if is_numbers(target) else target)
-    (args, kwargs, target), on_host = as_arrays(frameworks(), given)
+    (args, kwargs, target), forms = as_arrays(frameworks(), given)
     loss = as_module(framework, loss, model)
-    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, on_host))
+    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, forms))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlab.engines.framework import Framework, Module, Tensor
+from gradlab.engines.framework import Form, Framework, Module, Tensor
 from gradlab.engines.instrument import Site
 from gradlab.engines.protocol import Arrays, Call
 from gradlab.kernels.layout import same_bits
@@ -29,7 +29,7 @@ class CallState:
     attributes_after: dict[str, Any] = field(default_factory=dict)  # the numbers and generators among them
     hooked: bool = False  # hooks of the layers inside it may write into its attributes
     stored: dict[str, dict[str, Any]] = field(default_factory=dict)  # those attributes, after each child
-    devices: dict[str, Any] = field(default_factory=dict)  # of its tensors, by name
+    forms: dict[str, Form] = field(default_factory=dict)  # of its tensors, by name
     homes: dict[str, list[Home]] = field(default_factory=dict)
     spare: Arrays = field(default_factory=dict)  # children's parameters, which a parent may use itself
     result: Any = None

@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
+from gradlab.backend.devices import array_device
 from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
 from gradlab.engines import instrument as instruments
 from gradlab.engines.call_state import Diverged
-from gradlab.engines.copying import Placement
-from gradlab.engines.framework import OpHooks
+from gradlab.engines.copying import Copier, Placement
+from gradlab.engines.framework import Module, OpHooks, Tensor
 from gradlab.engines.instrument import Instrument
 from gradlab.engines.keeping import Copies, Keeper, Summaries
 from gradlab.engines.modules import count_weights, is_from, layers_of, main_dtype
@@ -47,10 +48,30 @@ class ModuleEngine:
         framework = self._framework = task.framework
         self.name, self.version, self.kind = framework.name, framework.version, framework.kind(task.model)
         self._layers = layers_of(framework, task.model)
+        self._weights, self._loss = count_weights(task.model), task.loss
         reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
         compiled = any(map(framework.is_compiled, self._layers.values()))
-        self._task = replace(task, borrows=compiled or names_global_generators(reach))
-        self._weights = count_weights(task.model)
+        model, loss = self._snapshot(task, reach)
+        self._task = replace(task, model=model, loss=loss, borrows=compiled or names_global_generators(reach))
+
+    def _snapshot(self, task: Task, reach: Reach) -> tuple[Module, Module]:
+        """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
+        framework, heavy = task.framework, self._weights > instruments.HEAVY
+        earlier = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
+
+        def place(tensor: Tensor) -> Tensor:
+            tensor = earlier.get(id(tensor), tensor)
+            return tensor if heavy else framework.placed(tensor, None, None)
+
+        copier = Copier(framework, reach, place)
+        copier.compile_alike(runs=False)
+        return copier(task.model), copier(task.loss)
+
+    def with_attributes(self, layer: str, attributes: Mapping[str, Any]) -> "ModuleEngine":
+        other = ModuleEngine(self._task)
+        modules = layers_of(self._framework, other._task.model) | {LOSS: other._task.loss}
+        vars(modules[layer]).update(attributes)
+        return other
 
     @property
     def dtype(self) -> np.dtype:
@@ -71,21 +92,30 @@ class ModuleEngine:
         return self._framework.device_name(device)
 
     @contextmanager
-    def guarded(self, gpu: str) -> Iterator[None]:
-        with self._framework.guarding_switches(), self._framework.sharing_memory(gpu):
-            yield
+    def guarded(self, devices: set[str]) -> Iterator[None]:
+        framework = self._framework
+        states = {device: global_state(framework, device) for device in devices}
+        try:
+            with framework.guarding_switches(), framework.sharing_memory(max(map(array_device, devices))):
+                yield
+        except KeyboardInterrupt:
+            for device, state in states.items() if self._task.borrows else ():
+                set_global_state(framework, device, state)
+            raise
 
     def layer_names(self) -> list[str]:
         return [*self._layers] + [LOSS] * (self._task.loss is not None)
 
     def layer(self, call: Call) -> Any:
-        module: Any = self._task.loss if call.is_loss else self._layers.get(call.layer)
+        module: Any = self._loss if call.is_loss else self._layers.get(call.layer)
         return module.function if is_from("gradlab.engines", type(module)) else module
 
     def with_plan(self, config: Config) -> Config:
         planned = {name: it for name, it in planned_layers(self._task.model).items() if not it.is_default}
         wider = {
-            name: it for name, it in planned.items() if it.inside.itemsize > as_dtype(config.dtype).itemsize
+            name: it
+            for name, it in planned.items()
+            if it.inside.itemsize > as_dtype(config.autocast or config.dtype).itemsize
         }
         layers = {name: casts.inside.name for name, casts in wider.items()} | dict(config.layers)
         kept = {name for name, casts in wider.items() if casts.outside is None} | set(config.keep_wide)

@@ -47,6 +47,14 @@ class Graph(Protocol):
         """Hand over the sum of these terms, once backward has made them all."""
 
 
+class Form(NamedTuple):
+    """What its array does not tell of a tensor."""
+
+    device: Any
+    special: Any = None  # its dtype, if the array has another
+    is_complex: bool = False
+
+
 class Modes(NamedTuple):
     grad: bool = True
     autocast: np.dtype | None = None
@@ -138,11 +146,17 @@ class Framework(Live, Protocol):
     def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
         """The tensors that stay on the host on any device. With `alone`, only if `inputs` is their holder."""
 
-    def dtype_of(self, tensor: Tensor) -> np.dtype | None: ...
+    def unpacked(self, weight: Tensor) -> tuple[Array, float] | None:
+        """A quantised weight's values, and its format's step as a share of the largest."""
+
+    def outline(self, tensor: Tensor) -> Array:
+        """Something with the shape and dtype of its array, or None."""
+
+    def form_of(self, tensor: Tensor) -> Form: ...
 
     def is_weight(self, tensor: Tensor) -> bool: ...
 
-    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> Tensor: ...
+    def leaf(self, array: Array, requires_grad: bool, form: Form) -> Tensor: ...
 
     def placed(
         self, tensor: Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
@@ -168,7 +182,12 @@ class Framework(Live, Protocol):
 
     def gradients(
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
-    ) -> list[Array | None]: ...
+    ) -> list[Array | None]:
+        """A cotangent may be an array or a tensor."""
+
+    def differentiable_gradients(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]: ...
 
     def backward(
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
@@ -211,8 +230,8 @@ class Framework(Live, Protocol):
 
     def is_compiled(self, module: Module) -> bool: ...
 
-    def compile_like(self, copy: Module, original: Module) -> None:
-        """A copy of a module that was compiled in place is not compiled. Make it so."""
+    def compile_like(self, copy: Module, original: Module, runs: bool) -> None:
+        """Mark the copy of a module that was compiled in place, and compile it if it `runs`."""
 
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
 

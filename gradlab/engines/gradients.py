@@ -108,6 +108,7 @@ class Gradients:
         if self._open and sinks:
             with paused(self._hooks):
                 value = self._keeper.gradient(gradient)
-            for _, table, name in sinks:
+            for call, table, name in sinks:
                 table[name] = value
+                call.differentiated_twice |= self._hooks.phase == "forward"
             self.last_reached = sinks[0][0]

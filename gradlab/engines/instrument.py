@@ -14,7 +14,7 @@ from gradlab.backend.devices import as_device, on_device
 from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
 from gradlab.backend.seeds import private_generator
 from gradlab.engines.copying import AS_IT_IS, Copier, Placement, placements
-from gradlab.engines.framework import Frugality, Modes, Module, OpHooks, Tensor, paused
+from gradlab.engines.framework import Form, Frugality, Modes, Module, OpHooks, Tensor, paused
 from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import count_weights, layers_of, main_dtype, walk, weights_of
 from gradlab.engines.precision import Casts, nearest, planned_layers
@@ -97,7 +97,6 @@ class Instrument:
             else {}
         )
         places |= placements(walk(task.model), lambda name: self.exception_for(name) or default)
-        values = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
         reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
         heavy = count_weights(task.model) > HEAVY
         tables = {id(module._parameters) for _, module in walk(task.model)}
@@ -108,7 +107,7 @@ class Instrument:
             share = heavy and math.prod(tensor.shape) >= _LARGE_WEIGHT
             if share and self.frugality and all(id(it) in tables for it, _ in reach.holders[id(tensor)]):
                 return self.frugality.placed(tensor, *where)
-            return framework.placed(values.get(id(tensor), tensor), *where, share=share)
+            return framework.placed(tensor, *where, share=share)
 
         copier = Copier(framework, reach, place)
         self.model, self.loss = copier(task.model), copier(task.loss)
@@ -118,8 +117,7 @@ class Instrument:
         self.randomness = Randomness(framework, self.config.device, generators, task.borrows)
         for casts in planned_layers(self.model).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
-        for original in reach.of_type(framework.module_type):
-            framework.compile_like(copier(original), original)
+        copier.compile_alike(runs=True)
         if self.frugality:
             self.frugality.prepare(self.model)
 
@@ -187,11 +185,11 @@ class Instrument:
 
             def leaf(array: Any) -> Tensor:
                 if id(array) not in made:
-                    device = "cpu" if id(array) in task.on_host else self.config.device
-                    placed = converted(array, device, self.dtype, copy=True)
-                    made[id(array)] = framework.leaf(
-                        placed, differentiable and is_float(placed.dtype), device
-                    )
+                    form = task.forms.get(id(array), Form(None))
+                    form = form._replace(device=form.device or self.config.device)
+                    dtype = None if form.special is not None and not self.lifted else self.dtype
+                    placed = converted(array, form.device, dtype, copy=True)
+                    made[id(array)] = framework.leaf(placed, differentiable and is_float(placed.dtype), form)
                     if made[id(array)].requires_grad:
                         sources.append(made[id(array)])
                         made[id(array)] = framework.writable(sources[-1])
@@ -246,17 +244,21 @@ class Instrument:
         outputs = {
             name: it for name, it in outputs.items() if it.requires_grad and id(it) not in cached
         } or outputs
-        tensors = list({id(t): t for t in outputs.values() if t.requires_grad}.values())
+        flowing = (
+            it for it in outputs.values() if it.requires_grad and self.framework.outline(it) is not None
+        )
+        tensors = list({id(it): it for it in flowing}.values())
         generator, cotangents = private_generator(self.task.seed), []
         for tensor in tensors:
             # A plain sum would give zero gradients through softmax and norms.
-            if (size := math.prod(tensor.shape)) > 1 and self.loss is None:
-                values = generator.standard_normal(tuple(tensor.shape), float32)
-                values *= min(1.0, _LARGEST_COTANGENT / size**0.5)
+            outline = self.framework.outline(tensor)
+            if outline.size > 1 and self.loss is None:
+                values = generator.standard_normal(outline.shape, float32)
+                values *= min(1.0, _LARGEST_COTANGENT / outline.size**0.5)
             else:
-                values = np.ones(tuple(tensor.shape), float32)
+                values = np.ones(outline.shape, float32)
             values *= self.config.loss_scale
-            cotangents.append(converted(values, as_device(tensor.device), as_dtype(tensor.dtype)))
+            cotangents.append(converted(values, as_device(tensor.device), outline.dtype))
         return tensors, cotangents
 
 

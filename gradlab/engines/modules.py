@@ -94,6 +94,7 @@ def main_dtype(framework: Framework, model: Module) -> np.dtype | None:
     """The float type that holds most of the model's weights."""
     sizes: Counter[np.dtype] = Counter()
     for weight in weights_of(model).values():
-        if (dtype := framework.dtype_of(weight)) is not None and is_float(dtype):
-            sizes[dtype] += math.prod(weight.shape)
+        outline = framework.outline(weight)
+        if outline is not None and is_float(outline.dtype) and framework.form_of(weight).special is None:
+            sizes[outline.dtype] += outline.size
     return sizes.most_common(1)[0][0] if sizes else None

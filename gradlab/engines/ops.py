@@ -12,7 +12,21 @@ from gradlab.kernels.layout import copy_of
 from gradlab.report.steps import Phase
 
 LOWEST_HALF = -limits(float16).largest
-_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "linear", "grouped_mm"}
+_PRODUCTS = {
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "mv",
+    "addmv",
+    "dot",
+    "linear",
+    "grouped_mm",
+    "scaled_mm",
+}
+_COPIES = {"stack", "cat", "clone", "copy"}
+_SWITCHING = ("relu", "threshold", "hardtanh", "max", "clamp")
 _SORTS = {"sort", "topk", "kthvalue", "median", "mode"}
 _KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
 
@@ -25,6 +39,10 @@ class _Kinds:
     def is_product(self) -> bool:
         """Whether a GPU may run it in TF32."""
         return self.name in _PRODUCTS or any(word in self.name for word in ("conv", "attention", "rnn"))
+
+    @property
+    def only_copies(self) -> bool:
+        return self.name in _COPIES
 
     @property
     def is_fused_attention(self) -> bool:
@@ -45,6 +63,10 @@ class Op(_Kinds):
     random: bool = False
     view: bool = False  # its result shares memory with an operand
     host_read: str | None = None  # the device that it brought a value to the host from
+    untracked: bool = False  # it read a tracked value with gradients switched off
+    format: str | None = (
+        None  # the float8 type that it makes or takes. Its arrays hold such values in bfloat16
+    )
 
     @property
     def longest_sum(self) -> int:
@@ -89,6 +111,7 @@ class Survey:
     ops: list[OpNote] = field(default_factory=list)
     draws: list[Array] = field(default_factory=list)
     scalars: set[float] = field(default_factory=set)
+    formats: dict[Phase, set[str]] = field(default_factory=dict)  # the float8 types in use
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
     pure: bool = False  # as in `Outcome`
 
@@ -98,6 +121,8 @@ class Survey:
         terms = op.operands[0].size if read else op.longest_sum
         self.ops.append(OpNote(op.name, op.phase, dtypes, terms, op.builtin, read))
         self.scalars.update(op.scalars)
+        if op.format:
+            self.formats.setdefault(op.phase, set()).add(op.format)
         if op.random and keep_draws:
             self.draws += map(copy_of, op.results[:1])
             self.hidden_draws |= not op.results
@@ -109,6 +134,11 @@ class Survey:
     @property
     def has_kinks(self) -> bool:
         return any(word in op.name for op in self.ops for word in _KINKED)
+
+    @property
+    def switches(self) -> bool:
+        """Whether its gradient is switched on and off by its input, as a ReLU's or a max pool's is."""
+        return any(word in op.name and "softmax" not in op.name for op in self.ops for word in _SWITCHING)
 
     @property
     def has_fused_attention(self) -> bool:

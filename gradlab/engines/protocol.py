@@ -75,10 +75,10 @@ class CallInputs:
         return CallInputs(each(self.inputs), each(self.params), each(self.buffers), flowing)
 
     def updated(self, other: "CallInputs") -> "CallInputs":
-        """This feed with the values of `other`, where names and shapes agree, and with its cotangents."""
+        """This feed with the values of `other`, where they fit, and with its cotangents."""
 
         def merge(mine: Arrays, theirs: Arrays) -> Arrays:
-            return mine | {n: a for n, a in theirs.items() if n in mine and a.shape == mine[n].shape}
+            return mine | {n: a for n, a in theirs.items() if n in mine and _kind(a) == _kind(mine[n])}
 
         return replace(
             other,
@@ -86,6 +86,11 @@ class CallInputs:
             params=merge(self.params, other.params),
             buffers=merge(self.buffers, other.buffers),
         )
+
+
+def _kind(array: Array) -> object:
+    """A mask of booleans cannot stand in for one that is added."""
+    return array.shape, is_float(array.dtype)
 
 
 @dataclass(eq=False)
@@ -100,6 +105,7 @@ class Call:
     compiled: bool  # watching its ops would switch the compiler off
     tracked: bool = True  # gradients were switched on
     autocast: np.dtype | None = None
+    placed: np.dtype | None = None  # the dtype that the configuration gives this layer, if not the model's
     feed: CallInputs = field(default_factory=CallInputs)
     outputs: Arrays = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)  # inputs and parameters that take a gradient
@@ -107,6 +113,11 @@ class Call:
     random: bool = False  # it drew random numbers
     counts: bool = False  # it changed a number among its attributes, and no tensor
     is_loss: bool = False
+    differentiated_twice: bool = False  # the loss took a gradient through it
+    packed: dict[str, float] = field(
+        default_factory=dict
+    )  # quantised weights: their step over their largest value
+    unseen: dict[Phase, str] = field(default_factory=dict)  # a tensor that no array can stand for, in words
     changed: list[str] = field(default_factory=list)  # arguments that it changed in place, and did not return
     passes: dict[str, str] = field(default_factory=dict)  # results that are arguments, untouched
     is_identity: bool = False  # gradients flow through those alone
@@ -144,7 +155,7 @@ class Call:
         """True of a container that only hands each value to one child after another."""
         watched = {id(self.feed.inputs[name]) for name in self.differentiable & self.feed.inputs.keys()}
         uses = [id(array) for array in map(self.outputs.get, self.exits) if id(array) in watched]
-        return bool(self.children) and not self.made and len(uses) == len(set(uses))
+        return bool(self.children) and not (self.made or self.unseen) and len(uses) == len(set(uses))
 
 
 @dataclass(frozen=True)
@@ -174,6 +185,7 @@ class Setting:
     listener: Listener | None = None
     outlines: bool = False  # the listener wants only shapes and dtypes, but for draws and reads by the host
     guard: bool = False  # look for writes into the feed, and for cuts and custom rules in the gradient
+    along: Arrays | None = None  # differentiate the gradients of these arguments, weighted so, once more
     poison: float | None = None  # fills the memory that the layer allocates without initialising it
 
 
@@ -183,6 +195,7 @@ class Outcome:
     buffers: Arrays = field(default_factory=dict)
     input_grads: Arrays = field(default_factory=dict)
     param_grads: Arrays = field(default_factory=dict)
+    cotangent_grads: Arrays = field(default_factory=dict)  # with `Setting.along`, as the other two are then
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
     # Parts of the feed that were written to behind autograd's back: when, and the largest change.
     overwritten: dict[str, tuple[Phase, float]] = field(default_factory=dict)
@@ -271,13 +284,16 @@ class Engine(Protocol):
 
     def device_name(self, device: str) -> str: ...
 
-    def guarded(self, gpu: str) -> AbstractContextManager[Any]:
+    def guarded(self, devices: set[str]) -> AbstractContextManager[Any]:
         """Round all work with runs. However that ends, it leaves no mode or switch changed."""
 
     def layer_names(self) -> list[str]: ...
 
     def layer(self, call: Call) -> Any:
         """The user's own layer, or function, that goes by this call's name."""
+
+    def with_attributes(self, layer: str, attributes: Mapping[str, Any]) -> "Engine":
+        """For a copy of the model in which one layer has other attributes."""
 
     def with_plan(self, config: Config) -> Config:
         """`config`, with the wide layers that the model brings along from a precision plan."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradlab.backend.devices import Array
 from gradlab.engines.call_state import CallState, Diverged, repeated_call
+from gradlab.engines.copying import AS_IT_IS
 from gradlab.engines.failures import reraise_unless_the_models
 from gradlab.engines.framework import Module, OpHooks, Tensor, paused
 from gradlab.engines.gradients import Gradients
@@ -166,6 +167,7 @@ class Recorder:
             is_loss=module is instrument.loss,
             tracked=modes.grad,
             autocast=modes.autocast,
+            placed=(instrument.exception_for(site.name) or AS_IT_IS)[1],
             started=next(self._clock),
             context=context,
         )
@@ -262,7 +264,7 @@ class Recorder:
         for name in child.context.result_names:
             parent.feed.inputs[f"{tag}:{name}"] = child.outputs[name]
             parent.times[f"{tag}:{name}"] = child.ended
-            parent.context.devices[f"{tag}:{name}"] = child.context.devices[name]
+            parent.context.forms[f"{tag}:{name}"] = child.context.forms[name]
         return tag
 
     def _held_by(self, call: Call) -> dict[str, Tensor]:
@@ -299,11 +301,12 @@ class Recorder:
         def file(path: str, tensor: Tensor) -> Any:
             if id(tensor) not in names:
                 if (array := self.framework.array(tensor)) is None:
+                    self._note_unseen(call, path, tensor, made=into is call.outputs)
                     return tensor
                 while into is not call.outputs and (path in into or path in call.context.homes):
                     path += "'"
                 names[id(tensor)], into[path] = path, self._value(tensor, array, wanted)
-                call.times[path], call.context.devices[path] = next(self._clock), tensor.device
+                call.times[path], call.context.forms[path] = next(self._clock), self.framework.form_of(tensor)
                 if tensor.requires_grad and into is not call.outputs:
                     call.differentiable.add(path)
                     if wanted and not self._keeper.replayable and not path.startswith("self."):
@@ -311,6 +314,14 @@ class Recorder:
             return Placeholder(names[id(tensor)])
 
         return file
+
+    def _note_unseen(self, call: Call, name: str, tensor: Tensor, made: bool) -> None:
+        """A constant that no array stands for is used as it is. A result or a gradient goes unexamined."""
+        kind = (self.framework.why_unfit(tensor) or f"a tensor of {tensor.dtype}").partition(". ")[0]
+        if made:
+            call.unseen.setdefault("forward", f"`{name}` is {kind}")
+        if tensor.requires_grad:
+            call.unseen.setdefault("backward", f"`{name}` is {kind}")
 
     def _weight(self, tensor: Tensor) -> Array:
         version, known = self.framework.version_of(tensor), self._weights.get(id(tensor))
@@ -326,17 +337,26 @@ class Recorder:
             for key, tensor in entries(getattr(module, table)):
                 if id(tensor) not in names:
                     array = self._weight(tensor) if table == "_parameters" else self.framework.array(tensor)
+                    name = join(prefix, key)
+                    if (
+                        array is None
+                        and params is not context.spare
+                        and (found := self.framework.unpacked(tensor))
+                    ):
+                        array, call.packed[name] = found
                     if array is None:
+                        if params is not context.spare:
+                            self._note_unseen(call, name, tensor, made=False)
                         continue
-                    name = names[id(tensor)] = join(prefix, key)
-                    context.devices[name] = tensor.device
+                    names[id(tensor)] = name
+                    context.forms[name] = self.framework.form_of(tensor)
                     if table == "_parameters":
                         params[name] = array
                     elif self._keeper.replayable and call.index:
                         call.feed.buffers[name] = self._value(tensor, array, True)  # one copy for many calls
                     elif call in self._wanted:
                         call.feed.buffers[name] = self._keeper.buffer(array)
-                    if tensor.requires_grad:
+                    if tensor.requires_grad and name not in call.packed:
                         call.differentiable.add(name)
                 context.homes.setdefault(names[id(tensor)], []).append((module, table, key))
 

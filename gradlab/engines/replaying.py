@@ -98,9 +98,16 @@ class Replay:
     def _fresh(self, name: str) -> Array:
         return converted(self.feed.inputs[name], self.setting.device, self.setting.dtype, copy=True)
 
+    def _representable(self, name: str, array: Array) -> Array:
+        """The array of a float8 tensor can hold other values too, if a check has made it up."""
+        form = self.context.forms.get(name)
+        if form is None or form.special is None or form.is_complex or array.itemsize > 2:
+            return array
+        return self.framework.array(self.framework.leaf(array, False, form))
+
     def _device_for(self, name: str, array: Array) -> Any:
         """Integers that a run on a GPU kept on the host belong there, as a packed sequence's sizes do."""
-        recorded = self.context.devices[name]
+        recorded = self.context.forms[name].device
         apart = str(recorded) == "cpu" and self.instrument.config.device != "cpu"
         return None if apart and not is_float(array.dtype) else self.setting.device
 
@@ -125,7 +132,7 @@ class Replay:
         try:
             with paused(self.hooks):
                 for name, array in feed.arguments.items():
-                    if name in passed:
+                    if name in passed or (name in self.call.packed and setting.dtype is None):
                         continue
                     # Weights are large and seldom written to. Only a first look checks that, on copies.
                     if name in feed.params:
@@ -133,13 +140,14 @@ class Replay:
                     else:
                         guarded = self.may_write or name in feed.buffers
                     device = self._device_for(name, array)
-                    array = converted(array, device, setting.dtype, copy=guarded)
+                    array = converted(self._representable(name, array), device, setting.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
-                    self._leaves[name] = self.framework.leaf(array, wanted, device or context.devices[name])
+                    form = context.forms[name]._replace(device=device) if device else context.forms[name]
+                    self._leaves[name] = self.framework.leaf(array, wanted, form)
                 tensors = self._leaves | {
                     name: self._hand_out(name) for name in feed.inputs if ":" not in name
                 }
-                for name in feed.params | feed.buffers:
+                for name in (feed.params | feed.buffers).keys() & tensors.keys():
                     for module, table, key in context.homes[name]:
                         self._set(getattr(module, table), key, tensors[name], undo)
                 for module, template in context.attributes:
@@ -191,7 +199,7 @@ class Replay:
             self.outcome.connected = {name for name, tensor in self._ports.items() if tensor.requires_grad}
             for name in self.feed.buffers:
                 module, _, key = context.homes[name][0]
-                if module._buffers[key] is not None:
+                if module._buffers[key] is not None and name not in self.call.packed:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
             self.outcome.pure = self.hooks.pure and framework.uses_only_library_rules([*self._ports.values()])
@@ -212,23 +220,55 @@ class Replay:
         self.hooks.phase = "backward"
         outputs = self.outcome.outputs
         cotangents = {
-            name: converted(array, device_of(outputs[name]), outputs[name].dtype, copy=self.may_write)
+            name: converted(
+                self._representable(name, array),
+                device_of(outputs[name]),
+                outputs[name].dtype,
+                copy=self.may_write,
+            )
             for name, array in self.feed.cotangents.items()
             if name in self.outcome.connected and array.shape == outputs[name].shape
         }
         wanted = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad}
         if not (cotangents and wanted):
             return
-        ports = [self._ports[name] for name in cotangents]
-        with self.framework.unwatched() if self._stays_wide(ports) else nullcontext():
-            grads = self.framework.gradients(ports, list(cotangents.values()), list(wanted.values()))
+        framework, ports, along = (
+            self.framework,
+            [self._ports[name] for name in cotangents],
+            self.setting.along,
+        )
+        with paused(self.hooks):
+            pairs = zip(cotangents.items(), map(framework.form_of, ports), strict=True)
+            seeds = {name: framework.leaf(array, along is not None, form) for (name, array), form in pairs}
+        if along is not None:
+            grads = self._second_derivatives(ports, seeds, wanted, along)
+        else:
+            with framework.unwatched() if self._stays_wide(ports) else nullcontext():
+                grads = framework.gradients(ports, list(seeds.values()), list(wanted.values()))
         for name, grad in zip(wanted, grads, strict=True):
             if grad is not None:
-                (self.outcome.input_grads if name in self.feed.inputs else self.outcome.param_grads)[name] = (
-                    grad
-                )
+                into = self.outcome.input_grads if name in self.feed.inputs else self.outcome.param_grads
+                into[name] = grad
         with paused(self.hooks):
-            self._note_overwritten("backward", cotangents)
+            self._note_overwritten("backward", seeds)
+
+    def _second_derivatives(
+        self, ports: list[Tensor], seeds: dict[str, Tensor], wanted: dict[str, Tensor], along: Arrays
+    ) -> list[Array | None]:
+        framework = self.framework
+        first = framework.differentiable_gradients(
+            ports, list(seeds.values()), [wanted[name] for name in along]
+        )
+        tracked = {
+            name: it for name, it in zip(along, first, strict=True) if it is not None and it.requires_grad
+        }
+        if not tracked:
+            return [None] * len(wanted)
+        weights = [along[name] for name in tracked]
+        grads = framework.gradients(list(tracked.values()), weights, [*wanted.values(), *seeds.values()])
+        pairs = zip(seeds, grads[len(wanted) :], strict=True)
+        self.outcome.cotangent_grads = {name: grad for name, grad in pairs if grad is not None}
+        return grads[: len(wanted)]
 
     def _stays_wide(self, ports: list[Tensor]) -> bool:
         """The library's own rules need no lifting, if forward needed none."""
@@ -237,7 +277,7 @@ class Replay:
             return False
         return self.call.builtin or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
 
-    def _note_overwritten(self, phase: Phase, cotangents: Arrays) -> None:
+    def _note_overwritten(self, phase: Phase, seeds: dict[str, Tensor]) -> None:
         if not self.setting.guard:
             return
         framework, feed = self.framework, self.feed
@@ -246,8 +286,12 @@ class Replay:
             for name, (tensor, history) in self._handed.items()
             if not name.startswith("self.") and framework.history(tensor) == history
         }
-        pairs |= {name: (framework.array(self._leaves[name]), array) for name, array in feed.params.items()}
-        for name, array in cotangents.items():
+        pairs |= {
+            name: (framework.array(self._leaves[name]), array)
+            for name, array in feed.params.items()
+            if name in self._leaves
+        }
+        for name, array in zip(seeds, map(framework.array, seeds.values()), strict=True):
             before = converted(feed.cotangents[name], device_of(array), array.dtype)
             pairs[f"gradient of {name}"] = array, before
         spare = self.context.spare

@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gradlab.backend.dtypes import is_float
 from gradlab.engines.modules import entries, plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallInputs, CallKey, Outcome, Setting, Survey
 from gradlab.engines.recording import Draws, Recorder
 from gradlab.engines.replaying import Replay, passed_through
 from gradlab.engines.tree import Placeholder, map_leaves
+from gradlab.kernels.statistics import pair_statistics
 
 
 def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[str]]]:
@@ -27,6 +29,13 @@ def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[
         if names and not child.is_identity:
             found[tag] = child, names
     return found
+
+
+def _far_apart(mine: Arrays, theirs: Arrays) -> bool:
+    """Whether two results differ as they would with other dropout masks."""
+    alike = [name for name in mine if name in theirs and mine[name].shape == theirs[name].shape]
+    pairs = (pair_statistics(mine[name], theirs[name]) for name in alike if is_float(mine[name].dtype))
+    return any(pair.error_rms > pair.rms / 10 for pair in pairs)
 
 
 class RecordedRun:
@@ -111,6 +120,15 @@ class RecordedRun:
             poison = None if call.builtin else math.nan
             setting = Setting(listener=listener, outlines=True, guard=not call.builtin, poison=poison)
         outcome = self.replay(call, feed, setting)
+        if call.compiled and call.random and self._like is None:  # only its eager self shows what it draws
+            eager = replace(
+                setting, listener=partial((shown := Survey()).note, keep_draws=True), backward=False
+            )
+            same = Replay(self._instrument, call, feed, replace(eager, guard=False), eager=True).run().outputs
+            survey.draws, survey.hidden_draws = (
+                shown.draws,
+                shown.hidden_draws or _far_apart(outcome.outputs, same),
+            )
         call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
         self._surveys[call], survey.pure = survey, outcome.pure
         if call in self._awaited:

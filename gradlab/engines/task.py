@@ -1,18 +1,19 @@
 """What the user handed over, in the one form that the engine takes. It is only ever read."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradlab.backend.devices import is_array
-from gradlab.engines.framework import Framework, Module
+from gradlab.engines.framework import Form, Framework, Module
 from gradlab.engines.modules import ITSELF, walk, weights_of
 from gradlab.engines.protocol import Start
 from gradlab.engines.reach import Reach
 from gradlab.engines.tree import leaves, map_leaves
+from gradlab.kernels.layout import copy_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Task:
     target: Any
     seed: int
     start: Start | None = None
-    on_host: frozenset[int] = frozenset()  # arrays among the inputs that belong there on any device, by id
+    forms: Mapping[int, Form] = field(
+        default_factory=dict
+    )  # of the inputs, by id. Without a device, they move
     input_gradients: bool = True
     borrows: bool = False  # see randomness.py
 
@@ -97,9 +100,11 @@ def takes(module: Module, count: int) -> bool:
     return True
 
 
-def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, frozenset[int]]:
-    """`value` with an array for each tensor, and the ids of those that must stay on the host."""
+def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, Form]]:
+    """`value` with a copy of each tensor as an array, and the forms of those."""
     made: dict[int, Any] = {}
+    forms: dict[int, Form] = {}
+    on_host = {id(part) for it in frameworks for part in it.host_parts(value)}
 
     def convert(path: str, tensor: Any) -> Any:
         if id(tensor) not in made:
@@ -110,12 +115,12 @@ def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, frozenset[i
                 raise TypeError(
                     f"Inputs must be dense arrays of real numbers or booleans, not {why or tensor.dtype}."
                 )
-            made[id(tensor)] = array
+            made[id(tensor)] = copy_of(array)
+            form = owner.form_of(tensor) if owner else Form(None)
+            forms[id(made[id(tensor)])] = form._replace(device="cpu" if id(tensor) in on_host else None)
         return made[id(tensor)]
 
-    arrays = map_leaves(value, (np.ndarray, *(it.tensor_type for it in frameworks)), convert)
-    parts = (part for it in frameworks for part in it.host_parts(value))
-    return arrays, frozenset(id(made[id(part)]) for part in parts)
+    return map_leaves(value, (np.ndarray, *(it.tensor_type for it in frameworks)), convert), forms
 
 
 def require_weights(framework: Framework, model: Module) -> None:

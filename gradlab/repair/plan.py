@@ -127,7 +127,9 @@ class _Search:
         if config not in self.tried:
             self.tried[config] = []
             for comparer in self.comparers:
-                self.tried[config].append(comparer.report(config, self.against, self.progress))
+                self.tried[config].append(
+                    comparer.report(config, self.against, self.progress, confirm_fixes=False)
+                )
                 if len(self.comparers) > 1:  # or memory would grow with the batches
                     comparer.forget()
         return self.tried[config]

@@ -1,10 +1,10 @@
 """What a report holds. Its writers and its file need no more than this."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from gradlab.backend import Config
-from gradlab.report.findings import Finding
+from gradlab.report.findings import Finding, Whole
 from gradlab.report.steps import Step
 
 Status = Literal["error", "warning", "unjudged", "clean"]
@@ -20,6 +20,9 @@ class ReportData:
     seed: int = 0
     notes: list[str] = field(default_factory=list)  # such as where the two runs took different paths
     environment: dict[str, str] = field(default_factory=dict)  # "gpu" (its name), "engine", versions
+    _: KW_ONLY
+    whole: Whole = field(default_factory=Whole)
+    left_out: int = 0  # layers that `include` or `exclude` kept from being judged
 
     @property
     def ok(self) -> bool:

@@ -8,8 +8,6 @@ from gradlab.report import text
 from gradlab.report.data import ReportData
 from gradlab.report.steps import Step
 
-BAND = 8  # budgets: where own error becomes a fault
-
 # Middle tones, which read on light and dark pages alike.
 INK, OWN, INHERITED, ROUNDING, FAULT = "#7d8590", "#3b82f6", "#c2820a", "#2da44e", "#e5484d"
 WIDTH, LEFT, RIGHT = 860, 62, 850
@@ -51,7 +49,7 @@ def svg(report: ReportData) -> str:
 
 def _axis(report: ReportData) -> Axis:
     worst = [tensor for step in report.steps if (tensor := step.worst)]
-    values = [value for it in worst for value in (it.own, it.inherited, BAND * (it.budget or 0))]
+    values = [value for it in worst for value in (it.own, it.inherited, it.allowed or 0)]
     decades = [math.log10(value) for value in values if value and 0 < value < math.inf] or [-7.5]
     low = min(max(math.floor(min(decades)), -18), 0)
     return Axis(low, max(min(math.ceil(max(decades)), 6), low + 2))
@@ -119,7 +117,7 @@ def _column(report: ReportData, step: Step, left: float, width: float, axis: Axi
     if tensor:
         hint += f", {tensor.name}: own {text.figure(tensor.own)}, inherited {text.figure(tensor.inherited)}"
         if tensor.budget and math.isfinite(tensor.budget):
-            parts.append(_box(left, width, axis(BAND * tensor.budget), EXACT + 8, ROUNDING, 0.18))
+            parts.append(_box(left, width, axis(tensor.allowed or 0), EXACT + 8, ROUNDING, 0.18))
         for value, mark in [(tensor.inherited, _inherited), (tensor.own, _own)]:
             if value is not None:
                 parts.append(mark(middle, axis(value), radius))

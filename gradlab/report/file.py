@@ -6,7 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.report import text
 from gradlab.report.data import ReportData
-from gradlab.report.findings import Finding
+from gradlab.report.findings import Finding, Whole
 from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
@@ -38,6 +38,8 @@ class Stored:
     notes: list[str]
     findings: list[Finding]
     steps: list[Step]
+    whole: Whole = field(default_factory=Whole)
+    left_out: int = 0
 
 
 class _RefusalError(Exception):
@@ -46,7 +48,7 @@ class _RefusalError(Exception):
 
 def to_json(report: ReportData) -> str:
     head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "verdict": text.verdict(report)}
-    stored = {field.name: getattr(report, field.name) for field in fields(Stored)}
+    stored = {it.name: getattr(report, it.name) for it in fields(Stored)}
     document = _plain(head | {"culprit": report.culprit} | stored)
     return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
@@ -61,7 +63,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {it.name: _plain(getattr(value, it.name)) for it in fields(value)}
     return value
 
 

@@ -1,6 +1,6 @@
 """A verdict on one step: the cause, the evidence and the fix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gradlab.report.steps import Phase
@@ -68,3 +68,13 @@ class Finding:
         return (
             f"{self.place}, {self.phase}: {self.cause} [{label}]{where}\n  {self.evidence}\n  Fix: {self.fix}"
         )
+
+
+@dataclass(frozen=True)
+class Whole:
+    """How far the two runs end up apart, relatively. Inf stands for NaN too, and None for not measured."""
+
+    output: float | None = None
+    gradients: float | None = None  # all parameters' together
+    layers: dict[str, float] = field(default_factory=dict)  # those that add most error, with their shares
+    reason: str | None = None  # why sound layers add up to gradients that are far off

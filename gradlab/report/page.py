@@ -57,6 +57,7 @@ def _body(report: ReportData, drawing: str, open_table: bool) -> str:
         f"<p><b>{escape(text.title(report))}</b></p>",
         *shown,
         _folded(f"{len(more)} more finding(s)", "".join(more)) if more else "",
+        "" if report.ok else f"<p>{_prose(text.whole(report))}</p>",
         *(f"<p>{_prose(line)}</p>" for line in text.caveats(report)),
         drawing,
         _folded(f"All {len(report.steps)} steps", _table(text.COLUMNS, rows), open_table),

@@ -5,6 +5,8 @@ from typing import Literal
 
 Phase = Literal["forward", "backward"]
 Role = Literal["output", "buffer", "input_grad", "param_grad"]
+LIMIT = 8.0  # budgets. Sound layers seldom pass 3, and a dropped term or tail costs hundreds
+LARGE_SHARE = 0.2  # the first digit is wrong. No budget excuses that, and a verdict says it plainly
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class TensorStats:
     error_map: ErrorMap | None = None
 
     @property
+    def allowed(self) -> float | None:
+        """The own error beyond which rounding is ruled out."""
+        return None if self.budget is None else LIMIT * self.budget
+
+    @property
     def score(self) -> float | None:
         """Own error in budgets."""
         return None if self.own is None or not self.budget else self.own / self.budget
@@ -97,6 +104,7 @@ class Step:
     tensors: tuple[TensorStats, ...] = ()
     ops: tuple[OpStats, ...] = field(default=(), repr=False)  # kept for steps that have a finding
     unjudged: str | None = None  # why this step has no verdict
+    allowances: tuple[str, ...] = ()  # by name, what acquitted an error that was over its budget
 
     @property
     def output(self) -> TensorStats | None:

@@ -5,10 +5,10 @@ import re
 
 from gradlab.report.data import ReportData, Status
 from gradlab.report.findings import Finding
-from gradlab.report.steps import Step
+from gradlab.report.steps import LARGE_SHARE, Step
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
-COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "budgets")
+COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "allowed")
 
 
 def title(report: ReportData) -> str:
@@ -25,7 +25,47 @@ def provenance(report: ReportData) -> str:
 def status(report: ReportData) -> Status:
     if report.findings:
         return "warning" if report.ok else "error"
-    return "unjudged" if report.unjudged else "clean"
+    if adds_up(report):
+        return "warning"
+    return "unjudged" if report.unjudged or not report.steps else "clean"
+
+
+def adds_up(report: ReportData) -> bool:
+    """Whether the runs end far apart."""
+    return max(report.whole.output or 0.0, report.whole.gradients or 0.0) >= LARGE_SHARE
+
+
+def percent(share: float) -> str:
+    """As one would say it: 0.0004%, 0.8%, 76%, and 3,100%."""
+    if share >= 1e4 or 0 < share < 1e-9:
+        return f"{100 * share:.1e}%"
+    digits = max(0, 1 - math.floor(math.log10(100 * share))) if share else 0
+    words = f"{100 * share:,.{digits}f}"
+    return f"{words.rstrip('0').rstrip('.') if digits else words}%"
+
+
+def whole(report: ReportData) -> str:
+    """How far the runs end up apart, or nothing if that was not measured."""
+    figures, parts = report.whole, []
+    for subject, verb, error in (
+        ("output", "is", figures.output),
+        ("parameter gradients", "are", figures.gradients),
+    ):
+        if error is not None:
+            how = f"{verb} {percent(error)} off" if math.isfinite(error) else f"{verb} not finite"
+            parts.append(f"{subject} {how}")
+    if not parts:
+        return ""
+    sentence = f"Against the reference, the model's {' and its '.join(parts)}."
+    if figures.layers:
+        names = ", ".join(f"`{layer}`" if layer else "its own code" for layer in figures.layers)
+        most = sum(figures.layers.values()) > 0.5
+        sentence += (
+            f" Most of that arises in {names}."
+            if most
+            else f" That is spread over many layers, led by {names}."
+        )
+    return sentence
 
 
 def by_importance(report: ReportData) -> list[Finding]:
@@ -42,17 +82,34 @@ def headline(report: ReportData, finding: Finding) -> str:
 
 def verdict(report: ReportData) -> str:
     """The answer in a sentence or two."""
-    if culprit := report.culprit:
-        return f"{headline(report, culprit)} {culprit.evidence}"
     unjudged, steps = len(report.unjudged), len(report.steps)
-    if unjudged == steps:
-        sentence = "No verdict: no step could be judged."
-    elif unjudged:
-        sentence = "No fault: every judged step is within rounding."
-        sentence += f" {unjudged} of {steps} steps could not be judged."
+    if culprit := report.culprit:
+        parts = [headline(report, culprit), culprit.evidence]
+    elif unjudged == steps:
+        return "No verdict: no step could be judged." + (
+            f" {len(report.findings)} warning(s)." if report.findings else ""
+        )
+    elif adds_up(report):
+        gradients = report.whole.gradients or 0.0
+        what, error = (
+            ("gradients are", gradients)
+            if gradients >= LARGE_SHARE
+            else ("output is", report.whole.output or 0.0)
+        )
+        how = f"{percent(error)} off" if math.isfinite(error) else "not finite"
+        parts = [
+            f"No {'judged ' * bool(unjudged or report.left_out)}layer is at fault, but the {what} {how}.",
+            report.whole.reason or "",
+        ]
     else:
-        sentence = "No fault: every step is within rounding."
-    return sentence + (f" {len(report.findings)} warning(s)." if report.findings else "")
+        parts = [f"No fault: every {'judged ' * bool(unjudged or report.left_out)}step is within rounding."]
+    parts += [
+        whole(report),
+        f"{unjudged} of {steps} steps could not be judged." * bool(unjudged),
+        f"{report.left_out} layer(s) were left out." * bool(report.left_out),
+        f"{len(report.findings)} warning(s)." * bool(report.findings and report.ok),
+    ]
+    return " ".join(filter(None, parts))
 
 
 def caveats(report: ReportData) -> list[str]:
@@ -69,7 +126,8 @@ def caveats(report: ReportData) -> list[str]:
 
 def diagnosis(report: ReportData) -> str:
     all_clear = [verdict(report)] if report.ok else []
-    return "\n".join([title(report), *all_clear, *map(str, report.findings), *caveats(report)])
+    overall = [] if report.ok else filter(None, [whole(report)])
+    return "\n".join([title(report), *all_clear, *map(str, report.findings), *overall, *caveats(report)])
 
 
 def for_terminal(report: ReportData) -> str:
@@ -95,7 +153,7 @@ def figure(value: float | None, spec: str = ".1e") -> str:
 
 
 def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
-    """One row for each of a step's tensors. Errors are relative; `budgets` is the own error's score."""
+    """One row for each of a step's tensors. Errors are relative, and `allowed` is the limit for `own`."""
     head = (
         MARKS[report.status(step)],
         (step.layer or "(model)") + (f" #{step.call + 1}" if step.call else ""),
@@ -106,8 +164,7 @@ def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
         (
             it.name,
             "×".join(map(str, it.shape)) or "scalar",
-            *map(figure, (it.total, it.own, it.inherited)),
-            figure(it.score, ",.0f" if 10 <= (it.score or 0) < 1e6 else ".2g"),
+            *map(figure, (it.total, it.own, it.inherited, it.allowed)),
         )
         for it in step.tensors
     ]

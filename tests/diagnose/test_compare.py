@@ -348,7 +348,7 @@ def test_a_scaled_gradient_is_found_wherever_it_is(factor, position, dtype):
     "accept", [{"1": "wrong_backward"}, "wrong_backward", ["1"], [("*", "wrong_backward")]]
 )
 def test_assert_close_says_why_and_takes_known_findings(accept):
-    model = mlp(lambda x: x + (x.round() - x).detach())
+    model = mlp(lambda x: x + gl.tensor((x.round() - x).data))
     with pytest.raises(AssertionError, match=r"Layer 1, backward: wrong_backward(.|\n)*accept this finding"):
         gl.assert_close(model, randn(4, 8), on="cpu/float32")
     [finding] = gl.assert_close(model, randn(4, 8), on="cpu/float32", accept=accept).findings
@@ -377,7 +377,8 @@ def test_drift_trains_both_sides():
     assert last.reference_loss < first.reference_loss and 0 < first.weights < last.weights < 0.2
 
 
-def test_tensors_are_refused_once_the_model_has_changed():
+def test_tensors_are_refused_once_a_heavy_model_has_changed(monkeypatch):
+    monkeypatch.setattr("gradlab.engines.instrument.HEAVY", 0)
     model = mlp()
     report = gl.compare(model, randn(4, 8), "cpu")
     model[0].weight.data *= 2

@@ -210,9 +210,9 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     model = nn.Sequential(nn.Identity(), Residual(Attention()))
     report = compare(model, randn(2, 6, 16) * 300, f"{device}/float16")
     assert errors(report) == [("1.0", "forward", "overflow")]
-    assert [step.layer for step in report.unjudged] == [
-        "1.0"
-    ]  # its backward; the rest is tried on sound inputs
+    reasons = {(step.layer, step.phase): step.unjudged for step in report.unjudged}
+    assert reasons.pop(("1.0", "backward")) == "its forward is at fault"
+    assert set(reasons.values()) == {"it was handed NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence
     assert report.culprit.source.startswith("test_torch_models.py:")
 

@@ -23,10 +23,10 @@ def against(request, monkeypatch):
         return "cuda/float64"
     leaf = Torch.leaf
 
-    def narrow_leaf(self, array, requires_grad, device=None):
-        if array.dtype == "float64" and str(device).startswith("cuda"):
+    def narrow_leaf(self, array, requires_grad, form):
+        if array.dtype == "float64" and str(form.device).startswith("cuda"):
             raise TypeError("This device has no float64.")
-        return leaf(self, array, requires_grad, device)
+        return leaf(self, array, requires_grad, form)
 
     monkeypatch.setattr(Torch, "leaf", narrow_leaf)
     monkeypatch.setattr(torch_devices, "has_float64", lambda device: device == "cpu")

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from gradlab import Finding, Step
-from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.report import figure, text
 from tests.report.reports import deep, sample, tensor
 
@@ -113,10 +112,6 @@ def test_exact_and_nonfinite_errors_each_have_their_own_row():
 def test_a_larger_error_is_never_drawn_lower(errors):
     drawn = heights(sorted(errors))
     assert len(drawn) == len(errors) and drawn == sorted(drawn)
-
-
-def test_the_band_ends_where_a_fault_begins():
-    assert figure.BAND == LIMIT
 
 
 def test_a_name_cannot_steer_the_terminal():

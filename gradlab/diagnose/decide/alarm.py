@@ -33,7 +33,9 @@ class Alarm:
     may_be_inherited: bool = False  # it stands only if no error came before it
     numeric: bool = True  # a wrong value, which a fault earlier in the same layer would explain
     group: str | None = None  # a report shows only the first of a group
+    is_cut: bool = False  # a gradient is cut, by the look of it on purpose
     tensor: str = ""  # in which it shows
+    epsilon: str | None = None  # the name of the layer's
     # For the explanation, which drops them: they hold tensors.
     trace: OpTrace | None = None
     guilty: TracedOp | None = None

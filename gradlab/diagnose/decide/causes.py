@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide import symptoms
 from gradlab.diagnose.measure.arrays import (
     compare_arrays,
@@ -16,17 +17,13 @@ from gradlab.diagnose.measure.arrays import (
     relative_error,
     wide,
 )
-from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.kernels.layout import converted
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
-
-_LONG_SUM = 64
-_COPYING = ("stack", "cat", "clone", "copy")  # which round nothing
-_LIBRARY_SLACK = 2.0**-13  # relative; a quarter of float16's rounding
 
 
 @dataclass(frozen=True)
@@ -40,12 +37,12 @@ def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Expl
     return Explanation("mismatch" if phase == "forward" else "wrong_backward", why, op)
 
 
-def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | None:
-    """Why a tensor differs from its exact value. None if it is rounding after all."""
+def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
+    """Why a tensor differs from its exact value. If it is rounding after all, the name of that allowance."""
     facts = trace.facts
     state = facts.call.builtin and name in facts.replayed.buffers
-    if state and relative(facts.examined(phase, name).pair) < _LIBRARY_SLACK:
-        return None  # float32 rounds a momentum, which no perturbation reaches
+    if state and relative(facts.examined(phase, name).pair) < thresholds.LIBRARY_SLACK:
+        return "the rounding of a momentum"
     if persistent := _persists_when_wide(facts, phase):
         return another_function(phase, persistent, next((it for it in trace.ops if not it.op.builtin), None))
     if not is_finite(facts.tested(phase)[name]) and (overflow := _first_overflow(trace)):
@@ -66,9 +63,21 @@ def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | None
     return _amplified_rounding(trace, guilty, phase)
 
 
+def explain_sensitivity(trace: OpTrace, name: str) -> Explanation | str:
+    """Why a layer makes much of a rounding: the first op whose own rounding spoils the result."""
+    why = explain_error(trace, "forward", name)
+    # The loss of a confident classifier is next to zero, and its gradient does not depend on it.
+    if any("nll" in it.op.name for it in trace.ops) if isinstance(why, str) else why.cause != "unknown":
+        return why
+    suspects = trace.suspects(_spoiled_test(trace.facts, "forward", name)) if trace.exact_ops else []
+    guilty = next((it for it in suspects if it.op.name == "cast"), suspects[-1] if suspects else None)
+    sentence = guilty and symptoms.precision_loss(guilty)
+    return Explanation("precision_loss", sentence or "Its ops only round", guilty if sentence else None)
+
+
 def _traced_back(trace: OpTrace, why: Explanation, earlier: list[TracedOp]) -> Explanation:
     """Fused attention has no float64 twin on a GPU, so its symptoms show only in a later op."""
-    if why.op and why.op.op.name in _COPYING:
+    if why.op and why.op.op.only_copies:
         earlier = trace.ops[: trace.ops.index(why.op)]
     fused = next((it for it in reversed(earlier) if it.op.is_fused_attention and not it.exact), None)
     return Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
@@ -174,7 +183,7 @@ def _error_of(traced: TracedOp) -> float:
     )
 
 
-def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Explanation | None:
+def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Explanation | str:
     """The guilty op may only have rounded. Find the op that made much of that."""
     facts = trace.facts
     roundoff = facts.roundoff(phase) + facts.summing(phase)
@@ -193,15 +202,20 @@ def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Expla
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
         why = _by_experiment(facts, phase, guilty)
-        if why.cause == "unknown" and (terms := guilty.op.longest_sum) >= _LONG_SUM and _is_half(guilty):
+        if (
+            why.cause == "unknown"
+            and (terms := guilty.op.longest_sum) >= thresholds.LONG_SUM
+            and _is_half(guilty)
+        ):
             summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
             return Explanation("accumulation", summed, guilty)
         # In a library's op, float32 rounds what no perturbation reaches, such as a resampling's coordinates.
-        return None if why.cause == "unknown" and _error_of(guilty) < _LIBRARY_SLACK else why
+        slight = why.cause == "unknown" and _error_of(guilty) < thresholds.LIBRARY_SLACK
+        return "the constants inside a library op" if slight else why
     # In backward, autograd's own rules subtract too. That is no choice of the user's.
     by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"
     if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):
-        return None
+        return "the rounding of a library op's operands"
     sentence = symptoms.precision_loss(guilty)
     magnified = f", and {jump.label} magnifies that" if jump else ""
     return Explanation("precision_loss", f"{sentence}{magnified}", guilty)

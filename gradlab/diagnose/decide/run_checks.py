@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.seeds import private_generator
-from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose import thresholds
+from gradlab.diagnose.decide.alarm import Alarm, describe
 from gradlab.diagnose.decide.checks import CHECKS
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.decide.whole_run import crash_alarm
@@ -13,9 +14,9 @@ from gradlab.diagnose.measure.arrays import is_finite, noise, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.kernels.layout import converted, laid_out_as
+from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
-_FAR = 0.5  # a feed this far from the reference run's shows an earlier fault, not this layer's usual work
 
 
 def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
@@ -26,7 +27,26 @@ def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
     if crash and run_crash and run_crash.phase == crash.phase == "backward":
         del ruling.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, ruling)], ruling
-    return _behind_faults_too(facts, ruling), ruling
+    alarms = _behind_faults_too(facts, ruling)
+    _note_unexamined(
+        facts, ruling, {alarm.finding.phase for alarm in alarms if alarm.finding.severity == "error"}
+    )
+    return alarms, ruling
+
+
+def _note_unexamined(facts: Facts, ruling: Ruling, at_fault: set[Phase]) -> None:
+    for phase in PHASES:
+        reasons = [
+            f"{kind}, which cannot be examined" for kind in filter(None, [facts.call.unseen.get(phase)])
+        ]
+        for name in facts.tested(phase):
+            values = facts.values(phase, name)
+            if (values.nans or values.infs) and facts.taint.reaches(phase, name):
+                reasons.append("it was handed NaN or Inf")
+            elif phase not in at_fault and facts.score(phase, name) is None:
+                reasons.append(f"{describe(phase, name)} has no exact value to compare with")
+        if reasons:
+            ruling.unjudged.setdefault(phase, reasons[0])
 
 
 def _behind_faults_too(facts: Facts, ruling: Ruling) -> list[Alarm]:
@@ -40,8 +60,8 @@ def _behind_faults_too(facts: Facts, ruling: Ruling) -> list[Alarm]:
         ruling.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     forward, backward = (distances.handed_error(facts, phase) for phase in PHASES)
-    spoiled = forward > _FAR or any(facts.taint.reaches(phase) for phase in PHASES)
-    spoiled |= backward > _FAR and (bool(errors) or backward >= 1)
+    spoiled = forward > thresholds.USELESS or any(facts.taint.reaches(phase) for phase in PHASES)
+    spoiled |= backward > thresholds.USELESS and (bool(errors) or backward >= 1)
     if not spoiled or ruling.varies:
         return alarms
 
@@ -55,7 +75,9 @@ def _behind_faults_too(facts: Facts, ruling: Ruling) -> list[Alarm]:
         second = _with_finite_inputs(second)
         for phase in PHASES if not facts.call.children else ():
             ruling.unjudged.setdefault(phase, "it was handed NaN or Inf")
-    invented |= distances.handed_error(second, "forward") > _FAR  # the tested type cannot hold the true input
+    invented |= (
+        distances.handed_error(second, "forward") > thresholds.USELESS
+    )  # the tested type cannot hold the true input
     solid = [] if second.replayed.crash else _each_check(second, Ruling(unjudged=dict(second.obstacles)))
     # Invented values can show a wrong rule, but say nothing of range or rounding.
     solid = [

@@ -4,6 +4,7 @@ import math
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import (
     compare_arrays,
     has_nan,
@@ -16,8 +17,9 @@ from gradlab.diagnose.measure.arrays import (
     rms,
     wide,
 )
-from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.diagnose.measure.tracing import TracedOp
+from gradlab.diagnose.thresholds import LIMIT
+from gradlab.kernels.layout import converted
 
 SQUASHING = {"sigmoid", "tanh", "softmax", "erf"}
 SUBTRACTING = {"sub", "add", "addcmul", "addcdiv", "lerp"}
@@ -37,7 +39,6 @@ _GROWING = {
     "bmm",
     "addmm",
 }
-_MANY_TERMS = 16
 
 
 def _at(array: Array, index: tuple[int, ...], shape: tuple[int, ...]) -> float | None:
@@ -156,7 +157,7 @@ def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
         for it in ops
         if (it.site, it.op.name, it.op.phase) == (traced.site, traced.op.name, traced.op.phase)
     ]
-    repeated = traced.op.name in ("add", "accumulate", "addcmul") and len(same) >= _MANY_TERMS
+    repeated = traced.op.name in ("add", "accumulate", "addcmul") and len(same) >= thresholds.MANY_TERMS
     last = same[-1] if repeated else traced
     summing = any(word in traced.op.name for word in _SUMMING) and traced.op.builtin
     summing &= not traced.op.is_fused_attention  # whose name has "dot" in it
@@ -180,22 +181,31 @@ def _operand_pairs(traced: TracedOp) -> list[tuple[Array, Array]]:
     return [(a, b) for a, b in zip(traced.operands, exact, strict=False) if a.shape == b.shape]
 
 
-def cancelled_share(traced: TracedOp, roundoff: float) -> float:
-    """The share of a subtraction's elements in which at least four bits cancel, and leave an error."""
+def _cancelling(traced: TracedOp) -> Array | None:
+    """The elements of a subtraction in which at least four bits cancel, in exact arithmetic too."""
     if traced.op.name not in SUBTRACTING or not traced.operands or (values := _values(traced)) is None:
-        return 0.0
-    size = abs(wide(traced.operands[0], device_of(values[1])))
-    if _at(size, (0,) * values[1].ndim, values[1].shape) is None:
+        return None
+    exact = values[1]
+    firsts = [traced.operands[0], *(traced.exact.operands[:1] if traced.exact else ())]
+    sizes = [abs(wide(it, device_of(exact))) for it in firsts]
+    if any(_at(size, (0,) * exact.ndim, exact.shape) is None for size in sizes):
+        return None
+    return namespace(exact).minimum(sizes[0], sizes[-1]) > thresholds.CANCELLED * abs(exact)
+
+
+def cancelled_share(traced: TracedOp, roundoff: float) -> float:
+    """The share of its elements that cancel, and are left with an error."""
+    if (cancelling := _cancelling(traced)) is None or (values := _values(traced)) is None:
         return 0.0
     result, exact = values
-    return float(((size > 16 * abs(exact)) & (abs(result - exact) > roundoff * abs(exact))).mean())
+    return float((cancelling & (abs(result - exact) > roundoff * abs(exact))).mean())
 
 
 def shrinks(traced: TracedOp) -> bool:
     return (
         traced.result is not None
         and bool(traced.operands)
-        and 16 * rms(traced.result) < rms(traced.operands[0])
+        and thresholds.CANCELLED * rms(traced.result) < rms(traced.operands[0])
     )
 
 
@@ -204,7 +214,8 @@ def cancellation(traced: TracedOp) -> str:
     assert values is not None and traced.result is not None
     result, exact = values
     xp, size = namespace(result), abs(wide(traced.operands[0], device_of(result)))
-    index = position(xp.nan_to_num(abs(result - exact) / (abs(exact) + 1e-3 * rms(exact))))
+    errors = xp.nan_to_num(abs(result - exact) / (abs(exact) + 1e-3 * rms(exact)))
+    index = position(errors * _cancelling(traced))
     return (
         f"{traced.label} subtracts nearly equal numbers of about "
         f"{number(_at(size, index, result.shape) or 0.0)}: "
@@ -216,7 +227,14 @@ def precision_loss(traced: TracedOp) -> str | None:
     if traced.result is None or (values := _values(traced)) is None:
         return None
     result, exact = values
-    index = position(namespace(result).nan_to_num(abs(result - exact)))
+    errors = namespace(result).nan_to_num(abs(result - exact))
+    rounded = errors * (wide(converted(exact, None, traced.result.dtype)) == result)
+    if not bool(rounded.any()):  # its operands were rounded already
+        index = position(errors)
+        return (
+            f"{traced.label} gives {in_place_of(result[index], exact[index])} in {traced.result.dtype.name}"
+        )
+    index = position(rounded)
     return (
         f"{traced.label} stores {float(exact[index]):.9g} in {traced.result.dtype.name}, "
         f"as {float(result[index]):.9g}"

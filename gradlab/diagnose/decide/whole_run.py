@@ -1,19 +1,24 @@
 """What shows only in the runs as a whole: crashes, paths that part, and the harm done by underflow."""
 
 import itertools
+import math
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlab.backend.devices import device_of
 from gradlab.backend.dtypes import is_float, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm
 from gradlab.diagnose.decide.checks import gain, underflow
 from gradlab.diagnose.measure.sides import Sides
 from gradlab.diagnose.measure.tracing import is_users, source_label
-from gradlab.engines.protocol import Crash, Reference, Run
+from gradlab.engines.protocol import Call, Crash, Reference, Run
 from gradlab.report import Finding, Step
 from gradlab.report.steps import TensorStats
+from gradlab.report.text import percent
+
+_BY_ROUNDING = ("cancellation", "accumulation", "precision_loss", "underflow")
 
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:
@@ -91,7 +96,7 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
         results = [
             step.output for step in steps if step.phase == phase and step.layer != "loss" and step.output
         ]
-        harmful = bool(results) and (results[-1].total or 0.0) >= 0.5
+        harmful = bool(results) and (results[-1].total or 0.0) >= thresholds.USELESS
         return alarm if harmful else alarm.but(severity="warning")
     weights = [tensor for tensor in tensors if tensor.role == "param_grad"]
     if lost := sum(map(_is_lost, weights)):
@@ -115,6 +120,69 @@ def _input_gradient(steps: list[Step]) -> TensorStats | None:
     return next(around, steps[-1]).input_grad
 
 
+def weigh_cut(alarm: Alarm, steps: list[Step], sides: Sides) -> Alarm:
+    """A cut that looks meant is an error all the same if a trainable weight before it gets no gradient."""
+    if not alarm.is_cut:
+        return alarm
+    reached = {
+        id(call.feed.params.get(name))
+        for step in steps
+        for name in step.param_grads
+        if (call := sides.tested.find((step.layer, step.call)))
+    }
+    cutting = sides.tested.find((alarm.finding.layer, alarm.finding.call))
+    assert cutting is not None
+    judged = {(step.layer, step.call) for step in steps}
+    starved = [
+        f"{call.layer}.{name}".lstrip(".")
+        for call in _upstream(sides, cutting)
+        for name, weight in call.feed.params.items()
+        if call.key in judged
+        and call.tracked
+        and name in call.differentiable
+        and id(weight) not in reached
+        and not call.children
+    ]
+    if not starved:
+        return alarm
+    evidence = f"{alarm.finding.evidence} So `{starved[-1]}` is trainable, and gets no gradient at all."
+    fix = "Let the gradient through. If that weight is meant to stay as it is, freeze it."
+    return replace(alarm.but(severity="error", evidence=evidence, fix=fix), group=None)
+
+
+def _upstream(sides: Sides, last: Call) -> list[Call]:
+    """The calls whose results lead to this one, and itself."""
+    needed, found = {id(array) for array in last.feed.inputs.values()}, [last]
+    for call in reversed(sides.tested.calls):
+        made = {id(call.outputs[name]) for name in call.made}
+        if call is not last and made & needed:
+            found.append(call)
+            needed |= {
+                id(array) for name, array in call.feed.inputs.items() if call.times.get(name, 0) < last.ended
+            }
+    return found[::-1]
+
+
+def weigh_small_gradient(alarm: Alarm, steps: list[Step], all_gradients: float) -> Alarm:
+    """Rounding in one weight's gradient harms nothing if that is a trifle among all of them."""
+    finding = alarm.finding
+    if (finding.phase, finding.severity) != ("backward", "error") or finding.cause not in _BY_ROUNDING:
+        return alarm
+    key = finding.layer, finding.call, "backward"
+    step = next((it for it in steps if (it.layer, it.call, it.phase) == key), None)
+    tensor = step and step.param_grads.get(alarm.tensor)
+    if not (step and tensor and tensor.own and tensor.own < thresholds.USELESS):
+        return alarm
+    error = tensor.own * tensor.tested.rms * math.sqrt(math.prod(tensor.shape))
+    others = (it for it in step.tensors if it.role == "input_grad")
+    if error > thresholds.HARMLESS_GRADIENT * all_gradients or any(
+        (it.score or 0) > thresholds.LIMIT for it in others
+    ):
+        return alarm
+    evidence = f"{finding.evidence} That error is {percent(error / all_gradients)} of all gradients together."
+    return alarm.but(severity="warning", evidence=evidence)
+
+
 def weigh_overflow(finding: Finding, steps: list[Step]) -> Finding:
     """A gradient that overflows where a ReLU then discards it harms nothing."""
     if (finding.phase, finding.cause, finding.severity) != ("backward", "overflow", "error"):
@@ -135,10 +203,12 @@ def weigh_overflow(finding: Finding, steps: list[Step]) -> Finding:
 
 def _is_lost(gradient: TensorStats) -> bool:
     if not (
-        gradient.reference and gradient.tested.zeros and (gradient.total or 0.0) >= underflow.MOSTLY**0.5
+        gradient.reference
+        and gradient.tested.zeros
+        and (gradient.total or 0.0) >= thresholds.MOSTLY_LOST**0.5
     ):
         return False
-    return underflow.NOISE < gradient.reference.rms < limits(gradient.tested.dtype).smallest_normal
+    return thresholds.FLOAT64_NOISE < gradient.reference.rms < limits(gradient.tested.dtype).smallest_normal
 
 
 def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:

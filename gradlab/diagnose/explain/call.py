@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gradlab.diagnose.decide.alarm import Alarm
-from gradlab.diagnose.explain.fixes import find_fix
+from gradlab.diagnose.explain.fixes import epsilon_name, find_remedies
 from gradlab.report.steps import OpStats, Phase
 
 
@@ -16,7 +16,8 @@ def explain(alarms: list[Alarm], try_fixes: bool) -> tuple[list[Alarm], dict[Pha
         if trace and (phase not in ops or alarm.finding.severity == "error"):
             ops[phase] = trace.statistics(phase, alarm.guilty)
         if trace and alarm.fixable and try_fixes:
-            fix, remedies = find_fix(trace.facts, phase, alarm.finding.cause)
-            alarm = alarm.but(fix=fix, remedies=remedies)
+            facts = trace.facts
+            alarm = alarm.but(remedies=find_remedies(facts, phase, alarm.finding.cause))
+            alarm = replace(alarm, epsilon=epsilon_name(facts.sides.tested.attributes(facts.call)))
         explained.append(replace(alarm, trace=None, guilty=None))
     return explained, ops

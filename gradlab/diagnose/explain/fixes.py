@@ -1,16 +1,16 @@
-"""Try each fix that can be run, and say how it went."""
+"""Try on the guilty layer each fix that can be run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
 from gradlab.backend.seeds import private_generator
-from gradlab.diagnose.decide.alarm import ADVICE
-from gradlab.diagnose.measure.arrays import is_finite, largest, noise, number, relative_error, wide
-from gradlab.diagnose.measure.budget import LIMIT
+from gradlab.diagnose.measure.arrays import is_finite, noise, relative_error, wide
 from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.layout import converted
@@ -19,7 +19,6 @@ from gradlab.kernels.softmax import softmax, softmax_backward
 from gradlab.report.findings import Cause, Remedy
 from gradlab.report.steps import Phase
 
-Attempt = tuple[Remedy, str]
 Builtin = Callable[[Array, Array | None, Array | None, Array | None], tuple[Array, Array | None]]
 
 BY_PRECISION = {
@@ -43,81 +42,49 @@ _ACTIVATIONS = {
 }
 
 
-def find_fix(facts: Facts, phase: Phase, cause: Cause) -> tuple[str, tuple[Remedy, ...]]:
-    attempts: list[Attempt | None] = []
-    if facts.oracle:
-        if cause in BY_PRECISION:
-            attempts += [_wider_dtype(facts, phase), _stable_builtin(facts)]
-        if cause in ("singularity", "underflow"):
-            attempts.append(_larger_epsilon(facts, phase))
-    tried = sorted(filter(None, attempts), key=lambda attempt: not attempt[0].worked)
-    sentences = [sentence for _, sentence in tried]
-    if not any(remedy.worked for remedy, _ in tried) or cause == "saturation":
-        sentences.insert(0, ADVICE[cause])
-    return " ".join(sentences), tuple(remedy for remedy, _ in tried)
+def find_remedies(facts: Facts, phase: Phase, cause: Cause) -> tuple[Remedy, ...]:
+    """Each was run on this layer alone."""
+    remedies: list[Remedy | None] = []
+    if facts.oracle and cause in BY_PRECISION:
+        # A sigmoid that saturates does so whoever wrote it.
+        remedies += [_wider_dtype(facts, phase), None if cause == "saturation" else _stable_builtin(facts)]
+    if facts.oracle and cause in ("singularity", "underflow"):
+        remedies.append(_larger_epsilon(facts, phase))
+    return tuple(filter(None, remedies))
 
 
-def _wider_dtype(facts: Facts, phase: Phase) -> Attempt | None:
+def _wider_dtype(facts: Facts, phase: Phase) -> Remedy | None:
     failure = None
     for dtype in (float32, float64):
         if limits(dtype).roundoff >= limits(facts.dtype(phase)).roundoff:
             continue
         outcome = facts.rerun(dtype=dtype, like=facts.survey, backward=phase == "backward")
-        results = outcome.of(phase)
-        if facts.budgets_of(outcome, phase) > LIMIT or any(
-            not is_finite(results[n]) and not facts.is_mask(phase, n)
-            for n in facts.tested(phase)
-            if n in results
-        ):
-            failure = (
-                Remedy("dtype", dtype.name, False),
-                f"Running this layer in {dtype} was tried, and does not help.",
-            )
-            continue
-        narrow = facts.tested(phase)
-        too_large = [
-            largest(results[n])
-            for n in narrow
-            if n in results and largest(results[n]) > limits(narrow[n].dtype).largest
-        ]
-        if not too_large:
-            return Remedy(
-                "dtype", dtype.name, True
-            ), f"Run this layer in {dtype}: tried, and its error is then within budget."
-        sentence = (
-            f"Run this layer in {dtype}: tried, and its error is then within budget. Its result, "
-            f"{number(max(too_large))}, "
-            f"must stay in {dtype} until a later layer brings it back into range; "
-            "gl.plan_precision finds that layer."
-        )
-        return Remedy("dtype", dtype.name, True), sentence
+        results = {name: it for name, it in outcome.of(phase).items() if name in facts.tested(phase)}
+        finite = all(is_finite(it) or facts.is_mask(phase, name) for name, it in results.items())
+        if finite and facts.budgets_of(outcome, phase) <= LIMIT:
+            return Remedy("dtype", dtype.name, True)
+        failure = Remedy("dtype", dtype.name, False)
     return failure
 
 
-def _larger_epsilon(facts: Facts, phase: Phase) -> Attempt | None:
+def epsilon_name(attributes: Mapping[str, Any]) -> str | None:
+    return next((key for key, it in attributes.items() if "eps" in key and isinstance(it, int | float)), None)
+
+
+def _larger_epsilon(facts: Facts, phase: Phase) -> Remedy | None:
     attributes = facts.sides.tested.attributes(facts.call)
-    key = next(
-        (key for key, value in attributes.items() if "eps" in key and isinstance(value, int | float)), None
-    )
-    if key is None:
+    if (key := epsilon_name(attributes)) is None:
         return None
     larger = [value for value in (1e-6, 1e-5, 1e-4, 1e-3) if value > attributes[key]]
     for value in larger:
         variant = facts.with_feed(facts.feed, **{key: value})
         finite = all(map(is_finite, variant.tested(phase).values()))
         if finite and variant.budgets_of(variant.replayed, phase) <= LIMIT:
-            sentence = (
-                f"Raise `{key}` from {attributes[key]:g} to {value:g}: tried, and the layer is then sound."
-            )
-            return Remedy("epsilon", value, True), sentence
-    return (
-        (Remedy("epsilon", larger[-1], False), f"A larger `{key}` was tried, and does not help.")
-        if larger
-        else None
-    )
+            return Remedy("epsilon", value, True)
+    return Remedy("epsilon", larger[-1], False) if larger else None
 
 
-def _stable_builtin(facts: Facts) -> Attempt | None:
+def _stable_builtin(facts: Facts) -> Remedy | None:
     """A built-in layer that equals this one in float64, whatever this one is called."""
     feed = facts.feed
     x, y = feed.inputs.get("input"), facts.exact.outputs.get("output")
@@ -151,8 +118,7 @@ def _stable_builtin(facts: Facts) -> Attempt | None:
         if facts.budgets_of(outcome, "forward") <= LIMIT and (
             not comparable or facts.budgets_of(outcome, "backward") <= LIMIT
         ):
-            sentence = f"Use the built-in {name}, which is the same function: tried, and it is within budget."
-            return Remedy("builtin", name, True), sentence
+            return Remedy("builtin", name, True)
     return None
 
 

@@ -8,16 +8,14 @@ import numpy as np
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
 from gradlab.backend.seeds import private_generator
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import noise, rms, wide
 from gradlab.engines.protocol import Call, CallInputs, Survey
 from gradlab.kernels.layout import laid_out_as
 from gradlab.kernels.statistics import PairStatistics
 from gradlab.report.steps import Phase
 
-LIMIT = 8.0  # budgets of own error, as a root mean square
 _PIECE = 1 << 22  # elements perturbed at a time, to spare memory
-_NUDGE = 1e-3
-_LONGEST_SUM = 65_536  # libraries add longer sums in blocks
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,9 @@ class Score:
 
 
 def element_limit(roundoff: float) -> float:
-    """The limit for one element, which has more chances to be unlucky.
-
-    Half-precision ops compute in float32 and round once. In float32 every step inside an op rounds.
-    """
-    return 32.0 if roundoff > limits(float32).roundoff else 64.0
+    """The limit for one element, which has more chances to be unlucky."""
+    half = roundoff > limits(float32).roundoff
+    return thresholds.HALF_ELEMENT_LIMIT if half else thresholds.SINGLE_ELEMENT_LIMIT
 
 
 def compute_dtype(call: Call, survey: Survey, phase: Phase) -> np.dtype | None:
@@ -48,7 +44,7 @@ def compute_dtype(call: Call, survey: Survey, phase: Phase) -> np.dtype | None:
     results = {array.dtype for array in call.outputs.values() if is_float(array.dtype)}
     given = {array.dtype for array in call.feed.arguments.values() if is_float(array.dtype)}
     used = {dtype for op in survey.ops if phase == "backward" or op.phase == phase for dtype in op.dtypes}
-    allowed = results | given | {call.autocast}
+    allowed = results | given | {call.autocast, call.placed}
     made = {call.outputs[name].dtype for name in call.made}
     hidden = call.compiled or not all(op.builtin for op in survey.ops)
     candidates = {dtype for dtype in allowed if dtype is not None and (hidden or dtype in used)} | made
@@ -61,7 +57,11 @@ def summing_roundoff(dtype: np.dtype, survey: Survey, phase: Phase, longest_axis
         (op.terms for op in survey.ops if phase in ("backward", op.phase) and not op.host_read),
         default=longest_axis,
     )
-    return min(limits(dtype).roundoff, limits(float32).roundoff) * math.sqrt(min(terms, _LONGEST_SUM)) / 4
+    return (
+        min(limits(dtype).roundoff, limits(float32).roundoff)
+        * math.sqrt(min(terms, thresholds.LONGEST_SUM))
+        / 4
+    )
 
 
 def perturb(array: Array, size: float, generator: np.random.Generator, floor: float = 0.0) -> Array:
@@ -84,7 +84,7 @@ def nudged(feed: CallInputs, names: set[str], seed: int) -> CallInputs:
     def nudge(name: str, array: Array) -> Array:
         if name not in names:
             return array
-        values, amount = wide(array), _NUDGE * (1 + noise(array, generator) / 4)
+        values, amount = wide(array), thresholds.NUDGE * (1 + noise(array, generator) / 4)
         return laid_out_as(
             array, values * (1 - amount) + amount * (values == 0) * (min(rms(array), 1.0) or 1.0)
         )

@@ -9,26 +9,23 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import float32, is_float, limits
 from gradlab.backend.seeds import private_generator
-from gradlab.diagnose.decide.alarm import describe
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import (
     finite_part,
-    in_place_of,
     largest,
     noise,
-    number,
     pieces,
-    position,
     rms,
     wide,
 )
 from gradlab.diagnose.measure.attention import AttentionPerturbation
-from gradlab.diagnose.measure.budget import LIMIT, Score, element_limit
+from gradlab.diagnose.measure.budget import Score, element_limit
 from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Op, Outcome
 from gradlab.report.steps import Phase
 
-_MORE_PERTURBATIONS = 5
-_KINK_PROBES = 3
+IN_ATTENTION = "the rounding inside fused attention"
 
 
 @dataclass
@@ -39,7 +36,7 @@ class Excess:
     score: Score
     sensitivity: Array = 0.0  # how far perturbations move each element
     jump: float = 0.0  # the largest jump of any element across a kink
-    in_attention: bool = False  # the rounding inside fused attention accounts for it
+    allowance: str | None = None  # what brought it within its budget, if more than the usual perturbation
 
     def stands(self) -> bool:
         """Whether the error is still too large once chance has been ruled out."""
@@ -59,25 +56,31 @@ class Excess:
         # One perturbation may have missed what rounding can do: to a small tensor, or to a value at a kink.
         perturb = partial(facts.perturb, backward=self.phase == "backward")
         roundoff = facts.roundoff(self.phase)
-        for draw in range(1, 1 + _MORE_PERTURBATIONS):
+        for draw in range(1, 1 + thresholds.PERTURBATIONS):
             self._feel(perturb(roundoff, draw, listener=partial(_perturb_constants, private_generator(draw))))
         self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
         if self.phase == "backward" and facts.survey.has_fused_attention and self._too_large():
-            for draw in range(_MORE_PERTURBATIONS):
+            for draw in range(thresholds.PERTURBATIONS):
                 self._feel(
                     perturb(roundoff, draw, listener=AttentionPerturbation(roundoff, private_generator(draw)))
                 )
             self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
-            self.in_attention = not self._too_large()
+            if not self._too_large():
+                self.allowance = IN_ATTENTION
+                return False
+        if not self._too_large():
+            return False
         # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
-        for draw in range(_MORE_PERTURBATIONS if self.phase == "backward" and self._too_large() else 0):
+        self.allowance = "the rounding of what forward saved"
+        for draw in range(thresholds.PERTURBATIONS if self.phase == "backward" else 0):
             self._feel(
                 perturb(roundoff, draw, listener=partial(_perturb_forward, roundoff, private_generator(draw)))
             )
         reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
-        for draw in range(_KINK_PROBES):
+        for draw in range(thresholds.KINK_PROBES):
             if not self._too_large():
                 break
+            self.allowance = "a kink that rounding crossed"
             # Opposite perturbations cancel where the layer is smooth, and leave its jumps.
             there, back = (perturb(size, draw, cotangents=False) for size in (reach, -reach))
             jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
@@ -111,7 +114,7 @@ class Excess:
         )
         return change if signed else abs(change)
 
-    def _element_scores(self, rows: Any = ...) -> Array:
+    def element_scores(self, rows: Any = ...) -> Array:
         roundoff, exact = self.facts.roundoff(self.phase), self.exact[rows]
         growth = 1 + self.facts.summing(self.phase) / roundoff
         sensitivity = self.sensitivity if isinstance(self.sensitivity, float) else self.sensitivity[rows]
@@ -122,26 +125,12 @@ class Excess:
 
     @property
     def wrong(self) -> Array:
-        return self._element_scores() > LIMIT
+        return self.element_scores() > LIMIT
 
     def _too_large(self) -> bool:
         return self.score.pair.error_rms > LIMIT * self.score.budget or any(
-            float(self._element_scores(rows).max()) > self.element_limit for rows in pieces(self.exact)
+            float(self.element_scores(rows).max()) > self.element_limit for rows in pieces(self.exact)
         )
-
-    def sentence(self) -> str:
-        scores = self._element_scores()
-        index = position(scores)
-        budgets = max(self.score.pair.error_rms / self.score.budget, 0.0)
-        size = (
-            f"{number(budgets)} budgets"
-            if budgets > LIMIT
-            else f"{number(float(scores[index]))} budgets in that element"
-        )
-        at = f" at {list(index)}" if index else ""
-        values = in_place_of(self.tested[index], self.exact[index])
-        where = _whereabouts(scores > LIMIT)
-        return f"So {describe(self.phase, self.name)}{at} is {values}: an error of {size}{where}."
 
 
 def _perturb_constants(generator: np.random.Generator, op: Op) -> None:
@@ -156,23 +145,3 @@ def _perturb_forward(roundoff: float, generator: np.random.Generator, op: Op) ->
     for array in () if op.random or op.view or op.phase == "backward" else op.results:
         if is_float(array.dtype):
             array *= 1 + roundoff * noise(array, generator)
-
-
-def _whereabouts(wrong: Array) -> str:
-    """Where the wrong elements lie, if they keep to a part of the tensor."""
-    count = int(wrong.sum())
-    if not 0 < count <= wrong.size // 2:
-        return ""
-    slices = []
-    for axis, length in enumerate(wrong.shape):
-        hit = namespace(wrong).flatnonzero(wrong.any(axis=tuple(set(range(wrong.ndim)) - {axis})))
-        first, last = int(hit[0]), int(hit[-1])
-        slices.append(
-            ":"
-            if last - first + 1 > length // 2 and last > first
-            else str(first)
-            if first == last
-            else f"{first}:{last + 1}"
-        )
-    inside = f", all in [{', '.join(slices)}]" if set(slices) != {":"} and count > 1 else ""
-    return f". {count:,} of {wrong.size:,} elements {'is' if count == 1 else 'are'} wrong{inside}"

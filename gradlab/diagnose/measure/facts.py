@@ -3,14 +3,15 @@
 from functools import cached_property
 from typing import Any
 
-from gradlab.backend.dtypes import limits
+from gradlab.backend.dtypes import format_limits, limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.measure import tf32
 from gradlab.diagnose.measure.arrays import (
     compare_arrays,
 )
-from gradlab.diagnose.measure.budget import LIMIT, Score, perturbed_feed, summing_roundoff
+from gradlab.diagnose.measure.budget import Score, perturbed_feed, summing_roundoff
 from gradlab.diagnose.measure.replays import PHASES, Replays
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.report.steps import Phase
 
@@ -34,7 +35,16 @@ class Facts(Replays):
     # The budget
 
     def roundoff(self, phase: Phase) -> float:
-        return max(limits(self.dtype(phase)).roundoff, TF32_ROUNDOFF if self.tf32_errors else 0.0)
+        return self._roundoffs[phase]
+
+    @cached_property
+    def _roundoffs(self) -> dict[Phase, float]:
+        """Backward reads what forward rounded."""
+        found, least = {}, TF32_ROUNDOFF if self.tf32_errors else 0.0
+        for phase in PHASES:
+            least = max([least, *(format_limits(it).roundoff for it in self.survey.formats.get(phase, ()))])
+            found[phase] = max(limits(self.dtype(phase)).roundoff, least)
+        return found
 
     def summing(self, phase: Phase) -> float:
         return self._summing[phase]

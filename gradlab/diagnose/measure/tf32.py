@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from gradlab.backend.dtypes import float32, is_float
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.measure.arrays import relative, relative_error
-from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.diagnose.measure.replays import PHASES, Replays
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.report.steps import Phase
 
 

@@ -157,7 +157,7 @@ class OpTrace:
             return {
                 it.site
                 for it in ops
-                if it.written and not it.op.view and it.op.name not in ("cast", "to_device")
+                if it.written and not (it.op.view or it.op.only_copies or it.op.name in ("cast", "to_device"))
             }
 
         def given(traced: TracedOp) -> list[float]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradlab import nn, optim
 from gradlab.autograd import Tensor, engine
-from gradlab.autograd.function import Builtin
+from gradlab.autograd.function import Builtin, unwrap
 from gradlab.autograd.observe import OpCall, Proceed, observing
 from gradlab.autograd.random import generator, using_generator
 from gradlab.backend import Config
@@ -27,7 +27,7 @@ from gradlab.backend.devices import (
 from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.backend.host_reads import counting_reads
 from gradlab.backend.tf32 import use_tf32
-from gradlab.engines.framework import Modes, OpHooks
+from gradlab.engines.framework import Form, Modes, OpHooks
 from gradlab.engines.modules import function_name, is_from, plain_attributes
 from gradlab.engines.native.live import NativeLive
 from gradlab.engines.protocol import Op, Refusal
@@ -105,13 +105,18 @@ class Native(NativeLive):
     def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
         return []
 
-    def dtype_of(self, tensor: Tensor) -> np.dtype:
-        return tensor.dtype
+    def unpacked(self, weight: Tensor) -> None:
+        return None
+
+    outline = array
+
+    def form_of(self, tensor: Tensor) -> Form:
+        return Form(tensor.device)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
-    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> Tensor:
+    def leaf(self, array: Array, requires_grad: bool, form: Form) -> Tensor:
         return Tensor(array, requires_grad=requires_grad)
 
     def placed(
@@ -146,7 +151,12 @@ class Native(NativeLive):
     def gradients(
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
     ) -> list[Array | None]:
-        return engine.grad(outputs, leaves, cotangents)
+        return engine.grad(outputs, leaves, list(map(unwrap, cotangents)))
+
+    def differentiable_gradients(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        raise NotImplementedError("gradlab's own core has no second derivatives.")
 
     def backward(
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
@@ -199,7 +209,7 @@ class Native(NativeLive):
         with before_each_call(refuse):
             yield
 
-    def compile_like(self, copy: nn.Module, original: nn.Module) -> None:
+    def compile_like(self, copy: nn.Module, original: nn.Module, runs: bool) -> None:
         pass
 
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any:

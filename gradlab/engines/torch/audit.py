@@ -44,5 +44,7 @@ class AuditMode(TorchFunctionMode):
 
 def _escapes(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.is_floating_point() and not (value.requires_grad and torch.is_grad_enabled())
+        return (value.is_floating_point() or value.is_complex()) and not (
+            value.requires_grad and torch.is_grad_enabled()
+        )
     return not isinstance(value, _HARMLESS)

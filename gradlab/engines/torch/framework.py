@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,20 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import _pop_mode, _pop_mode_temporarily, _push_mode
 
-from gradlab.backend.devices import Array, gpu_index
-from gradlab.backend.dtypes import as_dtype
-from gradlab.backend.torch_bridge import array_of, lazy_copy, outline_of, tensor_of, torch_dtype
-from gradlab.engines.framework import Frugality, Modes, OpHooks
-from gradlab.engines.torch import draws, switches
+from gradlab.backend.devices import Array, as_device, gpu_index
+from gradlab.backend.dtypes import as_dtype, float64
+from gradlab.backend.torch_bridge import (
+    FLOAT8,
+    array_of,
+    is_wrapper,
+    lazy_copy,
+    outline_of,
+    special_dtype,
+    tensor_of,
+    torch_dtype,
+)
+from gradlab.engines.framework import Form, Frugality, Modes, OpHooks
+from gradlab.engines.torch import draws, packed, switches
 from gradlab.engines.torch.audit import AuditMode
 from gradlab.engines.torch.devices import TorchDevices, backend_of
 from gradlab.engines.torch.frugality import STORED, TorchFrugality
@@ -31,7 +41,7 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return leaf.data if values is None else tensor_of(values, leaf.device)
+        return leaf.data if values is None else tensor_of(values, leaf.device, special_dtype(leaf))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -54,6 +64,10 @@ class Torch(TorchDevices, TorchModules, TorchLive):
     def array(self, tensor: torch.Tensor) -> Array:
         return array_of(vars(tensor).get(STORED, tensor) if type(tensor) is torch.nn.Parameter else tensor)
 
+    def unpacked(self, weight: torch.Tensor) -> tuple[Array, float] | None:
+        values = packed.unpacked(weight) if is_wrapper(weight) else None
+        return None if values is None else (array_of(values), packed.relative_step(weight))
+
     def why_unfit(self, tensor: torch.Tensor) -> str | None:
         if tensor.is_meta:
             return "a tensor on the meta device, which has no values. Give real data"
@@ -72,20 +86,28 @@ class Torch(TorchDevices, TorchModules, TorchLive):
         found = [inputs] if alone else leaves_of(inputs, PackedSequence).values()
         return [it.batch_sizes for it in found if isinstance(it, PackedSequence)]
 
-    def dtype_of(self, tensor: torch.Tensor) -> np.dtype | None:
-        return getattr(outline_of(tensor), "dtype", None)
+    def outline(self, tensor: torch.Tensor) -> Array:
+        return outline_of(
+            torch.empty((), dtype=tensor.dtype).expand(tensor.shape) if is_wrapper(tensor) else tensor
+        )
+
+    def form_of(self, tensor: torch.Tensor) -> Form:
+        return Form(tensor.device, special_dtype(tensor), tensor.is_complex())
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
-    def leaf(self, array: Array, requires_grad: bool, device: Any = None) -> torch.Tensor:
-        return tensor_of(array, device).requires_grad_(requires_grad)
+    def leaf(self, array: Array, requires_grad: bool, form: Form) -> torch.Tensor:
+        return tensor_of(array, form.device, form.special).requires_grad_(requires_grad)
 
     def placed(
         self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
     ) -> torch.Tensor:
         with torch.inference_mode(False), torch.no_grad():
-            copy = self.convert(tensor, device, dtype)
+            if is_wrapper(tensor):
+                return self._placed_wrapper(tensor, device, dtype)
+            narrowest = tensor.dtype in FLOAT8 and not _is_widest(dtype)  # chosen by the model's author
+            copy = self.convert(tensor, device, None if narrowest else dtype)
             if copy is tensor:
                 copy = lazy_copy(tensor) if share and not tensor.is_inference() else tensor.detach().clone()
             if not self.is_weight(tensor):
@@ -94,6 +116,21 @@ class Torch(TorchDevices, TorchModules, TorchLive):
         if type(weight) is torch.nn.Parameter:
             vars(weight).update(vars(tensor))
         return weight
+
+    def _placed_wrapper(
+        self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None
+    ) -> torch.Tensor:
+        if _is_widest(dtype) and (values := packed.unpacked(tensor)) is not None:
+            return torch.nn.Parameter(self.convert(values, device, dtype), requires_grad=False)
+        moved = self.convert(tensor, device, dtype) if self._must_move(tensor, device, dtype) else tensor
+        try:
+            return deepcopy(tensor) if moved is tensor else moved
+        except Exception:  # a subclass that has no way to copy itself has none to write either
+            return tensor
+
+    def _must_move(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> bool:
+        retyped = dtype is not None and tensor.is_floating_point() and tensor.dtype != torch_dtype(dtype)
+        return retyped or (device is not None and as_device(tensor.device) != device)
 
     def writable(self, leaf: torch.Tensor, values: Array = None) -> torch.Tensor:
         return _Activation.apply(leaf, values)
@@ -111,9 +148,11 @@ class Torch(TorchDevices, TorchModules, TorchLive):
         return 0 if tensor.is_inference() else tensor._version
 
     def convert(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
+        if tensor.is_complex() and _is_widest(dtype):
+            return tensor.to(device=device).to(torch.complex128)
         if dtype is None or not tensor.is_floating_point():
             return tensor.to(device=device)
-        if dtype.itemsize == 8:  # the device that it leaves may have no float64
+        if _is_widest(dtype):  # the device that it leaves may have no float64
             tensor = tensor.to(device=device)
         return tensor.to(dtype=torch_dtype(dtype)).to(device=device)
 
@@ -130,6 +169,14 @@ class Torch(TorchDevices, TorchModules, TorchLive):
             None if it is None else array_of(it if it.layout is torch.strided else it.to_dense())
             for it in grads
         ]
+
+    def differentiable_gradients(
+        self,
+        outputs: Sequence[torch.Tensor],
+        cotangents: Sequence[torch.Tensor],
+        leaves: Sequence[torch.Tensor],
+    ) -> Sequence[torch.Tensor | None]:
+        return torch.autograd.grad(outputs, leaves, cotangents, create_graph=True, allow_unused=True)
 
     def backward(
         self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
@@ -184,8 +231,7 @@ class Torch(TorchDevices, TorchModules, TorchLive):
             # TorchScript would fuse a graph after its second run, and round differently from then on.
             stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
             torch._C._set_graph_executor_optimize(False)
-            if eager:
-                stack.enter_context(switches.eagerly())
+            stack.enter_context(switches.eagerly() if eager else switches.drawing_as_eager())
             if device.startswith(("cuda", "xpu")):
                 stack.enter_context(backend_of(device).device(gpu_index(device)))
             if device.startswith("cuda") and tf32 is not None:
@@ -211,11 +257,16 @@ class Torch(TorchDevices, TorchModules, TorchLive):
         return _pop_mode_temporarily()
 
 
+def _is_widest(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype == float64  # to NumPy, None is float64 too
+
+
 def _gradients(
     outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
 ) -> Sequence[torch.Tensor | None]:
     seeds = [
-        tensor_of(cotangent, output.device) for output, cotangent in zip(outputs, cotangents, strict=True)
+        it if isinstance(it, torch.Tensor) else tensor_of(it, output.device, special_dtype(output))
+        for output, it in zip(outputs, cotangents, strict=True)
     ]
     with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
         # Reentrant checkpointing refuses autograd.grad.

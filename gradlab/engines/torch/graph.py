@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradlab.backend.devices import Array
-from gradlab.backend.torch_bridge import array_of, tensor_of
+from gradlab.backend.torch_bridge import array_of, special_dtype, tensor_of
 from gradlab.engines.framework import Edge, Use
 
 
@@ -28,7 +28,9 @@ class TorchGraph:
         self._numbers = {node: node._sequence_nr() for node in graph_nodes(outputs)}
         self.uses: dict[Edge, list[Use]] = defaultdict(list)
         for output, cotangent in zip(outputs, cotangents, strict=True):
-            self.uses[self.edge(output)].append(Use(-1, None, tensor_of(cotangent, output.device)))
+            self.uses[self.edge(output)].append(
+                Use(-1, None, tensor_of(cotangent, output.device, special_dtype(output)))
+            )
         for node, number in self._numbers.items():
             for place, (target, slot) in enumerate(node.next_functions):
                 self.uses[getattr(target, "variable", target), slot].append(Use(number, node, place))

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -104,13 +104,17 @@ class TorchModules:
             name, table, key = path.split(" ")
             getattr(parts[name], table)[key] = tensor
 
-    def compile_like(self, copy: Any, original: Any) -> None:
+    def compile_like(self, copy: Any, original: Any, runs: bool) -> None:
         if original._compiled_call_impl is None:
             return
+        call = original._compiled_call_impl
         # Only the compiled function's closure knows the options that `compile()` was given.
-        compiler = inspect.getclosurevars(original._compiled_call_impl).nonlocals["self"]
-        copy._call_impl = compiler(copy._call_impl)
-        copy._compiled_call_impl = partial(_call_through, weakref.ref(copy))
+        compiler = (
+            call.compiler if isinstance(call, _Compiled) else inspect.getclosurevars(call).nonlocals["self"]
+        )
+        copy._compiled_call_impl = _Compiled(weakref.ref(copy), compiler)
+        if runs:
+            copy._call_impl = compiler(copy._call_impl)
 
     @contextmanager
     def refusing_others(self, ours: set[int], model: torch.nn.Module) -> Iterator[None]:
@@ -137,6 +141,12 @@ class TorchModules:
                 table.pop("gradlab", None)
 
 
-def _call_through(module: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
+@dataclass(frozen=True)
+class _Compiled:
     """PyTorch would go round `_call_impl`, which is where a call is intercepted."""
-    return cast(Any, module())._call_impl(*args, **kwargs)
+
+    module: weakref.ref[Any]
+    compiler: Any
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return cast(Any, self.module())._call_impl(*args, **kwargs)

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from gradlab.backend.torch_bridge import array_of, outline_of, shares_memory, tensor_of
+from gradlab.backend.torch_bridge import FLOAT8, array_of, outline_of, shares_memory, special_dtype, tensor_of
 from gradlab.engines.framework import OpHooks
 from gradlab.engines.protocol import Op
 from gradlab.engines.torch.draws import draw_privately, generators
 from gradlab.engines.torch.wide_twins import WIDE_TWINS
 from gradlab.kernels.layout import copy_of
 
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, *FLOAT8), torch.float64)
+_WIDER[torch.complex64] = torch.complex128
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}
 _READERS = {"to_copy", "local_scalar_dense", "item"}  # may bring a value to the host
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -82,6 +83,7 @@ class OpMode(TorchDispatchMode):
             name = "cast" if result.device == args[0].device else "to_device"
             read = str(args[0].device) if result.is_cpu and name == "to_device" else None
         scalars = [float(value) for value in values if type(value) in (int, float)]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
         builtin = func.namespace in ("aten", "prims")
         self._tell(
             _NAMES.get(name, name),
@@ -90,6 +92,10 @@ class OpMode(TorchDispatchMode):
             scalars,
             builtin=builtin,
             host_read=read,
+            untracked=hooks.phase == "forward"
+            and not torch.is_grad_enabled()
+            and any(it.requires_grad for it in tensors),
+            format=_format_among(flat(result)) or _format_among(tensors),
             view=func.is_view or name == "unsafe_view",
         )
         return result
@@ -100,9 +106,9 @@ class OpMode(TorchDispatchMode):
             result = draw_privately(func, args, kwargs)
         else:
             result = (WIDE_TWINS.get(name, func) if self.hooks.lifted else func)(*args, **kwargs)
-        if self.hooks.lifted and name == "lift_fresh" and result.dtype in _NARROW:
+        if self.hooks.lifted and name == "lift_fresh" and result.dtype in _WIDER:
             self.hooks.met_narrow = True
-            return result.double()
+            return result.to(_WIDER[result.dtype])
         if self.hooks.poison is not None and name in _ALLOCATORS and result.is_floating_point():
             result.fill_(self.hooks.poison)
         return result
@@ -153,11 +159,11 @@ class OpMode(TorchDispatchMode):
 
     def _wide(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            wide: Any = value.double() if value.dtype in _NARROW else value
+            wide: Any = value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
         elif isinstance(value, (list, tuple)):
             return [self._wide(item) for item in value]
         elif isinstance(value, torch.dtype):
-            wide = torch.float64 if value in _NARROW else value
+            wide = _WIDER.get(value, value)
         else:
             wide = self.hooks.constants.get(value, value) if isinstance(value, float) else value
         self.hooks.met_narrow |= wide is not value
@@ -210,6 +216,11 @@ def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
     return all(switch is None or switch for switch in switches)
 
 
+def _format_among(values: list[Any]) -> str | None:
+    narrow = (it.dtype for it in values if isinstance(it, torch.Tensor) and it.dtype in FLOAT8)
+    return next((str(dtype).removeprefix("torch.") for dtype in narrow), None)
+
+
 def _kept(probability: float) -> float:
     return 1 / (1 - probability) if probability < 1 else 0.0
 
@@ -253,5 +264,5 @@ class _Shown:
     def write_back(self) -> None:
         """A listener may have written into an array that is only a copy."""
         for tensor, array in self._pairs if self._whole else ():
-            if not shares_memory(tensor) and 0 not in tensor.stride():
-                tensor.copy_(tensor_of(array))
+            if (not shares_memory(tensor) or tensor.dtype in FLOAT8) and 0 not in tensor.stride():
+                tensor.copy_(tensor_of(array, None, special_dtype(tensor)))

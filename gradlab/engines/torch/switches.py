@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -56,6 +56,12 @@ def eagerly() -> Iterator[None]:
     finally:
         if compiler._stance is stance:
             compiler._stance = stance.others
+
+
+def drawing_as_eager() -> AbstractContextManager[Any]:
+    """Inductor has random numbers of its own, which no replay could repeat. This makes it call PyTorch's."""
+    settings: Any = sys.modules.get("torch._inductor.config")
+    return settings.patch(fallback_random=True) if settings else nullcontext()
 
 
 def _tf32_switches() -> list[Any]:

@@ -29,4 +29,18 @@ def _grouped_product(
     return result
 
 
-WIDE_TWINS: dict[str, Callable[..., Any]] = {"grouped_mm": _grouped_product}
+def _scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: Any = None,
+    *_: Any,
+    **__: Any,
+) -> torch.Tensor:
+    """With one scale for each operand, or for each of its rows or columns."""
+    product = (a * scale_a) @ (b * scale_b)
+    return product if bias is None else product + bias
+
+
+WIDE_TWINS: dict[str, Callable[..., Any]] = {"grouped_mm": _grouped_product, "scaled_mm": _scaled_product}

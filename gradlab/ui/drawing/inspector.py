@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import as_dtype, is_float, limits
-from gradlab.diagnose.measure.budget import LIMIT
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.report import Finding
 from gradlab.report.steps import Element, OpStats, Summary, TensorStats
 from gradlab.ui.drawing import axes, words

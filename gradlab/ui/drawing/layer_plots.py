@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from gradlab.diagnose.comparer import Drift
-from gradlab.diagnose.measure.budget import LIMIT
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.report import Report, Step
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import MARKS

@@ -2,10 +2,13 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gradlab.backend.devices import namespace
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import (
@@ -16,15 +19,21 @@ from gradlab.diagnose.measure.arrays import (
     rms,
 )
 from gradlab.diagnose.measure.facts import Facts
-from gradlab.diagnose.measure.probe import Probe, Slopes, outputs_to_test, trips_through_host
-from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.diagnose.measure.probe import Probe, Slopes, outputs_to_test
+from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
 
-_TOLERANCE = 1e-5  # of the slope's usual size; well above constants that are written to eight digits
-_FINE_STEPS = (1e-6, 1e-7, 1e-8)
-_COARSE_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # for layers that round to float32 where it cannot be lifted
-_COARSE_TOLERANCE = 1e-2
-_DOUBTFUL = 1e-4  # a gap too small to prove anything, and too large for float32's rounding
-_DIRECTIONS = 8
+_SPELLINGS = {
+    "host": r"\.(numpy|item|tolist)\b|\b(np|numpy)\.|\bfloat\(.+\)$",
+    "data": r"\.data\b",
+    "detach": "detach",
+}
+_CUTS = {
+    "host": "cuts the gradient on a trip through the host",
+    "data": "cuts the gradient",
+    "detach": "cuts the gradient",
+    "no_grad": "cuts the gradient, since it runs under `no_grad`",
+}
+_MEANT = ("detach", "no_grad")  # people write these on purpose
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -49,11 +58,16 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
         return
-    evidence = _away_from_kinks(facts, probe)
+    # Away from kinks, differences can disagree with the library's own rules only by being wrong themselves.
+    evidence = None if facts.replayed.pure else _away_from_kinks(facts, probe)
     if not evidence and probe.oracle.precise:
         nearby, probe = probe.steepness, Probe(facts, facts.feed)
         # At a pole, rules clamp the gradient on purpose.
-        evidence = None if probe.centre.crash or probe.steepness > 1e3 * nearby > 0 else _at_the_input(probe)
+        evidence = (
+            None
+            if probe.centre.crash or probe.steepness > thresholds.POLE * nearby > 0
+            else _at_the_input(probe)
+        )
     if evidence:
         yield _wrong_backward(facts, evidence)
 
@@ -72,15 +86,15 @@ def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
         )
 
     fine: list[Slopes] = []
-    for step in _FINE_STEPS if precise else ():
+    for step in thresholds.FINE_STEPS if precise else ():
         fine.append(slopes_at(step))
-        if not fine[-1].gap > _TOLERANCE * fine[-1].scale and math.isfinite(fine[-1].measured):
+        if not fine[-1].gap > thresholds.FINE_TOLERANCE * fine[-1].scale and math.isfinite(fine[-1].measured):
             return Attempt()
     if (found := steady(fine)) and found.measured:
         return Attempt(found)
-    coarse = [slopes_at(step) for step in _COARSE_STEPS]
-    if any(it.gap <= _COARSE_TOLERANCE * it.scale for it in coarse):
-        return Attempt(doubtful=all(it.gap > _DOUBTFUL * it.scale for it in coarse))
+    coarse = [slopes_at(step) for step in thresholds.COARSE_STEPS]
+    if any(it.gap <= thresholds.COARSE_TOLERANCE * it.scale for it in coarse):
+        return Attempt(doubtful=all(it.gap > thresholds.DOUBTFUL * it.scale for it in coarse))
     return Attempt(found or steady(coarse))
 
 
@@ -90,10 +104,10 @@ def _disproof(attempts: Iterator[Attempt]) -> Slopes | None:
     A direction may also lie nearly square to the rule's error. After a doubt, half of several must prove it.
     """
     tried: list[Attempt] = []
-    for attempt in itertools.islice(attempts, _DIRECTIONS):
+    for attempt in itertools.islice(attempts, thresholds.DIRECTIONS):
         tried.append(attempt)
         proofs = [it.disproof for it in tried if it.disproof]
-        if len(proofs) == len(tried) == 2 or 2 * len(proofs) >= _DIRECTIONS:
+        if len(proofs) == len(tried) == 2 or 2 * len(proofs) >= thresholds.DIRECTIONS:
             return proofs[0]
         if not (attempt.disproof or any(it.doubtful for it in tried)):
             break
@@ -109,12 +123,17 @@ def _away_from_kinks(facts: Facts, probe: Probe) -> str | None:
         return None
     wrong = next(((name, it) for name in probe.names[:16] if (it := attempt([name]).disproof)), None)
     name, found = wrong or ("", found)
-    what = describe("backward", name) if name else "its gradients"
+    what = describe("backward", name) if name else "its gradient"
     if name and name not in probe.centre.grads:
         return (
             f"{what} is missing, though the output depends on it: "
             f"finite differences give a slope of {number(found.measured)}."
         )
+    again = attempt([name] if name else probe.names).disproof
+    ratios = [it.claimed / it.measured for it in (found, again) if it and it.measured]
+    if len(ratios) == 2 and ratios[0] and abs(ratios[0] - ratios[1]) < abs(ratios[0] - 1) / 1000:
+        dtype = probe.oracle.setting.dtype
+        return f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give, throughout."
     return (
         f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
         f"and finite differences in {probe.oracle.setting.dtype} give {found.measured:.6g}."
@@ -128,7 +147,7 @@ def _at_the_input(probe: Probe) -> str | None:
         for attempt in range(2):
             direction, step = probe.tie_keeping_direction(zeros_move), 1e-7 / 3**attempt
             ahead = probe.slopes(direction, 0, step)
-            if ahead.gap <= 10 * _TOLERANCE * ahead.scale and kinked is False:
+            if ahead.gap <= 10 * thresholds.FINE_TOLERANCE * ahead.scale and kinked is False:
                 return None
             behind = probe.slopes(direction, step, 0)
             smooth = (
@@ -174,24 +193,35 @@ def _beyond_both_sides(probe: Probe) -> str | None:
 
 
 def _wrong_backward(facts: Facts, evidence: str) -> Alarm:
-    trace = OpTrace(facts, "backward")
-    hints = (
-        lambda it: it.op.phase == "backward" and (it.written or not it.op.builtin),
-        # PyTorch detaches what it saves for backward, too.
-        lambda it: (
-            it.op.name in ("detach", "numpy") and any(cut in it.code for cut in ("detach", ".data", "numpy"))
-        ),
+    trace, evidence = OpTrace(facts, "backward"), evidence[0].upper() + evidence[1:]
+    rule = next(
+        (it for it in trace.all_ops if it.op.phase == "backward" and (it.written or not it.op.builtin)), None
     )
-    guilty = next((it for hint in hints for it in trace.all_ops if hint(it)), None)
-    evidence, fix = evidence[0].upper() + evidence[1:], ADVICE["wrong_backward"]
-    if guilty and guilty.op.phase == "forward":
-        trip = " on a trip through the host" if trips_through_host(facts) else ""
-        evidence += f" {guilty.label} cuts the gradient{trip}."
-        fix = (
-            "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
-            "If the cut is meant, accept this finding."
-        )
-    elif guilty and not guilty.op.builtin:
-        evidence += f" The rule is {guilty.label}."
-    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)
-    return raised.at(trace, guilty)
+    cuts = [it for it in trace.all_ops if it.op.phase == "forward" and _cut_by(it)]
+    if rule or not cuts:
+        evidence += f" The rule is {rule.label}." if rule and not rule.op.builtin else ""
+        return alarm(
+            facts, "backward", "wrong_backward", evidence, ADVICE["wrong_backward"], numeric=False
+        ).at(trace, rule)
+    cut = next((it for it in cuts if _cut_by(it) not in _MEANT), cuts[0])
+    evidence += f" {cut.label} {_CUTS[_cut_by(cut) or 'data']}."
+    fix = (
+        "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
+        "If the cut is meant, accept this finding."
+    )
+    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False).at(trace, cut)
+    if _cut_by(cut) not in _MEANT:
+        return raised
+    fix = "Nothing is wrong if that is meant. Otherwise let the gradient through."
+    return replace(raised.but(severity="warning", fix=fix), group=f"cut at {cut.source}", is_cut=True)
+
+
+def _cut_by(traced: TracedOp) -> str | None:
+    """How an op leaves the graph. PyTorch detaches what it saves, too, so the code must say so."""
+    if traced.op.name in ("detach", "numpy", "item"):
+        return next((kind for kind, words in _SPELLINGS.items() if re.search(words, traced.code)), None)
+    return (
+        "no_grad"
+        if traced.op.untracked and traced.written and traced.op.results and not traced.op.view
+        else None
+    )

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.engines.protocol import Arrays, Op
 from gradlab.kernels.layout import converted
-
-_MASKED = -1e3
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -44,7 +43,10 @@ def marked_outputs(facts: Facts) -> Arrays:
 
     def mark(op: Op) -> None:
         if op.is_fused_attention and len(op.operands) > 3:
-            output, empty = op.results[0], wide(op.operands[3]).max(-1, keepdims=True) <= _MASKED
+            output, empty = (
+                op.results[0],
+                wide(op.operands[3]).max(-1, keepdims=True) <= thresholds.MASKED_SCORE,
+            )
             if empty.any():
                 found.append(op)
                 marked = namespace(output).where(empty, math.nan, wide(output))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide import symptoms
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
@@ -10,28 +11,30 @@ from gradlab.diagnose.measure.arrays import number
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace
 from gradlab.report.findings import Cause
+from gradlab.report.text import percent
 
 GROUP = "gain"
-_ERROR, _WARNING = 0.5, 0.2  # relative error of the result
-_LEAST_GAIN = 32
-_FEWEST_ELEMENTS = 4  # one sum may come near zero by chance
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     if "forward" in ruling.explained or not facts.recorded:
         return
     for name in facts.call.made:
-        if name not in facts.tested("forward") or facts.call.outputs[name].size < _FEWEST_ELEMENTS:
+        if name not in facts.tested("forward") or facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS:
             continue
         pair = distances.inherited(facts, "forward", name)
-        if pair is None or pair.error_rms <= _WARNING * pair.rms or facts.taint.reaches("forward", name):
+        if (
+            pair is None
+            or pair.error_rms <= thresholds.LARGE_SHARE * pair.rms
+            or facts.taint.reaches("forward", name)
+        ):
             continue
         change, roundoff = facts.change(facts.perturbed, "forward", name), facts.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.
-        if pair.rms <= 1e-4 * change or change < _WARNING / 4 * pair.rms:
+        if pair.rms <= thresholds.NEXT_TO_ZERO * change or change < thresholds.LARGE_SHARE / 4 * pair.rms:
             continue
         error, handed = pair.error_rms / pair.rms, max(distances.handed_error(facts, "forward"), roundoff / 2)
-        if error < max(_WARNING, _LEAST_GAIN * handed):
+        if error < max(thresholds.LARGE_SHARE, thresholds.LEAST_GAIN * handed):
             continue
         trace = OpTrace(facts, "forward")
         subtracts = any(
@@ -40,7 +43,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         dtype = facts.dtype("forward")
         evidence = (
             f"The layer is sound, but {dtype} keeps too few bits of what it is given: "
-            f"an error of {handed:.2g} "
+            f"an error of {percent(handed)} "
             f"becomes {error:.0%} of {describe('forward', name)}, a gain of {number(error / handed)}."
         )
         fix = (
@@ -50,4 +53,4 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         cause: Cause = "cancellation" if subtracts else "precision_loss"
         raised = alarm(facts, "forward", cause, evidence, fix, name, may_be_inherited=True, group=GROUP)
         raised = raised.at(trace, None)
-        yield raised if error >= _ERROR else raised.but(severity="warning")
+        yield raised if error >= thresholds.USELESS else raised.but(severity="warning")

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 
 from gradlab.backend.dtypes import limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import number
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 
-_CLOSE = 4  # times below the largest number
-
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     for phase in PHASES if facts.recorded and not ruling.explained else ():
         for name, array in facts.tested(phase).items():
             ceiling, values = limits(array.dtype).largest, facts.values(phase, name)
-            if values.largest * _CLOSE < ceiling or values.infs or facts.is_mask(phase, name):
+            if (
+                values.largest * thresholds.LITTLE_HEADROOM < ceiling
+                or values.infs
+                or facts.is_mask(phase, name)
+            ):
                 continue
             evidence = (
                 f"In {array.dtype}, {describe(phase, name)} reaches {number(values.largest)}: "

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
 
-_MANY = 16  # a flag or two is ordinary
-
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     for phase in PHASES if facts.recorded and not facts.call.builtin else ():
         reads = [op for op in facts.survey.ops if op.phase == phase and op.host_read]
         from_gpu = [op for op in reads if op.host_read != "cpu"]
-        copies = [op for op in from_gpu if op.terms >= _MANY]
-        if len(from_gpu) >= _MANY:
+        copies = [op for op in from_gpu if op.terms >= thresholds.MANY_READS]
+        if len(from_gpu) >= thresholds.MANY_READS:
             severity, evidence = (
                 "error",
                 f"Its {phase} reads the GPU's memory from the host {len(from_gpu):,} times, piece by piece.",
@@ -26,7 +25,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
                 "warning",
                 f"Its {phase} copies {sum(op.terms for op in copies):,} elements from the GPU to the host.",
             )
-        elif len(reads) >= _MANY and facts.device == "cpu":
+        elif len(reads) >= thresholds.MANY_READS and facts.device == "cpu":
             severity, evidence = (
                 "warning",
                 f"Its {phase} reads {len(reads):,} values into Python one by one. "

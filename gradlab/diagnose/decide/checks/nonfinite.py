@@ -50,7 +50,8 @@ def _blame(facts: Facts, phase: Phase, name: str, array: Array) -> Alarm | None:
     exact = facts.counterpart(facts.exact, phase, name)
     if exact is not None and _only_in_the_test(array, exact):
         trace = OpTrace(facts, phase)
-        why = explain_error(trace, phase, name) or explain_nonfinite(trace)
+        found = explain_error(trace, phase, name)
+        why = explain_nonfinite(trace) if isinstance(found, str) else found
     elif sources and not has_nan(array):
         return None  # a mask passing through
     else:

@@ -3,20 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe, explained_alarm
-from gradlab.diagnose.decide.causes import explain_error
+from gradlab.diagnose.decide.causes import Explanation, explain_error
 from gradlab.diagnose.decide.checks import empty_rows
+from gradlab.diagnose.decide.evidence import over_the_limit
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import (
     relative,
 )
-from gradlab.diagnose.measure.budget import Score
-from gradlab.diagnose.measure.excess import Excess
+from gradlab.diagnose.measure.excess import IN_ATTENTION, Excess
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
-
-_NOTABLE, _VANISHING = 0.2, 1e4  # relative errors. Beyond the second, the exact value is next to zero
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -30,28 +29,30 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
                 continue
             excess = Excess(facts, phase, name, score)
             if not excess.stands():
-                if excess.in_attention and _NOTABLE < relative(score.pair) < _VANISHING:
-                    yield _blurred_by_attention(facts, name, relative(score.pair))
+                if excess.allowance:
+                    ruling.allow(phase, excess.allowance)
+                error = relative(score.pair)
+                if (
+                    excess.allowance == IN_ATTENTION
+                    and thresholds.LARGE_SHARE < error < 1 / thresholds.NEXT_TO_ZERO
+                ):
+                    yield _blurred_by_attention(facts, name, error)
             elif phase == "backward" and padded:
                 ruling.unjudged[phase] = "a gradient reaches queries that have every key masked"
             elif phase == "forward" and empty_rows.account_for(facts, name, excess.wrong):
                 padded = True
                 yield empty_rows.warning(facts)
-            elif raised := _explained(excess, score):
-                yield raised
-            else:  # the rounding of one op's operands accounts for all of it
-                facts.scores[phase, name] = replace(score, budget=max(score.budget, score.pair.error_rms))
+            elif isinstance(why := explain_error(trace := OpTrace(facts, phase), phase, name), str):
+                ruling.allow(phase, why)
+            else:
+                yield _explained(excess, trace, why)
 
 
-def _explained(excess: Excess, score: Score) -> Alarm | None:
-    facts, phase, name = excess.facts, excess.phase, excess.name
-    trace = OpTrace(facts, phase)
-    if not (why := explain_error(trace, phase, name)):
-        return None
-    raised = explained_alarm(trace, phase, name, why, excess.sentence())
-    # PyTorch's CPU kernels sum some weight gradients in half precision. Training bears that.
+def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
+    facts, name = excess.facts, excess.name
+    raised = explained_alarm(trace, excess.phase, name, why, over_the_limit(excess))
     librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.replayed.param_grads
-    mild = librarys and score.pair.error_rms < score.pair.rms / 4
+    mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
     return replace(raised.but(severity="warning"), group="library sums") if mild else raised
 
 

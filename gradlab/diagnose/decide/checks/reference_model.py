@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 
 from gradlab.backend.dtypes import float32, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import ADVICE, Alarm, alarm, describe
+from gradlab.diagnose.decide.evidence import constant_factor
 from gradlab.diagnose.decide.ruling import Ruling
-from gradlab.diagnose.measure.arrays import compare_arrays, number, position, relative_error, wide
-from gradlab.diagnose.measure.budget import LIMIT
+from gradlab.diagnose.measure.arrays import compare_arrays, largest, number, position, relative_error, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.report.steps import Phase
-
-_HARMLESS = 0.02  # of a rounding in the tested type: below this another formula is only a warning
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -22,7 +22,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     if not facts.trusted:
         ruling.remarks.append("the reference model has no layer that lines up with it")
         return
-    yield from _weights(facts)
+    yield from _weights(facts, ruling)
     if not (isinstance(facts.own, tuple) and facts.own[0].precise and facts.trusted[0].precise):
         return
     for phase in PHASES:
@@ -32,7 +32,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
                 return
 
 
-def _weights(facts: Facts) -> Iterator[Alarm]:
+def _weights(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     assert facts.twin is not None
     theirs = facts.twin.feed.params | facts.twin.feed.buffers
     for name, mine in (facts.feed.params | facts.feed.buffers).items():
@@ -47,12 +47,21 @@ def _weights(facts: Facts) -> Iterator[Alarm]:
         bounds = max(
             limits(mine.dtype), limits(theirs[name].dtype), limits(float32), key=lambda it: it.roundoff
         )
+        step = facts.call.packed.get(name, facts.twin.packed.get(name, 0.0)) * largest(theirs[name])
+        if 0 < pair.largest_error <= step:
+            ruling.allow("forward", "a quantised weight's step")
+            ruling.remarks.append(
+                f"`{name}` is quantised, and differs from the reference model's by up to "
+                f"{number(pair.largest_error)}, within its format's step of {number(step)}"
+            )
+            continue
         # Buffers drift apart after a layer's first call.
         if (
             not facts.call.index
             and pair.error_rms > 2 * bounds.roundoff * pair.rms + bounds.smallest_subnormal
         ):
-            evidence = f"`{name}` differs from the reference model's by up to {number(pair.largest_error)}."
+            evidence = f"`{name}` differs from the reference model's by up to {number(pair.largest_error)}"
+            evidence += f", where its format's step is {number(step)}." if step else "."
             fix = "Give both models the same weights: model.load_state_dict(reference_model.state_dict())."
             yield alarm(facts, "forward", "mismatch", evidence, fix, numeric=False)
 
@@ -95,14 +104,14 @@ def _difference(facts: Facts, own: Outcome, phase: Phase, name: str) -> Alarm | 
         if x is not None and x.shape == mine.shape
         else "."
     )
-    if pair.error_dot * pair.error_dot > 0.9 * pair.error_squares * pair.squares:
-        evidence += f" It is {1 + pair.error_dot / pair.squares:.6g} times the reference's throughout."
+    if (factor := constant_factor(pair)) is not None:
+        evidence += f" It is {factor:.6g} times the reference's throughout."
     cause = "mismatch" if phase == "forward" else "wrong_backward"
     raised = alarm(facts, phase, cause, evidence, ADVICE[cause], name)  # type: ignore[arg-type, index]
     error = relative_error(mine, theirs)
     return (
         raised.but(severity="warning")
-        if math.isfinite(error) and error < _HARMLESS * facts.roundoff(phase)
+        if math.isfinite(error) and error < thresholds.HARMLESS_FORMULA * facts.roundoff(phase)
         else raised
     )
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import compare_arrays, has_nan, number
-from gradlab.diagnose.measure.budget import LIMIT, Score
+from gradlab.diagnose.measure.budget import Score
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Arrays
 from gradlab.kernels.layout import differing
 from gradlab.report.steps import Phase

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, device_of
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, describe, explained_alarm
 from gradlab.diagnose.decide.causes import another_function
 from gradlab.diagnose.decide.ruling import Ruling
@@ -12,10 +13,6 @@ from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
 from gradlab.kernels.layout import converted
-
-_SMALLEST = 0.05  # roundings
-_SIGNIFICANT = 8.0  # standard errors
-_FEWEST_GROUPS = 4
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -29,12 +26,14 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             if score is None or not score.pair.squares or facts.taint.reaches(phase, name):
                 continue
             # In float32, a constant that is right to the last digit but one already has a slope.
-            least = max(_SMALLEST * facts.roundoff(phase), 1e-6 + 8 * facts.summing(phase))
+            by_library = any(op.builtin and op.is_product for op in facts.survey.ops)
+            floor = thresholds.LIBRARY_SLOPE if by_library else thresholds.LEAST_SLOPE
+            least = max(floor * facts.roundoff(phase), 1e-6 + 8 * facts.summing(phase))
             if abs(score.pair.error_dot / score.pair.squares) < least or score.budget > score.pair.rms / 8:
                 continue
             exact = wide(facts.counterpart(facts.exact, phase, name))
             slope, error = _fit(tested, exact)
-            if abs(slope) < max(least, _SIGNIFICANT * error):
+            if abs(slope) < max(least, thresholds.SIGNIFICANT * error):
                 continue
             # The same code rounds its constants, and that gives a slope too.
             trace = OpTrace(facts, phase)
@@ -76,6 +75,8 @@ def _fit(tested: Array, exact: Array) -> tuple[float, float]:
     groupings = [residual] + [residual.sum(axis=axis) for axis in axes]
     groupings += [residual.sum(axis=tuple(set(axes) - {axis})) for axis in axes]
     spreads = [
-        float((it * it).sum()) * it.size / (it.size - 1) for it in groupings if it.size >= _FEWEST_GROUPS
+        float((it * it).sum()) * it.size / (it.size - 1)
+        for it in groupings
+        if it.size >= thresholds.FEWEST_GROUPS
     ]
     return slope, math.sqrt(max(spreads)) / squares if exact.size >= 32 else math.inf

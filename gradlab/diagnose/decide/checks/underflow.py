@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab.backend.dtypes import limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure import distances
@@ -13,9 +14,6 @@ from gradlab.diagnose.measure.replays import PHASES
 from gradlab.report.steps import Phase
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
-MOSTLY, PARTLY = 0.5, 0.1  # of the squared norm: an error, and a warning
-NOISE = 1e-14  # what float64 leaves of a gradient that is zero in exact arithmetic
-_VANISHED = 1e-10  # a layer that passes on less of its gradient has stopped it, in any precision
 _FIXES: dict[Phase, str] = {
     "forward": "Scale the values up, or keep them in bfloat16 or float32 until a later layer does.",
     "backward": "Scale the loss up before backward, and the gradients down after it.",
@@ -40,7 +38,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             if pair is None or inherited is None or not pair.squares:
                 continue
             lost = pair.flushed_squares / pair.squares
-            if lost < PARTLY or _is_zero_anyway(facts, phase, name, pair.rms):
+            if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name, pair.rms):
                 continue
             evidence = (
                 f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
@@ -48,19 +46,19 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             )
             weight = {"may_be_inherited": True, "group": GROUPS[phase]}
             raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
-            grave = lost >= MOSTLY and inherited.error_rms < 10 * pair.rms
+            grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < 10 * pair.rms
             yield raised if grave else raised.but(severity="warning")
 
 
 def _floor(facts: Facts, phase: Phase) -> float:
-    return NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
+    return thresholds.FLOAT64_NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
 
 
 def _is_zero_anyway(facts: Facts, phase: Phase, name: str, size: float) -> bool:
     """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
     feed, reference = facts.reference_feed, facts.reference
     incoming = max(map(rms, feed.cotangents.values()), default=0.0)
-    if facts.oracle is None or (phase == "backward" and size < _VANISHED * incoming):
+    if facts.oracle is None or (phase == "backward" and size < thresholds.VANISHED * incoming):
         return True
     perturbed = (
         facts.oracle(perturbed_feed(facts.feed.updated(feed), 1e-6, facts.sides.seed)).of(phase).get(name)

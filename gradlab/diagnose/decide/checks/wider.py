@@ -12,10 +12,10 @@ from gradlab.diagnose.decide.causes import another_function
 from gradlab.diagnose.decide.checks import empty_rows
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import compare_arrays, finite_part, in_place_of, position, rms, wide
-from gradlab.diagnose.measure.budget import LIMIT
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import CallInputs, Outcome, Setting
 from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase

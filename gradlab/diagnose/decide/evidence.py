@@ -1,0 +1,65 @@
+"""Sentences about a tensor's error. Each quotes the values that it was read from."""
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.diagnose import thresholds
+from gradlab.diagnose.decide.alarm import describe
+from gradlab.diagnose.measure.arrays import finite_part, in_place_of, position, relative, wide
+from gradlab.diagnose.measure.excess import Excess
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.kernels.statistics import PairStatistics
+from gradlab.report.steps import Phase
+from gradlab.report.text import percent
+
+
+def _element(what: str, got: Array, exact: Array, index: tuple[int, ...]) -> str:
+    return f"{what}{f' at {list(index)}' if index else ''} is {in_place_of(got[index], exact[index])}"
+
+
+def largest_gap(what: str, got: Array, exact: Array) -> str:
+    got, exact = wide(got, device_of(exact)), wide(exact)
+    return _element(what, got, exact, position(finite_part(abs(got - exact))))
+
+
+def worst_element(facts: Facts, phase: Phase, name: str) -> str:
+    exact = facts.counterpart(facts.exact, phase, name)
+    return f"So {largest_gap(describe(phase, name), facts.tested(phase)[name], exact)}"
+
+
+def constant_factor(pair: PairStatistics) -> float | None:
+    """The ratio of two tensors, if it is the same throughout."""
+    aligned = pair.error_dot * pair.error_dot > 0.9 * pair.error_squares * pair.squares
+    return 1 + pair.error_dot / pair.squares if aligned and pair.count > 1 else None
+
+
+def over_the_limit(excess: Excess) -> str:
+    scores, pair = excess.element_scores(), excess.score.pair
+    index, allowed = position(scores), thresholds.LIMIT * excess.score.budget
+    sentence = f"So {_element(describe(excess.phase, excess.name), excess.tested, excess.exact, index)}"
+    if pair.error_rms > allowed and pair.rms:
+        error, limit = percent(relative(pair)), percent(allowed / pair.rms)
+        sentence += f". All of it is {error} off, where rounding allows {limit}"
+    else:
+        sentence += ", which is more than rounding allows there"
+    if (factor := constant_factor(pair)) is not None:
+        sentence += f". It is {factor:.6g} times the exact value throughout"
+    return f"{sentence}{_whereabouts(scores > thresholds.LIMIT)}."
+
+
+def _whereabouts(wrong: Array) -> str:
+    """Where the wrong elements lie, if they keep to a part of the tensor."""
+    count = int(wrong.sum())
+    if not 0 < count <= wrong.size // 2:
+        return ""
+    slices = []
+    for axis, length in enumerate(wrong.shape):
+        hit = namespace(wrong).flatnonzero(wrong.any(axis=tuple(set(range(wrong.ndim)) - {axis})))
+        first, last = int(hit[0]), int(hit[-1])
+        slices.append(
+            ":"
+            if last - first + 1 > length // 2 and last > first
+            else str(first)
+            if first == last
+            else f"{first}:{last + 1}"
+        )
+    inside = f", all in [{', '.join(slices)}]" if set(slices) != {":"} and count > 1 else ""
+    return f". {count:,} of {wrong.size:,} elements {'is' if count == 1 else 'are'} wrong{inside}"

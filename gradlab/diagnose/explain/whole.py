@@ -1,0 +1,35 @@
+"""What all the layers' errors come to, and which layers cause most of it."""
+
+import math
+from collections import defaultdict
+
+from gradlab.diagnose import thresholds
+from gradlab.diagnose.measure.shares import Share
+from gradlab.report.findings import Whole
+
+_NAMED = 3
+
+
+def gradient_norm(shares: list[Share]) -> float:
+    return math.sqrt(sum(it.gradient_squares for it in shares))
+
+
+def sum_up(output: float | None, shares: list[Share]) -> Whole:
+    norm, error = gradient_norm(shares), math.sqrt(sum(it.gradient_error_squares for it in shares))
+    gradients = error / norm if norm else math.inf if math.isinf(error) else None
+    by_layer: dict[str, float] = defaultdict(float)
+    for it in shares:
+        by_layer[it.layer] += it.forward + it.backward
+    total = sum(by_layer.values())
+    worst = sorted(by_layer, key=lambda layer: -by_layer[layer])[:_NAMED]
+    layers = {layer: by_layer[layer] / total for layer in worst if by_layer[layer] > total / 100}
+    reason = None
+    if gradients and thresholds.LARGE_SHARE <= gradients < math.inf:
+        if sum(it.backward for it in shares if it.switches) > total / 2:
+            reason = (
+                "Rounding flips ReLUs and max pools whose inputs are near a tie, "
+                "and each flip sends a gradient another way."
+            )
+        elif output and output > gradients / 3:
+            reason = "The model magnifies each layer's rounding on its way forward."
+    return Whole(output, gradients, layers, reason)
