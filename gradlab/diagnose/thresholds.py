@@ -23,6 +23,7 @@ KINK_PROBES = 3  # each crosses a given kink with even odds or better
 LIBRARY_SLACK = (
     2.0**-13
 )  # float32 library ops round their own constants. This is still below any half rounding
+QUANTISED = 2.0**-8  # the rounding of a layer with quantised weights, whose kernel may put its input in int8
 
 # A share of the value
 

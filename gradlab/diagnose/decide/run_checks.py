@@ -10,13 +10,14 @@ from gradlab.diagnose.decide.checks import CHECKS
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.decide.whole_run import crash_alarm
 from gradlab.diagnose.measure import distances
-from gradlab.diagnose.measure.arrays import is_finite, noise, wide
+from gradlab.diagnose.measure.arrays import is_finite, largest, noise, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.kernels.layout import converted, laid_out_as
 from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
+_WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
 
 
 def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
@@ -27,11 +28,33 @@ def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
     if crash and run_crash and run_crash.phase == crash.phase == "backward":
         del ruling.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, ruling)], ruling
-    alarms = _behind_faults_too(facts, ruling)
+    alarms = _behind_faults_too(facts, ruling) + _with_some_gradient(facts, ruling)
     _note_unexamined(
         facts, ruling, {alarm.finding.phase for alarm in alarms if alarm.finding.severity == "error"}
     )
     return alarms, ruling
+
+
+def _with_some_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
+    """Any rule gets a gradient of zero right. One of the user's is shown another too."""
+    cotangents = facts.feed.cotangents
+    if (
+        facts.call.builtin
+        or facts.replayed.pure
+        or ruling.is_settled("backward")
+        or "backward" in ruling.unjudged
+    ):
+        return []
+    if not cotangents or any(largest(it) or not is_finite(it) for it in cotangents.values()):
+        return []
+    generator = private_generator(facts.sides.seed)
+    invented = {
+        name: laid_out_as(it, converted(noise(it, generator) / 16, None, it.dtype))
+        for name, it in cotangents.items()
+    }
+    second = facts.with_feed(replace(facts.feed, cotangents=invented))
+    alarms = [] if second.obstacles else _each_check(second, Ruling())
+    return [it for it in alarms if (it.finding.phase, it.finding.cause) in _WRONG_RULE and not it.is_cut]
 
 
 def _note_unexamined(facts: Facts, ruling: Ruling, at_fault: set[Phase]) -> None:

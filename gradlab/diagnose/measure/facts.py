@@ -5,13 +5,13 @@ from typing import Any
 
 from gradlab.backend.dtypes import format_limits, limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure import tf32
 from gradlab.diagnose.measure.arrays import (
     compare_arrays,
 )
 from gradlab.diagnose.measure.budget import Score, perturbed_feed, summing_roundoff
 from gradlab.diagnose.measure.replays import PHASES, Replays
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.report.steps import Phase
 
@@ -41,6 +41,7 @@ class Facts(Replays):
     def _roundoffs(self) -> dict[Phase, float]:
         """Backward reads what forward rounded."""
         found, least = {}, TF32_ROUNDOFF if self.tf32_errors else 0.0
+        least = max(least, thresholds.QUANTISED if self.call.packed else 0.0)
         for phase in PHASES:
             least = max([least, *(format_limits(it).roundoff for it in self.survey.formats.get(phase, ()))])
             found[phase] = max(limits(self.dtype(phase)).roundoff, least)
@@ -78,9 +79,7 @@ class Facts(Replays):
                 return None
             pair = self.examined(phase, name).pair
             budget = self.budget(phase, name, pair.rms, 0.0)
-            if (
-                pair.error_rms > LIMIT / 4 * budget
-            ):  # otherwise it is plainly sound, and needs no perturbation
+            if pair.error_rms > thresholds.PLAINLY_SOUND * budget:
                 budget = self.budget(phase, name, pair.rms, self.change(self.perturbed, phase, name))
             self.scores[phase, name] = Score(pair, budget)
         return self.scores[phase, name]
