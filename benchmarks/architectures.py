@@ -113,7 +113,7 @@ ARCHITECTURES = {
     "opt": partial(causal, "opt"),
     "gpt_neox": partial(causal, "gpt_neox", hidden_size=2048, intermediate_size=8192, num_attention_heads=16),
     "bloom": partial(causal, "bloom", hidden_size=1024, n_head=16),
-    "mamba": partial(causal, "mamba"),
+    "mamba": lambda size: causal("mamba", min(size, 32)),  # its scan is a loop in Python
     "olmo2": partial(causal, "olmo2", **LLAMA_1B),
     "olmoe": partial(causal, "olmoe", num_hidden_layers=1, num_experts=8, num_experts_per_tok=2),
     "gpt_bigcode": partial(causal, "gpt_bigcode"),

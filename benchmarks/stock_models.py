@@ -9,6 +9,7 @@ tensor by more than two roundings, and is found if the report's culprit is that 
 import argparse
 import copy
 import multiprocessing
+import time
 import warnings
 import zlib
 from collections import Counter
@@ -151,7 +152,8 @@ def _quiet_run(name, **options):
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         try:
-            return run(name, **options)
+            tally, lines = run(name, **options)
+            return tally, [*lines, f"done: {name}"]
         except Exception as error:
             return Counter({"did not run": 1}), [f"DID NOT RUN {name}: {type(error).__name__}: {error}"]
         finally:
@@ -165,12 +167,18 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--faults", type=int, default=4, help="for each architecture, up to 4")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=86_400, help="stop early, and score what is done")
     options = parser.parse_args()
     names = options.names or [name for name in ARCHITECTURES if (name in HELD_OUT) == options.held_out]
     size = 16 if options.device == "cpu" else 256
     total, work = Counter(), partial(_quiet_run, device=options.device, size=size, faults=options.faults)
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for tally, lines in pool.imap_unordered(work, names):
+        results, deadline = pool.imap_unordered(work, names), time.monotonic() + options.seconds
+        for _ in names:
+            try:
+                tally, lines = results.next(max(deadline - time.monotonic(), 0))
+            except multiprocessing.TimeoutError:
+                break
             total.update(tally | Counter(architectures=1))
             print("".join(f"{line[:700]}\n" for line in lines), end="", flush=True)
     for label, count in sorted(total.items()):

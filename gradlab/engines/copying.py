@@ -55,7 +55,8 @@ class Copier:
         return dict(setters)  # type: ignore[arg-type]
 
     def _each(self, parts: Parts) -> Parts:
-        return {name: self(part) for name, part in parts.items()}
+        copied = self._reach.copied
+        return {name: self(part) if id(part) in copied else part for name, part in parts.items()}
 
     def _copy(self, value: Any) -> Any:
         kind, key, framework = type(value), id(value), self._framework

@@ -52,7 +52,7 @@ class Gradients:
                 self.complete = False
             else:
                 self._share_arguments(graph, call)
-                if weights:
+                if weights and (call.made or not call.children):
                     self._share_weights(graph, call)
 
     def close(self) -> None:

@@ -64,6 +64,8 @@ class Reach:
 
     def __init__(self, framework: Framework, roots: list[Any], adopt: bool = True) -> None:
         self._framework = framework
+        self._is_shared: dict[type, bool] = {}
+        self._members: dict[type, Parts] = {}
         self.objects: dict[int, Any] = {}
         self.parts: dict[int, Parts] = {}  # what each holds
         self.references: dict[int, Parts] = {}  # what each only refers to
@@ -113,12 +115,18 @@ class Reach:
         return issubclass(type(value), self._framework.module_type) or is_generator(value)
 
     def _is_node(self, value: Any) -> bool:
-        return not (is_plain(value) or issubclass(type(value), _SHARED) or self._framework.is_shared(value))
+        if (kind := type(value)) not in self._is_shared:
+            self._is_shared[kind] = issubclass(kind, _SHARED) or self._framework.is_shared(value)
+        return not (self._is_shared[kind] or is_plain(value))
 
     def _open(self, value: Any) -> None:
         key = id(value)
         self.objects[key], self.parts[key] = value, self._parts(value)
-        self.references[key] = _references(value)
+        if (references := _references(value)) is None:
+            if (kind := type(value)) not in self._members:
+                self._members[kind] = _members(kind)
+            references = self._members[kind]
+        self.references[key] = references
         for parts in (self.parts[key], self.references[key]):
             for name, part in parts.items():
                 if not is_plain(part):
@@ -168,7 +176,7 @@ def attributes_of(value: Any) -> Parts:
     return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state)
 
 
-def _references(value: Any) -> Parts:
+def _references(value: Any) -> Parts | None:
     kind = type(value)
     if kind is weakref.ref:
         return {"target": value()}
@@ -183,7 +191,11 @@ def _references(value: Any) -> Parts:
         }
         found |= dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         return found if is_library(value.__globals__.get("__name__", "")) else globals_of(value) | found
-    # A method of the user's own class may name a module too.
+    return None
+
+
+def _members(kind: type) -> Parts:
+    """A method of the user's own class may name a module too."""
     bases = [base for base in kind.__mro__[::-1] if not is_library(base.__module__)]
     members = {name: it for base in bases for name, it in vars(base).items() if not name.startswith("__")}
     return {

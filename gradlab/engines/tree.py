@@ -50,6 +50,8 @@ def map_leaves(
 
     With `objects`, plain objects such as key-value caches are entered and copied too.
     """
+    if isinstance(value, kind):  # most results are
+        return change(path, value)
     return _Mapper(kind, change, objects, other).visit(value, path, 0)
 
 

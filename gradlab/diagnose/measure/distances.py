@@ -70,7 +70,9 @@ def _estimate(facts: Facts, phase: Phase, name: str, exact: bool) -> Estimate | 
     mine, array = facts.examined(phase, name), facts.tested(phase)[name]
     if array is facts.call.outputs.get(name):
         facts.sides.sketches[id(array)] = mine.sketch
-    return estimate(mine.other_sketch if exact else mine.sketch, theirs.sketch)
+    if (key := (exact, phase, name)) not in facts.estimates:
+        facts.estimates[key] = estimate(mine.other_sketch if exact else mine.sketch, theirs.sketch)
+    return facts.estimates[key]
 
 
 def _skimmed(facts: Facts, phase: Phase, name: str) -> Examination | None:

@@ -26,7 +26,7 @@ from gradlab.diagnose.measure.taint import Taint
 from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Figures, Outcome, Run, Setting
 from gradlab.kernels.examination import Examination, examine
 from gradlab.kernels.layout import converted
-from gradlab.kernels.sketch import Sketch
+from gradlab.kernels.sketch import Estimate, Sketch
 from gradlab.kernels.statistics import PairStatistics, ValueStatistics
 from gradlab.report.steps import Phase
 
@@ -45,6 +45,7 @@ class Replays:
     def __post_init__(self) -> None:
         self.survey = self.sides.tested.survey(self.call)
         self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
+        self.estimates: dict[tuple[bool, Phase, str], Estimate | None] = {}  # the same, from sketches
         self.handed: dict[Phase, float] = {}
         self._examined: dict[tuple[Phase, str], Examination] = {}
         self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
