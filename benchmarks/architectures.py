@@ -141,7 +141,7 @@ ARCHITECTURES = {
     "beit": partial(from_timm, "beit_base_patch16_224", depth=2, img_size=224),
     "cait": partial(from_timm, "cait_xxs24_224", depth=2, img_size=224),
     "nfnet": partial(from_timm, "nf_resnet26"),
-    "poolformer": partial(from_timm, "poolformer_s12", depths=[1, 1, 2, 1]),
+    "poolformer": partial(from_timm, "poolformer_s12"),
     "seresnext": partial(from_timm, "seresnext26d_32x4d"),
     "repvgg": partial(from_timm, "repvgg_a0"),
     "mobilevit": partial(from_timm, "mobilevit_xxs"),

@@ -99,8 +99,12 @@ def run(name, device, size, faults):
     """Tallies, and a line for all that is notable."""
     torch.manual_seed(0)
     model, inputs = ARCHITECTURES[name](size)
-    # Fresh running statistics normalise nothing, so a model with batch norms runs in training mode.
-    model.train(any(isinstance(it, torch.nn.modules.batchnorm._BatchNorm) for it in model.modules()))
+    # Fresh running statistics normalise nothing, and cuDNN's RNNs have no backward in eval mode.
+    model.train(
+        any(
+            isinstance(it, torch.nn.modules.batchnorm._BatchNorm | torch.nn.RNNBase) for it in model.modules()
+        )
+    )
     tally, lines, rng = Counter(), [], np.random.default_rng(zlib.crc32(name.encode()))
 
     def compare(model, precision):

@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import Any
 
 from gradlab import autograd, examples, nn, optim
+from gradlab.api import assert_close, compare
 from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
 from gradlab.backend.devices import gpu_count
-from gradlab.diagnose import assert_close, compare
+from gradlab.diff import diff, record
 from gradlab.repair import plan_precision, shrink, with_precision
 from gradlab.report import Finding, Report, Step
 from gradlab.watch import TrainingFault, watch
 
 __all__ = ["Config", "Finding", "Report", "Step", "assert_close", "compare", "examples", "nn", "optim"]
 __all__ += ["TrainingFault", "gpu_count", "plan_precision", "shrink", "watch", "with_precision"]
+__all__ += ["diff", "record"]
 __all__ += autograd.__all__
 
 # Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.

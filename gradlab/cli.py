@@ -18,8 +18,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from gradlab import examples
+from gradlab.api import compare
 from gradlab.backend import Config
-from gradlab.diagnose import compare
+from gradlab.diff import diff
+from gradlab.engines.native import Native
 from gradlab.report import Report, text
 from gradlab.report.atomic import require_writable, write_atomically
 from gradlab.report.file import to_bytes
@@ -64,6 +66,7 @@ def main(argv: list[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gradlab", description="Find the layer where a model goes wrong.")
     parser.set_defaults(lab=False, json=False)
+    parser.add_argument("--version", action="version", version=f"gradlab {Native().version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Callable[..., int], about: str, epilog: str) -> Callable[..., Any]:
@@ -96,7 +99,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--exclude", action="append", metavar="PATTERN", help="leave these layers out; repeatable")
     add("--accept", action="append", metavar="LAYER:CAUSE", help="a known finding; repeatable")
     add("--seed", type=int, metavar="N", help="for dropout and the random cotangent (default: 0)")
+
+    add = command("diff", _diff, "find where two recorded runs part", statuses)
+    add("file", metavar="TESTED", help="a recording, or an .npz or .safetensors dump")
+    add("reference", metavar="REFERENCE", help="the same, of the run that is trusted")
+    add("--name", action="append", default=[], metavar="LAYER=TWIN", help="line two layers up; repeatable")
     return parser
+
+
+def _diff(args: argparse.Namespace) -> int:
+    exports = _exports(args)
+    if wrong := [it for it in args.name if "=" not in it]:
+        raise ValueError(f"Cannot read --name {wrong[0]}. Write the tested layer, =, and its twin.")
+    return _conclude(
+        diff(args.file, args.reference, names=dict(it.split("=", 1) for it in args.name)), exports, args.json
+    )
 
 
 def _compare(args: argparse.Namespace) -> int:
@@ -107,8 +124,12 @@ def _compare(args: argparse.Namespace) -> int:
         if mixed := _given(args, "autocast", "tf32", "loss_scale"):
             arguments["on"] = replace(Config.parse(arguments.get("on") or "float32"), **mixed)
         report = compare(**arguments)
+    return _conclude(report, exports, args.json)
+
+
+def _conclude(report: Report, exports: dict[str, Path], as_json: bool) -> int:
     shown_clean = report.ok and len(report.unjudged) < len(report.steps)
-    return _deliver(report, exports, args.json) or (CLEAN if shown_clean else FAULT)
+    return _deliver(report, exports, as_json) or (CLEAN if shown_clean else FAULT)
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -119,8 +140,10 @@ def _exports(args: argparse.Namespace) -> dict[str, Path]:
     """The files to write, checked before any long work."""
     paths = {kind: require_writable(path) for kind, path in _given(args, *EXPORTS).items()}
     files = [path.resolve() for path in paths.values()]
-    files += [Path(args.file).expanduser().resolve()] if "file" in args else []
-    if len(set(files)) < len(files):
+    module = getattr(args, "source", "").rpartition(":")[0]
+    source = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
+    read = [getattr(args, "file", source), getattr(args, "reference", source)]
+    if len(set(files)) < len(files) or {Path(it).expanduser().resolve() for it in read} & set(files):
         raise ValueError("One file is named twice, and would be overwritten. Give each output its own name.")
     return paths
 

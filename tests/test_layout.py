@@ -12,8 +12,8 @@ import pytest
 import gradlab
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "report", "engines", "diagnose"]
-ORDER += ["watch", "repair", "examples", "ui", "cli", "__main__"]
+ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "report", "recording", "engines"]
+ORDER += ["diagnose", "diff", "api", "watch", "repair", "examples", "ui", "cli", "__main__"]
 PARTS = sorted(it.stem for it in (ROOT / "gradlab").iterdir() if it.suffix == ".py" or any(it.glob("*.py")))
 PARTS.remove("__init__")
 

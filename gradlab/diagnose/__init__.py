@@ -1,5 +1,1 @@
-"""Compare two runs of a model, layer by layer, and tell faults from rounding."""
-
-from gradlab.diagnose.api import assert_close, compare
-
-__all__ = ["assert_close", "compare"]
+"""Judge each layer of a run: measure, decide, explain."""

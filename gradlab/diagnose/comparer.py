@@ -29,7 +29,7 @@ from gradlab.diagnose.request import Request
 from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import engine_for
-from gradlab.engines.protocol import Start
+from gradlab.engines.protocol import LOSS, Start
 from gradlab.kernels import statistics_gpu
 from gradlab.report import Report
 
@@ -60,6 +60,12 @@ class Comparer:
             self.engine.layer_names(), request.include, request.exclude, request.accept
         )
         self._runs = Runs(self.engine, self.reference_engine, self.seed)
+
+    @property
+    def names_agree(self) -> bool:
+        """Whether the reference model's layers can be found by name, or has none to find."""
+        mine, theirs = (set(it.layer_names()) - {"", LOSS} for it in (self.engine, self.reference_engine))
+        return 2 * len(mine & theirs) >= min(len(mine), len(theirs))
 
     def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
         dtype = self.engine.dtype.name

@@ -19,8 +19,9 @@ class Request:
     inputs: an array or tensor, a tuple of them, or a dict of keyword arguments.
     on: the configuration under test, such as "cuda/float16". By default, the best device
         and the model's dtype.
+    against: the reference configuration; for `compare`, a recording or its file too.
     loss: `loss(output, target)`. Without one, backward starts from a seeded random cotangent.
-    reference_model: a trusted implementation with the same layer names and weights.
+    reference_model: a trusted implementation with the same weights.
     include, exclude: patterns such as "encoder.*.norm", for the layers to judge.
     accept: known findings, as {"layer pattern": "cause"}. They become warnings.
     progress: whether a long comparison shows a bar; or a function of (done, total).

@@ -4,7 +4,7 @@ import itertools
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -131,6 +131,21 @@ class ModuleEngine:
             self._task = replace(self._task, input_gradients=bool(retry.crash))
             recorder = recorder if retry.crash else retry
         return RecordedRun(recorder)
+
+    def run_inside(
+        self, config: Config, block: Callable[[Any], AbstractContextManager[Any]], backward: bool
+    ) -> Any:
+        instrument = Instrument(self._task, config)
+        running = instrument.running(
+            OpHooks(), device=config.device, tf32=config.tf32, eager=False, seed=self._task.seed
+        )
+        with running, block(instrument.model) as result:
+            args, kwargs, target, sources = instrument.begin()
+            outputs, cotangents = instrument.starting_points(instrument.forward(args, kwargs, target))
+            if backward and outputs:
+                self._framework.backward(outputs, cotangents, [*sources, *instrument.parameters().values()])
+        instrument.release()
+        return result
 
     def skim(self, config: Config, scale: float) -> Reference | None:
         return self._skim(config, scale, None, {})

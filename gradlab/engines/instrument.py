@@ -138,10 +138,10 @@ class Instrument:
 
     def _around(self, site: Site, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Inside vmap or a traced branch, a tensor has no values. The call counts as its parent's code.
-        if self.framework.is_tracing() or self.handler is None:
+        if self.framework.is_tracing():
             return site.placed(*args, **kwargs)
         self._passed |= {id(it): it for it in (*args, *kwargs.values()) if _is_object(it)}
-        return self.handler(site, args, kwargs)
+        return self.handler(site, args, kwargs) if self.handler else site.placed(*args, **kwargs)
 
     def _call_apart(self, casts: Casts, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A layer with a placement of its own runs as it is, even in a lifted run."""

@@ -11,6 +11,11 @@ class Live(Protocol):
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
 
+    def environment(self, model: Module) -> dict[str, str]:
+        """The versions, the device and the switches that bear on a run's numbers."""
+
+    def in_backward(self) -> bool: ...
+
     def copy(self, tensor: Tensor) -> Tensor:
         """A copy with no history."""
 

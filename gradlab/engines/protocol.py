@@ -301,6 +301,11 @@ class Engine(Protocol):
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         """Run under exactly `config`. Layers outside `only` count as their parent's code."""
 
+    def run_inside(
+        self, config: Config, block: Callable[[Any], AbstractContextManager[Any]], backward: bool
+    ) -> Any:
+        """Run a copy plainly inside `with block(copy) as it`, and return `it`."""
+
     def skim(self, config: Config, scale: float) -> Reference | None:
         """`reference`, before the tested run takes memory. None if the model is small, or needs that run."""
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import as_dtype
-from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.explain.fixes import BY_PRECISION
 from gradlab.diagnose.pipeline import Progress
+from gradlab.diagnose.progress import progress_bar
 from gradlab.diagnose.request import Request, takes_a_request
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import framework_for

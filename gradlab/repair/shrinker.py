@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import is_float
-from gradlab.diagnose.api import progress_bar
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.pipeline import Progress
+from gradlab.diagnose.progress import progress_bar
 from gradlab.diagnose.request import Request, takes_a_request
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test

@@ -49,21 +49,21 @@ class _RefusalError(Exception):
 def to_json(report: ReportData) -> str:
     head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {it.name: getattr(report, it.name) for it in fields(Stored)}
-    document = _plain(head | {"culprit": report.culprit} | stored)
+    document = plain(head | {"culprit": report.culprit} | stored)
     return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {it.name: _plain(getattr(value, it.name)) for it in fields(value)}
+        return {it.name: plain(getattr(value, it.name)) for it in fields(value)}
     return value
 
 
@@ -103,10 +103,10 @@ def _document(data: bytes) -> dict[str, Any]:
         raise _RefusalError("it is empty. Copy or save it again")
     if len(data) > LARGEST:
         raise _RefusalError(f"it is larger than the limit of {LARGEST / 2**20:.0f} MiB")
-    if not data.startswith(b"PK"):
+    if not data.startswith(b"PK") and FORMAT.encode() not in data[:200].replace(b"\0", b""):
         raise _RefusalError(_FOREIGN)
     try:
-        document = json.loads(_unpacked(data))
+        document = json.loads(_unpacked(data) if data.startswith(b"PK") else data)  # or what `--json` printed
     except zipfile.BadZipFile:
         raise _damaged("it was cut short, or its bytes were changed") from None
     except (ValueError, RuntimeError, EOFError, OverflowError, zlib.error) as error:

@@ -105,6 +105,7 @@ class Step:
     ops: tuple[OpStats, ...] = field(default=(), repr=False)  # kept for steps that have a finding
     unjudged: str | None = None  # why this step has no verdict
     allowances: tuple[str, ...] = ()  # by name, what acquitted an error that was over its budget
+    twin: str | None = None  # in a diff, the reference's name for the layer
 
     @property
     def output(self) -> TensorStats | None:

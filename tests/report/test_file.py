@@ -93,7 +93,6 @@ def test_keys_from_a_later_release_are_ignored():
 REFUSED = {
     "empty": (b"", "empty"),
     "pickle": (b"\x80\x04K\x01.", "not a gradlab report"),
-    "json export": (sample().to_json().encode(), "not a gradlab report"),
     "checkpoint": (zipped("", "archive/data.pkl"), "not a gradlab report"),
     "other json": (zipped("[1]"), "not a gradlab report"),
     "cut short": (file.to_bytes(sample())[:-40], "damaged.*cut short"),
@@ -187,3 +186,7 @@ def test_a_bad_destination_is_named(tmp_path):
         sample().save(tmp_path / "absent" / "run.gradlab")
     with pytest.raises(OSError, match="it is a folder"):
         sample().save(tmp_path)
+
+
+def test_the_json_export_opens_too():
+    assert contents(from_bytes(sample().to_json().encode(), "x")) == contents(sample())

@@ -22,6 +22,12 @@ class NativeLive:
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
 
+    def environment(self, model: nn.Module) -> dict[str, str]:
+        return {"device": next((str(it.device) for it in model.parameters()), "cpu")}
+
+    def in_backward(self) -> bool:
+        return False
+
     def copy(self, tensor: Tensor) -> Tensor:
         return Tensor(copy_of(tensor.data))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradlab.backend.torch_bridge import on_one_stream, shares_memory
+from gradlab.engines.torch.switches import uses_tf32
 
 _form = attrgetter("shape", "dtype")
 
@@ -33,6 +34,19 @@ class _Copies(list[torch.Tensor]):
 class TorchLive:
     def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+    def environment(self, model: torch.nn.Module) -> dict[str, str]:
+        device = next((it.device for it in model.parameters()), torch.device("cpu"))
+        found = {"torch": str(torch.__version__), "device": str(device), "training": str(model.training)}
+        if device.type == "cuda":
+            convolves = any(
+                isinstance(it, torch.nn.modules.conv._ConvNd | torch.nn.RNNBase) for it in model.modules()
+            )
+            found |= {"gpu": torch.cuda.get_device_name(device), "tf32": str(uses_tf32(convolves))}
+        return found
+
+    def in_backward(self) -> bool:
+        return torch._C._current_graph_task_id() != -1
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone()

@@ -71,6 +71,12 @@ def _tf32_switches() -> list[Any]:
     return [_backends.cuda.matmul, _backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
 
 
+def uses_tf32(convolves: bool) -> bool:
+    if not (switches := _tf32_switches()):
+        return _backends.cuda.matmul.allow_tf32 or (convolves and _backends.cudnn.allow_tf32)
+    return any(it.fp32_precision == "tf32" for it in (switches if convolves else switches[:1]))
+
+
 def _tf32_restorer() -> tuple[Callable[[], None], bool]:
     """And whether the older switches are in use. Those cannot be read once the two kinds disagree."""
     newer = [(switch, switch.fp32_precision) for switch in _tf32_switches()]

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlab.backend.dtypes import limits
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe, explained_alarm
 from gradlab.diagnose.decide.causes import Explanation, explain_error
-from gradlab.diagnose.decide.checks import empty_rows
+from gradlab.diagnose.decide.checks import empty_rows, underflow
 from gradlab.diagnose.decide.evidence import over_the_limit
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import (
@@ -51,6 +52,17 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
 def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
     facts, name = excess.facts, excess.name
     raised = explained_alarm(trace, excess.phase, name, why, over_the_limit(excess))
+    tiny = excess.score.pair.rms < limits(facts.dtype(excess.phase)).smallest_normal
+    if (
+        excess.phase == "backward"
+        and tiny
+        and (facts.call.builtin or facts.replayed.pure)
+        and why.cause in ("underflow", "unknown")
+    ):
+        # The library's rules lose subnormal gradients. As with all lost gradients, the harm decides.
+        return replace(
+            raised.but(cause="underflow"), group=underflow.GROUPS["backward"], may_be_inherited=True
+        )
     librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.replayed.param_grads
     mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
     return replace(raised.but(severity="warning"), group="library sums") if mild else raised

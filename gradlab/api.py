@@ -1,14 +1,15 @@
 """`gl.compare` and `gl.assert_close`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
 from typing import Any
 
-from tqdm import tqdm
-
 from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.pipeline import Progress
+from gradlab.diagnose.progress import progress_bar
 from gradlab.diagnose.request import Request, takes_a_request
+from gradlab.diff import compiled, live
+from gradlab.diff.api import as_recording
+from gradlab.recording import Recording
 from gradlab.report import Report
 
 
@@ -16,12 +17,27 @@ from gradlab.report import Report
 def compare(*args: Any, **options: Any) -> Report:
     """Run a copy of `model` under `on` and under `against`, and judge every layer, forward and backward."""
     request = Request(*args, **options)
-    comparer = Comparer(request)
+    recording = as_recording(request.against) if _is_recording(request.against) else None
+    comparer = twins = Comparer(request)
+    if not twins.names_agree:  # each model is judged by itself first
+        comparer = Comparer(replace(request, reference_model=None))
     try:
         with progress_bar(request.progress) as advance:
-            return comparer.report(request.on, request.against, advance)
+            report = comparer.report(request.on, Request.against if recording else request.against, advance)
+        if recording:
+            return live.against_recording(comparer, report, recording)
+        return (
+            compiled.narrowed(comparer, report)
+            if comparer is twins
+            else live.against_other_names(twins, report)
+        )
     finally:
         comparer.forget()
+
+
+def _is_recording(against: Any) -> bool:
+    named = isinstance(against, str) and against.endswith((".gradrun", ".npz", ".safetensors"))
+    return named or isinstance(against, Recording | PathLike)
 
 
 @takes_a_request
@@ -36,17 +52,3 @@ def assert_close(*args: Any, **options: Any) -> Report:
             f"No layer could be judged, so nothing was shown to be close.\n{report.diagnosis}"
         )
     return report
-
-
-@contextmanager
-def progress_bar(progress: bool | Progress) -> Iterator[Progress | None]:
-    if not isinstance(progress, bool) or not progress:
-        yield progress or None
-        return
-    with tqdm(desc="Comparing", unit="layer", delay=3, leave=False) as bar:
-
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield advance

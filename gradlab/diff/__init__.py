@@ -1,0 +1,5 @@
+"""Record any run of a model, line two such runs up, and find where they part."""
+
+from gradlab.diff.api import diff, record
+
+__all__ = ["diff", "record"]

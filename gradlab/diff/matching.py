@@ -1,0 +1,187 @@
+"""Find a tensor's counterpart in another run. Names and shapes differ between ports; values do not."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from gradlab.diff.tracks import Track, Tracks
+from gradlab.recording.summaries import CHUNK
+
+RECOGNISABLE = 0.5  # two unrelated tensors are about 1.4 apart
+_NEAR = 48  # reference tensors on each side of the last match that are tried
+_PROBES = 4  # rows that rank the candidates
+_MOST_PAIRS = 1 << 26  # of rows, beyond which only a sample of one side's is looked up
+
+
+@dataclass(frozen=True)
+class Match:
+    mine: Track
+    theirs: Track
+    axes: tuple[int, int]
+    part: int = 0  # the column, in the wider of the two, at which the other starts
+    distance: float = math.inf
+    in_order: bool = False  # row for row, and not each with its nearest
+    by_name: bool = False
+
+    @property
+    def sketched(self) -> bool:
+        return not (self.mine.is_whole and self.theirs.is_whole)
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        a, b = _rows(self.mine, self.axes[0], self.sketched), _rows(self.theirs, self.axes[1], self.sketched)
+        width, (mine, theirs) = min(a.shape[1], b.shape[1]), self._widths
+        start = self.part * max(a.shape[1], b.shape[1]) // max(mine, theirs)
+        return (a[:, start : start + width], b) if mine > theirs else (a, b[:, start : start + width])
+
+    def paired_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        a, b = self.rows()
+        return (a, b) if self.in_order else nearest_rows(a, b)
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        return self.mine.widths[self.axes[0]], self.theirs.widths[self.axes[1]]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some of the tested tensor's columns are left over."""
+        return self._widths[0] > self._widths[1]
+
+    def of_gradients(self) -> "Match | None":
+        mine, theirs = self.mine.gradient, self.theirs.gradient
+        if not (mine and theirs and self.axes[0] in mine.widths and self.axes[1] in theirs.widths):
+            return None
+        other = replace(self, mine=mine, theirs=theirs)
+        return replace(other, distance=distance(*other.paired_rows()))
+
+
+@lru_cache(128)
+def _rows(track: Track, axis: int, sketched: bool) -> np.ndarray:
+    return track.rows(axis, sketched)
+
+
+def forget_rows() -> None:
+    _rows.cache_clear()
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> float:
+    size = max(float(np.linalg.norm(a)), float(np.linalg.norm(b)))
+    return float(np.linalg.norm(a - b)) / size if size else 0.0
+
+
+def nearest_rows(a: np.ndarray, b: np.ndarray, *, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each row of the side that has fewer, with the other side's nearest."""
+    few, many = (a, b) if len(a) <= len(b) else (b, a)
+    few = few[:: -(-len(few) // (most or max(_MOST_PAIRS // len(many), 1)))]
+    found = many[np.argmin(np.einsum("ij,ij->i", many, many) - 2 * few @ many.T, axis=1)]
+    return (few, found) if len(a) <= len(b) else (found, few)
+
+
+class Matcher:
+    def __init__(self, reference: Tracks, names: dict[str, str]) -> None:
+        self._names, self._last = names, 0
+        self._by_label = {label: track for track in reference.all for label in track.labels}
+        self._by_width: dict[int, list[tuple[Track, int]]] = defaultdict(list)
+        for track in reference.all:
+            for axis, width in track.widths.items():
+                self._by_width[width].append((track, axis))
+
+    def twin_name(self, layer: str) -> str:
+        """`names` may give a layer's twin, or that of a layer round it."""
+        parts = layer.split(".")
+        prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+        prefix = next((it for it in prefixes if it in self._names), None)
+        return layer if prefix is None else self._names[prefix] + layer.removeprefix(prefix)
+
+    def match(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
+        """`ordered` says that the runs' rows have lined up one for one so far."""
+        labels = sorted(((self.twin_name(key[0]), key[1]), port) for key, port in track.labels)
+        twins = dict.fromkeys(self._by_label[it] for it in labels if it in self._by_label)
+        named = [
+            _measured(Match(track, twin, (axis, other), by_name=True), tolerance, ordered)
+            for twin in twins
+            for axis, width in track.widths.items()
+            for other, theirs in twin.widths.items()
+            if width == theirs and (axis == other or track.values[0].shape != twin.values[0].shape)
+            if axis == next(iter(track.widths)) or track.values[0].shape != twin.values[0].shape
+        ]
+        best = min(named, key=lambda it: it.distance, default=None)
+        if best is None or best.distance > RECOGNISABLE:
+            found = self._search(track, tolerance, ordered)
+            # The same name may mean another layer in a port. But a layer that does nothing is a fault.
+            idle = any(_same_values(it, track) for it in (track.maker.inputs.values() if track.maker else ()))
+            if found and (
+                best is None or (found.distance <= tolerance and not idle and found.theirs not in twins)
+            ):
+                best = found
+        if best and best.distance < RECOGNISABLE:
+            self._last = best.theirs.place
+        return best
+
+    def _search(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
+        ranked = sorted(
+            self._candidates(track), key=lambda it: distance(*nearest_rows(*it.rows(), most=_PROBES))
+        )
+        measured = [_measured(it, tolerance, ordered) for it in ranked[:3]]
+        best = min(
+            measured,
+            key=lambda it: (max(it.distance, tolerance / 8), abs(it.theirs.place - self._last)),
+            default=None,
+        )
+        if (
+            best and best.is_partial and best.distance < RECOGNISABLE
+        ):  # a fused tensor is as bad as its worst part
+            width, whole = best.theirs.widths[best.axes[1]], track.widths[best.axes[0]]
+            for part in range(0, whole, width):
+                others = [
+                    it for it in ranked if it.is_partial and (it.part, it.axes[0]) == (part, best.axes[0])
+                ]
+                if others and part != best.part and others[0].theirs.widths[others[0].axes[1]] == width:
+                    best = max(best, _measured(others[0], tolerance, ordered), key=lambda it: it.distance)
+        return best
+
+    def _candidates(self, track: Track) -> Iterator[Match]:
+        for axis, width in track.widths.items():
+            for other, entries in self._by_width.items():
+                narrow, wide = sorted((width, other))
+                # Parts of a fused tensor: q, k and v, the last two perhaps narrower; or a gate and its value.
+                starts = (
+                    {0}
+                    if wide == narrow
+                    else set()
+                    if wide > 12 * narrow or narrow < 4
+                    else {0, wide - narrow, wide - 2 * narrow}
+                )
+                if wide % narrow and wide > 2 * narrow:
+                    continue
+                middle = bisect.bisect(entries, self._last, key=lambda it: it[0].place)
+                for theirs, their_axis in entries[max(middle - _NEAR, 0) : middle + _NEAR]:
+                    if wide != narrow and not (
+                        axis == their_axis == -1
+                        and (narrow % CHUNK == 0 or (track.is_whole and theirs.is_whole))
+                    ):
+                        continue
+                    yield from (
+                        Match(track, theirs, (axis, their_axis), start) for start in starts if start >= 0
+                    )
+
+
+def _same_values(a: Track, b: Track) -> bool:
+    return a is not b and np.array_equal(a.recording.arrays[a.numbers[0]], b.recording.arrays[b.numbers[0]])
+
+
+def _measured(match: Match, tolerance: float, ordered: bool) -> Match:
+    a, b = match.rows()
+    direct = replace(match, distance=distance(a, b), in_order=True) if len(a) == len(b) else None
+    shapes = [[it.shape[:-1] for it in track.values] for track in (match.mine, match.theirs)]
+    if direct and (direct.distance <= tolerance or (ordered and shapes[0] == shapes[1])):
+        return direct
+    # Among many short rows, any row has a close neighbour. A lone row says little of many.
+    if direct is None and a.shape[1] * min(len(a), len(b)) < 4:
+        return match
+    loose = replace(match, distance=distance(*nearest_rows(a, b)))
+    return direct if direct and direct.distance < 4 * loose.distance else loose

@@ -1,0 +1,103 @@
+"""Record the user's own run of a live model, whatever code makes it. Nothing here changes its bits."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from gradlab.backend.devices import Array
+from gradlab.engines.framework import Framework, Module, Tensor
+from gradlab.engines.intercept import Tap
+from gradlab.engines.modules import entries, join, layers_of, walk, weights_of
+from gradlab.engines.tree import leaves, named_arguments
+from gradlab.recording import RecordedCall, Recording
+from gradlab.recording.summaries import summarised
+
+
+class CallStack:
+    """Files calls under their parents, and counts the model's passes."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._calls, self._open, self._run, self._outermost = recording.calls, list[int](), 0, set[str]()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._open
+
+    @contextmanager
+    def call(self, layer: str, kind: str) -> Iterator[RecordedCall]:
+        if not self._open:
+            if layer in self._outermost:
+                self._run, self._outermost = self._run + 1, set()
+            self._outermost.add(layer)
+        self._calls.append(RecordedCall(layer, kind, self._run, self._open[-1] if self._open else None))
+        self._open.append(len(self._calls) - 1)
+        try:
+            yield self._calls[-1]
+        finally:
+            self._open.pop()
+
+
+class Onlooker:
+    def __init__(self, framework: Framework, recording: Recording, whole: bool) -> None:
+        self._framework, self._recording, self._whole = framework, recording, whole
+        self._stack, self._looking = CallStack(recording), True
+        self._known: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+
+    @contextmanager
+    def attached(self, model: Module) -> Iterator[None]:
+        framework, recording = self._framework, self._recording
+        model = framework.unwrapped(model)
+        recording.model, recording.environment = framework.kind(model), framework.environment(model)
+        buffers = {join(name, key): it for name, part in walk(model) for key, it in entries(part._buffers)}
+        with ExitStack() as hooks:
+            hooks.callback(setattr, self, "_looking", False)
+            for name, weight in (weights_of(model) | buffers).items():
+                if (array := framework.array(weight)) is not None:
+                    number = recording.weights[name] = recording.add(*summarised(array, self._whole, None))
+                    if weight.requires_grad:
+                        hooks.callback(weight.register_hook(partial(self._weight_gradient, number)).remove)
+            for name, module in layers_of(framework, model).items():
+                hooks.callback(Tap(module, partial(self._around, name, framework.kind(module))).remove)
+            yield
+
+    def _around(
+        self, name: str, kind: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        framework = self._framework
+        if framework.is_tracing() or framework.in_backward():  # checkpointing makes a call again
+            return call(*args, **kwargs)
+        with self._stack.call(name, kind) as recorded:
+            recorded.inputs = self._numbers(
+                leaves(named_arguments(args, kwargs), framework.tensor_type, objects=False)
+            )
+            result = call(*args, **kwargs)
+            recorded.outputs = self._numbers(leaves(result, framework.tensor_type, "output", objects=False))
+        return result
+
+    def _numbers(self, tensors: dict[str, Tensor]) -> dict[str, int]:
+        return {name: number for name, it in tensors.items() if (number := self._number(it)) is not None}
+
+    def _number(self, tensor: Tensor) -> int | None:
+        framework = self._framework
+        known, version = self._known.get(id(tensor)), framework.version_of(tensor)
+        if known and known[0]() is tensor and known[1] == version:
+            return known[2]
+        if (array := framework.array(tensor)) is None:
+            return None
+        axis = 1 if array.ndim > 3 else -1  # images have their channels first
+        number = self._recording.add(*summarised(array, self._whole, axis))
+        self._known[id(tensor)] = weakref.ref(tensor), version, number
+        if tensor.requires_grad:
+            framework.on_gradient(tensor, partial(self._gradient, number, axis))
+        return number
+
+    def _gradient(self, number: int, axis: int | None, array: Array) -> None:
+        if self._looking and number not in self._recording.gradients:
+            self._recording.gradients[number] = self._recording.add(*summarised(array, self._whole, axis))
+
+    def _weight_gradient(self, number: int, gradient: Any) -> None:
+        is_tensor = isinstance(gradient, self._framework.tensor_type)
+        if (array := self._framework.array(gradient) if is_tensor else gradient) is not None:
+            self._gradient(number, None, array)
