@@ -11,6 +11,7 @@ from gradlab.backend.devices import gpu_count
 from gradlab.diff import diff, record
 from gradlab.repair import plan_precision, shrink, with_precision
 from gradlab.report import Finding, Report, Step
+from gradlab.report.report import load as load
 from gradlab.watch import TrainingFault, watch
 
 __all__ = ["Config", "Finding", "Report", "Step", "assert_close", "compare", "examples", "nn", "optim"]
@@ -18,14 +19,25 @@ __all__ += ["TrainingFault", "gpu_count", "plan_precision", "shrink", "watch", "
 __all__ += ["diff", "record"]
 __all__ += autograd.__all__
 
-# Loaded on first use: the Lab needs the widget packages, and reading a file needs a validator.
-_LAZY = {"Lab": "gradlab.ui", "plot_watch": "gradlab.ui.watch_plot", "load": "gradlab.report.report"}
+# Loaded on first use, since each needs packages that may not be there.
+_LAZY = {
+    "Lab": ("gradlab.ui", "'.[lab]'"),
+    "plot_watch": ("gradlab.ui.watch_plot", "'.[lab]'"),
+    "TrainerCallback": ("gradlab.watch.hugging_face", "transformers"),
+    "LightningCallback": ("gradlab.watch.lightning", "lightning"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'gradlab' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    module, requirement = _LAZY[name]
+    try:
+        return getattr(import_module(module), name)
+    except ImportError as error:
+        raise AttributeError(
+            f"gl.{name} needs more packages: `pip install {requirement}`. {error}"
+        ) from error
 
 
 def __dir__() -> list[str]:

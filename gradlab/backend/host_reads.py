@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 @contextmanager
 def counting_reads(device: str) -> Iterator[list[None]]:
     """Yields a list that gains an entry whenever this thread waits for a value: float(x), x.get(), `if x`."""
     reads: list[None] = []
-    if device == "cpu":
+    # CuPy means to remove it. Reads inside a user's rule then go uncounted.
+    if device == "cpu" or not find_spec("cupy._core.syncdetect"):
         yield reads
         return
     from cupy._core import syncdetect

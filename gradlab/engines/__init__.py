@@ -13,11 +13,18 @@ from gradlab.engines.reach import Reach
 from gradlab.engines.task import Task, as_arguments, as_arrays, as_module, is_numbers, require_weights
 from gradlab.engines.tree import leaves
 
+OLDEST_TORCH = (2, 6)
+
 
 def frameworks() -> list[Framework]:
     """PyTorch counts only once the user has imported it."""
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return [Native()]
+    version = str(sys.modules["torch"].__version__)
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
+        raise ImportError(
+            f"gradlab needs PyTorch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later, and this is {version}. Upgrade it."
+        )
     from gradlab.engines.torch import Torch
 
     return [Native(), Torch()]

@@ -7,37 +7,50 @@ from typing import Any
 from gradlab.engines.framework import Module
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+ATTRIBUTES = ("_call_impl", "forward")
 
 
 class Tap:
     """Routes a module's calls through `around(call, args, kwargs)` until it is removed."""
 
-    def __init__(self, module: Module, around: Around) -> None:
-        self._module, self._around = module, around
-        self.earlier = vars(module).get("_call_impl")
-        self.call = module._call_impl
-        module.__dict__["_call_impl"] = self
+    def __init__(self, module: Module, around: Around, attribute: str = "_call_impl") -> None:
+        self._module, self._around, self._attribute = module, around, attribute
+        self.earlier = vars(module).get(attribute)
+        self.__wrapped__ = getattr(module, attribute)  # trainers read the signature of `forward`
+        module.__dict__[attribute] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self.call, args, kwargs)
+        return self._around(self.__wrapped__, args, kwargs)
 
     def remove(self) -> None:
-        del self._module.__dict__["_call_impl"]
+        if vars(self._module).get(self._attribute) is not self:  # somebody has wrapped it since
+            self._around = _straight_through
+            return
+        del self._module.__dict__[self._attribute]
         if self.earlier is not None:
-            self._module.__dict__["_call_impl"] = self.earlier
+            self._module.__dict__[self._attribute] = self.earlier
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of a watched model is not watched, and needs no gradlab."""
-        return partial, (_call_beneath(self._module),)
+        return partial, (_beneath(self._module, self._attribute),)
 
 
-def _call_beneath(module: Module) -> Callable[..., Any]:
-    call = vars(module).get("_call_impl")
+def _straight_through(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return call(*args, **kwargs)
+
+
+def _beneath(module: Module, attribute: str) -> Callable[..., Any]:
+    call = vars(module).get(attribute)
     while isinstance(call, Tap):
         call = call.earlier
-    return call or partial(type(module)._call_impl, module)
+    return call or partial(getattr(type(module), attribute), module)
 
 
-def untapped(module: Module) -> dict[str, Any]:
-    """The entries that a copy of the module has in place of its taps."""
-    return {"_call_impl": _call_beneath(module)} if isinstance(vars(module).get("_call_impl"), Tap) else {}
+def without_taps(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as they would be untapped."""
+    for attribute in ATTRIBUTES:
+        while isinstance(tap := state.get(attribute), Tap):
+            state = {
+                key: it for key, it in (state | {attribute: tap.earlier}).items() if key != attribute or it
+            }
+    return state

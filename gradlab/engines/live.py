@@ -1,13 +1,60 @@
 """What watching a live training loop asks of a framework."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 Module: TypeAlias = Any
 Tensor: TypeAlias = Any
+SAMPLE_SIZE = 1 << 14  # elements of a weight
+
+
+@dataclass(frozen=True)
+class Update:
+    """An optimizer's step on a sample of one weight."""
+
+    before: np.ndarray
+    after: np.ndarray
+    state_before: dict[str, np.ndarray]
+    state_after: dict[str, np.ndarray]
+
+    @property
+    def change(self) -> np.ndarray:
+        return self.after.astype(np.float64) - self.before.astype(np.float64)
+
+
+def sample_index(shape: Sequence[int], size: int) -> Any:
+    """Evenly spread elements, about so many, with every axis kept."""
+    steps = [1] * len(shape)
+    while (
+        math.prod(lengths := [-(-length // step) for length, step in zip(shape, steps, strict=True)]) > size
+    ):
+        steps[lengths.index(max(lengths))] *= 2
+    return tuple(slice(None, None, step) for step in steps) or ...
 
 
 class Live(Protocol):
+    def call_attribute(self, module: Module) -> str:
+        """The attribute that calling a module goes through."""
+
+    def is_compiling(self) -> bool:
+        """Whether a compiled wrapper is calling."""
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def shadow_step(
+        self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
+    ) -> dict[int, Update]:
+        """Its next step on samples, by the id of each weight: in a dtype, or as it will be taken."""
+
+    def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
+        """Within a step: the loss scale, and the part of it that has been taken out of the gradients."""
+
+    def restore(self, tensor: Tensor, value: Tensor) -> None: ...
+
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
 
@@ -40,6 +87,9 @@ class Live(Protocol):
     @property
     def keeps_own_gradients(self) -> bool:
         """Whether `after_backward` works, and finds this process's gradients unaveraged in `.grad`."""
+
+    @property
+    def is_distributed(self) -> bool: ...
 
     def after_backward(self, hook: Callable[[], None]) -> None:
         """Call `hook` when the backward pass that is running ends."""

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.intercept import untapped
+from gradlab.engines.intercept import without_taps
 from gradlab.engines.tree import is_generator, is_plain
 
 _SHARED = (type, types.ModuleType, enum.Enum, logging.Logger, np.dtype, np.generic, bytes, range)
@@ -139,7 +139,7 @@ class Reach:
         if issubclass(kind, list | tuple | deque | set | frozenset):
             return dict(enumerate(value))
         if issubclass(kind, self._framework.module_type):
-            state = self._framework.state_of(value) | untapped(value)
+            state = without_taps(self._framework.state_of(value))
             # Most of the time would go into each module's dozen empty tables of hooks.
             self.empty[id(value)] = [
                 key for key, it in state.items() if type(it) is OrderedDict and not it and "hooks" in key

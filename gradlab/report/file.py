@@ -19,7 +19,8 @@ from gradlab.report.findings import Finding, Whole
 from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
-VERSION = 1  # raise it when an older release would misread a file; it ignores keys that it does not know
+# Raise it when an older release would misread a file; it ignores keys that it does not know.
+VERSION = 2  # adds findings of the optimizer's update. A report without one is written as version 1
 MEMBER = "report.json"
 LARGEST = 128 * 2**20  # bytes, packed or unpacked
 
@@ -47,7 +48,8 @@ class _RefusalError(Exception):
 
 
 def to_json(report: ReportData) -> str:
-    head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "verdict": text.verdict(report)}
+    version = VERSION if any(finding.phase == "update" for finding in report.findings) else 1
+    head = {"format": FORMAT, "version": version, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {it.name: getattr(report, it.name) for it in fields(Stored)}
     document = plain(head | {"culprit": report.culprit} | stored)
     return json.dumps(document, allow_nan=False, separators=(",", ":"))

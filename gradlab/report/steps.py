@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["forward", "backward"]
+Phase = Literal["forward", "backward", "update"]  # only a watch judges the last, the optimizer's step
 Role = Literal["output", "buffer", "input_grad", "param_grad"]
 LIMIT = 8.0  # budgets. Sound layers seldom pass 3, and a dropped term or tail costs hundreds
 LARGE_SHARE = 0.2  # the first digit is wrong. No budget excuses that, and a verdict says it plainly

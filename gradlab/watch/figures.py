@@ -48,9 +48,11 @@ class Sampler:
         self._activations: dict[str, Callable[[], Size]] = {}
         self._gradients: dict[str, Callable[[], Size]] = {}
 
-    def tap(self, model: Module) -> list[Tap]:
+    def tap(self, model: Module, prefix: str) -> list[Tap]:
         """Follow the next forward and backward. The taps can go once forward is done."""
-        layers = walk(model, enter=lambda parent, _: not self._framework.is_compiled(parent))
+        if self._framework.is_compiled(model) or self._framework.is_compiling():
+            return []  # a tap would have the model compiled again
+        layers = walk(model, prefix, lambda parent, _: not self._framework.is_opaque(parent))
         return [Tap(module, partial(self._around, name)) for name, module in layers if not module._modules]
 
     def read(self) -> Sample:
@@ -63,6 +65,8 @@ class Sampler:
         self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         result, kind = call(*args, **kwargs), self._framework.tensor_type
+        if self._framework.is_tracing():
+            return result
         tensors = [result] if isinstance(result, kind) else leaves(result, kind, objects=False).values()
         tensor: Tensor = next(iter(tensors), None)
         queued = tensor is not None and self._queue(self._activations, name, tensor, maskable=True)

@@ -1,13 +1,16 @@
 """All that it takes to make one forward and backward pass of a training loop again."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.request import Request
 from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.protocol import Start
+from gradlab.engines.modules import join
+from gradlab.engines.protocol import LOSS, Start
 from gradlab.engines.task import Arguments
 from gradlab.engines.tree import leaves, map_leaves
 from gradlab.report import Report
@@ -18,11 +21,14 @@ class Moment:
     """The weights are not kept: it is diagnosed before the optimizer changes them."""
 
     step: int
+    name: str  # of the module that was called: the model, or a child
+    module: Module
     device: str
     autocast: Any
     random_state: Any
     arguments: Any  # copies of (args, kwargs)
     buffers: list[Tensor]  # copies, from before forward
+    given: Any = None  # what the model returned, until a loss has taken it
     results: list[Tensor] = field(default_factory=list)  # the model's outputs, and the loss
     cotangents: dict[str, Tensor] = field(default_factory=dict)
     loss: Any = None
@@ -31,7 +37,13 @@ class Moment:
     grads: list[Tensor] = field(default_factory=list)  # this process's own, before any averaging
     norms: list[Any] = field(default_factory=list)  # or only their norm, taken as backward ended
 
-    def diagnose(self, framework: Framework, model: Module, live_buffers: list[Tensor]) -> Report:
+    @property
+    def inputs(self) -> Any:
+        """As `compare` takes them."""
+        args, kwargs = self.arguments
+        return Arguments(args, kwargs) if args and kwargs else kwargs or (args[0] if len(args) == 1 else args)
+
+    def diagnose(self, framework: Framework, live_buffers: list[Tensor]) -> Report:
         arrays = {name: framework.array(grad) for name, grad in self.cotangents.items()}
         start = Start(
             self.random_state,
@@ -40,7 +52,7 @@ class Moment:
         )
         args, kwargs = self.arguments
         comparer = Comparer(
-            Request(model, Arguments(args, kwargs), loss=self.loss, target=self.target), start
+            Request(self.module, Arguments(args, kwargs), loss=self.loss, target=self.target), start
         )
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.max())
         on = Config(
@@ -56,7 +68,12 @@ class Moment:
         finally:
             comparer.forget()
         report.inspector = None  # the model is about to move on
-        return report
+        steps = [replace(it, layer=self._full_name(it.layer)) for it in report.steps]
+        findings = [replace(it, layer=self._full_name(it.layer)) for it in report.findings]
+        return replace(report, steps=steps, findings=findings)
+
+    def _full_name(self, layer: str) -> str:
+        return layer if layer == LOSS else join(self.name, layer)
 
 
 def detached_copy(framework: Framework, value: Any) -> Any:
@@ -65,3 +82,25 @@ def detached_copy(framework: Framework, value: Any) -> Any:
 
 def float_results(framework: Framework, result: Any) -> dict[str, Tensor]:
     return {name: it for name, it in leaves(result, framework.tensor_type).items() if it.requires_grad}
+
+
+def loss_of_result(
+    framework: Framework, result: Any, output: Any, loss: Callable[..., Any]
+) -> Callable[..., Any] | None:
+    """`loss` as a function of the model's result, if `output` is that or a reshaped part of it."""
+    if output is result:
+        return loss
+    base = getattr(output, "_base", None)
+    for name, part in leaves(result, framework.tensor_type).items():
+        reshaped = base is not None and (base is part or base is getattr(part, "_base", None))
+        if output is part or (
+            reshaped and output.is_contiguous() and part.is_contiguous() and output.numel() == part.numel()
+        ):
+            return partial(_loss_of_part, framework.tensor_type, name, tuple(output.shape), loss)
+    return None
+
+
+def _loss_of_part(
+    kind: type, name: str, shape: tuple[int, ...], loss: Any, result: Any, target: Any = None
+) -> Any:
+    return loss(leaves(result, kind)[name].reshape(shape), target)

@@ -10,17 +10,55 @@ import numpy as np
 from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
-from gradlab.backend.devices import Array, on_device
-from gradlab.kernels.cast import widen
-from gradlab.kernels.layout import copy_of
+from gradlab.backend.devices import Array, is_array, on_device
+from gradlab.engines.live import SAMPLE_SIZE, Update, sample_index
+from gradlab.kernels.cast import cast, widen
+from gradlab.kernels.layout import converted, copy_of
 from gradlab.kernels.statistics import queue_value_statistics
 
 
 class NativeLive:
-    keeps_own_gradients = False
+    keeps_own_gradients = is_distributed = False
 
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
+
+    def call_attribute(self, module: nn.Module) -> str:
+        return "_call_impl"
+
+    def is_compiling(self) -> bool:
+        return False
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def shadow_step(
+        self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
+    ) -> dict[int, Update]:
+        updates = {}
+        for group in optimizer.param_groups:
+            for weight in (it for it in group["params"] if it.grad is not None):
+                take = partial(_sample, sample_index(weight.shape, SAMPLE_SIZE), dtype)
+                state = {
+                    key: take(it) if is_array(it) else it
+                    for key, it in optimizer.state.get(weight, {}).items()
+                }
+                before, earlier = (
+                    take(weight.data),
+                    {key: it.copy() for key, it in state.items() if is_array(it)},
+                )
+                wide = widen(before).copy()
+                with np.errstate(all="ignore"):
+                    optimizer.update(wide, cast(take(weight.grad.data), wide.dtype), state, group | options)
+                later = {key: it for key, it in state.items() if is_array(it)}
+                updates[id(weight)] = Update(before, cast(wide, before.dtype), earlier, later)
+        return updates
+
+    def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
+        return 1.0, 1.0
+
+    def restore(self, tensor: Tensor, value: Tensor) -> None:
+        tensor.data = value.data
 
     def environment(self, model: nn.Module) -> dict[str, str]:
         return {"device": next((str(it.device) for it in model.parameters()), "cpu")}
@@ -71,3 +109,7 @@ class NativeLive:
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         return [number], 0
+
+
+def _sample(index: Any, dtype: np.dtype | None, array: Array) -> np.ndarray:
+    return converted(array[index], "cpu", dtype, copy=True)

@@ -1,6 +1,8 @@
 """What watching a live training loop asks of PyTorch."""
 
 import math
+import sys
+import traceback
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 
 from gradlab.backend.torch_bridge import on_one_stream, shares_memory
+from gradlab.engines.torch import shadow
 from gradlab.engines.torch.switches import uses_tf32
 
 _form = attrgetter("shape", "dtype")
@@ -34,6 +37,28 @@ class _Copies(list[torch.Tensor]):
 class TorchLive:
     def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+    def call_attribute(self, module: torch.nn.Module) -> str:
+        return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+    def is_compiling(self) -> bool:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        return "compile_wrapper" in callers
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(function)
+
+    shadow_step = staticmethod(shadow.shadow_step)
+
+    def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
+        scale = shadow.loss_scale()
+        return scale, scale if getattr(optimizer, "grad_scale", None) is None else 1.0
+
+    def restore(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        if tensor.shape == value.shape:
+            tensor.data.copy_(value)
+        else:
+            tensor.data = value
 
     def environment(self, model: torch.nn.Module) -> dict[str, str]:
         device = next((it.device for it in model.parameters()), torch.device("cpu"))
@@ -86,7 +111,9 @@ class TorchLive:
 
     @torch.no_grad()
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
-        dense = [grad._values() if grad.is_sparse else grad for grad in grads] or [torch.zeros(())]
+        dense = [grad._values() if grad.is_sparse else shadow.local(grad) for grad in grads] or [
+            torch.zeros(())
+        ]
         wide = torch.float64 if torch.float64 in {grad.dtype for grad in dense} else torch.float32
         norms = torch._foreach_norm(dense, 2, wide)
         if len(set(map(torch.Tensor.get_device, dense))) > 1:
@@ -102,16 +129,31 @@ class TorchLive:
 
     @property
     def keeps_own_gradients(self) -> bool:
-        return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        return not self.is_distributed
+
+    @property
+    def is_distributed(self) -> bool:
+        return torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def after_backward(self, hook: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(hook)
 
     def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
-        # A gradient scaler calls a fused optimizer even for a step that it skips.
-        return optimizer.register_step_pre_hook(
-            lambda it, *_: hook(bool(getattr(it, "found_inf", False)))
-        ).remove
+        def before(it: Any, args: Any, kwargs: Any) -> Any:
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+            def check() -> None:
+                # A gradient scaler calls a fused optimizer even for a step that it skips.
+                hook(bool(getattr(it, "found_inf", False)))
+
+            def checked() -> Any:
+                loss = closure()
+                check()
+                return loss
+
+            return check() if closure is None else (args[:1], kwargs | {"closure": checked})
+
+        return optimizer.register_step_pre_hook(before).remove
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         group = torch.distributed

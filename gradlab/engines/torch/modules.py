@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import torch
 
+from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import ITSELF, entries, function_name, is_from, plain_attributes, walk
 from gradlab.engines.protocol import Refusal
 from gradlab.engines.torch.switches import GLOBAL_HOOKS
@@ -107,7 +108,8 @@ class TorchModules:
     def compile_like(self, copy: Any, original: Any, runs: bool) -> None:
         if original._compiled_call_impl is None:
             return
-        call = original._compiled_call_impl
+        call: Any = original._compiled_call_impl
+        call = call.earlier if isinstance(call, Tap) else call
         # Only the compiled function's closure knows the options that `compile()` was given.
         compiler = (
             call.compiler if isinstance(call, _Compiled) else inspect.getclosurevars(call).nonlocals["self"]

@@ -1,0 +1,69 @@
+"""What can go wrong with gradients between backward and the optimizer's step."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend.devices import Array, to_numpy
+from gradlab.backend.dtypes import float64
+from gradlab.diagnose.measure.arrays import number
+from gradlab.engines.framework import Framework, Tensor
+from gradlab.engines.live import sample_index
+from gradlab.kernels.cast import cast
+from gradlab.report import Finding
+from gradlab.report.text import percent
+from gradlab.watch.update import finding
+
+_FOLLOWED, _SAMPLE = 4, 1024  # weights, and elements of each
+_OFF = 0.05  # of the sum. Eight terms in bfloat16 come to a tenth of that
+
+
+class Sums:
+    """Adds up in float64, beside the model, a sample of the gradients that are summed in a half type."""
+
+    def __init__(self, framework: Framework, weights: dict[str, Tensor]) -> None:
+        self._framework, self.active = framework, True
+        narrow = [(name, it) for name, it in weights.items() if it.requires_grad and it.dtype.itemsize < 4]
+        self._sums: dict[str, tuple[int, Array]] = {}
+        self._worst: tuple[float, str, int] = (0.0, "", 0)
+        followed = narrow[:: max(1, len(narrow) // _FOLLOWED)][:_FOLLOWED]
+        self._weights = dict(followed)
+        self.handles = [weight.register_hook(partial(self._add, name)) for name, weight in followed]
+
+    def _sample(self, tensor: Any) -> Array:
+        array = self._framework.array(tensor) if isinstance(tensor, self._framework.tensor_type) else tensor
+        return None if array is None else cast(to_numpy(array[sample_index(array.shape, _SAMPLE)]), float64)
+
+    def _add(self, name: str, gradient: Any) -> None:
+        if not self.active or gradient is None or (term := self._sample(gradient)) is None:
+            return
+        held = self._weights[name].grad
+        so_far: Array = None if held is None else self._sample(held)
+        count, total = self._sums.get(name, (0, 0.0)) if so_far is not None and so_far.any() else (0, 0.0)
+        if count and (size := np.linalg.norm(total)):
+            self._worst = max(self._worst, (float(np.linalg.norm(so_far - total) / size), name, count))
+        self._sums[name] = count + 1, total + term
+
+    def finding(self) -> Finding | None:
+        """Of the gradients since it was last asked."""
+        (error, name, count), self._worst, self._sums = self._worst, (0.0, "", 0), {}
+        if not _OFF < error < math.inf or count < 8:
+            return None
+        dtype = str(self._weights[name].dtype).removeprefix("torch.")
+        evidence = f"The gradients of {count:,} passes are summed in {dtype}: "
+        evidence += f"for `{name}`, the sum is {percent(error)} off."
+        return finding(name, "accumulation", evidence, "Sum them in float32, as float32 master weights do.")
+
+
+def clipped_while_scaled(after_backward: float, at_update: float, scale: float) -> Finding | None:
+    """The norms are of scaled gradients. A limit that is meant for unscaled ones is far below the scale."""
+    if not (scale > 1 and 0 < at_update < min(math.sqrt(scale), after_backward / 4)):
+        return None
+    evidence = (
+        f"The gradients were clipped while scaled: from a norm of {number(after_backward)} to "
+        f"{number(at_update)}, before the scale of {number(scale)} was taken out. "
+        f"{percent(1 - at_update / after_backward)} of them is lost."
+    )
+    return finding("", "underflow", evidence, "Call scaler.unscale_(optimizer) before clipping.")

@@ -1,0 +1,340 @@
+"""The watch in the loops and trainers that people use, and its judgement of the update."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import gradlab as gl
+from tests.diagnose.torch_faults import Fn
+from tests.watch.test_watch import at_step, batches, naive_softplus, network, train, weights
+
+
+def rooted():
+    """Its gradient is NaN for a row of zeros."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 4, bias=False), Fn(lambda x: x.square().sum(1).sqrt()))
+
+
+def zero_at(when):
+    return lambda step, x: x * (step != when)
+
+
+def is_finite(model):
+    return all(it.isfinite().all() for it in model.state_dict().values())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
+def test_a_closures_nan_is_stopped_before_the_update(kind, tmp_path):
+    model = rooted()
+    optimizer = kind(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        for x, _ in batches(9, spoil=zero_at(5)):
+            optimizer.step(lambda x=x: (optimizer.zero_grad(), (loss := model(x).mean()).backward(), loss)[2])
+    assert is_finite(model) and caught.value.report.culprit.layer == "1"
+    assert not caught.value.inputs.any() and not np.load(caught.value.path.with_suffix(".npz"))["input"].any()
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.head = rooted(), nn.Linear(16, 1)
+
+    def forward(self, x):
+        return self.head(self.net(x))
+
+    def loss(self, x):
+        return self.head(self.net(x)).mean()
+
+
+def compiled_in_place(model):
+    model.compile(backend="aot_eager")
+    return model
+
+
+WAYS = {
+    "forward": lambda model: lambda x: model.forward(x),
+    "method": lambda model: model.loss,
+    "child": lambda model: lambda x: model.net(x),
+    "compiled in place": compiled_in_place,
+    "compiled round it": lambda model: torch.compile(model, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_fault_is_caught_however_the_loop_enters_the_model(way, tmp_path):
+    torch.compiler.reset()
+    model = Wrapper()
+    call, optimizer = WAYS[way](model), torch.optim.SGD(model.parameters(), 1e-3)
+    attributes = [set(vars(it)) for it in model.modules()]
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        train(call, optimizer, batches(9, spoil=zero_at(5)), lambda output, _: output.mean())
+    fault = caught.value
+    assert (fault.step, fault.optimizer_step, fault.report.culprit.phase) == (5, 5, "backward")
+    assert fault.report.culprit.layer == ("" if way == "compiled in place" else "net.1")
+    assert is_finite(model) and [set(vars(it)) for it in model.modules()] == attributes
+
+
+def test_updates_with_no_forward_pass_are_told_of(tmp_path):
+    model = nn.Linear(8, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with (
+        pytest.warns(RuntimeWarning, match="no forward pass"),
+        pytest.raises(gl.TrainingFault, match="Update 3"),
+        gl.watch(model, optimizer, folder=tmp_path),
+    ):
+        train(lambda x: x @ model.weight.T, optimizer, batches(9, spoil=at_step(3, np.nan)))
+
+
+def test_the_buffers_are_as_before_the_step_and_a_lost_folder_loses_nothing(tmp_path):
+    model = network(middle=naive_softplus())
+    optimizer, data = torch.optim.SGD(model.parameters(), 1e-3), list(batches(4, spoil=at_step(3, 100.0)))
+    with (
+        pytest.raises(gl.TrainingFault, match="could not be saved") as caught,
+        gl.watch(model, optimizer, folder=tmp_path / "gone"),
+    ):
+        train(model, optimizer, data[:3])
+        before = weights(model)
+        (tmp_path / "gone").rmdir()
+        train(model, optimizer, data[3:])
+    assert weights(model) == before and caught.value.report.culprit.layer == "0"
+
+
+def test_a_wrapped_loss_takes_options_and_a_reshaped_output(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 3), nn.Unflatten(0, (4, 4)))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path) as watch:
+        loss = watch.loss(
+            lambda output, target, **options: F.nll_loss(output.softmax(1).log(), target, **options)
+        )
+        data = batches(9, spoil=at_step(4, 5000.0))
+        train(model, optimizer, data, lambda output, y: loss(output.view(-1, 3), y, ignore_index=7))
+    assert caught.value.report.culprit.layer == "loss" and caught.value.report.culprit.cause != "crash"
+
+
+def test_a_model_that_is_saved_meanwhile_needs_no_gradlab(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 3))
+    with gl.watch(model, torch.optim.SGD(model.parameters(), 1e-3), folder=tmp_path):
+        torch.save(model, file := io.BytesIO())
+    assert b"gradlab" not in file.getvalue()
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=False)(torch.ones(8)).shape == (3,)
+
+
+def test_a_spike_names_its_row_and_its_weights(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    data = batches(40, spoil=lambda step, x: x * (1 + 1e4 * (step == 30) * (torch.arange(16) == 11))[:, None])
+    with (
+        pytest.raises(gl.TrainingFault, match=r"`0.weight` has 100%.*not the arithmetic.*row 11 is"),
+        gl.watch(model, optimizer, folder=tmp_path),
+    ):
+        train(model, optimizer, data, lambda output, _: output.square().mean())
+
+
+# The update
+
+
+def mlp(dtype, device="cpu"):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)).to(
+        device, dtype
+    )
+
+
+def watched(model, optimizer, folder, steps=3, every=1):
+    weight = next(model.parameters())
+    with (
+        warnings.catch_warnings(record=True) as told,
+        gl.watch(model, optimizer, folder=folder, every=every) as watch,
+    ):
+        warnings.simplefilter("always")
+        train(model, optimizer, batches(steps, weight.device, lambda _, x: x.to(weight.dtype)))
+    assert len(told) == len(watch.findings) and all(it.phase == "update" for it in watch.findings)
+    return watch.findings
+
+
+def test_an_epsilon_that_is_zero_stops_the_update(tmp_path, device):
+    model = mlp(torch.float16, device)
+    before = weights(model)
+    with pytest.raises(gl.TrainingFault, match=r"Adam's step.*eps of 1e-08 is 0 in float16") as caught:
+        watched(model, torch.optim.Adam(model.parameters()), tmp_path)
+    report = gl.load(caught.value.path)
+    assert (report.culprit.phase, report.culprit.cause) == ("update", "underflow") and weights(
+        model
+    ) == before
+    assert all(it.worked for it in report.culprit.remedies) and "eps" in report.to_html()
+    assert gl.load(Path(__file__).parents[1] / "report/version2.gradlab").culprit.phase == "update"
+
+
+def test_a_second_moment_that_underflows(tmp_path, device):
+    model = mlp(torch.float16, device)
+    [finding, *_] = watched(model, torch.optim.Adam(model.parameters(), eps=1e-7), tmp_path, steps=1)
+    assert finding.cause == "underflow" and "`exp_avg_sq`" in finding.evidence
+
+
+def test_updates_that_round_away(tmp_path, device):
+    model = mlp(torch.bfloat16, device)
+    optimizer, before = torch.optim.AdamW(model.parameters(), 2e-5), copy.deepcopy(model)
+    [finding] = watched(model, optimizer, tmp_path, steps=1)
+    pairs = [(a == b)[a.grad != 0] for a, b in zip(model.parameters(), before.parameters(), strict=True)]
+    assert float(finding.evidence.partition("%")[0]) == pytest.approx(
+        100 * torch.cat(pairs).float().mean().item(), abs=4
+    )
+    assert finding.cause == "precision_loss" and finding.remedies[0].worked
+
+
+def test_gradlabs_own_optimizer_is_judged_too(tmp_path):
+    model = gl.nn.Linear(8, 64).to(dtype="bfloat16")
+    optimizer = gl.optim.Adam(model.parameters(), lr=1e-5)
+    with pytest.warns(RuntimeWarning, match="update is lost"), gl.watch(model, optimizer, folder=tmp_path):
+        model(gl.randn(4, 8, dtype="bfloat16")).mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("unscaled", [True, False])
+def test_gradients_that_are_clipped_while_scaled(unscaled, tmp_path, device):
+    model, scaler = mlp(torch.float32, device), torch.amp.GradScaler(device, init_scale=4096.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        gl.watch(model, optimizer, folder=tmp_path, every=2) as watch,
+    ):
+        for x, y in batches(5, device):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            if unscaled:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+    assert ["clipped while scaled" in it.evidence for it in watch.findings] == [True] * (not unscaled)
+
+
+@pytest.mark.parametrize("passes", [8, 1024])
+def test_many_gradients_summed_in_bfloat16(passes, tmp_path):
+    model = nn.Linear(8, 3).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        gl.watch(model, optimizer, folder=tmp_path, spike=None) as watch,
+    ):
+        for x, y in batches(passes):
+            (F.cross_entropy(model(x.bfloat16()), y) / passes).backward()
+        optimizer.step()
+    assert [it.cause for it in watch.findings] == ["accumulation"] * (passes > 8)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad", "NAdam", "Adafactor", "Adadelta"])
+def test_healthy_training_has_no_finding_and_keeps_its_bits(name, tmp_path, device):
+    model, twin = mlp(torch.float32, device), mlp(torch.float32, device)
+    assert not watched(
+        model, getattr(torch.optim, name)(model.parameters(), 1e-3), tmp_path, steps=30, every=3
+    )
+    train(twin, getattr(torch.optim, name)(twin.parameters(), 1e-3), batches(30, device))
+    assert weights(model) == weights(twin)
+
+
+# Trainers
+
+
+def test_under_lightning(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = rooted()
+
+        def training_step(self, batch, index):
+            return self.net(batch[0]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        default_root_dir=tmp_path,
+        callbacks=[gl.LightningCallback()],
+        **quiet,
+    )
+    with pytest.raises(gl.TrainingFault) as caught:
+        trainer.fit(model := Module(), torch.utils.data.DataLoader(list(batches(9, spoil=zero_at(5))), None))
+    assert (caught.value.optimizer_step, caught.value.report.culprit.layer) == (5, "net.1") and is_finite(
+        model
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"torch_compile_backend": "aot_eager"}, {"bf16": True}], ids=str)
+def test_under_hugging_faces_trainer_with_lora(options, tmp_path):
+    peft = pytest.importorskip("peft")
+    torch.compiler.reset()
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_head=2, n_layer=1, tie_word_embeddings=False)
+    model = transformers.GPT2LMHeadModel(config)
+    model.transformer.wte.weight.data[49] = np.inf
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
+    rows = [torch.randint(49, (8,)) if n != 13 else torch.full((8,), 49) for n in range(32)]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        use_cpu=True,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        report_to=[],
+        disable_tqdm=True,
+        train_sampling_strategy="sequential",
+        **options,
+    )
+    data = [{"input_ids": it, "labels": it} for it in rows]
+    with pytest.raises(gl.TrainingFault) as caught:
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[gl.TrainerCallback()]).train()
+    fault = caught.value
+    assert (fault.step, fault.optimizer_step) == (6, 3) and 49 in fault.inputs["input_ids"]
+    assert fault.report.culprit.layer.endswith("wte") and fault.path.parent == tmp_path
+
+
+RANK = """
+import sys, torch, gradlab as gl
+from tests.watch.test_watch import *
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+layers = nn.Linear(8, 8), naive_softplus(), nn.Linear(8, 3)
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+with gl.watch(model, optimizer, folder=sys.argv[1]):
+    for x, y in batches(9, spoil=at_step(5, 1e4) if rank else None):
+        with model.no_sync():
+            for _ in range(rank):
+                F.cross_entropy(model(x), y).backward()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+"""
+
+
+def test_under_torchrun_the_report_is_written_before_any_rank_exits(tmp_path):
+    (script := tmp_path / "train.py").write_text(RANK)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        script,
+        tmp_path,
+    ]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    [path] = tmp_path.glob("*.gradlab")
+    assert done.returncode and path.name.endswith("-rank1.gradlab") and gl.load(path).culprit.layer == "1"
