@@ -22,9 +22,8 @@ def frameworks() -> list[Framework]:
         return [Native()]
     version = str(sys.modules["torch"].__version__)
     if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
-        raise ImportError(
-            f"gradlab needs PyTorch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later, and this is {version}. Upgrade it."
-        )
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise RuntimeError(f"gradlab needs PyTorch {oldest} or later, and this is {version}. Upgrade it.")
     from gradlab.engines.torch import Torch
 
     return [Native(), Torch()]

@@ -299,7 +299,7 @@ class Watch:
             except Exception as error:  # the other processes are waiting
                 detail = f"{suspect[2]}. It could not be diagnosed ({type(error).__name__}: {error})"
         where = f" on rank {origin} of {len(troubles)}" if len(troubles) > 1 else ""
-        message = f"Training step {moment.step if moment else self.step}{where} had {_TROUBLES[max(troubles)]}{detail}."
+        message = f"Training step {(moment or self).step}{where} had {_TROUBLES[max(troubles)]}{detail}."
         self._finish(message, report, moment, origin, troubles)
 
     def _finish(

@@ -374,7 +374,8 @@ def test_a_compiled_model_is_checked_against_its_eager_self(broken, device):
     compiled = torch.compile(model, backend="inductor" if device == "cuda" and not broken else backend)
     for reference in (None, model):
         report = compare(compiled, randn(4, 8), f"{device}/float32", reference_model=reference)
-        assert errors(report) == [("", "forward", "mismatch")] * broken and not report.steps[0].unjudged
+        # This back end spoils whatever it compiles, so the first layer alone shows it.
+        assert errors(report) == [("0", "forward", "mismatch")] * broken and not report.steps[0].unjudged
         assert set(report.steps[-1].param_grads) == {name for name, _ in model.named_parameters()}
 
 

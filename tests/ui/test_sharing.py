@@ -104,7 +104,7 @@ def holding(**layer):
         ("[" * 100_000, "not JSON"),
         ('{"cells": []}', "not a chain that the Lab saved"),
         (" " * (file.MOST_BYTES + 1), "larger than the limit"),
-        (changed(version=2), "version 2.*Update gradlab"),
+        (changed(version=3), "version 3.*Update gradlab"),
         (changed(seed="many"), "damaged at seed"),
         (changed(loss="exit"), "'exit' is not one of"),
         (holding(kind="Parameter"), "no layer 'Parameter'"),

@@ -31,7 +31,14 @@ def chain_code(
     if assembly.loss.value is not None:
         options = {"loss": assembly.loss.code, "target": assembly.target.code, **options}
     arguments = "".join(f"    {name}={code},\n" for name, code in options.items())
-    body = "\n".join([*lines, *afterwards, f"report = gl.compare(\n    model,\n    x,\n{arguments})"])
+    body = "\n".join(
+        [
+            *lines,
+            *afterwards,
+            f"report = gl.compare(\n    model,\n    x,\n{arguments})",
+            "print(report.diagnosis)",
+        ]
+    )
 
     head = [line for prefix, line in _IMPORTS.items() if prefix in body]
     head += ["import gradlab as gl", "from gradlab import nn", "", f"gl.manual_seed({options['seed']})"]

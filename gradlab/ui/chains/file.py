@@ -9,11 +9,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gradlab import nn
+from gradlab.backend import Config
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.assembly import Recipe
 from gradlab.ui.chains.layers import Layer
 
-FORMAT, VERSION = "gradlab-chain", 1
+FORMAT, VERSION = "gradlab-chain", 2  # version 1 has no configurations
 MOST_BYTES = 2**20
 _DEEPEST = 32
 
@@ -41,15 +42,16 @@ class _Data(_Record):
 
 class _File(_Record):
     format: str
-    version: Literal[1]
+    version: Literal[1, 2]
     chain: _Layer
     data: _Data
     loss: str
     seed: Annotated[int, Field(ge=0)]
     training: bool
+    sides: tuple[Config, Config] | None = None  # tested, and the reference
 
 
-def dumps(recipe: Recipe, seed: int, training: bool) -> bytes:
+def dumps(recipe: Recipe, seed: int, training: bool, sides: tuple[Config, Config]) -> bytes:
     def record(layer: Layer) -> _Layer:
         return _Layer(
             id=layer.key,
@@ -62,18 +64,19 @@ def dumps(recipe: Recipe, seed: int, training: bool) -> bytes:
 
     file = _File(
         format=FORMAT,
-        version=1,
+        version=2,
         chain=record(recipe.layers),
         data=_Data(**asdict(recipe.data)),
         loss=recipe.loss,
         seed=seed,
         training=training,
+        sides=sides,
     )
     return file.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n"
 
 
-def load(path: Path, own: Mapping[str, nn.Module]) -> tuple[Recipe, int, bool]:
-    """The recipe, the seed and the mode. The user's own layers are looked up in `own`, by label."""
+def load(path: Path, own: Mapping[str, nn.Module]) -> tuple[Recipe, int, bool, tuple[Config, Config] | None]:
+    """The recipe, the seed, the mode and the two sides. The user's own layers are looked up in `own`."""
     try:
         file = _read(path)
         root = _layer(file.chain, own, 0)
@@ -86,7 +89,7 @@ def load(path: Path, own: Mapping[str, nn.Module]) -> tuple[Recipe, int, bool]:
                 raise ValueError(f"it is damaged: {value!r} is not one of {', '.join(known)}")
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot open {path} as a chain: {getattr(error, 'strerror', error)}.") from None
-    return Recipe(root, data.Data(**file.data.model_dump()), file.loss), file.seed, file.training
+    return Recipe(root, data.Data(**file.data.model_dump()), file.loss), file.seed, file.training, file.sides
 
 
 def _read(path: Path) -> _File:

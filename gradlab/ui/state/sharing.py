@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 
 import gradlab
+from gradlab.backend.devices import gpu_count, gpu_index
 from gradlab.report.atomic import write_atomically
 from gradlab.ui.chains import data
 from gradlab.ui.state import editing
@@ -40,7 +41,9 @@ def save(session: Session, what: str, name: str) -> Path:
     if what == "chain":
         from gradlab.ui.chains import file  # its validator would delay every Lab's first paint
 
-        write_atomically(path, file.dumps(editing.recipe_of(session), session.setup.seed, session.training))
+        setup = session.setup
+        sides = setup.on, setup.against
+        write_atomically(path, file.dumps(editing.recipe_of(session), setup.seed, session.training, sides))
     elif report is None or not session.is_current:
         raise ValueError("There is no report of these settings yet. Let the comparison finish.")
     elif what == "report":
@@ -62,7 +65,7 @@ def load(session: Session, name: str) -> None:
         return
     from gradlab.ui.chains import file
 
-    recipe, seed, training = file.load(path, editing.own_layers(session))
+    recipe, seed, training, sides = file.load(path, editing.own_layers(session))
     if session.setup.recipe is None:
         session.open_empty()
     assert session.subject
@@ -72,7 +75,14 @@ def load(session: Session, name: str) -> None:
         remark = " The file does not hold the data that it was saved with, so this is random data."
     if recipe.loss == "given" and (given.loss is None or recipe.data.source != "given"):
         recipe = replace(recipe, loss=data.loss_name(given.loss))
-    on, against = (replace(it, layers={}, keep_wide=()) for it in (session.setup.on, session.setup.against))
+    on, against = sides or (
+        replace(it, layers={}, keep_wide=()) for it in (session.setup.on, session.setup.against)
+    )
+    if absent := {
+        it.device for it in (on, against) if it.device != "cpu" and gpu_index(it.device) >= gpu_count()
+    }:
+        on, against = (replace(it, device="cpu") if it.device in absent else it for it in (on, against))
+        remark += f" It was saved for {min(absent)}, which is not here, so it runs on the CPU."
     session.change(
         replace(
             session.setup, on=on, against=against, recipe=recipe, seed=seed, training=training, patches={}
