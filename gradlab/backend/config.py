@@ -83,6 +83,12 @@ class Config:
             ) from None
         return cls(device or best_device(), dtype)
 
+    def layer_dtype(self, layer: str) -> str | None:
+        """What `layers` says of this layer, or of the nearest one round it."""
+        while layer not in self.layers and layer not in ("", "loss"):
+            layer = layer.rpartition(".")[0]
+        return self.layers.get(layer)
+
     def __str__(self) -> str:
         extras = [
             f"autocast {self.autocast}" if self.autocast else "",

@@ -11,7 +11,6 @@ from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.request import Request
-from gradlab.engines.precision import nearest
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.tree import arrays_in, map_arrays
 from gradlab.kernels.layout import converted
@@ -75,7 +74,7 @@ def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> 
     inside = {
         name.removeprefix(prefix): dtype for name, dtype in on.layers.items() if name.startswith(prefix)
     }
-    own = {"": dtype} if (dtype := nearest(dict(on.layers), fault.layer)) else {}
+    own = {"": dtype} if (dtype := on.layer_dtype(fault.layer)) else {}
     alone = replace(on, layers=inside | own, keep_wide=(), loss_scale=1)
 
     # A fault that hides behind another shows only on the reference run's inputs.

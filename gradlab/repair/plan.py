@@ -15,7 +15,7 @@ from gradlab.diagnose.request import Request, takes_a_request
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import framework_for
 from gradlab.engines.modules import walk
-from gradlab.engines.precision import copy_with_precision, nearest
+from gradlab.engines.precision import copy_with_precision
 from gradlab.engines.protocol import LOSS
 from gradlab.engines.task import is_numbers
 from gradlab.repair.source import config_code
@@ -220,7 +220,7 @@ def _bytes(dtype: str) -> int:
 def _extra_bytes(report: Report) -> int:
     config, total = report.on, 0
     for step in report.steps:
-        extra = _bytes(nearest(dict(config.layers), step.layer) or config.dtype) - _bytes(config.dtype)
+        extra = _bytes(config.layer_dtype(step.layer) or config.dtype) - _bytes(config.dtype)
         for tensor in step.tensors:
             copies = 2 * (step.call == 0) if tensor.role == "param_grad" else 1  # the weight and its gradient
             stored = max(extra, _bytes(tensor.tested.dtype) - _bytes(config.dtype))

@@ -1,7 +1,11 @@
 """Write a reproducer as a pytest file."""
 
 import io
+import os
+import site
+import sys
 import textwrap
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +19,14 @@ from gradlab.engines import framework_for
 from gradlab.engines.randomness import Randomness
 from gradlab.kernels.layout import converted
 from gradlab.repair.case import Case, weighted_sum
+from gradlab.repair.definitions import UNPICKLE, Definitions, UnwritableError
 from gradlab.repair.source import Code, array_code, config_code, layer_codes, value_code
 from gradlab.report import Finding
 from gradlab.report.atomic import write_atomically
 
 _INLINE = 64  # elements. Larger arrays go into the data file
-_FILL_IN = """
-
-def fill_in(what):
-    pytest.fail(f"Replace this call of fill_in by {what}. It could not be imported.")
-"""
+_FILL_IN = """def fill_in(what):
+    pytest.fail(f"Replace this call of fill_in by {what}.")"""
 
 
 def write_test(path: Path, case: Case, finding: Finding) -> Path:
@@ -32,7 +34,7 @@ def write_test(path: Path, case: Case, finding: Finding) -> Path:
         raise ValueError(
             f"A reproducer is a pytest file, so {path.name!r} should end in .py, as 'test_repro.py' does."
         )
-    writer = _Writer(case, finding)
+    writer = _Writer(case, finding, path.resolve().parent)
     # Building layers to try them draws initial weights.
     with Randomness(framework_for(case.layer), "cpu", [], borrows=True).seeded(0):
         text = writer.text()
@@ -44,9 +46,20 @@ def write_test(path: Path, case: Case, finding: Finding) -> Path:
     return path
 
 
+def _own_folder(module: str) -> Path | None:
+    """Where a module of the user's own is imported from. An installed one needs no such help."""
+    top = sys.modules.get(module.partition(".")[0])
+    if top is None or top.__name__ == "gradlab" or top.__spec__ is None:
+        return None
+    place = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None)
+    installed = sys.prefix, sys.base_prefix, site.getusersitepackages()
+    return Path(place).resolve().parent if place and not place.startswith(installed) else None
+
+
 class _Writer:
-    def __init__(self, case: Case, finding: Finding) -> None:
-        self.case, self.finding = case, finding
+    def __init__(self, case: Case, finding: Finding, folder: Path) -> None:
+        self.case, self.finding, self.folder = case, finding, folder
+        self.definitions = Definitions()
         self.data: dict[str, np.ndarray] = {}
         self.modules: set[str] = set()
 
@@ -64,7 +77,7 @@ class _Writer:
         if case.loss is weighted_sum:
             options["loss"] = "lambda output, gradient: (output * gradient).sum()"
         elif case.loss is not None:
-            options["loss"] = self._use(value_code(case.loss), "the loss")
+            options["loss"] = self._value(case.loss)
         if case.target is not None:
             body.append(f"target = {self._value(case.target)}")
             options["target"] = "target"
@@ -78,6 +91,8 @@ class _Writer:
         )
         if self.data:
             body.insert(0, 'data = np.load(Path(__file__).with_suffix(".npz"))')
+        pickles = self.definitions.pickles
+        self.data |= {name: np.frombuffer(it, np.uint8) for name, it in pickles.items()}
 
         heading = f"{self.finding.place}, {self.finding.phase}: {self.finding.cause}. {self.finding.evidence}"
         printable = "".join(character if character.isprintable() else " " for character in heading)
@@ -86,19 +101,28 @@ class _Writer:
             *(f"# {line}" for line in textwrap.wrap(printable, 100)),
             "",
         ]
-        lines += ["from pathlib import Path", ""] * bool(self.data) + [
-            "import numpy as np",
-            "",
-            "import gradlab as gl",
-        ]
-        lines += [f"import {module}" for module in sorted(self.modules)]
-        helper = _FILL_IN if "pytest" in self.modules else ""
-        test = textwrap.indent("\n".join(body), "    ")
-        return "\n".join(lines) + f"\n{helper}\n\ndef test_{self.finding.cause}():\n{test}\n"
+        helpers = [_FILL_IN] * ("pytest" in self.modules) + [UNPICKLE] * bool(pickles)
+        test = f"def test_{self.finding.cause}():\n" + textwrap.indent("\n".join(body), "    ")
+        parts = ["\n".join(lines + self._imports()), *helpers, *self.definitions.statements, test]
+        return "\n\n\n".join(parts) + "\n"
 
-    def _use(self, code: Code | None, what: str) -> str:
-        self.modules |= code.modules if code else {"pytest"}
-        return code.text if code else f"fill_in({what!r})"
+    def _imports(self) -> list[str]:
+        modules = sorted({"numpy as np", "gradlab as gl", *self.modules, *self.definitions.modules})
+        homes = [*(it.partition(" ")[0] for it in modules), *self.definitions.homes]
+        folders = sorted({os.path.relpath(it, self.folder) for it in map(_own_folder, homes) if it})
+        lines = ["import sys"] * bool(folders) + ["from pathlib import Path", ""] * bool(self.data or folders)
+        lines += [f"sys.path.append(str(Path(__file__).parent / {it!r}))" for it in folders]
+        return lines + [""] * bool(folders) + [f"import {module}" for module in modules]
+
+    def _use(self, make: Callable[[], Code | None], value: Any, what: str) -> str:
+        """Code that builds it; or else it is pickled."""
+        try:
+            code = make() or self.definitions.pickled(value)
+        except UnwritableError as error:
+            self.modules.add("pytest")
+            return f"fill_in({f'{what}: {error}'!r})"
+        self.modules |= code.modules
+        return code.text
 
     def _layer(self, variable: str, layer: Any) -> list[str]:
         def shows_the_fault(code: Code) -> bool:
@@ -111,8 +135,8 @@ class _Writer:
         framework = framework_for(layer)
         state = layer.state_dict() if hasattr(layer, "_modules") else {}
         kind = getattr(layer, "__name__", type(layer).__name__)
-        code = next(filter(shows_the_fault, layer_codes(layer)), None)
-        lines = [f"{variable} = {self._use(code, f'your {kind}, built as in the model')}"]
+        codes = filter(shows_the_fault, layer_codes(layer, self.definitions))
+        lines = [f"{variable} = {self._use(lambda: next(codes, None), layer, f'your {kind}')}"]
         if state:
             for name, value in state.items():
                 array = (
@@ -133,7 +157,7 @@ class _Writer:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {self._value(item)}" for key, item in value.items()) + "}"
         if not isinstance(value, np.ndarray):
-            return self._use(value_code(value), f"a {type(value).__name__}")
+            return self._use(lambda: value_code(value, self.definitions), value, f"a {type(value).__name__}")
         # Written in memory order and then transposed, because the fault may depend on the layout.
         order = list(range(value.ndim)) if value.flags.c_contiguous else memory_order(value)
         stored = value.transpose(order).copy()

@@ -6,14 +6,15 @@ import keyword
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from gradlab.backend import Config
 
 _MOST_GUESSES = 16
+_MOST_OPTIONS = 16  # of a config that is written out
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Code:
     text: str
     modules: frozenset[str]
     value: Any
+
+
+class Namer(Protocol):
+    def named(self, value: Any) -> Code | None: ...
+
+    def pickled(self, value: Any) -> Code: ...
 
 
 def config_code(config: Config) -> str:
@@ -56,9 +63,6 @@ def array_code(array: np.ndarray) -> str:
 
 def name_code(value: Any) -> Code | None:
     """A function or a class by the name under which another process can import it."""
-    owner = getattr(value, "__self__", None)
-    if inspect.isclass(owner) and (base := name_code(owner)):  # such as MyFunction.apply
-        return Code(f"{base.text}.{value.__name__}", base.modules, value)
     home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     public = [
         it
@@ -74,26 +78,50 @@ def name_code(value: Any) -> Code | None:
     return None
 
 
-def value_code(value: Any) -> Code | None:
+def value_code(value: Any, namer: Namer) -> Code | None:
     if isinstance(value, float) and not math.isfinite(value):
         return Code(f"float({str(value)!r})", frozenset(), value)
     if type(value) in (bool, int, float, str, type(None)):
         return Code(repr(value), frozenset(), value)
     if isinstance(value, tuple | list):
-        items = [it for item in value if (it := value_code(item))]
+        items = [it for item in value if (it := value_code(item, namer))]
         text = f"({', '.join(it.text for it in items)}{',' * (len(items) == 1)})"
         return (
             Code(text, _modules(items), tuple(it.value for it in items)) if len(items) == len(value) else None
         )
-    return next(layer_codes(value), None) if hasattr(value, "_modules") else name_code(value)
+    if hasattr(value, "_modules"):
+        return next(layer_codes(value, namer), None)
+    if type(value) is dict or (is_dataclass(value) and not isinstance(value, type)):
+        return _call_code(value, namer)
+    return namer.named(value)
 
 
-def layer_codes(layer: Any) -> Iterator[Code]:
+def _call_code(config: Any, namer: Namer) -> Code | None:
+    """A dict or a dataclass of plain options."""
+    options = (
+        config
+        if type(config) is dict
+        else {it.name: getattr(config, it.name) for it in fields(config) if it.init}
+    )
+    maker = Code("dict", frozenset(), dict) if type(config) is dict else namer.named(type(config))
+    codes = {
+        name: code
+        for name, it in options.items()
+        if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+        if (code := value_code(it, namer))
+    }
+    if maker is None or len(codes) < len(options) or len(options) > _MOST_OPTIONS:
+        return None
+    text = f"{maker.text}({', '.join(f'{name}={it.text}' for name, it in codes.items())})"
+    return Code(text, _modules([maker, *codes.values()]), config)
+
+
+def layer_codes(layer: Any, namer: Namer) -> Iterator[Code]:
     """Constructor calls, read off the layer's attributes, that build one of the same shapes."""
     if not hasattr(layer, "_modules"):
-        yield from filter(None, [name_code(layer)])
+        yield from filter(None, [namer.named(layer)])
         return
-    if (maker := name_code(type(layer))) is None:
+    if (maker := namer.named(type(layer))) is None:
         return
     shapes = _shapes(layer)
     sizes = list(dict.fromkeys(length for shape in shapes.values() for length in shape))
@@ -101,16 +129,17 @@ def layer_codes(layer: Any) -> Iterator[Code]:
     choices: dict[str, list[Code | None]] = {}
     for name, parameter in list(inspect.signature(type(layer).__init__).parameters.items())[1:]:
         if parameter.kind is parameter.VAR_POSITIONAL:
-            positional = [value_code(child) for child in layer._modules.values()]
+            positional = [value_code(child, namer) for child in layer._modules.values()]
         elif name in layer._parameters and isinstance(parameter.default, bool):  # bias=False
-            choices[name] = [value_code(layer._parameters[name] is not None)]
-        elif hasattr(layer, name) and (code := value_code(getattr(layer, name))):
+            choices[name] = [value_code(layer._parameters[name] is not None, namer)]
+        elif hasattr(layer, name) and (code := value_code(getattr(layer, name), namer)):
             if type(code.value) is not type(parameter.default) or code.value != parameter.default:
                 choices[name] = [code]
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
-            choices[name] = (
-                [] if hasattr(layer, name) else [value_code(size) for size in sizes]
-            )  # a size that it did not keep
+            if hasattr(layer, name):  # such as a config
+                choices[name] = [namer.pickled(getattr(layer, name))]
+            else:  # a size that it did not keep
+                choices[name] = [value_code(size, namer) for size in sizes]
     args = [it for it in positional if it]
     for picked in itertools.islice(
         itertools.product(*choices.values()), _MOST_GUESSES * (len(args) == len(positional))

@@ -1,4 +1,8 @@
+import importlib
+import os
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -30,14 +34,8 @@ def test_each_fault_shrinks_to_a_file_that_shows_it(name, engine, tmp_path):
     assert (finding.layer, finding.phase, finding.cause) == (cases.shifted(layer, offset), phase, cause)
     # A sum in bfloat16 goes wrong only past 256 terms.
     assert reproducer.inputs.size <= (320 if name == "softmax_sum" else 64)
-    path = reproducer.save(tmp_path / "test_repro.py")
-    if "fill_in" in path.read_text():
-        assert engine == "torch"  # its faults are closures, which no file can import
-        with pytest.raises(pytest.fail.Exception, match="Replace this call of fill_in by your Fn"):
-            run_file(path)
-    else:
-        with pytest.raises(AssertionError, match=f"{phase}: {cause}"):
-            run_file(path)
+    with pytest.raises(AssertionError, match=f"{phase}: {cause}"):
+        run_file(reproducer.save(tmp_path / "test_repro.py"))
 
 
 def test_the_file_passes_once_the_layer_is_mended(tmp_path, monkeypatch):
@@ -85,3 +83,81 @@ def test_it_does_not_wander_to_another_bug():
 def test_a_clean_model_has_nothing_to_shrink():
     with pytest.raises(ValueError, match="nothing to shrink"):
         gl.shrink(nn.Tanh(), np.ones(3), "cpu")
+
+
+CELLS = [
+    """
+import dataclasses, types
+import torch
+from torch import nn
+import gradlab as gl
+
+@dataclasses.dataclass
+class Options:
+    width: int
+    eps: float = 1e-6
+""",
+    """
+POWER = 2
+
+def mean_square(x):
+    return (x**POWER).mean(-1, keepdim=True)
+
+class Norm(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gain, self.eps = nn.Parameter(torch.ones(config.width)), config.eps
+        KEEP
+
+    def forward(self, x):
+        return (self.gain * x / (mean_square(x) + self.eps).sqrt()).to(x.dtype)
+""",
+    """
+model = nn.Sequential(nn.ReLU(), Norm(CONFIG))
+gl.shrink(model, torch.full((3, 4), 300.0), "cpu/float16").save("test_repro.py")
+""",
+]
+
+
+@pytest.mark.parametrize(
+    ("config", "keep"),
+    [
+        ("Options(4)", "self.config = config"),
+        ("Options(4)", ""),
+        ("types.SimpleNamespace(width=4, eps=1e-6)", "self.config = config"),
+    ],
+)
+def test_a_layer_from_a_cell_with_a_config_fails_until_it_is_mended(config, keep, tmp_path):
+    cells = [it.replace("KEEP", keep).replace("CONFIG", config) for it in CELLS]
+    shell = "from IPython import InteractiveShell as S\n"
+    shell += f"for cell in {cells!r}: S.instance().run_cell(cell, store_history=True).raise_error()"
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    subprocess.run([sys.executable, "-c", shell], cwd=tmp_path, env=environment, check=True)
+    path = tmp_path / "test_repro.py"
+    with pytest.raises(AssertionError, match="forward: overflow"):
+        run_file(path)
+    path.write_text(path.read_text().replace("(x**POWER)", "(x.float()**POWER)"))
+    run_file(path)
+
+
+def test_a_stock_layer_that_is_built_from_a_config(tmp_path):
+    from transformers.models.gpt2 import modeling_gpt2 as gpt2
+
+    torch.manual_seed(0)
+    layer = gpt2.GPT2MLP(8, gpt2.GPT2Config(n_embd=4, activation_function="relu2")).eval()
+    attention = gpt2.GPT2Attention(gpt2.GPT2Config(n_embd=4, n_head=1, attn_implementation="eager")).eval()
+    for model, scale in [(layer, 3e4), (attention, 3e4)]:
+        reproducer = gl.shrink(model, scale * torch.rand(1, 3, 4), "cpu/float16")
+        with pytest.raises(AssertionError, match=reproducer.finding.cause):
+            run_file(reproducer.save(tmp_path / "test_repro.py"))
+
+
+def test_plain_pytest_finds_the_users_own_module(tmp_path, monkeypatch):
+    (tmp_path / "own_layers.py").write_text("def square(x):\n    return x * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (folder := tmp_path / "checks").mkdir()
+    gl.shrink(importlib.import_module("own_layers").square, np.full(3, 300.0), "cpu/float16").save(
+        folder / "test_repro.py"
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
+    assert "1 failed" in done.stdout and "forward: overflow" in done.stdout
