@@ -98,7 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--include", action="append", metavar="PATTERN", help="judge only these layers; repeatable")
     add("--exclude", action="append", metavar="PATTERN", help="leave these layers out; repeatable")
     add("--accept", action="append", metavar="LAYER:CAUSE", help="a known finding; repeatable")
-    add("--seed", type=int, metavar="N", help="for dropout and the random cotangent (default: 0)")
+    add(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="for dropout and the random gradients that stand in for a loss (default: 0)",
+    )
 
     add = command("diff", _diff, "find where two recorded runs part", statuses)
     add("file", metavar="TESTED", help="a recording, or an .npz or .safetensors dump")

@@ -91,6 +91,7 @@ def test_half_precision(run):
         **dict.fromkeys(["rounding", "in_range", "scaled", "widened"], CLEAN),
     }
     assert 1e-3 < reports["rounding"].steps[4].output.total < 1e-2
+    assert 0.1 < max(it.input_grad.total for it in reports["rounding"].steps if it.input_grad) < 0.3
     assert nans(reports["overflow"], "1") > 0 == reports["overflow"].steps[0].output.tested.nans
 
 

@@ -1,6 +1,6 @@
 """All of gradlab's randomness. It is drawn on the host, so it does not depend on the device or the dtype."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,7 +14,7 @@ def generator() -> np.random.Generator:
     return _override.get() or _shared
 
 
-def manual_seed(seed: int) -> None:
+def manual_seed(seed: int | Sequence[int]) -> None:
     """Seed initial weights, dropout masks, `rand` and `randn`."""
     bits = generator().bit_generator
     bits.state = type(bits)(seed).state

@@ -1,6 +1,7 @@
 """Compare one model under pairs of configurations, reusing a side that did not change."""
 
 import copy
+import math
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,14 +23,14 @@ from gradlab.backend.jit import quick_compiles
 from gradlab.diagnose.decide.checks import underflow
 from gradlab.diagnose.explain import reruns
 from gradlab.diagnose.inspector import RUN_LOCK, LiveInspector
-from gradlab.diagnose.measure.arrays import relative_error
+from gradlab.diagnose.measure.arrays import compare_arrays
 from gradlab.diagnose.measure.sides import Sides
 from gradlab.diagnose.pipeline import Progress, diagnose
 from gradlab.diagnose.request import Request
 from gradlab.diagnose.runs import Runs
 from gradlab.diagnose.selection import Selection
 from gradlab.engines import engine_for
-from gradlab.engines.protocol import LOSS, Start
+from gradlab.engines.protocol import LOSS, Start, StepHook
 from gradlab.kernels import statistics_gpu
 from gradlab.report import Report
 
@@ -42,8 +43,9 @@ class Drift:
 
     tested_loss: float
     reference_loss: float
-    weights: float  # the largest relative difference of any parameter
-    by_parameter: dict[str, float] = field(default_factory=dict)
+    # Of all together. A bias whose true gradient is zero wanders by rounding alone, and harms nothing.
+    weights: float
+    by_parameter: dict[str, float] = field(default_factory=dict)  # each one's share of that, squared
 
 
 class Comparer:
@@ -185,15 +187,20 @@ class Comparer:
         steps: int,
         optimizer: str = "SGD",
         rate: float = 0.01,
+        before_step: StepHook | None = None,
     ) -> Iterator[Drift]:
-        """Train a copy on each side, on this one batch."""
+        """Train a copy on each side, on this one batch. The hook is for the tested side."""
         if optimizer not in ("SGD", "Adam", "RAdam"):
             raise ValueError(f"Unknown optimizer {optimizer!r}. Use 'SGD', 'Adam' or 'RAdam'.")
         on, against = self.configs(on, against)
-        tested = self.engine.train(on, optimizer, rate, tested=True)
+        tested = self.engine.train(on, optimizer, rate, tested=True, before_step=before_step)
         reference = self.reference_engine.train(against, optimizer, rate, tested=False)
-        for _ in range(steps):
-            with RUN_LOCK:
+        for step in range(steps + 1):
+            with RUN_LOCK, np.errstate(all="ignore"):
                 (loss, mine), (true_loss, theirs) = next(tested), next(reference)
-            gaps = {name: relative_error(mine[name], theirs[name]) for name in mine if name in theirs}
-            yield Drift(loss, true_loss, max(gaps.values(), default=0.0), gaps)
+            pairs = {name: compare_arrays(mine[name], theirs[name]) for name in mine if name in theirs}
+            gaps = {name: math.inf if it.disagreements else it.error_squares for name, it in pairs.items()}
+            gap, size = sum(gaps.values()), sum(it.squares for it in pairs.values())
+            if step:
+                shares = {name: it / (gap or 1) for name, it in gaps.items()}
+                yield Drift(loss, true_loss, math.sqrt(gap / (size or 1)), shares)

@@ -28,7 +28,7 @@ def _covers(pattern: str, layer: str) -> bool:
 class Selection:
     def __init__(self, layers: list[str], include: Patterns, exclude: Patterns, accept: Accept) -> None:
         self._layers, self._include, self._exclude = layers, _listed(include), _listed(exclude)
-        self._accepted = _accepted(accept)
+        self._accepted = accepted_pairs(accept)
         for pattern in [*self._include, *self._exclude, *(layer for layer, _ in self._accepted)]:
             if not any(_covers(pattern, layer) for layer in layers):
                 raise self._unknown(pattern)
@@ -62,7 +62,7 @@ class Selection:
         return replace(finding, severity="warning", accepted=True) if known else finding
 
 
-def _accepted(accept: Accept) -> list[tuple[str, str]]:
+def accepted_pairs(accept: Accept) -> list[tuple[str, str]]:
     """Pairs of a layer pattern and a cause."""
     if accept is None:
         return []

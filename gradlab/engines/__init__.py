@@ -58,7 +58,11 @@ def engine_for(
         raise ValueError("A target was given without a loss. Pass `loss` too, such as nn.cross_entropy.")
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise TypeError(f"`loss` must be a function loss(output, target) or a loss object, not {loss!r}.")
-    model = as_module(framework, model)
+    given_whole, model = isinstance(model, framework.module_type), as_module(framework, model)
+    if framework.is_sharded(model):
+        if not given_whole:
+            raise TypeError("This function calls a sharded model. Pass that module itself, on every rank.")
+        model = framework.gathered(model)
     require_weights(framework, model)
     given = (*as_arguments(framework, model, inputs), np.asarray(target) if is_numbers(target) else target)
     (args, kwargs, target), forms = as_arrays(frameworks(), given)

@@ -22,7 +22,7 @@ from gradlab.engines.instrument import Instrument
 from gradlab.engines.keeping import Copies, Keeper, Summaries
 from gradlab.engines.modules import count_weights, is_from, layers_of, main_dtype
 from gradlab.engines.precision import planned_layers
-from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Reference, Run
+from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Reference, Run, StepHook
 from gradlab.engines.randomness import (
     global_state,
     moved_by_this_thread,
@@ -241,7 +241,7 @@ class ModuleEngine:
                 exceptions[name], rungs[name] = ladder[rung], rung + 1
 
     def train(
-        self, config: Config, optimizer: str, rate: float, tested: bool
+        self, config: Config, optimizer: str, rate: float, tested: bool, before_step: StepHook | None = None
     ) -> Iterator[tuple[float, Arrays]]:
         lifted = not tested and config.dtype == "float64"
         instrument = Instrument(self._task, config, only=set(config.layers), lifted=lifted)
@@ -262,6 +262,8 @@ class ModuleEngine:
                     if grad is not None and config.loss_scale != 1:
                         grad = converted(converted(grad, None, float64) / config.loss_scale, None, grad.dtype)
                     framework.set_grad(parameter, grad)
-                stepper.step()
                 loss = float(converted(framework.array(outputs[0]), "cpu", float64).sum())
             yield loss, {name: framework.array(parameter) for name, parameter in parameters.items()}
+            if before_step:
+                before_step(framework, stepper, parameters)
+            stepper.step()

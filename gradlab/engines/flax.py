@@ -38,7 +38,7 @@ class FlaxOnlooker:
         recording.model = type(model).__name__
         recording.environment = {"jax": jax.__version__, "flax": flax.__version__, "device": device.platform}
         recording.environment["tf32"] = str(
-            device.platform == "gpu" and not jax.config.jax_default_matmul_precision
+            device.platform == "gpu" and not jax.config.values["jax_default_matmul_precision"]
         )
         with ExitStack() as hooks:
             hooks.callback(self._finish)

@@ -58,6 +58,17 @@ class Live(Protocol):
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
 
+    def is_sharded(self, model: Module) -> bool: ...
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """Put together from its shards, if it has any. Every process must call this."""
+
+    def gathered(self, model: Module, keep: bool = True) -> Module:
+        """A sharded model as a plain one on the host. Every process must call this; one may `keep` it."""
+
+    def on_own_gradients(self, model: Module, receive: Callable[[Any], None]) -> list[Any]:
+        """Hand over each weight's gradient before any averaging. Returns the handles, a growing list."""
+
     def environment(self, model: Module) -> dict[str, str]:
         """The versions, the device and the switches that bear on a run's numbers."""
 

@@ -51,16 +51,20 @@ class Onlooker:
         model = framework.unwrapped(model)
         recording.model, recording.environment = framework.kind(model), framework.environment(model)
         buffers = {join(name, key): it for name, part in walk(model) for key, it in entries(part._buffers)}
+        sharded = framework.is_sharded(model)
         with ExitStack() as hooks:
             hooks.callback(setattr, self, "_looking", False)
             for name, weight in (weights_of(model) | buffers).items():
-                if (array := framework.array(weight)) is not None:
+                if (array := framework.array(framework.whole(weight))) is not None:
                     number = recording.weights[name] = recording.add(*summarised(array, self._whole, None))
-                    if weight.requires_grad:
+                    if weight.requires_grad and not sharded:
                         hooks.callback(weight.register_hook(partial(self._weight_gradient, number)).remove)
             for name, module in layers_of(framework, model).items():
                 hooks.callback(Tap(module, partial(self._around, name, framework.kind(module))).remove)
             yield
+            for name, weight in weights_of(model).items() if sharded else ():  # once they are averaged
+                if weight.grad is not None:
+                    self._weight_gradient(recording.weights[name], framework.whole(weight.grad))
 
     def _around(
         self, name: str, kind: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -26,6 +26,7 @@ from gradlab.kernels.examination import Examination
 from gradlab.report.steps import Phase
 
 Arrays = dict[str, Array]
+StepHook = Callable[[Any, Any, dict[str, Any]], None]  # given the framework, the optimizer and the weights
 CallKey = tuple[str, int]
 LOSS = "loss"
 
@@ -313,6 +314,6 @@ class Engine(Protocol):
         """Run with the random numbers of `tested`, each layer as close to `config` as it can go."""
 
     def train(
-        self, config: Config, optimizer: str, rate: float, tested: bool
+        self, config: Config, optimizer: str, rate: float, tested: bool, before_step: StepHook | None = None
     ) -> Iterator[tuple[float, Arrays]]:
-        """Take optimizer steps on a copy. Yields each step's loss and the weights after it."""
+        """Take optimizer steps on a copy. Yields the loss and the weights, at the start and after each."""

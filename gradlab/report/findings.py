@@ -57,6 +57,7 @@ class Finding:
     remedies: tuple[Remedy, ...] = ()
     traceback: str | None = None
     accepted: bool = False  # the user knows of it; it is then only a warning
+    error: float | None = None  # relative: the figure behind it, where that is not a tensor's own error
 
     @property
     def place(self) -> str:

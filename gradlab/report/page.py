@@ -31,19 +31,20 @@ body {{ max-width: 60rem; margin: 2rem auto; padding: 0 1rem; font-family: syste
 """
 
 
-def fragment(report: ReportData) -> str:
+def fragment(report: ReportData, table: bool = True) -> str:
     # An image, because viewers of untrusted notebooks strip inline SVG down to its words.
     drawing = b64encode(figure.svg(report).encode(errors="replace")).decode()
     image = f'<img alt="Relative error by layer" src="data:image/svg+xml;base64,{drawing}">'
     short = sum(len(step.tensors) for step in report.steps) <= OPEN_ROWS
-    return f"<style>{_style()}</style>{_body(report, image, open_table=short)}"
+    return f"<style>{_style()}</style>{_body(report, image, open_table=short if table else None)}"
 
 
 def _style() -> str:
     return files("gradlab.report").joinpath("page.css").read_text(encoding="utf-8")
 
 
-def _body(report: ReportData, drawing: str, open_table: bool) -> str:
+def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
+    """With None, there is no table."""
     status = text.status(report)
     # The culprit's own card is the verdict, so it comes first.
     cards = [_finding(report, finding) for finding in text.by_importance(report)]
@@ -60,7 +61,9 @@ def _body(report: ReportData, drawing: str, open_table: bool) -> str:
         "" if report.ok else f"<p>{_prose(text.whole(report))}</p>",
         *(f"<p>{_prose(line)}</p>" for line in text.caveats(report)),
         drawing,
-        _folded(f"All {len(report.steps)} steps", _table(text.COLUMNS, rows), open_table),
+        ""
+        if open_table is None
+        else _folded(f"All {len(report.steps)} steps", _table(text.COLUMNS, rows), open_table),
         f'<p class="gl-aside">{escape(text.provenance(report))}</p>',
     ]
     # The last two classes keep MathJax away from a $ in a layer's name.

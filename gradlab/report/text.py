@@ -44,6 +44,10 @@ def percent(share: float) -> str:
     return f"{words.rstrip('0').rstrip('.') if digits else words}%"
 
 
+def _called(layer: str) -> str:
+    return {"": "the model's own code", "loss": "the loss"}.get(layer, f"layer `{layer}`")
+
+
 def whole(report: ReportData) -> str:
     """How far the runs end up apart, or nothing if that was not measured."""
     figures, parts = report.whole, []
@@ -57,8 +61,9 @@ def whole(report: ReportData) -> str:
     if not parts:
         return ""
     sentence = f"Against the reference, the model's {' and its '.join(parts)}."
-    if figures.layers:
-        names = ", ".join(f"`{layer}`" if layer else "its own code" for layer in figures.layers)
+    if figures.layers and (figures.output or figures.gradients):
+        *others, last = map(_called, figures.layers)
+        names = f"{', '.join(others)} and {last}" if others else last
         most = sum(figures.layers.values()) > 0.5
         sentence += (
             f" Most of that arises in {names}."
@@ -116,7 +121,7 @@ def caveats(report: ReportData) -> list[str]:
     """All that limits the verdict."""
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
-        reasons.setdefault(step.unjudged, {})[step.layer or "the model"] = None
+        reasons.setdefault(step.unjudged, {})[_called(step.layer)] = None
     lines = []
     for reason, layers in reasons.items():
         names = ", ".join(list(layers)[:5]) + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")

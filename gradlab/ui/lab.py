@@ -3,31 +3,59 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
+
+from IPython.display import display
 
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import require_device
 from gradlab.diagnose.selection import Accept, Patterns, Selection
-from gradlab.engines import engine_for
+from gradlab.engines import engine_for, framework_for
 from gradlab.examples import Example
 from gradlab.nn.arguments import whole
 from gradlab.report import Report, Step
 from gradlab.report.report import Values
 from gradlab.ui.drawing.verdict import verdict
-from gradlab.ui.state import editing, sharing, stepping
+from gradlab.ui.state import editing, script, sharing, stepping
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import Subject, copy_of
 from gradlab.ui.views.window import Window
+from gradlab.watch import TrainingFault
+from gradlab.watch.saved_step import SavedStep
 
 _FIRST_EXAMPLE = "groupnorm_cnn"
+
+
+def _is_report_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".gradlab")
+
+
+def _caught_step(model: Any, parts: dict[str, Any], on: Any) -> tuple[Any, dict[str, Any], Any]:
+    """The model, its other arguments and the configuration of a step that a watch stopped."""
+    if not isinstance(model, TrainingFault):
+        step = SavedStep.load(Path(parts.pop("inputs")).expanduser().with_suffix(".npz"))
+        model = framework_for(model).unwrapped(model).get_submodule(step.layer)
+    elif model._step:
+        model, step = model._step
+    elif model.report:
+        return model.report, parts, on
+    else:
+        raise ValueError(
+            f"This process has no report of that fault. Open the file that rank {model.rank} saved."
+        )
+    found = step.arguments(model, parts.get("loss"))
+    model, saved = found.pop("model"), found.pop("on")
+    return model, found | parts, on or saved
 
 
 class Lab:
     """A debugger in a notebook cell. It takes `gl.compare`'s arguments, and works on a copy of the model.
 
     model: a gradlab or PyTorch module, or a function; an example, or its name; a report; or the path of a
-        saved report or chain. With none, an example.
+        saved report or chain; or a TrainingFault. With none, an example.
+    inputs: as for `gl.compare`; or the path of a report that `gl.watch` saved, to run that step again.
     layers: your own modules and functions, by label, for the palette.
     """
 
@@ -67,6 +95,8 @@ class Lab:
         session, name = self._session, None
         for config in (Config.parse(it, device="cpu") for it in (on, against) if it is not None):
             require_device(config.device)
+        if isinstance(model, TrainingFault) or _is_report_file(parts.get("inputs")):
+            model, parts, on = _caught_step(model, parts, on)
         if isinstance(model, Report):
             if parts or on:
                 raise TypeError(
@@ -89,7 +119,11 @@ class Lab:
         Selection(engine.layer_names(), **selection)
         session.open(Subject(given, name, selection), on, against, seed)
         if is_file:
-            sharing.load(session, os.fspath(model))
+            told = {"on": on, "against": None if against == "cpu/float64" else against}
+            settings = {side: getattr(session.setup, side) for side, it in told.items() if it}
+            session.document.is_stock = True
+            sharing.load(session, os.fspath(model), parts, **settings)
+            session.document.before = None
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the work in the background is done."""
@@ -142,17 +176,22 @@ class Lab:
     @property
     def code(self) -> str:
         """The chain, its data and the comparison, as Python."""
-        return sharing.code(self.wait()._session)
+        return script.code(self.wait()._session)
+
+    @staticmethod
+    def borrow(key: str) -> Example:
+        """For `code`: the layers, weights and data that it takes from the Lab that wrote it."""
+        return script.borrow(key)
 
     @property
     def given(self) -> Example | None:
-        """The model, inputs, loss and target that the Lab was opened on. `code` refers to it."""
+        """The model, inputs, loss and target that the Lab was opened on."""
         subject = self._session.subject
         return replace(subject.given, model=copy_of(subject.given.model)) if subject else None
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """Copies of your own layers in the palette, by label. `code` refers to them."""
+        """Copies of your own layers in the palette, by label."""
         return {label: copy_of(it) for label, it in editing.own_layers(self._session).items()}
 
     def close(self) -> None:
@@ -169,3 +208,8 @@ class Lab:
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         text = "A gradlab Lab. Run this cell in JupyterLab to use it."
         return self._window.box._repr_mimebundle_(**options) | {"text/plain": text}
+
+    def _ipython_display_(self) -> None:
+        display(self._repr_mimebundle_(), raw=True)
+        with self._session.lock:
+            self._window.still.display(self._session)

@@ -1,6 +1,5 @@
 """A training step that went wrong: its message, and its files."""
 
-import io
 import itertools
 import math
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradlab.backend.dtypes import float64, is_float, widened
+from gradlab.backend.dtypes import float64, is_float
 from gradlab.engines.framework import Framework
 from gradlab.engines.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted
 from gradlab.report import Report
-from gradlab.report.atomic import write_atomically
 from gradlab.report.text import percent
 from gradlab.watch.moment import Moment
+from gradlab.watch.saved_step import SavedStep
 
 _OUTLYING = 10  # times the median row
 
@@ -40,6 +39,9 @@ class TrainingFault(RuntimeError):
         super().__init__(message)
         self.step, self.rank, self.report, self.path = step, rank, report, path
         self.inputs, self.optimizer_step = inputs, optimizer_step
+        self._step: tuple[Any, SavedStep] | None = (
+            None  # for a Lab: the module that was called, and with what
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (
@@ -53,19 +55,13 @@ class TrainingFault(RuntimeError):
         )
 
 
-def save(framework: Framework, report: Report, moment: Moment | None, folder: Path, stem: str) -> Path:
-    """The report, and beside it the batch. An earlier file is never overwritten."""
+def save(report: Report, step: SavedStep | None, folder: Path, stem: str) -> Path:
+    """The report, and beside it the step. An earlier file is never overwritten."""
     paths = (folder / f"{stem}{f'-{n}' if n else ''}.gradlab" for n in itertools.count())
     path = next(it for it in paths if not (it.exists() or it.with_suffix(".npz").exists()))
     report.save(path)
-    if moment:
-        tensors = leaves(
-            named_arguments(*moment.arguments) | {"target": moment.target}, framework.tensor_type
-        )
-        arrays = {name: it for name, tensor in tensors.items() if (it := framework.array(tensor)) is not None}
-        plain: Any = {name: converted(it, "cpu", widened(it.dtype)) for name, it in arrays.items()}
-        np.savez(buffer := io.BytesIO(), **plain)
-        write_atomically(path.with_suffix(".npz"), buffer.getvalue())
+    if step:
+        step.save(path.with_suffix(".npz"))
     return path
 
 

@@ -14,6 +14,8 @@ from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import walk
 from gradlab.engines.tree import leaves
 from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics, queue_value_statistics
+from gradlab.report import Report
+from gradlab.report.steps import Summary
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,25 @@ class Sample:
     step: int
     activations: dict[str, Size] = field(default_factory=dict)  # each layer's output
     gradients: dict[str, Size] = field(default_factory=dict)  # and that output's gradient
+
+    @classmethod
+    def of(cls, step: int, report: Report) -> "Sample":
+        """From the diagnosis of that step, which keeps each layer's output but not that output's gradient."""
+        layers = {it.layer for it in report.steps}
+        parents = {"", "loss", *(it.rpartition(".")[0] for it in layers)} if len(layers) > 1 else set()
+        outputs = {it.layer: it.output for it in report.steps if it.output and it.layer not in parents}
+        return cls(step, {name: _size(it.tested) for name, it in outputs.items()})
+
+
+def _size(values: Summary) -> Size:
+    bounds = limits(values.dtype)
+    subnormal = sum(
+        values.histogram[: max(int(math.log2(bounds.smallest_normal)) - values.lowest_exponent, 0)]
+    )
+    room = (
+        0.0 if values.nans or values.infs else bounds.largest / values.largest if values.largest else math.inf
+    )
+    return Size(values.rms, room, subnormal / max(sum(values.histogram), 1))
 
 
 class Sampler:

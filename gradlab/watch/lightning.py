@@ -9,7 +9,7 @@ from gradlab.watch.callback import Callback
 if ("pytorch_lightning" in sys.modules and "lightning" not in sys.modules) or not find_spec("lightning"):
     import pytorch_lightning as lightning
 else:
-    import lightning.pytorch as lightning
+    import lightning.pytorch as lightning  # type: ignore[no-redef, unused-ignore]
 
 
 class LightningCallback(Callback, lightning.Callback):

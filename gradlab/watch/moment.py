@@ -1,5 +1,6 @@
 """All that it takes to make one forward and backward pass of a training loop again."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,6 +68,10 @@ class Moment:
             )
         finally:
             comparer.forget()
+        halves = Counter(it.dtype for it in report.steps if it.dtype.endswith("16"))
+        if halves and on.dtype == "float32" and "_original_forward" in vars(self.module):
+            # Accelerate switches autocast on inside the model's forward.
+            report.on = replace(on, autocast=on.autocast or halves.most_common(1)[0][0])
         report.inspector = None  # the model is about to move on
         steps = [replace(it, layer=self._full_name(it.layer)) for it in report.steps]
         findings = [replace(it, layer=self._full_name(it.layer)) for it in report.findings]

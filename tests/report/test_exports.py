@@ -55,7 +55,7 @@ class TestEveryExport:
             "x * x reached",
             "Widen norm",
             "tf32 (accepted)",
-            "Not judged: loss",
+            "Not judged: the loss",
         ]
         places = [words.index(phrase) for phrase in order]
         assert places == sorted(places)

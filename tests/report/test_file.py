@@ -100,7 +100,7 @@ REFUSED = {
     "no text": (zipped(b"\xff\xfe\xfd"), "damaged"),
     "nested": (zipped("[" * 100_000), "damaged"),
     "bzip2": (zipped("{}", method=zipfile.ZIP_BZIP2), "another method"),
-    "newer": (changed('"version":1', '"version":2'), "newer gradlab.*version 2"),
+    "newer": (changed('"version":1', '"version":3'), "newer gradlab.*version 3"),
     "no version": (changed('"version":1', '"version":"1"'), "damaged.*no version"),
     "wrong type": (changed('"rms":0.1', '"rms":[]'), r"damaged \(steps.0.tensors.0.tested.rms"),
     "missing": (changed('"steps":', '"stops":'), r"damaged \(steps: "),

@@ -8,9 +8,9 @@ from gradlab import nn
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.layers import describe
 from gradlab.ui.drawing import verdict
-from gradlab.ui.state import editing, sharing, stepping, toggling
+from gradlab.ui.state import editing, script, stepping, toggling
 from gradlab.ui.state.session import Session
-from tests.ui.sessions import do, draw_all, empty, example, listed, opened, small, square_norm, values
+from tests.ui.sessions import broken, do, draw_all, empty, example, listed, opened, small, square_norm, values
 
 
 def model_of(session):
@@ -40,7 +40,7 @@ def test_every_layer_of_the_palette_runs_as_added_and_so_does_its_code(kind):
     do(session, editing.set_data, source="tokens" if kind == "Embedding" else "random", shape=shape, batch=2)
     do(session, editing.add, kind)
     assert session.is_current and session.report.ok, verdict.verdict(session)
-    assert repr(run(sharing.code(session))["model"]) == repr(model_of(session))
+    assert run(script.code(session))["report"] == session.report
     draw_all(session)
 
 
@@ -177,13 +177,13 @@ def test_own_layers_can_be_added_again_and_named_chains_keep_their_names():
     session = opened(nn.Chain({"first": nn.Linear(6, 4), "it's <b>": square_norm}), values(3, 6))
     do(session, editing.add, "square_norm", own=True)
     assert listed(session, "kind") == {"first": "Linear", "layer3": "square_norm", "it's <b>": "square_norm"}
-    assert run(sharing.code(session), lab=session.subject)["report"].steps == session.report.steps
+    assert run(script.code(session))["report"].steps == session.report.steps
 
 
 @pytest.mark.parametrize("name", ["unet", "mlp_batchnorm", "linear_overflow", "unbiased_layernorm"])
 def test_an_examples_code_gives_the_same_report(name):
     session = example(name)
-    report = run(sharing.code(session))["report"]
+    report = run(script.code(session))["report"]
     assert report.findings == session.report.findings
     assert [it.output.tested for it in report.steps if it.output] == [
         it.output.tested for it in session.report.steps if it.output
@@ -198,7 +198,7 @@ def test_each_loss_gets_a_target_that_its_code_makes_too(source, width):
     for loss in list(data.LOSSES)[2:]:
         do(session, editing.set_loss, loss)
         assert session.is_current, verdict.verdict(session)
-        again = run(sharing.code(session), lab=session.subject)["report"]
+        again = run(script.code(session))["report"]
         losses = [
             next(it.output.tested for it in r.steps if it.layer == "loss") for r in (again, session.report)
         ]
@@ -230,3 +230,32 @@ def test_a_reference_model_is_set_aside_once_the_layers_no_longer_line_up():
     assert session.report.culprit.cause == "mismatch"
     do(session, editing.add, "Tanh")
     assert "`reference_model` is set aside" in session.report.notes[-1]
+
+
+def test_the_code_draws_the_labs_weights_and_leaves_the_notebooks_names(capsys):
+    session = empty()
+    for kind in ("Conv2d", "GroupNorm", "ReLU", "Flatten", "Linear"):
+        do(session, editing.add, kind)
+    do(session, toggling.configure, "on", dtype="float16", loss_scale=8192)
+    names = run(script.code(session), model="mine", x="mine")
+    assert names["report"] == session.report and names["model"] == names["x"] == "mine"
+    assert session.report.diagnosis in capsys.readouterr().out
+
+
+def test_the_code_takes_own_layers_weights_and_fixes_from_the_lab_that_wrote_it():
+    session, other = broken(), small()
+    do(session, editing.add_module, nn.Linear(3, 2))
+    code, _ = script.code(session), script.code(other)
+    assert run(code)["report"] == session.report and not session.report.ok
+    do(session, toggling.apply_fix, next(it for it in toggling.fixes(session) if it.remedy.kind == "builtin"))
+    assert run(script.code(session))["report"] == session.report and session.report.ok
+    do(session, Session.clear)
+    with pytest.raises(LookupError, match="not open in this kernel"):
+        run(code)
+
+
+def test_a_mistake_in_a_layer_does_not_mark_the_loss():
+    session = small()
+    do(session, editing.set_loss, "cross_entropy")
+    do(session, editing.set_argument, "0", "in_features", "9")
+    assert [name for name, it in listed(session, "problem").items() if it] == ["0"]

@@ -148,7 +148,7 @@ def test_a_fault_is_inspected_and_mended(notebook):
     notebook.page.wait_for_function("document.querySelector('.gl-map').data[0].z.length === 8")
     lab.click("Size")
     expect(lab.root.locator(".gl-plot.gl-forward")).to_contain_text("zero")
-    lab.click("Shrink")
+    lab.click("Shrink to a test")
     expect(lab.notice).to_contain_text("test_repro.py")
     for fix in ("Run it in float32", "Plan precision"):
         lab.click(fix)
@@ -160,7 +160,7 @@ def test_a_fault_is_inspected_and_mended(notebook):
 def test_what_is_shared_opens_again(notebook):
     lab = notebook.show(BROKEN)
     lab.click("Share")
-    lab.set("Save as", "bug")
+    lab.root.get_by_label("Save as").fill("bug")
     files = ["bug.gradlab", "bug_2.gradlab", "bug.html", "bug.json", "bug.md", "bug.chain.json"]
     for label, name in zip(["Report", "Report", "HTML", "JSON", "Markdown", "Chain"], files, strict=True):
         lab.click(label)
@@ -169,19 +169,14 @@ def test_what_is_shared_opens_again(notebook):
     assert gl.load(notebook.folder / "bug.gradlab").culprit.layer == "1"
     lab.click("Python code")
     expect(lab.notice).to_contain_text("nn.Linear(8, 3)")
-    assert (
-        notebook.python(lab.notice.locator("pre").inner_text() + "\nprint(report.culprit.cause)")
-        == "overflow"
-    )
+    assert "Layer 1, forward: overflow" in notebook.python(lab.notice.locator("pre").inner_text())
 
     lab.click("Copy")
     expect(lab.button("Copied")).to_be_visible()
 
-    lab.set("File", "bug.json")
-    lab.click("Open")
-    expect(lab.notice).to_contain_text("Cannot open bug.json")
-    lab.set("File", "bug.gradlab")
-    lab.click("Open")
+    lab.set("File", "bug.md")
+    expect(lab.notice).to_contain_text("Cannot open bug.md")
+    lab.set("Open", "bug.gradlab")
     expect(lab.root.locator(".gl-recording")).to_contain_text("A recording")
     expect(lab.button("f32", ".gl-on")).to_be_disabled()
     expect(lab.inspector.locator(".gl-guilty")).to_contain_text("x * x")
@@ -201,8 +196,13 @@ def test_a_large_tree_opens_at_the_culprit_and_folds_and_is_searched(notebook):
     lab.row("23").locator(".gl-fold").click()
     expect(lab.rows).to_have_count(30)
     expect(lab.row("23").locator(".gl-below")).to_be_visible()
+    lab.click("Go to it")
+    expect(lab.rows).to_have_count(32)
+    lab.select("22")
+    expect(lab.inspector).to_contain_text("only passes values along")
     lab.set("Search layers", "rmsnorm")
     expect(lab.rows).to_have_count(2)
+    expect(lab.inspector).to_contain_text("HandRMSNormforward")
 
 
 def test_a_long_run_shows_progress_and_is_cancelled(notebook):
@@ -215,6 +215,54 @@ def test_a_long_run_shows_progress_and_is_cancelled(notebook):
     expect(lab.verdict).to_contain_text("Cancelled")
     lab.click("Run again")
     expect(lab.verdict).to_contain_text("No fault")
+
+
+def test_double_clicks_refused_values_and_the_model_menu(notebook):
+    lab = notebook.show("lab = gl.Lab(nn.Chain(nn.ReLU(), nn.Tanh(), nn.ELU(), nn.GELU()), x); lab")
+    lab.select("0")
+    lab.button("Move down").dblclick()
+    expect(lab.row("2")).to_contain_text("ReLU")
+    lab.button("Remove").dblclick(delay=150)
+    lab.click("Setup")
+    lab.set("Seed", -1)
+    expect(lab.notice).to_contain_text("seed")
+    expect(lab.root.get_by_label("Seed")).to_have_value("0")
+    expect(lab.rows).to_have_count(3)
+
+    lab.set("Model", "rmsnorm_overflow")
+    lab.click("Run it in float32")
+    expect(lab.verdict).to_contain_text("No fault")
+    notebook.page.keyboard.press("End")  # the button that had the focus is gone
+    expect(lab.position).to_contain_text("backward")
+    lab.set("Model", "rmsnorm_overflow")
+    expect(lab.verdict).to_contain_text("overflow")
+    lab.set("Model", "rmsnorm_overflow, changed")
+    expect(lab.verdict).to_contain_text("No fault")
+    lab.set("Model", "Your model")
+    expect(lab.rows).to_have_count(3)
+    lab.click("Undo")
+    expect(lab.rows).to_have_count(4)
+
+
+def test_shift_enter_runs_the_cell_and_moves_on(notebook):
+    lab = notebook.show("runs = globals().get('runs', 0) + 1\n" + BROKEN)
+    lab.click("Step ▸")
+    notebook.page.keyboard.press("Shift+Enter")
+    expect(notebook.page.locator(".jp-Cell")).to_have_count(2)
+    assert notebook.python("print(runs)") == "2"
+    notebook.command("notebook:delete-cell")
+
+
+def test_a_cancelled_overview_can_be_taken_up_again(notebook):
+    notebook.python("gate = threading.Event()\nslow = lambda x: (x.dtype != 'float16' or gate.wait(90)) * x")
+    lab = notebook.show("lab = gl.Lab(nn.Chain(slow), x); lab")
+    lab.click("Overview")
+    cell = lab.root.locator(".gl-overview button").nth(2)
+    lab.click("Cancel")
+    expect(cell).to_contain_text("not run")
+    notebook.python("gate.set()")
+    cell.click()
+    expect(cell).to_contain_text("no fault")
 
 
 def test_the_dark_theme_and_a_narrow_window(notebook):
@@ -252,3 +300,15 @@ def test_two_labs_keep_apart_and_outlast_a_reload(notebook):
     second.click("Step ▸")
     expect(second.position).to_have_text("backward 1 of 3")
     expect(first.position).to_have_text("backward 1 of 1")
+
+
+def test_a_saved_notebook_shows_the_latest_verdict_with_no_kernel(notebook):
+    lab, still = notebook.show(BROKEN), notebook.page.locator(".gradlab-report")
+    lab.toggle("bf16")
+    expect(still).to_contain_text("bfloat16")
+    expect(still).to_be_hidden()
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    notebook.reload()
+    expect(still.locator("img")).to_be_visible()
+    expect(still).to_contain_text("No fault")
+    notebook.python(PRELUDE + "lab = gl.Lab(inputs=x)")

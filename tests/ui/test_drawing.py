@@ -12,7 +12,7 @@ from gradlab.backend.devices import why_no_gpu
 from gradlab.ui.drawing import inspector, layer_plots, verdict, words
 from gradlab.ui.drawing.axes import LogScale
 from gradlab.ui.state import stepping, toggling
-from tests.ui.sessions import broken, do, draw_all, example, opened, small, values
+from tests.ui.sessions import broken, do, draw_all, example, listed, opened, small, values
 
 
 def trace(figure, name):
@@ -81,7 +81,7 @@ def test_the_map_shows_where_the_error_lies_along_any_two_axes():
         do(session, stepping.choose_axes, *axes)
         drawn = inspector.inspect(session.cursor)
         assert np.argwhere(np.array(drawn["map"]["data"][1]["z"]) == 1).tolist() == [cell]
-    assert drawn["worst"][0][:3] == ["2,1,3", "Inf", "90,000"]
+    assert drawn["worst"][0][:3] == ["[2, 1, 3]", "Inf", "90,000"]
 
 
 def test_the_histogram_shades_what_float16_cannot_hold():
@@ -99,3 +99,40 @@ def test_a_layers_name_stays_text():
 @given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300))
 def test_a_number_reads_back_to_three_digits(value):
     assert float(words.number(value).replace(",", "")) == pytest.approx(value, rel=6e-3, abs=1e-320)
+
+
+@pytest.mark.parametrize("name", gl.examples.faults.BUILDERS)
+def test_no_culprit_is_drawn_within_rounding(name):
+    session = example(name)
+    if not (culprit := session.report and session.report.culprit):
+        assert name in ("only_rounding", "tf32_identity")
+        return
+    figure = layer_plots.by_layer(session.report, {}, culprit.phase, "error")
+    column = layer_plots.columns(session.report)[culprit.layer, culprit.call]
+    dots = [it["y"][column] for it in figure["data"] if it.get("name") == "own"]
+    bars = [
+        y
+        for x, y in zip(figure["data"][0]["x"], figure["data"][0]["y"], strict=True)
+        if abs(x - column) < 0.5
+    ]
+    assert not bars or max(it for it in dots if it is not None) > min(bars[1::4])
+    if culprit.cause in ("wrong_backward", "underflow") and not bars:
+        assert trace(figure, "fault")["x"] == [column] and 0.01 < culprit.error <= 2
+
+
+def test_layers_that_lose_their_gradients_are_not_ticked():
+    marks = listed(example("vanishing_gradients"), "backward")
+    assert (marks["2"], marks["0"]) == ("error", "affected")
+
+
+def test_a_row_has_its_own_shape_name_and_dtype():
+    session = broken()
+    assert "Layer 1 (square_norm)" in verdict.verdict(session).headline
+    do(session, toggling.set_layer_dtype, "1", "float32")
+    assert session.cursor.step.dtype == "float32"
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=50, n_embd=8, n_head=2, n_layer=1)
+    )
+    shapes = listed(opened(model.eval(), np.arange(10)[None]), "shape")
+    assert shapes["lm_head"] == "1×10×50" and shapes.get("") in (None, "1×10×50")

@@ -216,3 +216,32 @@ def test_errors_in_callbacks_and_in_the_background_are_shown():
     assert session.notice.kind == "failed" and "seed" in session.notice.text
     do(session, studies.train, 3, "SGD", 0.1)
     assert "needs a loss" in session.notice.text
+
+
+def test_a_toggle_that_brings_a_fault_goes_to_it():
+    session = broken()
+    do(session, toggling.set_dtype, "on", "float32")
+    do(session, stepping.select, "2", "backward")
+    do(session, toggling.set_dtype, "on", "float16")
+    assert where(session) == ("1", "forward") and session.selected == "1"
+
+
+def test_training_shows_the_loss_after_its_steps_and_no_drift_of_a_bias_that_has_no_gradient():
+    session, given = example("mlp_batchnorm"), gl.examples.load("mlp_batchnorm")
+    do(session, studies.train, 3, "Adam", 0.001)
+    optimizer, x = gl.optim.Adam(given.model.parameters(), lr=0.001), gl.tensor(given.inputs)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (loss := given.loss(given.model(x), gl.tensor(given.target))).backward()
+        optimizer.step()
+    assert session.drift[-1].tested_loss == pytest.approx(float(loss), rel=1e-4)
+    assert session.drift[-1].weights < 0.01 and not session.drift_findings
+
+
+def test_training_shows_the_watchs_findings_and_says_when_it_was_stopped():
+    session = example("mish_mlp")
+    do(session, toggling.set_dtype, "on", "bfloat16")
+    do(session, studies.train, 2, "Adam", 1e-5)
+    assert "of Adam's update is lost" in verdict.training(session, False)[1]
+    session.drift_steps = 30
+    assert verdict.training(session, False)[0].startswith("Stopped after 2 of 30 steps")

@@ -1,15 +1,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gradlab as gl
 from gradlab import nn
 from gradlab.ui.chains import file
 from gradlab.ui.drawing import verdict
-from gradlab.ui.state import editing, sharing, toggling
+from gradlab.ui.state import editing, script, sharing, studies, toggling
 from gradlab.ui.state.session import Session
-from tests.ui.sessions import broken, do, draw_all, empty, listed, opened, small, square_norm, values
+from tests.ui.sessions import broken, do, draw_all, empty, example, listed, opened, small, square_norm, values
 
 SAMPLE = Path(__file__).parent / "samples" / "version1.chain.json"
 
@@ -65,7 +66,7 @@ def test_own_layers_of_one_class_each_come_back_in_their_place(tmp_path):
     session = opened(nn.Chain(lambda x: x * 2, lambda x: x + 1), values(2, 3))
     before = session.report.steps
     do(session, sharing.load, str(do(session, sharing.save, "chain", str(tmp_path / "net"))))
-    assert session.past and session.report.steps == before
+    assert session.document.before and session.report.steps == before
 
 
 def test_the_first_version_of_the_format_still_opens_and_asks_for_own_layers():
@@ -129,3 +130,87 @@ def test_an_argument_in_a_file_is_never_run(tmp_path):
     session = empty()
     do(session, sharing.load, str(path))
     assert "Cannot read" in listed(session, "problem")["0"] and not made.exists()
+
+
+def reopened(session, tmp_path, into=None):
+    other = into or example("mish_mlp")
+    do(other, sharing.load, str(do(session, sharing.save, "chain", str(tmp_path / "net"))))
+    return other
+
+
+def test_a_chain_keeps_both_sides_and_its_code_does_too(tmp_path, device):
+    session = empty()
+    for kind in ("Flatten", "Linear", "Tanh"):
+        do(session, editing.add, kind)
+    do(session, editing.set_data, source="random", scale=30_000)
+    do(
+        session,
+        toggling.configure,
+        "on",
+        device=device,
+        dtype="float16",
+        loss_scale=4,
+        layers={"2": "float32"},
+    )
+    do(session, toggling.configure, "against", device=device, dtype="float32")
+    other = reopened(session, tmp_path)
+    assert not session.report.ok and other.report.to_json() == session.report.to_json()
+    exec(script.code(other), names := {})
+    assert names["report"].to_json() == session.report.to_json()
+    do(other, studies.survey)
+    assert [other.overview[device, it].ok for it in ("float32", "float16")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["linear_overflow", "vanishing_gradients", "unbiased_layernorm", "dropout_in_eval", "mlp_batchnorm"],
+)
+def test_an_examples_chain_keeps_its_data_weights_and_loss(name, tmp_path):
+    session = example(name)
+    assert reopened(session, tmp_path).report.to_json() == session.report.to_json()
+
+
+def test_the_users_chain_keeps_its_data_weights_and_what_was_accepted(tmp_path):
+    model = nn.Chain(nn.Linear(8, 8), nn.BatchNorm(8), lambda x: x * x.detach().numpy(), nn.Linear(8, 3))
+    session = opened(
+        model, values(4, 8), "cpu/float16", loss=nn.cross_entropy, target=[0, 1, 2, 0] * np.ones(4, int)
+    )
+    do(session, toggling.accept_culprit)
+    fresh = example("mish_mlp")
+    do(fresh, editing.offer, editing.own_layers(session))
+    assert session.report.findings[0].accepted and reopened(session, tmp_path, fresh).report == session.report
+
+
+def test_a_file_says_what_it_could_not_hold(tmp_path):
+    model = nn.Chain(nn.Linear(6, 3))
+    session = opened(model, values(4, 6), loss=lambda y: y.sum(), reference_model=model)
+    said = reopened(session, tmp_path).notice.text
+    assert (
+        "`reference_model`" in session.notice.text and "`reference_model`" in said and "another loss" in said
+    )
+    assert "another loss" not in reopened(session, tmp_path, session).notice.text
+
+
+def test_the_second_version_of_the_format_opens():
+    session = empty()
+    do(session, sharing.load, str(SAMPLE.with_name("version2.chain.json")))
+    assert (
+        str(session.report.on) == "cpu/float16 (loss scale 8)" and session.report.culprit.cause == "overflow"
+    )
+    assert session.prepared.example.model[0].weight.numpy().tolist() == [[300, 300]]
+
+
+def test_opening_a_report_and_a_chain_loses_no_chain_and_no_history(tmp_path):
+    session = empty()
+    for kind in ("Flatten", "Linear"):
+        do(session, editing.add, kind)
+    first = session.document
+    do(session, sharing.load, str(broken().report.save(tmp_path / "run.gradlab")))
+    do(session, sharing.load, str(SAMPLE))
+    do(session, Session.open_empty)
+    assert [it.label for it in session.documents] == ["Chain", "run.gradlab", SAMPLE.name, "Chain 2"]
+    for _ in range(3):
+        do(session, Session.undo)
+    assert session.document is first and len(session.report.steps) == 4
+    do(session, Session.undo)
+    assert listed(session, "kind") == {"0": "Flatten"}

@@ -321,20 +321,91 @@ with gl.watch(model, optimizer, folder=sys.argv[1]):
 """
 
 
-def test_under_torchrun_the_report_is_written_before_any_rank_exits(tmp_path):
-    (script := tmp_path / "train.py").write_text(RANK)
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        script,
-        tmp_path,
-    ]
+def torchrun(script, folder, *arguments):
+    (path := folder / "train.py").write_text(script)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", path, folder, *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+
+
+def test_under_torchrun_the_report_is_written_before_any_rank_exits(tmp_path):
+    done = torchrun(RANK, tmp_path)
     [path] = tmp_path.glob("*.gradlab")
     assert done.returncode and path.name.endswith("-rank1.gradlab") and gl.load(path).culprit.layer == "1"
+
+
+def test_sharded_models_are_watched_compared_and_recorded(tmp_path):
+    done = torchrun(Path(__file__).with_name("sharded.py").read_text(), tmp_path)
+    assert done.returncode == 0, done.stderr[-4000:]
+    culprits = {
+        it.relative_to(tmp_path).as_posix(): gl.load(it).culprit for it in tmp_path.glob("*/*.gradlab")
+    }
+    assert {name: (it.layer, it.phase) for name, it in culprits.items()} == {
+        "fsdp-forward/gradlab-step5-rank1.gradlab": ("0", "forward"),
+        "fsdp-backward/gradlab-step5-rank1.gradlab": ("3", "backward"),
+        "parallel-backward/gradlab-step5-rank0.gradlab": ("3", "backward"),
+    }
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_under_accelerate_the_report_names_the_dtype_that_ran(precision, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(model := rooted(), torch.optim.Adam(model.parameters()))
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
+        for x, _ in batches(9, spoil=zero_at(4)):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+    accelerate.state.AcceleratorState._reset_state(True)
+    fault = caught.value
+    assert (fault.step, fault.optimizer_step, fault.report.culprit.layer) == (4, 2, "1") and is_finite(model)
+    assert fault.report.on.autocast == {"no": None, "bf16": "bfloat16"}[precision]
+
+
+def test_a_gan_with_two_optimizers(tmp_path):
+    nets = nn.ModuleDict({"g": nn.Linear(8, 8, bias=False), "d": rooted()})
+    optimizers = [torch.optim.Adam(it.parameters()) for it in nets.values()]
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(nets, optimizers, folder=tmp_path):
+        for x, _ in batches(9, spoil=zero_at(5)):
+            for sign, optimizer in zip((1, -1), optimizers, strict=True):
+                optimizer.zero_grad()
+                (sign * nets.d(nets.g(x)).mean()).backward()
+                optimizer.step()
+    assert (caught.value.optimizer_step, caught.value.report.culprit.layer) == (5, "d.1") and is_finite(nets)
+
+
+def overflowing():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), naive_softplus(), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(("make", "spoil"), [(rooted, zero_at(5)), (overflowing, at_step(5, 1e4))])
+def test_a_caught_step_opens_in_a_lab_also_after_a_restart(make, spoil, tmp_path, monkeypatch):
+    from gradlab.ui.state import studies
+
+    monkeypatch.chdir(tmp_path)
+    model = make()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer) as watch:
+        plot = gl.plot_watch(watch)
+        for x, _ in batches(9, spoil=spoil):
+            optimizer.zero_grad()
+            model(x).mean().backward()
+            optimizer.step()
+    fault, fresh = caught.value, make()
+    assert list(plot.data[0].x) == [0, 5] and list(plot._widget_data[-1]["x"]) == list(range(6))
+    assert plot.layout.shapes[-1].x0 == 5 and f"gl.Lab(model, {str(fault.path)!r})" in str(fault)
+    for lab in (gl.Lab(fault), gl.Lab(fresh, fault.path)):
+        found, wanted = lab.report.culprit, fault.report.culprit
+        assert (found.layer, found.phase, found.cause) == (wanted.layer, wanted.phase, wanted.cause)
+        assert torch.equal(lab.model[0].weight, model[0].weight) and not torch.equal(
+            fresh[0].weight, model[0].weight
+        )
+        lab._session.attempt(studies.shrink, lab._session)
+        assert "fails until" in lab.wait()._session.notice.text
+        lab.close()

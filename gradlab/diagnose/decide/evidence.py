@@ -40,7 +40,7 @@ def over_the_limit(excess: Excess) -> str:
         sentence += f". All of it is {error} off, where rounding allows {limit}"
     else:
         sentence += ", which is more than rounding allows there"
-    if (factor := constant_factor(pair)) is not None:
+    if factor := constant_factor(pair):
         sentence += f". It is {factor:.6g} times the exact value throughout"
     return f"{sentence}{_whereabouts(scores > thresholds.LIMIT)}."
 

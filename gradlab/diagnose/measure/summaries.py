@@ -19,7 +19,8 @@ _LOWEST, _HIGHEST = EXPONENT_BIAS - 160, EXPONENT_BIAS + 139  # a little more th
 def summarise(facts: Facts, phase: Phase) -> Step:
     call = facts.call
     tensors = tuple(_tensor(facts, phase, name) for name in facts.tested(phase))
-    dtype = "tf32" if facts.tf32_errors else facts.dtype(phase).name
+    chosen = facts.sides.tested.config.layer_dtype(call.layer)  # its result may be cast back
+    dtype = "tf32" if facts.tf32_errors else chosen or facts.dtype(phase).name
     return Step(call.layer, phase, call.kind, call.index, dtype, tensors)
 
 

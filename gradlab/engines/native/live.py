@@ -60,6 +60,18 @@ class NativeLive:
     def restore(self, tensor: Tensor, value: Tensor) -> None:
         tensor.data = value.data
 
+    def is_sharded(self, model: nn.Module) -> bool:
+        return False
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def gathered(self, model: nn.Module, keep: bool = True) -> nn.Module:
+        return model
+
+    def on_own_gradients(self, model: nn.Module, receive: Callable[[Any], None]) -> list[Any]:
+        return [it.register_hook(receive) for it in model.parameters() if it.requires_grad]
+
     def environment(self, model: nn.Module) -> dict[str, str]:
         return {"device": next((str(it.device) for it in model.parameters()), "cpu")}
 

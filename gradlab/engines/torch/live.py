@@ -11,6 +11,7 @@ import torch
 
 from gradlab.backend.torch_bridge import on_one_stream, shares_memory
 from gradlab.engines.torch import shadow
+from gradlab.engines.torch.sharding import TorchSharding, local
 from gradlab.engines.torch.switches import uses_tf32
 
 _form = attrgetter("shape", "dtype")
@@ -34,7 +35,7 @@ class _Copies(list[torch.Tensor]):
                 torch._foreach_copy_(copies, [tensors[position] for position in positions])
 
 
-class TorchLive:
+class TorchLive(TorchSharding):
     def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
@@ -107,13 +108,11 @@ class TorchLive:
         return tensor.is_cpu or not shares_memory(tensor) or on_one_stream(tensor.get_device())
 
     def peak(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().amax()
+        return local(tensor.detach()).amax()
 
     @torch.no_grad()
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
-        dense = [grad._values() if grad.is_sparse else shadow.local(grad) for grad in grads] or [
-            torch.zeros(())
-        ]
+        dense = [grad._values() if grad.is_sparse else local(grad) for grad in grads] or [torch.zeros(())]
         wide = torch.float64 if torch.float64 in {grad.dtype for grad in dense} else torch.float32
         norms = torch._foreach_norm(dense, 2, wide)
         if len(set(map(torch.Tensor.get_device, dense))) > 1:

@@ -12,14 +12,10 @@ import torch
 
 from gradlab.backend.torch_bridge import array_of, torch_dtype
 from gradlab.engines.live import SAMPLE_SIZE, Update, sample_index
+from gradlab.engines.torch.sharding import local
 
 _LARGEST_WHOLE = 1 << 20  # of a weight whose state has another shape, and so cannot be sampled
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's shard."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def loss_scale() -> float:

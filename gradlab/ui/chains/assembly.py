@@ -37,6 +37,7 @@ class Part:
     shape: tuple[int, ...] | None = None
     problem: str | None = None
     kept: bool = False  # it has its source's weights
+    drawn: bool = False  # it has random weights, from the seed
 
 
 class Assembly:
@@ -59,13 +60,15 @@ class Assembly:
         with no_grad(), np.errstate(all="ignore"), using_generator(np.random.default_rng(seed)):
             start = tensor(x, dtype=float32 if is_float(x.dtype) else None) if probe else None
             model, y = self._build(recipe.layers, start)
-            if self.data_problem is None:
+            # The target's shape follows the output's, which an earlier mistake leaves unknown.
+            stuck = y is None and recipe.loss not in ("none", "given") and bool(self.problem)
+            if self.data_problem is None and not stuck:
                 try:
                     self._choose_loss(given, labels, y)
                 except Exception as error:
                     hint = " Or choose a loss under Setup, whose target then fits." * (recipe.loss == "given")
                     self.loss_problem = _explain(error) + hint
-        if recipe.layers.children and not (self.data_problem or self.loss_problem):
+        if recipe.layers.children and not (self.data_problem or self.loss_problem or stuck):
             self.model = model
 
     @property
@@ -147,8 +150,11 @@ class Assembly:
             part.kept = True
             return source
         palette.check_size(layer.kind, values, getattr(x, "shape", ()))
-        with using_generator(np.random.default_rng([self._seed, layer.key])):
+        random = np.random.default_rng([self._seed, layer.key])
+        unused = random.bit_generator.state
+        with using_generator(random):
             module = palette.construct(layer.kind, values)
+        part.drawn = random.bit_generator.state != unused
         if source is not None:
             old, new = source.state_dict(), module.state_dict()
             part.kept = all(old[name].shape == new[name].shape for name in old.keys() & new.keys())

@@ -23,7 +23,7 @@ SOURCES = {
 }
 LOSSES = {
     "given": "As given",
-    "none": "None: a random cotangent",
+    "none": "None: start backward from random gradients",
     "cross_entropy": "Cross-entropy, from logits",
     "cross_entropy_from_probabilities": "Cross-entropy, from probabilities",
     "nll_loss": "Cross-entropy, from log-probabilities",

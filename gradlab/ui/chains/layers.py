@@ -106,7 +106,7 @@ def describe(model: nn.Module, given: bool = True, first_key: int = 0, labels: I
         if (values := palette.values_of(module)) is None:
             return replace(layer, kind=_label(module, taken), own=True)
         arguments = {
-            argument: value if isinstance(value, str) else repr(value)
+            argument: palette.as_text(value)
             for argument, value in values.items()
             if argument not in palette.INPUT_AXES or isinstance(value, tuple)
         }

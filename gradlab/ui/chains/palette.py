@@ -89,6 +89,10 @@ def parse(name: str, text: str) -> Any:
     return value
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
 def _is_plain(value: Any) -> bool:
     items = value if isinstance(value, tuple) else (value,)
     return all(

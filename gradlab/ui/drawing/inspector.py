@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import as_dtype, is_float, limits
-from gradlab.diagnose.thresholds import LIMIT
-from gradlab.report import Finding
+from gradlab.report import Finding, Report, Step, text
 from gradlab.report.steps import Element, OpStats, Summary, TensorStats
-from gradlab.ui.drawing import axes, words
+from gradlab.ui.drawing import axes, marks, words
 from gradlab.ui.drawing.axes import Figure
 from gradlab.ui.drawing.layer_plots import is_measured
 from gradlab.ui.state.cursor import Cursor
 
-_ROLES = {"input_grad": "∂ ", "param_grad": "∂ "}
 _NEAR = 16  # binades: a limit further than this from the values would squeeze them out of sight
 _MOST_OPS = 200
+_NOTABLE_GAIN = 4
 _DECADE = math.log10(2)
 
 
@@ -30,10 +29,11 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
         "title": words.title(step),
         "phase": step.phase,
         "dtype": step.dtype,
-        "status": report.status(step),
-        "unjudged": step.unjudged,
+        "twin": None if step.twin in (None, step.layer) else step.twin or "(model)",
+        "status": marks.status(report, step),
+        "remark": _remark(report, step),
         "findings": [_finding(it, it is report.culprit) for it in report.findings_at(step)],
-        "tensors": [[it.name, _ROLES.get(it.role, "") + it.name] for it in step.tensors],
+        "tensors": [[it.name, words.tensor(it)] for it in step.tensors],
         "ops": [_op(index, op) for index, op in list(enumerate(cursor.ops))[first : first + _MOST_OPS]],
         "op": cursor.op,
     }
@@ -41,7 +41,8 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
         return drawn
     return drawn | {
         "tensor": tensor.name,
-        "facts": _facts(tensor),
+        "facts": _facts(report, step, tensor),
+        "sides": words.sides(report),
         "counts": _counts(tensor),
         "histogram": histogram(tensor),
         "map": error_map(tensor, cursor.axes),
@@ -51,6 +52,31 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
             if it.tested != (it.reference if it.exact is None else it.exact)
         ],
     }
+
+
+def without_a_step(report: Report, layer: str) -> dict[str, Any]:
+    if any(step.layer.startswith(f"{layer}.") for step in report.steps):
+        remark = "It only passes values along, so it has no step of its own. Choose a layer inside it."
+    else:
+        remark = "It has no step in this run: it did not run, changed nothing, or was left out."
+    return {
+        "title": layer or "(model)",
+        "status": "idle",
+        "remark": remark,
+        "findings": [],
+        "tensors": [],
+        "ops": [],
+    }
+
+
+def _remark(report: Report, step: Step) -> str | None:
+    if step.unjudged:
+        return f"This step is not judged, because {step.unjudged}."
+    if marks.status(report, step) == "affected":
+        harm = marks.harm(step)
+        how = f"{text.percent(harm)} off" if math.isfinite(harm) else "not finite"
+        return f"This step is sound, but its results are {how}, through what it was handed."
+    return None
 
 
 def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
@@ -63,27 +89,30 @@ def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
     }
 
 
-def _facts(tensor: TensorStats) -> list[list[str]]:
-    own, budget = (tensor.own, tensor.budget) if is_measured(tensor) else (tensor.own or None, None)
-    facts = [
-        ["shape", words.shape(tensor.shape), ""],
-        ["own error", words.error(own), "Against this layer in float64, on the very same input"],
-        [
-            "allowed",
-            words.error(budget and LIMIT * budget),
-            "What rounding alone may cost here",
-        ],
-        ["inherited", words.error(tensor.inherited), "What the layer's input had already lost"],
-    ]
-    gain = [["gain", f"×{words.number(tensor.gain, 2)}", "How much it enlarged the error that it was handed"]]
-    return facts + gain * bool(tensor.gain)
+def _facts(report: Report, step: Step, tensor: TensorStats) -> list[list[str]]:
+    """A label, a value, and what it means."""
+    own, allowed = (tensor.own, tensor.allowed) if is_measured(tensor) else (tensor.own or None, None)
+    facts = [["shape", words.shape(tensor.shape), ""]]
+    if not marks.is_convicted_otherwise(report, step):
+        facts += [
+            ["own error", words.error(own), "what this layer adds"],
+            ["rounding allows", words.error(allowed), ""],
+        ]
+    elif (error := marks.conviction(report, step)) is not None:
+        facts.append(["fault", words.error(error), "the error that the finding describes"])
+    first = step.phase == "forward" and step is report.steps[0]
+    source = "from rounding the input and weights" if first else "from the steps before, and rounded weights"
+    facts.append(["inherited", words.error(tensor.inherited), source])
+    if (tensor.gain or 0) >= _NOTABLE_GAIN:
+        facts.append(["magnified", f"×{words.number(tensor.gain, 2)}", "by this layer"])
+    return facts
 
 
 def _counts(tensor: TensorStats) -> list[list[str]]:
     """What a histogram of magnitudes cannot show."""
     size = math.prod(tensor.shape) or 1
 
-    def text(summary: Summary) -> str:
+    def described(summary: Summary) -> str:
         parts = [
             f"{count:,} {label}" for count, label in ((summary.nans, "NaN"), (summary.infs, "Inf")) if count
         ]
@@ -91,7 +120,7 @@ def _counts(tensor: TensorStats) -> list[list[str]]:
         return ", ".join([f"max {words.number(summary.largest)}"] * bool(summary.largest) + parts)
 
     sides = (("own", "tested", tensor.tested), ("inherited", "reference", tensor.reference))
-    return [[color, f"{label}: {text(summary)}"] for color, label, summary in sides if summary]
+    return [[color, f"{label}: {described(summary)}"] for color, label, summary in sides if summary]
 
 
 def histogram(tensor: TensorStats) -> Figure | str:
@@ -102,7 +131,9 @@ def histogram(tensor: TensorStats) -> Figure | str:
         if it and it.histogram
     ]
     if not sides:
-        return "No finite value other than zero."
+        return (
+            "This report keeps no histogram." if tensor.tested.largest else "No finite value other than zero."
+        )
     low = min(it.lowest_exponent for it, _ in sides) - 1.0
     high = max(it.lowest_exponent + len(it.histogram) for it, _ in sides) + 1.0
     traces: list[dict[str, Any]] = []
@@ -158,7 +189,7 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
     """The largest error in each cell, over all the axes that are not shown."""
     found = tensor.error_map
     if found is None or not found.shape:
-        return "One number." if found else "Nothing to compare with."
+        return "One number." if found else "This report has no map of this tensor."
     grid = np.reshape(found.values, found.shape)
     if not grid.any():
         return "Exact match: no element differs."
@@ -226,7 +257,7 @@ def _element(element: Element) -> list[str]:
     differ = (it for it in range(4, 17) if words.number(element.tested, it) != words.number(exact, it))
     digits = next(differ, 4)
     values = (element.tested, element.exact, element.reference)
-    return [",".join(map(str, element.index)) or "–", *(words.number(it, digits) for it in values)]
+    return [str(list(element.index)) if element.index else "–", *(words.number(it, digits) for it in values)]
 
 
 def _op(index: int, op: OpStats) -> dict[str, Any]:

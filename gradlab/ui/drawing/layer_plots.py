@@ -13,6 +13,7 @@ from gradlab.report.steps import TensorStats
 from gradlab.report.text import MARKS
 from gradlab.ui.drawing import axes, words
 from gradlab.ui.drawing.axes import Figure, LogScale
+from gradlab.ui.drawing.marks import conviction, is_convicted_otherwise
 from gradlab.ui.state.cursor import Place
 
 Pick = Callable[[Step], TensorStats | None]
@@ -76,7 +77,7 @@ def _hover(report: Report, step: Step | None) -> str:
         return ""
     causes = [f"{MARKS[it.severity]} {it.cause}" for it in report.findings_at(step)]
     tensors = [
-        f"{it.name}: own {words.error(it.own)}, inherited {words.error(it.inherited)}, "
+        f"{words.tensor(it)}: own {words.error(it.own)}, inherited {words.error(it.inherited)}, "
         f"size {words.number(_size(it, 'tested'))}"
         for it in step.tensors[:4]
     ]
@@ -124,15 +125,23 @@ def _each(read: Callable[..., float | None], series: list[Column], *args: str) -
     return [[read(it, *args) for it in column] for column in series]
 
 
-def _errors(marks: _Marks, now: list[Column], before: Column) -> tuple[LogScale, list[Trace]]:
+def _errors(
+    marks: _Marks, now: list[Column], before: Column, faults: dict[int, float | None]
+) -> tuple[LogScale, list[Trace]]:
+    """`faults` are the columns that were not convicted by rounding's bar, and what convicted them."""
     own, inherited, allowed = _each(_error, now, "own"), _each(_error, now, "inherited"), _each(_allowed, now)
     old = _each(_error, [before], "total")
-    scale = LogScale(chain(*own, *inherited, *allowed, *old), "exact")
+    for column in faults:
+        for values in (*own, *allowed):
+            values[column] = None
+    figures = {column: it for column, it in faults.items() if it is not None}
+    scale = LogScale(chain(*own, *inherited, *allowed, *old, figures.values()), "exact")
     return scale, [
         marks.bars(scale, allowed),
         *marks.line(scale, old, axes.BEFORE, 4, "before", "dot"),
         *marks.line(scale, inherited, axes.INHERITED, 5, "inherited"),
         *marks.dots(scale, own, axes.OWN, 8.5, "own"),
+        scale.trace(figures, list(figures.values()), axes.ERROR, "star", 12, name="fault"),
     ]
 
 
@@ -154,7 +163,13 @@ def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: s
     symbols, picks = zip(*_SERIES[phase], strict=True)
     now = [[pick(step) if step else None for step in steps] for pick in picks]
     before = [picks[0](old) if (old := previous.get((*key, phase))) else None for key in keys]
-    scale, traces = (_sizes if plot == "size" else _errors)(_Marks(now, symbols), now, before)
+    faults = {
+        column: conviction(report, step)
+        for column, step in enumerate(steps)
+        if step and is_convicted_otherwise(report, step)
+    }
+    marks = _Marks(now, symbols)
+    scale, traces = _sizes(marks, now, before) if plot == "size" else _errors(marks, now, before, faults)
 
     for severity, color in (("error", axes.ERROR), ("warning", axes.WARNING)):
         marked = [index for index, step in enumerate(steps) if step and report.status(step) == severity]
@@ -223,7 +238,7 @@ def drift(points: Sequence[Drift]) -> list[Figure]:
     ]
     furthest = [max(it.by_parameter, key=it.by_parameter.__getitem__, default="") for it in points]
     gaps = [
-        words.for_plotly(f"{name}: {words.error(it.weights)}")
+        words.for_plotly(f"{words.error(it.weights)}, most of it in {name}")
         for name, it in zip(furthest, points, strict=True)
     ]
     loss_gaps = [(it.tested_loss - it.reference_loss) / (it.reference_loss or 1) for it in points]

@@ -5,13 +5,13 @@ from typing import Any
 from gradlab.report import Step
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.assembly import Part
-from gradlab.ui.drawing import words
+from gradlab.ui.drawing import marks, words
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.stepping import rows_match
 
 Row = dict[str, Any]
-_WORST_FIRST = ("error", "warning", "unjudged", "clean")
+_WORST_FIRST = ("error", "warning", "unjudged", "affected", "clean")
 
 
 def _parts(session: Session) -> dict[tuple[int, str], Part]:
@@ -44,7 +44,6 @@ class _Tree:
             if inner:
                 statuses = {it.get(phase) for it in inner for phase in ("forward", "backward")}
                 row["inside"] = next((it for it in _WORST_FIRST if it in statuses), "")
-                row["shape"] = row.get("shape") or self.rows[self._below[name][-1]].get("shape", "")
             listed += [row, *inner]
         return listed
 
@@ -66,7 +65,7 @@ def rows(session: Session) -> list[Row]:
             tree.row("loss").update(kind="", detail="" if loss == "none" else loss, problem=problem)
     if (report := session.report) and rows_match(session):
         for step in report.steps:
-            _mark(tree.row(step.layer), step, report.status(step))
+            _mark(tree.row(step.layer), step, marks.status(report, step))
     for name in session.setup.on.layers.keys() & tree.rows.keys():
         tree.rows[name]["dtype"] = session.setup.on.layers[name]
     return tree.flat()
@@ -75,8 +74,12 @@ def rows(session: Session) -> list[Row]:
 def _mark(row: Row, step: Step, status: str) -> None:
     row[step.phase] = min(status, row.get(step.phase, "clean"), key=_WORST_FIRST.index)
     row.setdefault("kind", "" if step.layer == "loss" and step.kind == "Lambda" else step.kind)
-    if step.output and not row.get("shape"):
-        row["shape"] = words.shape(step.output.shape)
+    # A parent's step also holds what it hands to its children, as "child:input".
+    results = (it for it in step.tensors if it.role == "output" and it.name.startswith("output"))
+    if not row.get("shape") and (result := next((it for it in results if ":" not in it.name), None)):
+        row["shape"] = words.shape(result.shape)
+    if step.twin not in (None, step.layer):
+        row["detail"] = f"↔ {step.twin or '(model)'}"
     if step.call:
         row["calls"] = max(step.call + 1, row.get("calls", 0))
 

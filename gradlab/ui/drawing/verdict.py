@@ -1,5 +1,6 @@
 """The verdict, and the other lines of text round it."""
 
+import math
 from typing import NamedTuple
 
 from gradlab.report import Report, text
@@ -17,7 +18,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(session: Session) -> Verdict:
-    report, prepared = session.report, session.prepared
+    report, prepared = session.listed_report, session.prepared
     if session.failure:
         notice = failure_notice(session.failure)
         return Verdict("error", "The comparison could not run.", (notice.text,), notice.code)
@@ -72,6 +73,10 @@ def caption(session: Session) -> str:
     if report is None:
         return ""
     gpu = report.environment.get("gpu")
+    if any(step.twin is not None for step in report.steps):
+        return f"A diff of two runs: {report.model} on {report.on}, against a run on {report.against}."
+    if "step" in report.environment:
+        return f"Training step {report.environment['step']} of {report.model}, on {report.on}."
     kind = "A report" if report.inspector else f"A recording, made on {gpu}" if gpu else "A recording"
     return f"{kind}: {report.model} on {report.on} against {report.against}."
 
@@ -85,12 +90,29 @@ def position(cursor: Cursor | None) -> str:
     return f"{step.phase} {before + 1} of {total}{inside}"
 
 
-def cell(result: Report | str | None) -> tuple[str, str, str]:
+def training(session: Session, running: bool) -> list[str]:
+    done, asked = len(session.drift), session.drift_steps
+    if not asked:
+        return ["A copy trains on each side, on this one batch."]
+    if not done:
+        return ["Training…" if running else "Stopped before the first step."]
+    state = "After" if done == asked else "Training:" if running else "Stopped after"
+    last = session.drift[-1]
+    apart = f"{text.percent(last.weights)} apart" if math.isfinite(last.weights) else "not finite on one side"
+    return [
+        f"{state} {done}{f' of {asked}' * (done < asked)} steps: loss {words.number(last.tested_loss, 4)}, "
+        f"against {words.number(last.reference_loss, 4)}. The two sides' weights are {apart}.",
+        *(f"{text.MARKS[it.severity]} {it.evidence} {it.fix}" for it in session.drift_findings),
+    ]
+
+
+def cell(result: Report | str | None, coming: bool = True) -> tuple[str, str, str]:
     """One cell of the overview: its status, its text and its tooltip."""
     if result is None:
-        return "idle", "…", ""
+        return "idle", "…" if coming else "not run: click to run", ""
     if isinstance(result, str):
         return "unjudged", "? did not run", result
     status, first = text.status(result), result.culprit or next(iter(result.findings), None)
     label = f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}" if first else "no fault"
+    label += ", but far off" * (not first and text.adds_up(result))
     return status, f"{text.MARKS[status]} {label}", result.verdict

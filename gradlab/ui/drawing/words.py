@@ -4,7 +4,8 @@ import html
 import math
 import re
 
-from gradlab.report import Step, text
+from gradlab.report import Report, Step, text
+from gradlab.report.steps import TensorStats
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -23,7 +24,7 @@ def error(value: float | None) -> str:
         return "–" if value is None else "exact"
     if not math.isfinite(value):
         return "NaN/Inf"
-    return number(value, 2) if value >= 0.01 else f"{value:.1e}".replace("e-0", "e-")
+    return text.percent(value) if value >= 1e-4 else f"{value:.1e}".replace("e-0", "e-")
 
 
 def shape(sizes: tuple[int, ...] | None) -> str:
@@ -36,6 +37,17 @@ def name(step: Step) -> str:
 
 def title(step: Step) -> str:
     return name(step) if step.layer == "loss" else f"{name(step)} {step.kind}"
+
+
+def tensor(stats: TensorStats) -> str:
+    """A parent's "c_proj:input" is the input of its child c_proj."""
+    child, _, port = stats.name.rpartition(":")
+    what = f"{port} of {child}" if child else port
+    return f"gradient of {what}" if stats.role.endswith("grad") else what
+
+
+def sides(report: Report) -> str:
+    return f"Exact: this layer alone, in float64. Reference: the whole run on {report.against}."
 
 
 def as_html(sentence: str) -> str:

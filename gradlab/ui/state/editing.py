@@ -35,11 +35,15 @@ def offer(session: Session, layers: Mapping[str, Any]) -> None:
         session.own_layers[str(label)] = copy_of(nn.Chain([layer])[0])
 
 
+def layers_inside(recipe: Recipe | None) -> dict[str, nn.Module]:
+    layers = [layer for _, layer in recipe.layers.walk()] if recipe else []
+    return {it.kind: it.source for it in layers if it.own and it.source is not None}
+
+
 def own_layers(session: Session) -> dict[str, nn.Module]:
     """Those that were offered, and those that came inside the model."""
-    recipe = session.subject and session.subject.recipe
-    inside = [layer for _, layer in recipe.layers.walk()] if recipe else []
-    return {it.kind: it.source for it in inside if it.own and it.source is not None} | session.own_layers
+    given = session.subject.recipe if session.subject else None
+    return layers_inside(session.setup.recipe) | layers_inside(given) | session.own_layers
 
 
 def add(session: Session, kind: str, *, own: bool = False, inside: bool = False) -> None:

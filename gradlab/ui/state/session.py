@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Literal
 
 from gradlab import examples, nn
@@ -13,13 +14,12 @@ from gradlab.backend import Config
 from gradlab.backend.devices import best_device
 from gradlab.diagnose.comparer import Drift
 from gradlab.diagnose.pipeline import Progress
-from gradlab.engines import engine_for
 from gradlab.examples import Example
-from gradlab.report import Report, Step
-from gradlab.ui.chains.assembly import Recipe
+from gradlab.report import Finding, Report, Step
 from gradlab.ui.chains.layers import renamer
 from gradlab.ui.state import worker
 from gradlab.ui.state.cursor import Cursor, Place
+from gradlab.ui.state.document import Document
 from gradlab.ui.state.subject import Prepared, Setup, Subject
 from gradlab.ui.state.worker import Job
 
@@ -44,18 +44,20 @@ class Session:
         self.own_layers: dict[str, nn.Module] = {}
         self.jobs: list[Job] = []
         self.plot: Literal["error", "size", "drift"] = "error"
+        self.pointings = 0  # counts the user's moves: each brings the selected row into view
         self._depth = 0
         self.clear()
 
     def clear(self) -> None:
-        self._start(None, Setup(Config(), Config()))
+        self.documents: list[Document] = []  # the menu's: the open one, and all that hold work
+        self.lent: list[Example] = []  # to generated code, which finds them while they are held here
+        self._start(Document("", None, Setup(Config(), Config()), is_stock=True))
 
-    def _start(self, subject: Subject | None, setup: Setup) -> None:
+    def _start(self, document: Document) -> None:
         self.cancel()
-        self.subject, self.setup = subject, setup  # there is no subject in a saved report
-        self.past: list[Setup] = []
-        self.future: list[Setup] = []
+        self.document = document
         self.prepared: Prepared | None = None
+        self.report: Report | None = None
         self.reported: Setup | None = None  # the setup that the report is of
         self.cursor: Cursor | None = None
         self.selected: str | None = None  # the cursor's layer, or a row that has no step
@@ -63,6 +65,8 @@ class Session:
         self.previous_label = ""
         self.overview: dict[tuple[str, str], Report | str] = {}
         self.drift: tuple[Drift, ...] = ()
+        self.drift_steps = 0  # that were asked for
+        self.drift_findings: tuple[Finding, ...] = ()  # about the tested side's updates
         self.notice: Notice | None = None
         self.failure: Exception | None = None  # why the latest comparison gave no report
 
@@ -87,8 +91,28 @@ class Session:
                 self.notice = failure_notice(error)
 
     @property
-    def report(self) -> Report | None:
+    def subject(self) -> Subject | None:
+        return self.document.subject
+
+    @property
+    def setup(self) -> Setup:
+        return self.document.setup
+
+    @property
+    def past(self) -> list[Setup]:
+        return self.document.past
+
+    @property
+    def future(self) -> list[Setup]:
+        return self.document.future
+
+    @property
+    def listed_report(self) -> Report | None:
+        """The report, with a chain's layers under the names that the list gives them."""
         return self.cursor.report if self.cursor else None
+
+    def is_busy_with(self, label: str) -> bool:
+        return any(job.label == label and not job.cancelled for job in self.jobs)
 
     @property
     def is_current(self) -> bool:
@@ -102,12 +126,10 @@ class Session:
     # Opening
 
     def open(self, subject: Subject, on: Config | str | None, against: Config | str, seed: int) -> None:
-        dtype = engine_for(subject.given.model, subject.given.inputs, None, None, seed).dtype.name
-        on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
-        against = Config.parse(against, device="cpu", dtype="float64")
-        recipe = Recipe() if subject.given.inputs is None else subject.recipe
-        self._start(subject, Setup(on, against, recipe, seed))
-        self.run()
+        setup = subject.first_setup(on, against, seed)
+        blank = subject.given.inputs is None
+        label = subject.name or ("Chain" if blank else "Your model")
+        self.add(Document(label, subject, setup, is_stock=blank or bool(subject.name)))
 
     def open_example(self, name: str) -> None:
         example = examples.load(name)
@@ -117,15 +139,24 @@ class Session:
         on, against = (Config(it.device, it.dtype) for it in (self.setup.on, self.setup.against))
         if self.subject is None:
             on, against = Config(best_device()), Config("cpu", "float64")
-        self._start(Subject(Example(nn.Chain(), None)), Setup(on, against, Recipe()))
-        self.run()
+        self.open(Subject(Example(nn.Chain(), None)), on, against, 0)
 
-    def open_report(self, report: Report) -> None:
-        self._start(None, Setup(report.on, report.against, seed=report.seed))
-        self._show(report, self.setup)
+    def open_report(self, report: Report, label: str = "The report") -> None:
+        self.add(Document(label, None, Setup(report.on, report.against, seed=report.seed), report))
 
-    def resume(self, subject: Subject | None, setup: Setup) -> None:
-        self._start(subject, setup)
+    def add(self, document: Document) -> None:
+        taken = {it.label for it in self.documents if it.holds_work}
+        labels = (f"{document.label} {number}" if number > 1 else document.label for number in count(1))
+        document.label = next(it for it in labels if it not in taken)
+        document.before = self.document if self.documents else None
+        self.resume(document)
+
+    def resume(self, document: Document) -> None:
+        kept = [it for it in self.documents if it.holds_work or it is document]
+        self.documents = kept + [document] * (document not in kept)
+        self._start(document)
+        if document.report:
+            self._show(document.report, document.setup)
         self.run()
 
     # History
@@ -142,6 +173,8 @@ class Session:
         if self.past:
             self.future.append(self.setup)
             self._switch(self.past.pop())
+        elif self.document.before:
+            self.resume(self.document.before)
 
     def redo(self) -> None:
         if self.future:
@@ -149,12 +182,12 @@ class Session:
             self._switch(self.future.pop())
 
     def _switch(self, setup: Setup) -> None:
-        old, self.setup = self.setup, setup
+        old, self.document.setup = self.setup, setup
         if self.selected is not None:
             self.selected = renamer(old.layers, setup.layers)(self.selected)
         if replace(old, on=replace(old.on, device=setup.on.device, dtype=setup.on.dtype)) != setup:
             self.overview = {}
-        self.drift, self.notice = (), None
+        self.drift, self.drift_steps, self.drift_findings, self.notice = (), 0, (), None
         self.plot = "error" if self.plot == "drift" else self.plot
         self.run()
 
@@ -246,7 +279,7 @@ class Session:
         self.start("Comparing", work)
 
     def _show(self, report: Report, setup: Setup) -> None:
-        old, cursor = self.cursor, Cursor(report)
+        old, cursor = self.cursor, Cursor(_as_listed(report, setup))
         if old and self.reported:
             rename = renamer(self.reported.layers, setup.layers)
             self.previous = {
@@ -255,12 +288,22 @@ class Session:
                 if (name := rename(step.layer)) is not None
             }
             self.previous_label = "before" if old.report.on == report.on else f"before: {old.report.on}"
-            if old.step and self.selected is not None:
+            new, known = report.culprit, old.report.culprit
+            # While a chain is being edited, the form stays on the user's layer.
+            is_news = new and not (known and (known.layer, known.phase) == (new.layer, new.phase))
+            if is_news and self.reported.layers == setup.layers:
+                self.selected = None
+            elif old.step and self.selected is not None:
                 cursor.visit(self.selected, old.step.phase, old.step.call)
                 cursor.tensor_name, cursor.axes = old.tensor_name, old.axes
-        self.cursor, self.reported = cursor, setup
+        self.cursor, self.report, self.reported = cursor, report, setup
         if self.selected is None and cursor.step:
             self.selected = cursor.step.layer
+
+
+def _as_listed(report: Report, setup: Setup) -> Report:
+    kinds = {name: layer.kind for name, layer in setup.layers.walk()} if setup.layers else {}
+    return replace(report, steps=[replace(it, kind=kinds.get(it.layer, it.kind)) for it in report.steps])
 
 
 def failure_notice(error: BaseException) -> Notice:

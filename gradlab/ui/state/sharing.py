@@ -1,14 +1,13 @@
 """Files in and out. Nothing here replaces a file that exists."""
 
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import gradlab
-from gradlab.backend.devices import gpu_count, gpu_index
+from gradlab.backend import Config
 from gradlab.report.atomic import write_atomically
-from gradlab.ui.chains import data
-from gradlab.ui.state import editing
+from gradlab.report.file import FORMAT as REPORT_FORMAT
 from gradlab.ui.state.session import Notice, Session
 
 SUFFIXES = {"report": ".gradlab", "html": ".html", "json": ".json", "markdown": ".md", "chain": ".chain.json"}
@@ -38,63 +37,40 @@ def unused(name: str, suffix: str, *companions: str) -> Path:
 
 def save(session: Session, what: str, name: str) -> Path:
     path, report = unused(name, SUFFIXES[what]), session.report
+    remark = ""
     if what == "chain":
-        from gradlab.ui.chains import file  # its validator would delay every Lab's first paint
+        from gradlab.ui.state import saved_chains  # its validator would delay every Lab's first paint
 
-        setup = session.setup
-        sides = setup.on, setup.against
-        write_atomically(path, file.dumps(editing.recipe_of(session), setup.seed, session.training, sides))
+        remark = saved_chains.save(session, path)
     elif report is None or not session.is_current:
         raise ValueError("There is no report of these settings yet. Let the comparison finish.")
     elif what == "report":
         report.save(path)
     else:
         write_atomically(path, getattr(report, f"to_{what}")().encode())
-    remark = " It holds the layers and their arguments, but no weights." if what == "chain" else ""
     session.notice = Notice("done", f"Saved {path.resolve()}.{remark}")
     return path
 
 
-def load(session: Session, name: str) -> None:
-    """A report, or a chain. A chain is one more edit, which undo takes back."""
+def files_here() -> list[str]:
+    """Those that can be opened, the newest first."""
+    found = [
+        it for suffix in ("report", "chain") for it in Path().glob(f"*{SUFFIXES[suffix]}") if it.is_file()
+    ]
+    return [it.name for it in sorted(found, key=lambda it: -it.stat().st_mtime)]
+
+
+def load(session: Session, name: str, given: dict[str, Any] | None = None, **settings: Config) -> None:
+    """A report, or a chain. What was open stays in the menu."""
     path = _path(name)
     if not path.is_file():
         raise FileNotFoundError(f"Cannot open {path}: there is no such file in {path.resolve().parent}.")
-    if path.suffix.lower() != ".json":
-        session.open_report(gradlab.load(path))
+    with path.open("rb") as stream:
+        is_chain = path.suffix.lower() == ".json" and REPORT_FORMAT.encode() not in stream.read(200)
+    if not is_chain:
+        session.open_report(gradlab.load(path), path.name)
         return
-    from gradlab.ui.chains import file
+    from gradlab.ui.state import saved_chains
 
-    recipe, seed, training, sides = file.load(path, editing.own_layers(session))
-    if session.setup.recipe is None:
-        session.open_empty()
-    assert session.subject
-    given, remark = session.subject.given, ""
-    if recipe.data.source == "given" and given.inputs is None:
-        recipe = replace(recipe, data=replace(recipe.data, source="random"))
-        remark = " The file does not hold the data that it was saved with, so this is random data."
-    if recipe.loss == "given" and (given.loss is None or recipe.data.source != "given"):
-        recipe = replace(recipe, loss=data.loss_name(given.loss))
-    on, against = sides or (
-        replace(it, layers={}, keep_wide=()) for it in (session.setup.on, session.setup.against)
-    )
-    if absent := {
-        it.device for it in (on, against) if it.device != "cpu" and gpu_index(it.device) >= gpu_count()
-    }:
-        on, against = (replace(it, device="cpu") if it.device in absent else it for it in (on, against))
-        remark += f" It was saved for {min(absent)}, which is not here, so it runs on the CPU."
-    session.change(
-        replace(
-            session.setup, on=on, against=against, recipe=recipe, seed=seed, training=training, patches={}
-        )
-    )
-    session.selected = None
-    session.notice = Notice("done", f"Opened {path}, with new weights.{remark}")
-
-
-def code(session: Session) -> str:
-    editing.recipe_of(session)
-    prepared = session.prepared
-    if not (session.subject and prepared and prepared.comparer and prepared.serves(session.setup)):
-        raise ValueError("The chain does not run yet, so there is no code for it.")
-    return session.subject.code(prepared, session.setup)
+    remarks = saved_chains.load(session, path, given or {}, settings)
+    session.notice = Notice("done", f"Opened {path}.{remarks}")

@@ -12,6 +12,7 @@ def rows_match(session: Session) -> bool:
 def _follow(session: Session) -> None:
     if session.cursor and session.cursor.step and rows_match(session):
         session.selected = session.cursor.step.layer
+        session.pointings += 1
 
 
 def move(session: Session, by: int) -> None:
@@ -39,6 +40,7 @@ def show_culprit(session: Session) -> None:
 
 def select(session: Session, layer: str, phase: str | None = None, call: int | None = None) -> None:
     session.selected = layer
+    session.pointings += 1
     if session.cursor and rows_match(session):
         session.cursor.visit(layer, phase, call)
 
@@ -51,6 +53,7 @@ def step_into(session: Session) -> None:
         cursor.enter()
         return
     index = cursor.index
+    _follow(session)
 
     def work(job: Job) -> None:
         ops = cursor.report.ops(step)

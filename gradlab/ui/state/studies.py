@@ -11,13 +11,17 @@ from gradlab.backend.devices import why_no_gpu
 from gradlab.diagnose.comparer import Comparer, Drift
 from gradlab.engines.task import is_numbers
 from gradlab.nn.arguments import whole, within
+from gradlab.report import Finding
 from gradlab.ui.state import sharing
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
 from gradlab.ui.state.worker import Job
+from gradlab.watch.update import UpdateCheck
 
 MOST_STEPS = 10_000
+SURVEYING, TRAINING = "Trying every device and dtype", "Training both sides"
+_JUDGED_EVERY = 100  # steps, as in gl.watch
 
 
 def _study(session: Session, label: str, work: Callable[[Job, Comparer, Setup], None]) -> None:
@@ -58,7 +62,7 @@ def survey(session: Session) -> None:
             with session.publishing(job):
                 session.overview = {**session.overview, cell: result}
 
-    _study(session, "Trying every device and dtype", work)
+    _study(session, SURVEYING, work)
 
 
 def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
@@ -67,17 +71,26 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
 
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         points: list[Drift] = []
+        findings: dict[tuple[str, str], Finding] = {}
         drawn = 0.0
-        for point in comparer.drift(setup.on, setup.against, steps, optimizer, rate):
+
+        def judge(framework: Any, stepper: Any, weights: dict[str, Any]) -> None:
+            if len(points) % _JUDGED_EVERY == 0:
+                check = UpdateCheck(framework, stepper, {id(it): name for name, it in weights.items()})
+                for finding in check.findings():
+                    findings.setdefault((finding.cause, finding.fix), finding)
+
+        for point in comparer.drift(setup.on, setup.against, steps, optimizer, rate, judge):
             job.check()
             points.append(point)
             if time.monotonic() - drawn > 0.3 or len(points) == steps:
                 with session.publishing(job):
                     job.done, job.total, session.drift = len(points), steps, tuple(points)
+                    session.drift_findings = tuple(findings.values())
                 drawn = time.monotonic()
 
-    session.drift, session.plot = (), "drift"
-    _study(session, "Training both sides", work)
+    session.drift, session.drift_steps, session.drift_findings, session.plot = (), steps, (), "drift"
+    _study(session, TRAINING, work)
 
 
 def _repair(session: Session, job: Job, tool: Callable[..., Any], setup: Setup, **options: Any) -> Any:
@@ -115,7 +128,9 @@ def shrink(session: Session) -> None:
         reproducer = _repair(session, job, repair.shrink, setup, finding=finding)
         with session.publishing(job):
             path = reproducer.save(sharing.unused("test_repro", ".py", ".npz")).resolve()
-            text = f"Saved {path}, a test that fails until this is mended."
+            text = f"Saved {path}. Run it with pytest: it fails until this is mended."
+            if "fill_in(" in path.read_text("utf-8"):
+                text = f"Saved {path}. Part of it could not be written: see its call of `fill_in`."
             session.notice = Notice("done", text, str(reproducer))
 
     _study(session, "Shrinking the failure", work)

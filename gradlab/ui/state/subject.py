@@ -7,16 +7,16 @@ from typing import Any
 
 from gradlab import nn
 from gradlab.backend import Config
+from gradlab.backend.devices import best_device
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.request import Request
-from gradlab.engines import framework_for, frameworks
+from gradlab.diagnose.selection import accepted_pairs
+from gradlab.engines import engine_for, framework_for, frameworks
 from gradlab.engines.copying import placed_copy
 from gradlab.examples import Example
-from gradlab.repair.source import config_code
 from gradlab.report.findings import Remedy
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe
-from gradlab.ui.chains.code import chain_code
 from gradlab.ui.chains.layers import Layer, describe, renamer
 
 
@@ -30,6 +30,7 @@ class Setup:
     seed: int = 0
     training: bool | None = None  # None leaves each layer in its own mode
     patches: Mapping[str, Remedy] = field(default_factory=dict)  # fixes that are not settings, by layer
+    accepted: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # causes, by layer
 
     @property
     def layers(self) -> Layer | None:
@@ -47,7 +48,14 @@ class Setup:
             replace(it, layers=renamed(it.layers), keep_wide=tuple(renamed(dict.fromkeys(it.keep_wide))))
             for it in (self.on, self.against)
         )
-        return replace(self, recipe=recipe, on=on, against=against, patches=renamed(self.patches))
+        return replace(
+            self,
+            recipe=recipe,
+            on=on,
+            against=against,
+            patches=renamed(self.patches),
+            accepted=renamed(self.accepted),
+        )
 
 
 @dataclass
@@ -91,6 +99,12 @@ class Subject:
             if layers.is_block:
                 self.recipe = Recipe(layers, data.Data("given", len(x), sample), loss)
 
+    def first_setup(self, on: Config | str | None, against: Config | str, seed: int) -> Setup:
+        dtype = engine_for(self.given.model, self.given.inputs, None, None, seed).dtype.name
+        on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
+        recipe = Recipe() if self.given.inputs is None else self.recipe
+        return Setup(on, Config.parse(against, device="cpu", dtype="float64"), recipe, seed)
+
     def prepare(self, setup: Setup) -> Prepared:
         example, selection, assembly, notes = self.given, self.selection, None, []
         if recipe := setup.recipe:
@@ -124,6 +138,9 @@ class Subject:
                     model.train(setup.training)
         options = {name: getattr(example, name) for name in ("loss", "target", "reference_model")}
         options |= {"seed": setup.seed, **selection}
+        if setup.accepted:
+            pairs = [(layer, cause) for layer, causes in setup.accepted.items() for cause in causes]
+            options["accept"] = accepted_pairs(options.get("accept")) + pairs
         comparer = Comparer(Request(example.model, example.inputs, **options))
         return Prepared(setup, assembly, example, comparer, tuple(notes), options)
 
@@ -132,28 +149,6 @@ class Subject:
         layers = assembly.recipe.layers
         kept = all(assembly.parts[layer.key].kept or layer.is_block for _, layer in layers.walk())
         return kept and self.recipe is not None and layers.names() == self.recipe.layers.names()
-
-    def code(self, prepared: Prepared, setup: Setup) -> str:
-        assert prepared.assembly and prepared.example
-        options = {
-            "on": config_code(setup.on),
-            "against": config_code(setup.against),
-            "seed": str(setup.seed),
-        }
-        if prepared.example.reference_model is not None:
-            options["reference_model"] = "given.reference_model"
-        options |= {name: repr(it) for name, it in self.selection.items() if name in prepared.options}
-        lines = []
-        for name, remedy in setup.patches.items():
-            layer = prepared.example.model.get_submodule(name)
-            if remedy.kind == "epsilon":
-                lines.append(
-                    f"setattr(model.get_submodule({name!r}), {_epsilon_of(layer)!r}, {remedy.value!r})"
-                )
-            else:
-                lines.append(f"# In the Lab, layer {name!r} was replaced by nn.{remedy.value}.")
-        lines += [] if prepared.example.model.training else ["model.eval()"]
-        return chain_code(prepared.assembly, self.name, lines, options)
 
 
 def builtin_for(old: Any, call: str) -> Any:
@@ -177,14 +172,14 @@ def builtin_for(old: Any, call: str) -> Any:
     return new.train(old.training)
 
 
-def _epsilon_of(layer: Any) -> str:
+def epsilon_of(layer: Any) -> str:
     return next(key for key, value in vars(layer).items() if "eps" in key and isinstance(value, int | float))
 
 
 def _patch(model: Any, name: str, remedy: Remedy) -> None:
     layer = model.get_submodule(name)
     if remedy.kind == "epsilon":
-        setattr(layer, _epsilon_of(layer), remedy.value)
+        setattr(layer, epsilon_of(layer), remedy.value)
     else:
         parent, _, last = name.rpartition(".")
         model.get_submodule(parent)._modules[last] = builtin_for(layer, str(remedy.value))

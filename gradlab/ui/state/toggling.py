@@ -54,7 +54,15 @@ def set_layer_dtype(session: Session, layer: str, dtype: str | None) -> None:
 
 def clear_fixes(session: Session) -> None:
     on = replace(session.setup.on, layers={}, keep_wide=(), loss_scale=1.0)
-    session.change(replace(session.setup, on=on, patches={}))
+    session.change(replace(session.setup, on=on, patches={}, accepted={}))
+
+
+def accept_culprit(session: Session) -> None:
+    """It is meant, and from now on only a warning."""
+    if session.is_current and session.report and (finding := session.report.culprit):
+        accepted = session.setup.accepted
+        causes = (*accepted.get(finding.layer, ()), finding.cause)
+        session.change(replace(session.setup, accepted={**accepted, finding.layer: causes}))
 
 
 def set_training(session: Session, training: bool) -> None:

@@ -10,23 +10,23 @@ from gradlab.backend.devices import why_no_gpu
 from gradlab.diagnose.explain.fixes import BY_PRECISION
 from gradlab.ui.drawing import verdict, words
 from gradlab.ui.state import stepping, studies, toggling
+from gradlab.ui.state.document import Document
 from gradlab.ui.state.session import Session
-from gradlab.ui.state.subject import Setup, Subject
 from gradlab.ui.views.front import Snippet
 from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
 
-_EMPTY, _OTHER = "(empty)", "(other)"
+_EMPTY = "(empty)"
 
 
 class Toolbar:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        # What the user passed or built stays in the menu, with its edits, while they look at an example.
-        self._left: dict[str, tuple[Subject | None, Any]] = {}
         self._menu = parts.field(widgets.Dropdown, "Model", self._open)
         self._sides = {side: self._side(side) for side in ("on", "against")}
         self._autocast = parts.button("autocast", toggling.toggle_autocast, tip="Keep float32 weights")
-        self._mode = Switch(parts, "mode", {True: "train", False: "eval"}, toggling.set_training)
+        self._mode = Switch(parts, "mode", {True: "train mode", False: "eval mode"}, toggling.set_training)
+        for button in self._mode.buttons.values():
+            button.tooltip = "As model.train() and model.eval(): it matters to dropout and batch norm"
         on, against = ([it.box for it in switches] for switches in self._sides.values())
         self._toggles = [
             parts.box("group on", parts.text("label", "Test"), *on, self._autocast),
@@ -58,33 +58,29 @@ class Toolbar:
         )
 
     @staticmethod
-    def _entry(session: Session) -> str:
-        subject = session.subject
-        if subject and subject.given.inputs is None:
-            return _EMPTY
-        return (subject and subject.name) or (_OTHER if subject else "(report)")
+    def _entries(session: Session) -> dict[str, Document]:
+        """An example that is as it came has its entry already."""
+        return {
+            it.subject.name if it.subject and it.subject.name and not it.holds_work else f"#{it.label}": it
+            for it in session.documents
+        }
 
     def _open(self, session: Session, entry: str) -> None:
-        self._left[self._entry(session)] = (
-            session.subject,
-            session.setup if session.subject else session.report,
-        )
-        subject, state = self._left.get(entry, (None, None))
-        if isinstance(state, Setup):
-            session.resume(subject, state)
-        elif state:
-            session.open_report(state)
+        if document := self._entries(session).get(entry):
+            session.resume(document)
         elif entry == _EMPTY:
             session.open_empty()
         else:
             session.open_example(entry)
 
     def draw(self, session: Session) -> None:
-        subject, setup, entry = session.subject, session.setup, self._entry(session)
-        if subject:
-            self._left[entry] = subject, setup
-        special = {_OTHER: "Your model", "(report)": "The report"}
-        options = {key: label for key, label in special.items() if key == entry or key in self._left}
+        subject, setup, entries = session.subject, session.setup, self._entries(session)
+        options = {
+            key: it.label + ", changed" * bool(it.is_stock and it.subject and it.subject.name)
+            for key, it in entries.items()
+            if key.startswith("#")
+        }
+        entry = next((key for key, it in entries.items() if it is session.document), None)
         self._parts.write(
             self._menu, entry, options | {_EMPTY: "New chain"} | {it: it for it in examples.names()}
         )
@@ -110,6 +106,7 @@ class Toolbar:
         changes = [f"{len(changes)} layers in another dtype"] if len(changes) > 2 else changes
         changes += [f"loss × {setup.on.loss_scale:,g}"] * (setup.on.loss_scale != 1)
         changes += [f"{name}: {it.kind} {it.value}" for name, it in setup.patches.items()]
+        changes += [f"{name or 'the model'}: {', '.join(it)} accepted" for name, it in setup.accepted.items()]
         self._changed.description = f"With {', '.join(changes)}  ✕"
         show(self._changed, subject and changes)
 
@@ -121,15 +118,22 @@ class VerdictBar:
             parts.button("", self._fix, index, tip="Apply this fix, and compare again") for index in (0, 1)
         ]
         flag(self._fixes[0], "gl-primary", True)
-        self._show = parts.button("Show", stepping.show_culprit, tip="Go to this step")
+        self._show = parts.button("Go to it", stepping.show_culprit, tip="Move the cursor to this finding")
+        self._accept = parts.button("Accept", toggling.accept_culprit, tip="It is meant: make it a warning")
         self._plan = parts.button(
-            "Plan precision", studies.plan_precision, tip="Find the fewest layers to widen"
+            "Plan precision",
+            studies.plan_precision,
+            tip="Find the fewest layers that need float32, and switch to that",
         )
         self._shrink = parts.button(
-            "Shrink", studies.shrink, tip="Save the smallest test that shows this fault"
+            "Shrink to a test",
+            studies.shrink,
+            tip="Save a pytest file with the smallest input that shows this fault",
         )
         self._again = parts.button("Run again", Session.run)
-        buttons = parts.box("bar actions", *self._fixes, self._plan, self._shrink, self._show, self._again)
+        buttons = parts.box(
+            "bar actions", *self._fixes, self._plan, self._shrink, self._accept, self._show, self._again
+        )
         self.box = parts.box("verdict", self._text, buttons)
 
     @staticmethod
@@ -154,6 +158,7 @@ class VerdictBar:
         )
         flag(self._plan, "gl-primary", not fixes)
         show(self._shrink, culprit)
+        show(self._accept, culprit and culprit.cause in ("wrong_backward", "mismatch"))
         runnable = (
             not session.prepared or session.prepared.comparer or not session.prepared.serves(session.setup)
         )
@@ -206,8 +211,9 @@ class StepBar:
         self._into.disabled = not cursor or not (cursor.report.inspector or cursor.ops)
         self._into.description = "Out of ops" if inside else "Into ops"
         self._position.value = verdict.position(cursor)
-        self._undo.disabled, self._redo.disabled = not session.past, not session.future
-        show(self._history, session.subject)
+        can_undo = session.past or session.document.before
+        self._undo.disabled, self._redo.disabled = not can_undo, not session.future
+        show(self._history, session.subject or can_undo)
 
         job = next((it for it in session.jobs if not it.cancelled), None)
         show(self._busy, job)

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from gradlab.backend.devices import why_no_gpu
 from gradlab.ui.chains import data
 from gradlab.ui.drawing import verdict, words
-from gradlab.ui.state import editing, sharing, studies, toggling
+from gradlab.ui.state import editing, script, sharing, studies, toggling
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.views.parts import Changes, Parts, Switch, flag, show, tint
 
@@ -82,19 +82,23 @@ class OverviewDrawer:
 
     @staticmethod
     def _choose(session: Session, device: str, dtype: str) -> None:
-        toggling.configure(session, "on", **vars(studies.variant(session.setup.on, device, dtype)))
+        if (device, dtype) in session.overview or session.is_busy_with(studies.SURVEYING):
+            toggling.configure(session, "on", **vars(studies.variant(session.setup.on, device, dtype)))
+        else:
+            studies.survey(session)
 
     def draw(self, session: Session) -> None:
         on, reason = session.setup.on, why_no_gpu()
         missing = len(session.overview) < len(self._cells) / (2 if reason else 1)
         if session.is_current and self._changes.seen("survey", session.report) and missing:
             studies.survey(session)
+        coming = any(not job.cancelled for job in session.jobs)
         for (device, dtype), button in self._cells.items():
             button.disabled = device == "cuda" and bool(reason)
             cell = (
                 ("idle", "no GPU", reason)
                 if button.disabled
-                else verdict.cell(session.overview.get((device, dtype)))
+                else verdict.cell(session.overview.get((device, dtype)), coming)
             )
             status, button.description, button.tooltip = cell
             tint(button, status)
@@ -112,24 +116,19 @@ class TrainDrawer:
             "Train both sides", lambda session: studies.train(session, *(it.value for it in fields))
         )
         flag(run, "gl-primary", True)
-        self._result = parts.text("caption")
+        self._result = parts.text("result")
         self.box = parts.box("bar drawer train", *fields, run, self._result)
 
     def draw(self, session: Session) -> None:
-        if not session.drift:
-            self._result.value = "A copy trains on each side, on this one batch."
-            return
-        last = session.drift[-1]
-        self._result.value = (
-            f"After {len(session.drift)} steps: loss {words.number(last.tested_loss, 4)}, against "
-            f"{words.number(last.reference_loss, 4)}. Weights apart: {words.error(last.weights)}."
-        )
+        lines = verdict.training(session, session.is_busy_with(studies.TRAINING))
+        self._result.value = "".join(f"<p>{words.as_html(it)}</p>" for it in lines)
 
 
 class ShareDrawer:
     def __init__(self, parts: Parts) -> None:
         name = parts.field(widgets.Text, "Save as", value="gradlab")
-        other = parts.field(widgets.Text, "File", placeholder="run.gradlab, net.chain.json")
+        self._parts, self._files = parts, parts.field(widgets.Dropdown, "Open", self._open_listed)
+        other = parts.field(widgets.Text, "File", placeholder="a report's or chain's path")
         labels = {
             "report": "Report",
             "html": "HTML",
@@ -144,14 +143,25 @@ class ShareDrawer:
             button.tooltip = f"Save a {sharing.SUFFIXES[what]} file. An earlier file is never replaced."
         self._code = parts.button("Python code", self._show_code, tip="This chain as code to copy")
         load = parts.button("Open", lambda session: sharing.load(session, other.value))
-        groups = parts.box("group", name, self._save.box), self._code, parts.box("group", other, load)
+        groups = (
+            parts.box("group", name, self._save.box),
+            self._code,
+            parts.box("group", self._files, other, load),
+        )
         self.box = parts.box("bar drawer share", *groups)
 
     @staticmethod
+    def _open_listed(session: Session, name: str) -> None:
+        if name:
+            sharing.load(session, name)
+
+    @staticmethod
     def _show_code(session: Session) -> None:
-        session.notice = Notice("done", "This chain as Python:", sharing.code(session))
+        session.notice = Notice("done", "This chain as Python:", script.code(session))
 
     def draw(self, session: Session) -> None:
+        files = {it: it for it in sharing.files_here()}
+        self._parts.write(self._files, "", {"": "a file in this folder" if files else "no file here"} | files)
         show(self._code, session.setup.recipe)
         show(self._save.buttons["chain"], session.setup.recipe)
 

@@ -20,21 +20,37 @@ def _static(*names: str) -> str:
 
 
 class Library(anywidget.AnyWidget):
-    """Carries plotly.js to the page. It has 5 MB, so all Labs hold the same one."""
+    """Sends plotly.js to a page that asks. As a trait, its 5 MB would hold up every widget after a reload."""
 
     _esm = _static("common.js", "library.js")
-    source: Any = traitlets.Bytes().tag(sync=True)
     _shared: ClassVar["Library | None"] = None
 
     @classmethod
     def shared(cls) -> "Library":
         if cls._shared is None or cls._shared.comm is None:
-            # The file that the plotly package ships, found without the time that importing it takes.
-            spec = find_spec("plotly")
-            assert spec and spec.origin
-            source = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
-            cls._shared = cls(source=source, _dom_classes=["gl-hidden"])
+            cls._shared = cls(_dom_classes=["gl-hidden"])
+            cls._shared.on_msg(cls._answer)
         return cls._shared
+
+    def _answer(self, message: Any, buffers: Any) -> None:
+        self.send({}, [_plotly()])
+
+
+def _plotly() -> bytes:
+    """The file that the plotly package ships, found without the time that importing it takes."""
+    spec = find_spec("plotly")
+    assert spec and spec.origin
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+
+
+def _by_key(edit: Callable[..., None]) -> Callable[..., None]:
+    """A layer's name is its position, which the click before may have changed. Its key stays."""
+
+    def act(session: Session, key: int, **options: Any) -> None:
+        if name := editing.recipe_of(session).layers.names().get(key):
+            edit(session, name, **options)
+
+    return act
 
 
 def _choose_plot(session: Session, plot: Any) -> None:
@@ -53,9 +69,9 @@ _ACTIONS: Mapping[str, Callable[..., Any]] = {
     "choose_axes": stepping.choose_axes,
     "choose_plot": _choose_plot,
     "add": editing.add,
-    "remove": editing.remove,
-    "move_layer": editing.move,
-    "set_argument": editing.set_argument,
+    "remove": _by_key(editing.remove),
+    "move_layer": _by_key(editing.move),
+    "set_argument": _by_key(editing.set_argument),
     "set_layer_dtype": toggling.set_layer_dtype,
 }
 
@@ -80,10 +96,11 @@ class Layers(_View):
         step = session.cursor.step if session.cursor and stepping.rows_match(session) else None
         with self.hold_sync():
             if self._changes.seen("rows", session.report, session.setup, session.prepared):
-                model = id(session.subject or session.report)
+                model = id(session.document)
                 self.listing = {"rows": rows.rows(session), "menu": rows.menu(session), "model": model}
             self.focus = {
                 "selected": session.selected,
+                "pointings": session.pointings,
                 "cursor": step and [step.layer, step.phase],
                 "form": rows.form(session),
             }
@@ -107,14 +124,19 @@ class Plots(_View):
                 self._columns = layer_plots.columns(cursor.report) if cursor else {}
                 self.figures = self._figures()
             where = (cursor.index, cursor.op, cursor.tensor_name, cursor.axes, cursor.ops) if cursor else ()
-            if self._changes.seen("step", cursor, *where):
-                drawn, step = cursor and inspector.inspect(cursor), cursor and cursor.step
-                self.step = (
-                    drawn | {"column": self._columns[step.layer, step.call]} if drawn and step else None
-                )
+            if self._changes.seen("step", cursor, session.selected, *where):
+                self.step = self._step(session)
+
+    def _step(self, session: Session) -> dict[str, Any] | None:
+        if not (session.cursor and (step := session.cursor.step)):
+            return None
+        if session.selected not in (None, step.layer) and stepping.rows_match(session):
+            return inspector.without_a_step(session.cursor.report, session.selected or "")
+        return (inspector.inspect(session.cursor) or {}) | {"column": self._columns[step.layer, step.call]}
 
     def _figures(self) -> dict[str, Any]:
-        session, report = self._session, self._session.report
+        session = self._session
+        report = session.listed_report
         if session.plot == "drift":
             pair = layer_plots.drift(session.drift)
         elif report:
@@ -128,6 +150,9 @@ class Plots(_View):
             "plot": session.plot,
             "pair": pair,
             "before": session.previous_label,
+            "convicts": any(
+                it.get("name") == "fault" and it["x"] for figure in pair for it in figure["data"]
+            ),
             "trained": bool(session.drift),
             "buffers": bool(report) and any(step.buffers for step in report.steps),  # type: ignore[union-attr]
         }

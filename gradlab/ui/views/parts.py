@@ -63,6 +63,7 @@ class Parts:
         def changed(change: Any) -> None:
             with self.session.lock:
                 if action and not self._writing:
+                    self._changes.seen(field)  # so the redraw puts back a value that is refused
                     self.session.attempt(action, self.session, change["new"])
 
         field.observe(changed, "value")

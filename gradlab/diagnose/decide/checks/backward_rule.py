@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gradlab.backend.devices import namespace
@@ -59,17 +60,27 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     if probe.centre.crash:
         return
     # Away from kinks, differences can disagree with the library's own rules only by being wrong themselves.
-    evidence = None if facts.replayed.pure else _away_from_kinks(facts, probe)
-    if not evidence and probe.oracle.precise:
+    proof = None if facts.replayed.pure else _away_from_kinks(facts, probe)
+    if not proof and probe.oracle.precise:
         nearby, probe = probe.steepness, Probe(facts, facts.feed)
         # At a pole, rules clamp the gradient on purpose.
-        evidence = (
+        proof = (
             None
             if probe.centre.crash or probe.steepness > thresholds.POLE * nearby > 0
             else _at_the_input(probe)
         )
-    if evidence:
-        yield _wrong_backward(facts, evidence)
+    if proof:
+        yield _wrong_backward(facts, proof.evidence).but(error=proof.error)
+
+
+class Proof(NamedTuple):
+    evidence: str
+    claimed: float
+    measured: float
+
+    @property
+    def error(self) -> float:
+        return abs(self.claimed - self.measured) / max(abs(self.claimed), abs(self.measured))
 
 
 class Attempt(NamedTuple):
@@ -114,7 +125,7 @@ def _disproof(attempts: Iterator[Attempt]) -> Slopes | None:
     return None
 
 
-def _away_from_kinks(facts: Facts, probe: Probe) -> str | None:
+def _away_from_kinks(facts: Facts, probe: Probe) -> Proof | None:
     def attempt(names: list[str]) -> Attempt:
         direction = probe.random_direction(names, facts.feed)
         return _attempt(lambda step: probe.slopes(direction, step, step), probe.oracle.precise)
@@ -123,9 +134,10 @@ def _away_from_kinks(facts: Facts, probe: Probe) -> str | None:
         return None
     wrong = next(((name, it) for name in probe.names[:16] if (it := attempt([name]).disproof)), None)
     name, found = wrong or ("", found)
+    proof = partial(Proof, claimed=found.claimed, measured=found.measured)
     what = describe("backward", name) if name else "its gradient"
     if name and name not in probe.centre.grads:
-        return (
+        return proof(
             f"{what} is missing, though the output depends on it: "
             f"finite differences give a slope of {number(found.measured)}."
         )
@@ -133,14 +145,14 @@ def _away_from_kinks(facts: Facts, probe: Probe) -> str | None:
     ratios = [it.claimed / it.measured for it in (found, again) if it and it.measured]
     if len(ratios) == 2 and ratios[0] and abs(ratios[0] - ratios[1]) < abs(ratios[0] - 1) / 1000:
         dtype = probe.oracle.setting.dtype
-        return f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give, throughout."
-    return (
+        return proof(f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give, throughout.")
+    return proof(
         f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
         f"and finite differences in {probe.oracle.setting.dtype} give {found.measured:.6g}."
     )
 
 
-def _at_the_input(probe: Probe) -> str | None:
+def _at_the_input(probe: Probe) -> Proof | None:
     """Ties, zeros and bounds, which the nudge stepped over."""
     kinked = False
     for zeros_move in (True, False):
@@ -157,15 +169,17 @@ def _at_the_input(probe: Probe) -> str | None:
                 kinked = True
                 break
         else:
-            return (
+            return Proof(
                 f"at ties or kinks of this very input, the rule gives a slope of {ahead.claimed:.6g} where "
                 "both sides give "
-                f"{ahead.measured:.6g}. Tied elements must share a gradient, not each get all of it."
+                f"{ahead.measured:.6g}. Tied elements must share a gradient, not each get all of it.",
+                ahead.claimed,
+                ahead.measured,
             )
     return _beyond_both_sides(probe)
 
 
-def _beyond_both_sides(probe: Probe) -> str | None:
+def _beyond_both_sides(probe: Probe) -> Proof | None:
     """At a kink of an elementwise function, any blend of the two sides is right, and nothing else."""
     name = probe.names[0]
     x, claimed = probe.feed.arguments[name], probe.centre.grads.get(name)
@@ -186,9 +200,11 @@ def _beyond_both_sides(probe: Probe) -> str | None:
     if float(excess.max()) <= 0:
         return None
     index = position(excess)
-    return (
+    return Proof(
         f"at an input of {number(float(x[index]))} the gradient is {number(float(claimed[index]))}, "
-        f"but between {number(float(low[index]))} and {number(float(high[index]))} on its two sides."
+        f"but between {number(float(low[index]))} and {number(float(high[index]))} on its two sides.",
+        float(claimed[index]),
+        float(claimed[index].clip(low[index], high[index])),
     )
 
 

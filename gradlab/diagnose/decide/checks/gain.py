@@ -52,5 +52,5 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         )
         cause: Cause = "cancellation" if subtracts else "precision_loss"
         raised = alarm(facts, "forward", cause, evidence, fix, name, may_be_inherited=True, group=GROUP)
-        raised = raised.at(trace, None)
+        raised = raised.at(trace, None).but(error=error)
         yield raised if error >= thresholds.USELESS else raised.but(severity="warning")

@@ -109,6 +109,7 @@ def _difference(facts: Facts, own: Outcome, phase: Phase, name: str) -> Alarm | 
     cause = "mismatch" if phase == "forward" else "wrong_backward"
     raised = alarm(facts, phase, cause, evidence, ADVICE[cause], name)  # type: ignore[arg-type, index]
     error = relative_error(mine, theirs)
+    raised = raised.but(error=error)
     return (
         raised.but(severity="warning")
         if math.isfinite(error) and error < thresholds.HARMLESS_FORMULA * facts.roundoff(phase)

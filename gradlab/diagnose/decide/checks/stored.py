@@ -82,7 +82,7 @@ def _against_the_originals(facts: Facts, name: str, narrow: Arrays, least: float
     )
     fix = f"Keep `{key}` in float32: leave it out when the model is cast."
     raised = alarm(facts, "forward", "precision_loss", evidence, fix, name)
-    return raised.but(remedies=(Remedy("dtype", float32.name, True),))
+    return raised.but(error=error, remedies=(Remedy("dtype", float32.name, True),))
 
 
 def _rounded_before(

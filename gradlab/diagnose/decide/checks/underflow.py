@@ -46,6 +46,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             )
             weight = {"may_be_inherited": True, "group": GROUPS[phase]}
             raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
+            raised = raised.but(error=lost**0.5)
             grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < 10 * pair.rms
             yield raised if grave else raised.but(severity="warning")
 

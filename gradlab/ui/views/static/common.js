@@ -1,6 +1,13 @@
 // Shared by every view. Python puts this file in front of the view's own.
 
-const MARKS = { error: "✖", warning: "!", unjudged: "?", clean: "✓" };
+const MARKS = { error: "✖", warning: "!", unjudged: "?", affected: "≈", clean: "✓" };
+const MEANINGS = {
+  error: "a fault",
+  warning: "a warning",
+  unjudged: "not judged",
+  affected: "sound, but far off through what it was handed",
+  clean: "within rounding",
+};
 
 // library.js resolves this, for all the Labs on the page.
 const plotly = (globalThis.gradlabPlotly ??= {});
@@ -69,7 +76,14 @@ function takeKeys(node, send, more = {}) {
   node.dataset.lmSuppressShortcuts = "true";
   node.addEventListener("keydown", (event) => {
     // The attribute above keeps Escape from JupyterLab too, so hand the focus back ourselves.
-    if (event.key === "Escape") return (node.closest(".jp-Cell") ?? document.body).focus();
+    const cell = node.closest(".jp-Cell") ?? document.body;
+    if (event.key === "Escape") return cell.focus();
+    if (event.key === "Enter" && (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey)) {
+      event.preventDefault();
+      event.stopPropagation();
+      cell.focus();
+      return void cell.dispatchEvent(new KeyboardEvent("keydown", event));
+    }
     const action = keys[event.key] ?? keys[event.key.toLowerCase()];
     const typing = event.target.matches("input, select");
     if (!action || typing || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -77,4 +91,24 @@ function takeKeys(node, send, more = {}) {
     event.stopPropagation();
     action();
   });
+}
+
+// A button that is clicked often vanishes, and the focus, and so the keys, would go with it.
+function keepFocus(lab) {
+  const take = () => lab.focus({ preventScroll: true });
+  const onclick = ({ target, detail }) => {
+    const button = target.closest("button");
+    if (button && detail) take();
+    else if (button) setTimeout(() => (button.disabled || !button.offsetParent) && take(), 500); // by key
+  };
+  lab.addEventListener("click", onclick, true);
+}
+
+// Enter in a text field presses the button beside it. Captured, since ipywidgets lets no key out of a field.
+function submitOnEnter(lab) {
+  const onkeydown = ({ key, target }) => {
+    if (key !== "Enter" || !target.matches(".gl-field > input")) return;
+    target.closest(".gl-group")?.querySelector("button")?.click();
+  };
+  lab.addEventListener("keydown", onkeydown, true);
 }

@@ -13,13 +13,15 @@ function makeTree(send) {
   let shownModel = null;
   let marked = [];
   let selected = null;
+  let pointings = null;
+  let hits = [];
 
   const isOpen = (name) => opened.get(name) ?? rows.length <= FOLD_ABOVE;
   const ancestors = (name) => (parents.get(name) ? [parents.get(name), ...ancestors(parents.get(name))] : []);
 
   function refold() {
     const query = search.value.trim().toLowerCase();
-    const hits = query ? rows.filter((row) => `${row.name} ${row.kind ?? ""}`.toLowerCase().includes(query)) : [];
+    hits = query ? rows.filter((row) => `${row.name} ${row.kind ?? ""}`.toLowerCase().includes(query)) : [];
     const found = new Set(hits.flatMap((row) => [row.name, ...ancestors(row.name)]));
     for (const row of rows) {
       const node = nodes.get(row.name);
@@ -32,20 +34,20 @@ function makeTree(send) {
   function mark(row, phase) {
     const status = row[phase];
     const node = h(`span.mark.${phase}.is-${status ?? "none"}`, {}, MARKS[status]);
-    if (status) node.title = `${phase}: ${status}`;
+    if (status) node.title = `${phase}: ${MEANINGS[status]}`;
     node.dataset.phase = phase;
     return node;
   }
 
   function drawRow(row) {
-    const flagged = ["error", "warning", "unjudged"].includes(row.inside);
+    const flagged = ["error", "warning", "unjudged", "affected"].includes(row.inside);
     const line = h(
       ".line",
       { title: `${row.name} ${row.kind ?? ""}${row.detail ? `(${row.detail})` : ""}` },
       h("inside" in row ? "span.fold" : "span.leaf"),
       h("span.name", {}, row.label),
       h("span.kind", {}, row.kind, row.calls && ` ×${row.calls}`),
-      flagged && h(`span.below.is-${row.inside}`, { title: `${row.inside} inside` }, MARKS[row.inside]),
+      flagged && h(`span.below.is-${row.inside}`, { title: `Inside: ${MEANINGS[row.inside]}` }, MARKS[row.inside]),
       row.dtype && h("span.badge", {}, row.dtype.replace("float", "f")),
       h("span.detail", {}, row.detail),
       h("span.shape", {}, row.shape),
@@ -67,6 +69,10 @@ function makeTree(send) {
     refold();
   };
   search.oninput = refold;
+  search.onkeydown = ({ key }) => {
+    const next = hits[(hits.findIndex((row) => row.name === selected) + 1) % hits.length];
+    if (key === "Enter" && next) send("select", { layer: next.name });
+  };
 
   return {
     list,
@@ -88,11 +94,11 @@ function makeTree(send) {
       const here = focus.cursor && nodes.get(focus.cursor[0])?.querySelector(`.gl-${focus.cursor[1]}`);
       marked = [[row, "selected"], [here, "here"]].filter(([node]) => node);
       for (const [node, name] of marked) flag(node, name, true);
-      if (!row || focus.selected === selected) return;
-      selected = focus.selected;
-      const closed = ancestors(selected).filter((name) => !isOpen(name));
-      for (const name of closed) opened.set(name, true);
-      if (closed.length) refold();
+      if (!row || (focus.selected === selected && focus.pointings === pointings)) return;
+      ({ selected, pointings } = focus);
+      if (row.matches(".gl-hidden")) search.value = "";
+      for (const name of ancestors(selected)) opened.set(name, true);
+      if (row.matches(".gl-hidden")) refold();
       this.reveal();
     },
     // Not scrollIntoView, which would move the notebook too.
@@ -119,7 +125,8 @@ function makePalette(send) {
   };
   const inside = h("button", { onclick: add(true), title: "At the end of the selected block" }, "Add inside");
   const after = h("button", { onclick: add(false), title: "After the selected layer" }, "Add");
-  const node = h(".palette", {}, menu, after, inside);
+  const hint = h(".hint", {}, withCode("To add a layer of your own: `lab.add(module_or_function)`"));
+  const node = h(".palette", {}, menu, after, inside, hint);
   let drawn = null;
   return {
     node,
@@ -157,15 +164,19 @@ function makeForm(send) {
 
   function build() {
     inputs = new Map();
-    const tool = (label, title, action, options = {}) =>
-      h("button", { title, ariaLabel: title, onclick: () => send(action, { name: form.name, ...options }) }, label);
+    const { key } = form;
+    const tool = (label, title, action, options = {}) => {
+      // By the second click of a double click, the form may be the next layer's.
+      const onclick = ({ detail }) => void ((action !== "remove" || detail < 2) && send(action, { key, ...options }));
+      return h("button", { title, ariaLabel: title, onclick }, label);
+    };
     const tools = "key" in form && [
       tool("↑", "Move up", "move_layer", { by: -1 }),
       tool("↓", "Move down", "move_layer", { by: 1 }),
       tool("Remove", "Remove", "remove"),
     ];
     const fields = form.fields.map(({ name, choices }) =>
-      input(name, choices, (text) => send("set_argument", { name: form.name, argument: name, text })),
+      input(name, choices, (text) => send("set_argument", { key, argument: name, text })),
     );
     const dtype = input("run in", DTYPES, (it) => send("set_layer_dtype", { layer: form.name, dtype: it || null }));
     fill(node, h(".form-head", {}, h("b"), tools), h(".fields", {}, fields, dtype));

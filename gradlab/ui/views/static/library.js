@@ -1,13 +1,16 @@
-// Loads plotly, once a page.
+// Fetches plotly from the kernel, once a page.
 
-async function initialize({ model }) {
+function render({ model }) {
   if (plotly.loading) return;
-  plotly.loading = true;
-  const url = URL.createObjectURL(new Blob([model.get("source")], { type: "text/javascript" }));
-  import(url).then(() => {
+  model.on("msg:custom", async (_, [source]) => {
+    if (plotly.loading) return;
+    plotly.loading = true;
+    const url = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+    await import(url);
     URL.revokeObjectURL(url);
     plotly.resolve(globalThis.Plotly);
   });
+  model.send({});
 }
 
-export default { initialize };
+export default { render };

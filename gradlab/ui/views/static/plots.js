@@ -40,11 +40,11 @@ function key(color, symbol, text, title = "") {
   return h("span.key", { title }, h(`i.ink-${color}`, {}, symbol), text);
 }
 
-function legends({ plot, before, buffers }) {
+function legends({ plot, before, buffers, convicts }) {
   if (plot === "drift") {
     return [
       [key("own", "●", "tested"), key("inherited", "━", "reference")],
-      [key("own", "●", "weights", "The parameter that is furthest apart"), key("inherited", "●", "loss")],
+      [key("own", "●", "weights", "All parameters together"), key("inherited", "●", "loss")],
     ];
   }
   const main =
@@ -54,6 +54,7 @@ function legends({ plot, before, buffers }) {
           key("own", "●", "own error", "What this layer added, relative to its values"),
           key("inherited", "━", "inherited", "What it was handed by the layers before it"),
           key("allowed", "█", "rounding allows", "Own error above this is a fault"),
+          convicts && key("error", "★", "fault", "The error that the finding describes"),
         ];
   return [
     [main, buffers && key("text", "■", "buffers")],
@@ -80,7 +81,7 @@ function makeByLayer(send, paint) {
   // The cursor lies over the plot, so a step costs no redraw however many layers there are.
   function point() {
     for (const { phase, plot, cursor } of panes) {
-      const layout = figures.plot !== "drift" && figures.pair.length && step && plot.layout;
+      const layout = figures.plot !== "drift" && figures.pair.length && step?.phase && plot.layout;
       const [from, to] = layout?.xaxis?.range ?? [0, -1];
       const shown = layout && step.column >= from && step.column <= to;
       flag(cursor, "hidden", !shown);
@@ -146,8 +147,11 @@ function makeInspector(send, paint) {
     const [title, plot, message, caption] = [h(".card-head"), h(`.plot.${name}`), h(".message"), h(".card-foot")];
     return { title, plot, message, caption, node: h(".card", {}, title, h(".frame", {}, plot, message), caption) };
   });
-  const cards = h(".cards", {}, values.node, map.node, h(".card", {}, h(".card-head", {}, "Worst elements"), worst));
+  const sides = h(".hint");
+  const elements = h(".card.elements", {}, h(".card-head", {}, "Worst elements"), worst, sides);
+  const cards = h(".cards", {}, values.node, map.node, elements);
   const node = h(".inspector", {}, head, findings, ops, facts, cards);
+  let inside = false;
 
   function drawCard(card, figure, title, caption) {
     const drawn = typeof figure !== "string";
@@ -187,6 +191,9 @@ function makeInspector(send, paint) {
       row.onclick = () => send("choose_op", { index });
     });
     if (current) ops.scrollTop = current.offsetTop - ops.clientHeight / 2;
+    // On a low screen, stepping in would otherwise change nothing in view.
+    if (!inside && Number.isInteger(step.op)) ops.scrollIntoView({ block: "nearest" });
+    inside = Number.isInteger(step.op);
   }
 
   function drawFinding({ severity, cause, text, source, traceback }) {
@@ -219,16 +226,18 @@ function makeInspector(send, paint) {
       if (!step?.title) return;
       node.dataset.index = step.index;
       const mark = h(`span.mark.is-${step.status}`, {}, MARKS[step.status]);
-      const about = h("span.about", {}, step.phase, step.dtype && `, in ${step.dtype}`);
+      const about = h("span.about", {}, step.phase, step.dtype && `, in ${step.dtype}`, step.twin && `. In the reference: ${step.twin}`);
       fill(head, mark, h("b", { title: step.title }, step.title), about, tensorChoice(step));
-      const unjudged = step.unjudged && h(".finding.is-unjudged", {}, `Not judged, because ${step.unjudged}.`);
-      fill(findings, step.findings.map(drawFinding), unjudged);
-      fill(facts, (step.facts ?? []).map(([label, value, title]) => h("span", { title }, `${label} `, h("b", {}, value))));
+      const remark = step.remark && h(`.finding.is-${step.status}`, {}, withCode(step.remark));
+      fill(findings, step.findings.map(drawFinding), remark);
+      const fact = ([label, value, meaning]) => h("span", {}, `${label} `, h("b", {}, value), meaning && ` (${meaning})`);
+      fill(facts, (step.facts ?? []).map(fact));
       drawOps(step);
       flag(cards, "hidden", !step.tensor);
       if (!step.tensor) return;
       const rows = step.worst;
-      fill(worst, rows.length ? table("worst", ["index", "tested", "exact", "reference"], rows) : h(".message", {}, "None."));
+      fill(worst, rows.length ? table("worst", ["element", "tested", "exact", "reference"], rows) : h(".message", {}, "None to show."));
+      fill(sides, rows.length > 0 && step.sides);
       drawCard(values, step.histogram, "Magnitudes", step.counts);
       drawCard(map, step.map, [h("span", {}, "Error map"), axisMenus(step.map)], step.map.caption);
     },
@@ -267,7 +276,11 @@ async function render({ model, el }) {
   const resized = new ResizeObserver(() => {
     // The keys work anywhere in the Lab, which can be found only once this view is in the page.
     const lab = el.closest(".gl-lab");
-    if (lab && !lab.dataset.lmSuppressShortcuts) takeKeys(lab, send);
+    if (lab && !lab.dataset.lmSuppressShortcuts) {
+      takeKeys(lab, send);
+      keepFocus(lab);
+      submitOnEnter(lab);
+    }
     if (el.clientWidth && el.clientWidth !== width) drawAll();
     width = el.clientWidth;
   });

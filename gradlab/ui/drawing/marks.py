@@ -1,0 +1,33 @@
+"""What the list, the plots and the inspector say of a step. They must agree with the verdict."""
+
+import math
+
+from gradlab.report import Report, Step, text
+from gradlab.report.steps import LARGE_SHARE
+
+
+def harm(step: Step) -> float:
+    """How far the step's results are from the reference's, whoever caused that."""
+    # A small gradient beside a large one may be zero in exact arithmetic, as a bias before a norm has.
+    weights = max(step.param_grads.values(), key=lambda it: (it.reference or it.tested).rms, default=None)
+    return max((it.total or 0.0 for it in (step.output, step.input_grad, weights) if it), default=0.0)
+
+
+def status(report: Report, step: Step) -> str:
+    """As the report's, but a sound step whose values are far off is "affected"."""
+    said = report.status(step)
+    troubled = report.findings or text.adds_up(report)
+    return "affected" if said == "clean" and troubled and harm(step) >= LARGE_SHARE else said
+
+
+def is_convicted_otherwise(report: Report, step: Step) -> bool:
+    """Whether the step has an error that its own error does not show, such as a wrong backward rule."""
+    shown = any((it.own or 0.0) > (it.allowed or 0.0) for it in step.tensors)
+    return report.status(step) == "error" and not shown
+
+
+def conviction(report: Report, step: Step) -> float | None:
+    """The figure behind such an error. A crash or a write into an input has none."""
+    errors = [it.error for it in report.findings_at(step)]
+    errors += [math.inf for it in step.tensors if it.tested.nans or it.tested.infs]  # in float64 too
+    return next((it for it in errors if it is not None), None)

@@ -1,0 +1,60 @@
+"""The open chain and its comparison, as Python that gives the Lab's verdict."""
+
+import secrets
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from gradlab.diagnose.selection import accepted_pairs
+from gradlab.examples import Example
+from gradlab.repair.source import config_code
+from gradlab.ui.chains.code import chain_code
+from gradlab.ui.state import editing
+from gradlab.ui.state.session import Session
+from gradlab.ui.state.subject import copy_of, epsilon_of
+
+_lent: WeakValueDictionary[str, Example] = WeakValueDictionary()
+
+
+def borrow(key: str) -> Example:
+    if (example := _lent.get(key)) is None:
+        raise LookupError(
+            "This code takes layers, weights or data from a Lab that is not open in this kernel. "
+            "Open the Lab, and copy its Python code again."
+        )
+    return replace(example, model=copy_of(example.model))
+
+
+def code(session: Session) -> str:
+    layers = dict(editing.recipe_of(session).layers.walk())
+    subject, prepared, setup = session.subject, session.prepared, session.setup
+    if not (subject and prepared and prepared.assembly and prepared.example and prepared.serves(setup)):
+        raise ValueError("The chain does not run yet, so there is no code for it.")
+    model = prepared.example.model
+    options = {"on": config_code(setup.on), "against": config_code(setup.against), "seed": str(setup.seed)}
+    if prepared.example.reference_model is not None:
+        options["reference_model"] = "given.reference_model"
+    options |= {it: repr(prepared.options[it]) for it in ("include", "exclude") if it in prepared.options}
+    if "accept" in prepared.options:
+        options["accept"] = repr(accepted_pairs(prepared.options["accept"]))
+
+    kept = {
+        name: layer.origin
+        for name, layer in layers.items()
+        if layer.source is not None and prepared.assembly.parts[layer.key].kept
+        if layer.own or layer.source.state_dict()
+    }
+    lines = [] if session.training and setup.training is None else [f"model.train({session.training})"]
+    only_epsilons = all(it.kind == "epsilon" for it in setup.patches.values())
+    if subject.name and only_epsilons and None not in kept.values():
+        given, sources = f"gl.examples.load({subject.name!r})", {name: str(it) for name, it in kept.items()}
+        lines += [
+            f"setattr(model.get_submodule({name!r}), {epsilon_of(model.get_submodule(name))!r}, {it.value!r})"
+            for name, it in setup.patches.items()
+        ]
+    else:
+        key, sources = secrets.token_hex(4), {name: name for name in kept}
+        session.lent.append(_lent.setdefault(key, replace(subject.given, model=model)))
+        given = f"gl.Lab.borrow({key!r})  # your own layers, weights and data, while that Lab is open"
+    if "reference_model" in options and setup.training is not None:
+        lines.append(f"given.reference_model.train({setup.training})")
+    return chain_code(prepared.assembly, given, sources, lines, options)

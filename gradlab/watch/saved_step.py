@@ -1,0 +1,141 @@
+"""A caught step's batch and weights, so that it can be run again after a restart."""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.dtypes import is_float, widened
+from gradlab.engines import framework_for
+from gradlab.engines.copying import AS_IT_IS, placed_copy
+from gradlab.engines.framework import Framework
+from gradlab.engines.modules import count_weights, entries, join, walk
+from gradlab.engines.task import Arguments
+from gradlab.engines.tree import leaves, named_arguments
+from gradlab.kernels.layout import converted
+from gradlab.report.atomic import write_atomically
+from gradlab.watch.moment import Moment
+
+FORMAT, VERSION = "gradlab-step", 1
+_OUTLINE = "gradlab"  # the array that holds the JSON
+_MOST_WEIGHTS = 1 << 25  # a larger model's are left to its checkpoints
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    layer: str  # that the loop called
+    on: Config
+    outline: dict[str, Any]  # of "args", "kwargs", "target", "cotangents" and "state", with arrays by name
+    arrays: dict[str, np.ndarray]
+    loss: Any = None  # a file has none
+
+    @classmethod
+    def of(cls, framework: Framework, moment: Moment, on: Config) -> Self:
+        arrays: dict[str, np.ndarray] = {}
+
+        def outline(name: str, value: Any) -> Any:
+            if isinstance(value, framework.tensor_type):
+                value = array if (array := framework.array(value)) is not None else value
+            if hasattr(value, "__array_interface__") or hasattr(value, "__cuda_array_interface__"):
+                arrays[name] = converted(
+                    value, "cpu", widened(value.dtype) if is_float(value.dtype) else None, copy=True
+                )
+                return {"array": name}
+            if isinstance(value, Mapping):
+                return {"dict": {str(key): outline(join(name, str(key)), it) for key, it in value.items()}}
+            if type(value) in (list, tuple):
+                return {type(value).__name__: [outline(join(name, str(n)), it) for n, it in enumerate(value)]}
+            return value if isinstance(value, int | float | str | None) else {"lost": type(value).__name__}
+
+        args, kwargs = moment.arguments
+        named = [outline(name, it) for name, it in named_arguments(args, kwargs).items()]
+        state = _state(moment.module) if count_weights(moment.module) <= _MOST_WEIGHTS else {}
+        parts = {"target": moment.target, "cotangents": moment.cotangents, "state": state}
+        outlines = {name: outline(name, it) for name, it in parts.items()}
+        outlines |= {
+            "args": {"tuple": named[: len(args)]},
+            "kwargs": {"dict": dict(zip(kwargs, named[len(args) :], strict=True))},
+        }
+        return cls(moment.name, on, outlines, arrays, moment.loss)
+
+    def save(self, path: Path) -> None:
+        document = {"format": FORMAT, "version": VERSION, "layer": self.layer, "on": asdict(self.on)}
+        text = np.frombuffer(json.dumps(document | {"outline": self.outline}).encode(), np.uint8)
+        arrays: Any = self.arrays | {_OUTLINE: text}
+        np.savez(buffer := io.BytesIO(), **arrays)
+        write_atomically(path, buffer.getvalue())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            with np.load(path) as archive:
+                arrays = dict(archive)
+            document = json.loads(arrays.pop(_OUTLINE).tobytes())
+            if document["version"] <= VERSION:
+                return cls(document["layer"], Config(**document["on"]), document["outline"], arrays)
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise ValueError(
+                f"Cannot open {path}: it is damaged, or is no step that gl.watch saved."
+            ) from None
+        raise ValueError(f"Cannot open {path}: a newer gradlab wrote it. Update gradlab from its repository.")
+
+    def arguments(self, module: Any, loss: Any = None) -> dict[str, Any]:
+        """`compare`'s, with a copy of the module that has the step's weights if they were saved."""
+        framework = framework_for(module)
+        parts = {name: self._filled(it) for name, it in self.outline.items()}
+        module = placed_copy(framework, module, lambda _: AS_IT_IS, False)
+        tensors = _state(module)
+        for name, array in parts["state"].items():
+            if name not in tensors:
+                raise ValueError(f"The step is of another model: this one has no `{name}`.")
+            outline, form = framework.outline(tensors[name]), framework.form_of(tensors[name])
+            values = converted(array, None, outline.dtype, copy=True)
+            framework.restore(tensors[name], framework.leaf(values, False, form))
+        args, kwargs, cotangents = parts["args"], parts["kwargs"], parts["cotangents"]
+        inputs = (
+            Arguments(args, kwargs) if args and kwargs else kwargs or (args[0] if len(args) == 1 else args)
+        )
+        found = {"model": module, "inputs": inputs, "on": self.on}
+        if loss := loss or self.loss:
+            return found | {"loss": loss, "target": parts["target"]}
+        found["on"] = replace(self.on, loss_scale=1)  # the cotangents have it
+        sizes = [it.size for it in cotangents.values() if np.isfinite(it).all()]
+        if len(sizes) < len(cotangents) or not sizes:
+            return found
+        if sizes == [1]:  # the model's own loss
+            return found | {
+                "on": replace(self.on, loss_scale=abs(next(iter(cotangents.values())).item()) or 1)
+            }
+        return found | {"loss": partial(_as_the_loop_did, framework.tensor_type), "target": cotangents}
+
+    def _filled(self, outline: Any) -> Any:
+        match outline:
+            case {"array": name}:
+                return self.arrays[name]
+            case {"dict": items}:
+                return {key: self._filled(it) for key, it in items.items()}
+            case {"list": items} | {"tuple": items}:
+                return (list if "list" in outline else tuple)(map(self._filled, items))
+            case {"lost": kind}:
+                raise ValueError(
+                    f"The step's batch has a {kind}, which was not saved. Give gl.Lab the batch itself."
+                )
+        return outline
+
+
+def _state(module: Any) -> dict[str, Any]:
+    tables = ((name, table) for name, it in walk(module) for table in (it._parameters, it._buffers))
+    return {join(name, key): it for name, table in tables for key, it in entries(table)}
+
+
+def _as_the_loop_did(kind: type, result: Any, cotangents: dict[str, Any]) -> Any:
+    """A loss that gives the results the gradients that they got."""
+    results = leaves(result, kind)
+    return sum((results[name] * it).sum() for name, it in cotangents.items())
