@@ -128,6 +128,14 @@ def test_pytorch_on_flan_t5(run):
     assert not any(step.output.tested.nans for step in report.steps if step.output)
 
 
+@pytest.mark.pretrained
+def test_porting(run):
+    pytest.importorskip("transformers")
+    found = verdicts(run("porting"))
+    assert found["transposed"][0] == ("blocks.0.mix", "forward", "mismatch")
+    assert (found["other_gelu"], found["mended"]) == ([("blocks.0.gelu", "forward", "mismatch")], CLEAN)
+
+
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.name)
 def test_a_notebook_opens_with_no_question_and_its_links_lead_somewhere(path):
     notebook = nbformat.read(path, 4)

@@ -51,6 +51,19 @@ class Match:
         """Whether some of the tested tensor's columns are left over."""
         return self._widths[0] > self._widths[1]
 
+    @property
+    def has_telling_rows(self) -> bool:
+        """Among many short rows, any row has a close neighbour. A lone row says little of many."""
+        few, many = sorted(
+            it.bulk[0] // width for it, width in zip((self.mine, self.theirs), self._widths, strict=True)
+        )
+        return min(self._widths) >= math.log2(many) and min(self._widths) * few >= 4
+
+    def may_be_a_twin(self, tolerance: float) -> bool:
+        (count, size), (their_count, their_size) = self.mine.bulk, self.theirs.bulk
+        same = count == their_count and len(set(self._widths)) == 1
+        return same and abs(size - their_size) <= tolerance * max(size, their_size)
+
     def of_gradients(self) -> "Match | None":
         mine, theirs = self.mine.gradient, self.theirs.gradient
         if not (mine and theirs and self.axes[0] in mine.widths and self.axes[1] in theirs.widths):
@@ -73,10 +86,22 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.linalg.norm(a - b)) / size if size else 0.0
 
 
-def nearest_rows(a: np.ndarray, b: np.ndarray, *, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def _rough_distance(match: Match) -> float:
+    """By a few rows. A row of zeros, as behind a ReLU, is found anywhere, so those are passed over."""
+    a, b = match.rows()
+    few, many = (a, b) if len(a) <= len(b) else (b, a)
+    stride = -(-len(few) // (8 * _PROBES))
+    if not match.has_telling_rows:
+        return distance(a[::stride], b[::stride]) if len(a) == len(b) else math.inf
+    filled = np.count_nonzero(few[::stride], axis=1)
+    fullest = few[::stride][filled >= filled.mean()]
+    return distance(*nearest_rows(fullest[:: -(-len(fullest) // _PROBES)], many))
+
+
+def nearest_rows(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row of the side that has fewer, with the other side's nearest."""
     few, many = (a, b) if len(a) <= len(b) else (b, a)
-    few = few[:: -(-len(few) // (most or max(_MOST_PAIRS // len(many), 1)))]
+    few = few[:: -(-len(few) // max(_MOST_PAIRS // len(many), 1))]
     found = many[np.argmin(np.einsum("ij,ij->i", many, many) - 2 * few @ many.T, axis=1)]
     return (few, found) if len(a) <= len(b) else (found, few)
 
@@ -123,9 +148,13 @@ class Matcher:
         return best
 
     def _search(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
-        ranked = sorted(
-            self._candidates(track), key=lambda it: distance(*nearest_rows(*it.rows(), most=_PROBES))
-        )
+        candidates = list(self._candidates(track))
+        # Most tensors have a plain twin, which its size gives away.
+        alike = (it for it in candidates if it.may_be_a_twin(tolerance))
+        for match in sorted(alike, key=lambda it: abs(it.theirs.place - self._last))[:_PROBES]:
+            if (gap := distance(*match.rows())) <= tolerance:
+                return replace(match, distance=gap, in_order=True)
+        ranked = sorted(candidates, key=_rough_distance)
         measured = [_measured(it, tolerance, ordered) for it in ranked[:3]]
         best = min(
             measured,
@@ -180,8 +209,7 @@ def _measured(match: Match, tolerance: float, ordered: bool) -> Match:
     shapes = [[it.shape[:-1] for it in track.values] for track in (match.mine, match.theirs)]
     if direct and (direct.distance <= tolerance or (ordered and shapes[0] == shapes[1])):
         return direct
-    # Among many short rows, any row has a close neighbour. A lone row says little of many.
-    if direct is None and a.shape[1] * min(len(a), len(b)) < 4:
-        return match
+    if not match.has_telling_rows:
+        return direct or match
     loose = replace(match, distance=distance(*nearest_rows(a, b)))
     return direct if direct and direct.distance < 4 * loose.distance else loose

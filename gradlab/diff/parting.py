@@ -8,17 +8,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.backend.dtypes import FLOATS, limits
+from gradlab.backend.dtypes import FLOATS
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.decide.alarm import describe
 from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff import likeness
+from gradlab.diff.figures import located, stats_of
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, forget_rows
+from gradlab.diff.pairing import pair_up, rounding_of
 from gradlab.diff.tracks import Node, Track, Tracks
-from gradlab.recording import Recording, Value
+from gradlab.recording import Recording
 from gradlab.report import Finding, Report, Step
 from gradlab.report.findings import Cause, Whole
-from gradlab.report.steps import Phase, Role, Summary, TensorStats
+from gradlab.report.steps import Phase, Role, TensorStats
 from gradlab.report.text import percent
 
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
@@ -54,7 +56,7 @@ class Parting:
 
     def report(self) -> Report:
         try:
-            self._line_up()
+            self._matches = pair_up(self._mine, self._theirs, self._matcher, self._floor)
             self._forward()
             self._weights()
             self._backward()
@@ -79,8 +81,12 @@ class Parting:
             )
             for (phase, node), it in self._sheets.items()
         ]
-        last = max(self._mine.all, key=lambda it: (math.prod(it.values[0].shape) > 1, it.place), default=None)
-        whole = Whole(self._distance(last) if last else None)
+        last = max(self._matches, key=lambda it: (math.prod(it.values[0].shape) > 1, it.place), default=None)
+        # Of the model's result, and not of some tensor on the way to it.
+        ends = last and (
+            last.place >= len(self._mine.all) - 2 or self._matches[last].theirs is self._theirs.all[-1]
+        )
+        whole = Whole(self._matches[last].distance if last and ends else None)
         return Report(
             mine.model,
             _config(mine),
@@ -92,52 +98,6 @@ class Parting:
             dict(mine.environment),
             whole=whole,
         )
-
-    def _rounding(self, match: Match) -> float:
-        return max(self._floor, *(limits(it.values[0].dtype).roundoff for it in (match.mine, match.theirs)))
-
-    def _distance(self, track: Track) -> float | None:
-        return match.distance if (match := self._matches.get(track)) else None
-
-    def _line_up(self) -> None:
-        level, ordered = self._floor, False
-        for track in self._mine.all:
-            level = max(level, limits(track.values[0].dtype).roundoff)
-            match = self._matcher.match(track, LIMIT * level, ordered)
-            if match is None or math.isinf(match.distance):
-                continue
-            level = max(level, self._rounding(match))
-            if match.distance <= LIMIT * level:
-                level, ordered = max(level, match.distance), match.in_order
-            spoiled = [any(it.nans for it in side.values) for side in (track, match.theirs)]
-            self._matches[track] = replace(match, distance=math.inf) if spoiled[0] > spoiled[1] else match
-        self._drop_strangers(LIMIT * level)
-
-    def _drop_strangers(self, tolerance: float) -> None:
-        """A tensor that is far off, though what is made from it is not, only has no counterpart."""
-        good = {track for track, match in self._matches.items() if match.distance <= tolerance}
-        last_good = max((track.place for track in good), default=-1)
-        for track, match in list(self._matches.items()):
-            if track in good or match.by_name or math.isinf(match.distance):
-                continue
-            later, node = [it for reader in track.readers for it in reader.outputs.values()], track.maker
-            while node := node and node.parent:
-                later += node.outputs.values()
-            # In a dump, and for the model's own arguments, only the order tells what follows.
-            loose = (self._mine.recording.is_dump or track.maker is None) and match.distance > RECOGNISABLE
-            unused = (
-                not (track.readers or later)
-                and match.distance > RECOGNISABLE
-                and not self._mine.recording.is_dump
-                and last_good == len(self._mine.all) - 2 > track.place
-            )
-            if (
-                not good
-                or unused
-                or (loose and last_good > track.place)
-                or any(it in good and it.place > track.place for it in later)
-            ):
-                del self._matches[track]
 
     # Forward
 
@@ -154,7 +114,7 @@ class Parting:
             handed = max([handed, *(inherited.get(it, 0.0) for it in (node.inputs.values() if node else ()))])
             inherited[track] = handed
             if match:
-                rounding = max(rounding, self._rounding(match))
+                rounding = max(rounding, rounding_of(match, self._floor))
                 inherited[track] = max(match.distance, handed if match.distance > LIMIT * rounding else 0.0)
                 if self._judge("forward", node or _GIVEN, track.name, "output", match, handed, rounding):
                     rounding = max(rounding, match.distance)
@@ -181,21 +141,16 @@ class Parting:
         if role == "output" and match.theirs.maker and match.distance < RECOGNISABLE:
             sheet.twin = sheet.twin or match.theirs.maker.key[0]
         own = gap if gap > allowed or handed <= LIMIT * rounding else None
-        stats = TensorStats(
-            name,
-            role,
-            match.mine.values[0].shape,
-            _summary(match.mine.values[0]),
-            _summary(match.theirs.values[0]),
-            gap,
-            own,
-            handed,
-            allowed / LIMIT,
+        numbers = (
+            (match.mine.recording, match.mine.numbers[0]),
+            (match.theirs.recording, match.theirs.numbers[0]),
         )
-        sheet.tensors.append(stats)
+        stats = stats_of(name, role, *numbers, gap, own, handed, allowed)
+        sheet.tensors.append(located(stats, match) if gap > allowed else stats)
         if gap <= LIMIT * rounding:
             return True
-        if gap <= allowed or (self._findings and handed > RECOGNISABLE / LIMIT):
+        unknown = not match.by_name and gap > RECOGNISABLE  # it may only have no counterpart
+        if gap <= allowed or (self._findings and (unknown or handed > RECOGNISABLE / LIMIT)):
             sheet.unjudged = "it is handed values that differ already"
         elif not any((it.layer, it.call, it.phase) == (*node.key, phase) for it in self._findings):
             self._findings.append(self._finding(phase, node, name, match, allowed))
@@ -346,17 +301,7 @@ class Parting:
                 * max(1.0, largest / (value.rms or math.inf) / 16)
             )
             sheet.tensors.append(
-                TensorStats(
-                    key,
-                    "param_grad",
-                    value.shape,
-                    _summary(value),
-                    _summary(theirs.values[other]),
-                    gap,
-                    gap,
-                    max(handed),
-                    allowed / LIMIT,
-                )
+                stats_of(key, "param_grad", (mine, own), (theirs, other), gap, gap, max(handed), allowed)
             )
             if gap > allowed and not any(
                 (it.layer, it.phase) == (layer, "backward") for it in self._findings
@@ -380,10 +325,6 @@ class Parting:
 def _is_constant(track: Track) -> bool:
     """A mask or the like, which each side may spell in its own way."""
     return track.is_whole and not any(track.rows(axis, False).any() for axis in list(track.widths)[:1])
-
-
-def _summary(value: Value) -> Summary:
-    return Summary(value.dtype, value.rms, value.largest, value.nans, value.infs, 0, 0, ())
 
 
 def _config(recording: Recording) -> Config:

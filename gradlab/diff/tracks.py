@@ -1,5 +1,6 @@
 """A recording as tracks: each tensor of a pass, with the same tensor of later passes joined on, as rows."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,12 @@ class Track:
     @property
     def values(self) -> list[Value]:
         return [self.recording.values[number] for number in self.numbers]
+
+    @cached_property
+    def bulk(self) -> tuple[int, float]:
+        """Its count of elements, and their norm."""
+        counts = [math.prod(it.shape) for it in self.values]
+        return sum(counts), math.hypot(*(it.rms * n**0.5 for it, n in zip(self.values, counts, strict=True)))
 
     @cached_property
     def is_whole(self) -> bool:

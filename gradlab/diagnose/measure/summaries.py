@@ -8,7 +8,7 @@ from gradlab.backend.devices import Array, device_of, memory_order, to_device, t
 from gradlab.diagnose.measure import distances
 from gradlab.diagnose.measure.arrays import examined_together, wide
 from gradlab.diagnose.measure.facts import Facts
-from gradlab.kernels.error_map import gaps, grid_of
+from gradlab.kernels.error_map import Worst, gaps, grid_of
 from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics
 from gradlab.report.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 
@@ -32,7 +32,7 @@ def _role(facts: Facts, phase: Phase, name: str) -> Role:
 
 def _tensor(facts: Facts, phase: Phase, name: str) -> TensorStats:
     tested, score = facts.tested(phase)[name], facts.score(phase, name)
-    summary = _summary(tested.size, tested.dtype.name, facts.values(phase, name))
+    summary = summary_of(tested.size, tested.dtype.name, facts.values(phase, name))
     total, theirs = distances.total(facts, phase, name), distances.reference_values(facts, phase, name)
     size = max(score.pair.rms if score else 0.0, total.rms if total else 0.0) or summary.rms or 1.0
     tainted = facts.taint.reaches(phase, name)
@@ -52,7 +52,7 @@ def _tensor(facts: Facts, phase: Phase, name: str) -> TensorStats:
         _role(facts, phase, name),
         tested.shape,
         summary,
-        None if theirs is None else _summary(tested.size, *theirs),
+        None if theirs is None else summary_of(tested.size, *theirs),
         total=relative(total, summary.nans > 0),
         own=own,
         inherited=inherited,
@@ -63,7 +63,7 @@ def _tensor(facts: Facts, phase: Phase, name: str) -> TensorStats:
     )
 
 
-def _summary(size: int, dtype: str, values: ValueStatistics) -> Summary:
+def summary_of(size: int, dtype: str, values: ValueStatistics) -> Summary:
     used = np.flatnonzero(values.exponents[1:-1]) + 1
     first, last = (int(used[0]), int(used[-1]) + 1) if used.size else (_LOWEST, _LOWEST)
     counts = values.exponents[first:last].tolist()
@@ -85,15 +85,21 @@ def _locate(facts: Facts, phase: Phase, name: str) -> tuple[ErrorMap | None, tup
     if not tested.size or (exact is None and reference is None):
         return None, ()
     worst = (examined_together(tested, reference) if exact is None else facts.examined(phase, name)).worst
-    errors = gaps(worst.left, worst.right)
-    chosen = np.argsort(-errors, kind="stable")[:_WORST_ELEMENTS]
+    error_map, chosen = map_of(worst, tested.shape)
     places = np.unravel_index(worst.places[chosen], tested.shape or (1,))
     indices = [index[: tested.ndim] for index in zip(*(axis.tolist() for axis in places), strict=True)]
     nothing = [None] * len(indices)
     exacts = nothing if exact is None else worst.right[chosen].tolist()
     references = nothing if reference is None else _pick(reference, places)
     elements = tuple(map(Element, indices, worst.left[chosen].tolist(), exacts, references))
-    return ErrorMap(*grid_of(tested.shape), tuple(_three_digits(errors).tolist())), elements
+    return error_map, elements
+
+
+def map_of(worst: Worst, shape: tuple[int, ...]) -> tuple[ErrorMap, np.ndarray]:
+    """The map, and its worst cells."""
+    errors = gaps(worst.left, worst.right)
+    chosen = np.argsort(-errors, kind="stable")[:_WORST_ELEMENTS]
+    return ErrorMap(*grid_of(shape), tuple(_three_digits(errors).tolist())), chosen
 
 
 def _three_digits(values: np.ndarray) -> np.ndarray:

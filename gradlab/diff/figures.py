@@ -1,0 +1,50 @@
+"""What a diff's report keeps of a pair of tensors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradlab.diagnose.measure.summaries import map_of, summary_of
+from gradlab.diagnose.thresholds import LIMIT
+from gradlab.diff.matching import Match
+from gradlab.kernels.examination import examine
+from gradlab.kernels.statistics import value_statistics
+from gradlab.recording import Recording
+from gradlab.report.steps import Element, Role, Summary, TensorStats
+
+Place = tuple[Recording, int]
+
+
+def stats_of(
+    name: str,
+    role: Role,
+    mine: Place,
+    theirs: Place,
+    gap: float,
+    own: float | None,
+    handed: float,
+    allowed: float,
+) -> TensorStats:
+    shape = mine[0].values[mine[1]].shape
+    return TensorStats(
+        name, role, shape, _summary(*mine), _summary(*theirs), gap, own, handed, allowed / LIMIT
+    )
+
+
+def _summary(recording: Recording, number: int) -> Summary:
+    value, array = recording.values[number], recording.arrays[number]
+    if value.kept == "whole":
+        return summary_of(array.size, value.dtype, value_statistics(array))
+    return Summary(value.dtype, value.rms, value.largest, value.nans, value.infs, 0, 0, ())
+
+
+def located(stats: TensorStats, match: Match) -> TensorStats:
+    """With a map and the worst elements, where the two were kept whole and are laid out alike."""
+    a, b = (it.recording.arrays[it.numbers[0]] for it in (match.mine, match.theirs))
+    if match.sketched or not match.in_order or a.shape != b.shape or len(set(match.axes)) > 1:
+        return stats
+    worst = examine(a, b).worst
+    error_map, chosen = map_of(worst, a.shape)
+    indices = (tuple(map(int, np.unravel_index(worst.places[it], a.shape))) for it in chosen)
+    elements = (Element(it, float(a[it]), None, float(b[it])) for it in indices)
+    return replace(stats, error_map=error_map, worst=tuple(elements))

@@ -1,0 +1,99 @@
+"""Pair each tested tensor with its counterpart, and tell a wrong tensor from one that has none."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose.thresholds import LIMIT
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
+from gradlab.diff.tracks import Track, Tracks
+
+Matches = dict[Track, Match]
+
+
+def rounding_of(match: Match, floor: float) -> float:
+    return max(floor, *(limits(it.values[0].dtype).roundoff for it in (match.mine, match.theirs)))
+
+
+def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Matches:
+    matches: Matches = {}
+    level, ordered = floor, False
+    for track in mine.all:
+        level = max(level, limits(track.values[0].dtype).roundoff)
+        match = matcher.match(track, LIMIT * level, ordered)
+        if match is None or math.isinf(match.distance):
+            continue
+        level = rounding_of(match, level)
+        if match.distance <= LIMIT * level:
+            level, ordered = max(level, match.distance), match.in_order
+        spoiled = [any(it.nans for it in side.values) for side in (track, match.theirs)]
+        matches[track] = replace(match, distance=math.inf) if spoiled[0] > spoiled[1] else match
+    good = {track: it for track, it in matches.items() if it.distance <= LIMIT * level}
+    doubtful = {
+        track: it
+        for track, it in matches.items()
+        if not (track in good or it.by_name or math.isinf(it.distance))
+    }
+    wrong = _wrong_in_a_dump if mine.recording.is_dump else _wrong_in_a_recording
+    strangers = doubtful.keys() - (wrong(mine, theirs, good, doubtful) if good else set())
+    # The reference may end earlier, as an export without its head does.
+    ends = [it for it in matches.values() if it.theirs is theirs.all[-1] and it.distance < RECOGNISABLE]
+    if end := min(ends, key=lambda it: it.distance, default=None):
+        strangers |= {track for track in doubtful if track.place > end.mine.place}
+    return {track: it for track, it in matches.items() if track not in strangers}
+
+
+def _made_from(track: Track) -> list[Track]:
+    """What its readers return, and the layers round it."""
+    later, node = [it for reader in track.readers for it in reader.outputs.values()], track.maker
+    while node := node and node.parent:
+        later += node.outputs.values()
+    return [it for it in later if it.place > track.place]
+
+
+def _wrong_in_a_recording(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Matches) -> set[Track]:
+    """A tensor that is far off, though what is made from it is not, only has no counterpart."""
+    last_good, wrong = max(track.place for track in good), set()
+    for track, match in doubtful.items():
+        later = _made_from(track)
+        # For the model's own arguments, and for results that nothing reads, only the order tells.
+        is_loose = track.maker is None or (not (track.readers or later) and last_good == len(mine.all) - 2)
+        passed_over = is_loose and match.distance > RECOGNISABLE and last_good > track.place
+        # As where the reference folds a convolution and a norm into one.
+        results = [it for reader in track.readers if not reader.children for it in reader.outputs.values()]
+        folded = match.distance > RECOGNISABLE and any(
+            it in doubtful and doubtful[it].distance < RECOGNISABLE / LIMIT for it in results
+        )
+        if not (passed_over or folded or any(it in good for it in later)):
+            wrong.add(track)
+    return wrong
+
+
+def _wrong_in_a_dump(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Matches) -> set[Track]:
+    """A dump has no graph, and may hold every op's result. So ask which of the reference's it lacks."""
+    found = {it.theirs: track.place for track, it in reversed(good.items())}
+    if theirs.recording.is_dump:
+        end = len(theirs.all) if theirs.all[-1] in found else -1
+        lacking = [it for it in theirs.all if it not in found and it.place > end]
+    else:
+        lacking = [
+            it
+            for it in theirs.all
+            if it.maker and it not in found and found.keys().isdisjoint(_made_from(it))
+        ]
+    candidates: dict[Track, list[Match]] = defaultdict(list)
+    for match in doubtful.values():
+        candidates[match.theirs] += [match] * (match.distance < RECOGNISABLE)
+    wrong, start = set(), -1
+    for track in lacking:
+        # A result comes after what it was made from.
+        inputs = track.maker.inputs.values() if track.maker else ()
+        start = max([start, *(found[it] for it in inputs if it in found)])
+        if later := [it for it in candidates[track] if it.mine.place > start]:
+            wrong.add(nearest := min(later, key=lambda it: it.distance).mine)
+            start = nearest.place
+        elif track is lacking[0]:  # so wrong that it is like nothing
+            last_good = max(it.place for it in good)
+            wrong |= {it for it in doubtful if it.place > last_good}
+    return wrong
