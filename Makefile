@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release that the tests are run with. A PyTorch that is already in $(VENV) is kept.
-TORCH ?= torch==2.13.0
+# The release that the tests are run with; PyPI's later ones need CUDA 13. One that is in $(VENV) is kept.
+TORCH ?= torch==$(if $(filter cuda12,$(GPU)),2.9.1,2.13.0)
 PYTEST_ARGS ?=
 LAB_ARGS ?=
 

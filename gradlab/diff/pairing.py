@@ -33,15 +33,24 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Mat
     doubtful = {
         track: it
         for track, it in matches.items()
-        if not (track in good or it.by_name or math.isinf(it.distance))
+        if not (track in good or _is_sure(it) or math.isinf(it.distance))
     }
     wrong = _wrong_in_a_dump if mine.recording.is_dump else _wrong_in_a_recording
     strangers = doubtful.keys() - (wrong(mine, theirs, good, doubtful) if good else set())
     # The reference may end earlier, as an export without its head does.
-    ends = [it for it in matches.values() if it.theirs is theirs.all[-1] and it.distance < RECOGNISABLE]
+    ends = [
+        it for it in matches.values() if it.theirs.bulk == theirs.all[-1].bulk and it.distance < RECOGNISABLE
+    ]
     if end := min(ends, key=lambda it: it.distance, default=None):
         strangers |= {track for track in doubtful if track.place > end.mine.place}
     return {track: it for track, it in matches.items() if track not in strangers}
+
+
+def _is_sure(match: Match) -> bool:
+    """A layer's first result is its namesake's. What else it returns changes from version to version."""
+    track = match.mine
+    extras = list(track.maker.outputs.values())[1:] if track.maker else []
+    return match.by_name and track not in extras
 
 
 def _made_from(track: Track) -> list[Track]:

@@ -106,6 +106,9 @@ class ModuleEngine:
     def layer_names(self) -> list[str]:
         return [*self._layers] + [LOSS] * (self._task.loss is not None)
 
+    def paired_layers(self) -> set[str]:
+        return {name for name, it in self._layers.items() if getattr(it, "is_paired", False) is True}
+
     def layer(self, call: Call) -> Any:
         module: Any = self._loss if call.is_loss else self._layers.get(call.layer)
         return module.function if is_from("gradlab.engines", type(module)) else module

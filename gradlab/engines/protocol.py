@@ -290,6 +290,9 @@ class Engine(Protocol):
 
     def layer_names(self) -> list[str]: ...
 
+    def paired_layers(self) -> set[str]:
+        """Those that have traded work with a neighbour, and so are unlike their namesakes elsewhere."""
+
     def layer(self, call: Call) -> Any:
         """The user's own layer, or function, that goes by this call's name."""
 

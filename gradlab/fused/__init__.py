@@ -24,6 +24,7 @@ from gradlab.fused.norms import (
     LayerNorm,
     RMSNorm,
 )
+from gradlab.fused.swapping import swap
 
 __all__ = [
     "ELU",
@@ -46,4 +47,5 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "swap",
 ]

@@ -40,8 +40,8 @@ def as_activation(spec: str | nn.Module | None) -> Activation:
 class _Elementwise(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if getattr(self, "inplace", False):  # backward needs the input, so this saves nothing
-            return input.copy_(functions.apply(functions.Activate, input.clone(), as_activation(self)))
-        return functions.apply(functions.Activate, input, as_activation(self))
+            return input.copy_(functions.activate(input.clone(), as_activation(self)))
+        return functions.activate(input, as_activation(self))
 
 
 class ReLU(_Elementwise, nn.ReLU): ...
@@ -77,7 +77,7 @@ class _AlongAxis(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         implicit = 0 if input.ndim in (0, 1, 3) else 1  # PyTorch's rule for dim=None
         axis = implicit if self.dim is None else self.dim
-        return functions.apply(functions.Softmax, input, axis, isinstance(self, nn.LogSoftmax))
+        return functions.softmax(input, axis, isinstance(self, nn.LogSoftmax))
 
 
 class Softmax(_AlongAxis, nn.Softmax): ...

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gradlab.fused import calls
+from gradlab.fused import calls, ops
 from gradlab.kernels.activations import Activation
 from gradlab.kernels.norms import Norm
 
@@ -70,7 +70,15 @@ class Normalize(torch.autograd.Function):
         return *calls.normalize_backward(x, dy, weight, bias, ctx.norm, ctx.stats), None, None, None
 
 
-@torch.compiler.disable
-def apply(function: Any, *arguments: Any) -> Tensor:
-    """torch.compile cannot trace the launchers, so it is told to call them as they are."""
-    return function.apply(*arguments)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if torch.compiler.is_compiling():
+        return ops.activate(x, None, activation.name, activation.parameter)
+    return Activate.apply(x, activation)
+
+
+def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
+    return ops.softmax(x, None, axis, log) if torch.compiler.is_compiling() else Softmax.apply(x, axis, log)
+
+
+def normalize(*arguments: Any) -> Tensor:
+    return (ops.normalize if torch.compiler.is_compiling() else Normalize.apply)(*arguments)

@@ -11,8 +11,12 @@ from gradlab.fused.activations import as_activation
 from gradlab.kernels.activations import IDENTITY
 from gradlab.kernels.norms import Norm
 
+RECTIFIED = "gradlab_rectified"  # marks a result that a ReLU may pass on as it is
+
 
 class _Fused(nn.Module):
+    is_paired = False  # it has taken over the activation of the layer after it
+
     def __init__(self, *args: Any, activation: str | nn.Module | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.activation = as_activation(activation)
@@ -31,7 +35,10 @@ class _Fused(nn.Module):
     ) -> Tensor:
         norm = Norm(kind, eps, size, self.activation)
         weight, bias = self.weight, getattr(self, "bias", None)
-        return functions.apply(functions.Normalize, x, weight, bias, norm, running, momentum)
+        y = functions.normalize(x, weight, bias, norm, running, momentum)
+        if self.is_paired and self.activation.name == "relu" and not torch.compiler.is_compiling():
+            vars(y)[RECTIFIED] = True
+        return y
 
 
 class _Trailing(_Fused):

@@ -91,6 +91,14 @@ def test_compiles(path, card):
         assert binary.startswith(b"\x7fELF") and f".text.{path.stem}".encode() in binary
 
 
+def test_no_kernel_calls_the_driver_on_sm_120():
+    relayed = [it for it in norms(CARDS[1], 1) if "STAGES" in it]
+    assert relayed
+    for settings in relayed[:2]:
+        binary = cuda.compile_kernel(cuda.kernel(SOURCES / "norm_forward.cu", **settings), 120).read_bytes()
+        assert b"__cuda_syscall" not in binary
+
+
 def test_the_cache_is_reused_until_a_header_changes(tmp_path):
     folder = shutil.copytree(SOURCES, tmp_path / "a folder")
     kernel = cuda.kernel(folder / "update_running.cu", RUNNING="float", MEASURED="float")

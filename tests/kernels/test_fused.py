@@ -40,7 +40,7 @@ def step(module, x, dy):
 
 
 def test_the_table_has_every_drop_in():
-    assert {row[0] for row in MODULES} == set(fused.__all__)
+    assert {row[0] for row in MODULES} == set(fused.__all__) - {"swap"}
 
 
 @pytest.mark.parametrize(("name", "args", "options", "shape"), MODULES, ids=[row[0] for row in MODULES])
@@ -100,10 +100,15 @@ def test_an_empty_batch(device):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_works_inside_torch_compile():
-    model = nn.Sequential(nn.Linear(4, 4), fused.LayerNorm(4, activation="gelu"), fused.Mish())
-    x = torch.randn(3, 4)
-    torch.testing.assert_close(torch.compile(model, backend="eager")(x), model(x))
+@pytest.mark.parametrize(("name", "args", "options", "shape"), MODULES, ids=[row[0] for row in MODULES])
+def test_compiles_into_one_graph(device, name, args, options, shape):
+    torch.compiler.reset()
+    options = options | {"momentum": 0.3} if "momentum" in options else options  # None reads the count
+    theirs, ours = (getattr(it, name)(*args, **options).to(device, torch.float64) for it in (nn, fused))
+    ours.compile(fullgraph=True, backend="aot_eager")
+    for training in (True, False):
+        x, dy = torch.randn(2, *shape, dtype=torch.float64, device=device)
+        torch.testing.assert_close(step(ours.train(training), x, dy), step(theirs.train(training), x, dy))
 
 
 def test_bad_input_is_named():

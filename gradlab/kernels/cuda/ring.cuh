@@ -3,6 +3,14 @@
 #pragma once
 #include "tiles.cuh"
 
+// On sm_120 a copy into shared::cluster calls the driver, which then reserves gigabytes. CUDA 12.8 brought
+// both that card and the way round it.
+#if __CUDA_ARCH__ >= 1000
+#define OWN_SHARED_MEMORY "shared::cta"
+#else
+#define OWN_SHARED_MEMORY "shared::cluster"
+#endif
+
 template <int N> struct Ring {
     Inputs<N> inputs;
 
@@ -22,7 +30,7 @@ template <int N> struct Ring {
                      : "memory");
         if (bytes) UNROLL for (int k = 0; k < N; ++k)
             asm volatile(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                "cp.async.bulk." OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                 ::"r"(address(tile(stage, k))), "l"(inputs.tensors[k] + place.offset), "r"(bytes),
                 "r"(barrier(stage)) : "memory");
     }
