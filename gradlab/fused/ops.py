@@ -59,12 +59,16 @@ def _normalize_backward(
     size: int,
     name: str,
     parameter: float,
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A weight or bias that is absent gets an empty gradient."""
     norm = _norm(kind, eps, size, name, parameter)
     stats = Stats(mean, var, x.numel() // max(mean.numel(), 1), fixed)
     grads = calls.normalize_backward(x, dy, weight, bias, norm, stats)
-    pairs = zip((x, weight, bias), grads, strict=True)
-    return [_laid_out_as(like, grad) for like, grad in pairs if like is not None and grad is not None]
+    dx, dweight, dbias = (
+        x.new_empty(0) if like is None or grad is None else _laid_out_as(like, grad)
+        for like, grad in zip((x, weight, bias), grads, strict=True)
+    )
+    return dx, dweight, dbias
 
 
 def _norm(kind: Any, eps: float, size: int, name: str, parameter: float) -> Norm:
@@ -100,8 +104,8 @@ def _(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> 
 
 
 @_normalize_backward.register_fake
-def _(x: Tensor, dy: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    return [torch.empty_like(it) for it in (x, weight, bias) if it is not None]
+def _(x: Tensor, dy: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(0) if it is None else torch.empty_like(it) for it in (x, weight, bias))
 
 
 # Gradients
@@ -124,8 +128,8 @@ def _keep_for_norm(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _norm_gradients(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     x, *saved = ctx.saved_tensors
-    grads = iter(_normalize_backward(x, dy, *saved, *ctx.options))
-    return *(None if it is None else next(grads) for it in (x, *saved[:2])), *[None] * 7
+    grads = zip((x, *saved[:2]), _normalize_backward(x, dy, *saved, *ctx.options), strict=True)
+    return *(None if like is None else grad for like, grad in grads), *[None] * 7
 
 
 activate.register_autograd(

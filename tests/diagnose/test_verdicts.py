@@ -338,7 +338,7 @@ def test_the_verdict_says_how_far_the_whole_is_off(depth, tmp_path):
 def test_the_verdict_names_the_layer_that_adds_most():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     report = compare(model, randn(16, 8), gl.Config("cpu", layers={"1": "bfloat16"}))
-    assert report.whole.layers["1"] > 0.5 and "Most of that arises in `1`" in report.verdict
+    assert report.whole.layers["1"] > 0.5 and "Most of that arises in layer `1`" in report.verdict
 
 
 # Evidence and fixes

@@ -357,3 +357,15 @@ def test_a_compiled_fault_is_narrowed_down(fused):
     report = gl.compare(torch.compile(model, backend=backend), X, "cpu/float32")
     assert report.culprit.layer == "1.1" and "the back end" in report.culprit.evidence
     assert ("`1.1` to `1.2`" in report.culprit.evidence) == fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("planted", [None, "accuracy"])
+def test_a_fault_in_inductors_own_kernels_is_narrowed_down(planted):
+    """Inductor has a switch that makes it compile ReLU wrongly."""
+    torch.compiler.reset()
+    block = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.2), nn.ReLU())
+    with torch._inductor.config.patch({"triton.inject_relu_bug_TESTING_ONLY": planted}):
+        report = gl.compare(torch.compile(nn.Sequential(nn.Tanh(), block)), X, "cuda/float32")
+    assert errors(report) == ([("1.2", "forward", "mismatch")] if planted else []), report.diagnosis
+    assert "Inductor" in report.culprit.evidence if planted else not report.unjudged

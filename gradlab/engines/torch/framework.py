@@ -245,8 +245,9 @@ class Torch(TorchDevices, TorchModules, TorchLive):
 
     @contextmanager
     def watching(self, hooks: OpHooks) -> Iterator[None]:
-        # `with` would also set flags that every thread's compiler reads.
-        _push_mode((HiddenOpMode if switches.may_compile() else OpMode)(hooks))
+        # Held here, since PyTorch 2.6 frees a mode that only its stack holds while popping it.
+        mode = (HiddenOpMode if switches.may_compile() else OpMode)(hooks)
+        _push_mode(mode)  # `with` would also set flags that every thread's compiler reads
         try:
             with AuditMode(hooks) if hooks.pure else nullcontext():
                 yield
