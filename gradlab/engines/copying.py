@@ -35,9 +35,9 @@ class Copier:
             self.twins.setdefault(id(value), self._copy(value))
         return self.twins[id(value)]
 
-    def compile_alike(self, runs: bool) -> None:
+    def compile_alike(self, runs: bool, afresh: bool = False) -> None:
         for original in self._reach.of_type(self._framework.module_type):
-            self._framework.compile_like(self(original), original, runs)
+            self._framework.compile_like(self(original), original, runs, afresh)
 
     def variables(self) -> dict[int, list[Callable[[Tensor], None]]]:
         """For each copied tensor, by id, a way to set each closure's variable or global that holds it."""

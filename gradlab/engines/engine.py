@@ -126,6 +126,10 @@ class ModuleEngine:
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         recorder = self._record(config, Copies, only=only)
+        if not self._task.recompiles and any(call.compiled and call.random for call in recorder.calls):
+            self._task = replace(self._task, recompiles=True)
+            recorder.instrument.release()
+            return self.record(config, only)
         crash = recorder.crash
         if crash and self._task.input_gradients and re.search("requires.grad", crash.summary):
             # Asking for the inputs' gradients was our idea, and some models refuse it.

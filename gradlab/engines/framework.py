@@ -230,8 +230,11 @@ class Framework(Live, Protocol):
 
     def is_compiled(self, module: Module) -> bool: ...
 
-    def compile_like(self, copy: Module, original: Module, runs: bool) -> None:
-        """Mark the copy of a module that was compiled in place, and compile it if it `runs`."""
+    def compile_like(self, copy: Module, original: Module, runs: bool, afresh: bool) -> None:
+        """Mark the copy of a module that was compiled in place, and compile it if it `runs`.
+
+        `afresh`, it uses none of the graphs that were made for the original.
+        """
 
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
 

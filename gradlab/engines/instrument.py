@@ -117,7 +117,7 @@ class Instrument:
         self.randomness = Randomness(framework, self.config.device, generators, task.borrows)
         for casts in planned_layers(self.model).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
-        copier.compile_alike(runs=True)
+        copier.compile_alike(runs=True, afresh=task.recompiles)
         if self.frugality:
             self.frugality.prepare(self.model)
 

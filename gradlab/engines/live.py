@@ -105,8 +105,11 @@ class Live(Protocol):
     def after_backward(self, hook: Callable[[], None]) -> None:
         """Call `hook` when the backward pass that is running ends."""
 
-    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
-        """Call `hook(skipping)` before each step. Returns a function that undoes this."""
+    def before_step(self, optimizer: Any, hook: Callable[[bool, bool], None]) -> Callable[[], None]:
+        """Call `hook(skipping, again)` before each step, and `again` after each further call of its closure.
+
+        Returns a function that undoes this.
+        """
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         """Every process's number, and this one's rank."""

@@ -184,6 +184,7 @@ class Setting:
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
     like: Survey | None = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
+    compiled: bool = False  # code stays compiled, so the listener hears only the ops that it calls
     outlines: bool = False  # the listener wants only shapes and dtypes, but for draws and reads by the host
     guard: bool = False  # look for writes into the feed, and for cuts and custom rules in the gradient
     along: Arrays | None = None  # differentiate the gradients of these arguments, weighted so, once more

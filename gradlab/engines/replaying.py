@@ -66,7 +66,7 @@ class Replay:
         config, setting = self.instrument.config, self.setting
         tf32 = config.tf32 if setting.tf32 is None else setting.tf32
         seed = self.instrument.task.seed + 1 + self.call.started if self.may_draw else None
-        eager = self.eager or bool(self.hooks.listeners)  # compiled code shows no ops
+        eager = self.eager or (bool(self.hooks.listeners) and not setting.compiled)
         try:
             with self.instrument.running(self.hooks, device=self.device, tf32=tf32, eager=eager, seed=seed):
                 self.instrument.handler = self._stand_in

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
 from gradlab.engines.modules import entries, plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallInputs, CallKey, Outcome, Setting, Survey
@@ -29,6 +30,12 @@ def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[
         if names and not child.is_identity:
             found[tag] = child, names
     return found
+
+
+def _same_draws(mine: list[Array], theirs: list[Array]) -> bool:
+    return len(mine) == len(theirs) and all(
+        a.shape == b.shape and bool((a == b).all()) for a, b in zip(mine, theirs, strict=True)
+    )
 
 
 def _far_apart(mine: Arrays, theirs: Arrays) -> bool:
@@ -120,20 +127,26 @@ class RecordedRun:
             poison = None if call.builtin else math.nan
             setting = Setting(listener=listener, outlines=True, guard=not call.builtin, poison=poison)
         outcome = self.replay(call, feed, setting)
-        if call.compiled and call.random and self._like is None:  # only its eager self shows what it draws
-            eager = replace(
-                setting, listener=partial((shown := Survey()).note, keep_draws=True), backward=False
-            )
-            same = Replay(self._instrument, call, feed, replace(eager, guard=False), eager=True).run().outputs
-            survey.draws, survey.hidden_draws = (
-                shown.draws,
-                shown.hidden_draws or _far_apart(outcome.outputs, same),
-            )
+        if call.compiled and call.random and self._like is None:
+            survey.draws, survey.hidden_draws = self._compiled_draws(call, feed)
         call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
         self._surveys[call], survey.pure = survey, outcome.pure
         if call in self._awaited:
             self._input_grads[call] = outcome.input_grads
         return replace(call.feed, cotangents=cotangents), outcome
+
+    def _compiled_draws(self, call: Call, feed: CallInputs) -> tuple[list[Array], bool]:
+        """What its eager self draws, and whether the compiled code draws something else."""
+
+        def forward(eager: bool) -> tuple[Survey, Arrays]:
+            listener = partial((survey := Survey()).note, keep_draws=True)
+            setting = Setting(backward=False, listener=listener, outlines=True, compiled=not eager)
+            return survey, Replay(self._instrument, call, feed, setting, eager).run().outputs
+
+        (compiled, mine), (eager, theirs) = forward(eager=False), forward(eager=True)
+        # A graph that is replayed whole shows no draws. Then only the results can tell.
+        alike = _same_draws(compiled.draws, eager.draws) or not _far_apart(mine, theirs)
+        return eager.draws, eager.hidden_draws or not alike
 
     def survey(self, call: Call) -> Survey:
         if call not in self._surveys:

@@ -56,6 +56,7 @@ class Watch:
         self._suspect: Suspect | None = None  # the worst pass since the last update
         self._skips = 0
         self._updates: Counter[int] = Counter()  # by optimizer
+        self._unjudged: set[int] = set()  # the optimizers that the user was warned of
         self._hooks = ExitStack()
 
     @property
@@ -121,7 +122,7 @@ class Watch:
 
     # The update
 
-    def _before_update(self, optimizer: Any, skipping: bool) -> None:
+    def _before_update(self, optimizer: Any, skipping: bool, again: bool) -> None:
         if self.fault:
             return
         latest = self._passes.open[-1] if self._passes.open else None
@@ -129,7 +130,7 @@ class Watch:
             self._decide(updating=not skipping)
         elif self.step < 0:
             self._without_forward(skipping)
-        if skipping or self.fault:
+        if skipping or again or self.fault:
             return
         if self._updates[id(optimizer)] % self._every == 0:
             self._judge_update(optimizer, latest)
@@ -154,7 +155,8 @@ class Watch:
             found: list[Finding | None] = [*UpdateCheck(framework, optimizer, names).findings()]
         except Exception as failure:  # any class may be an optimizer, and training must go on
             found = []
-            if not self._updates[id(optimizer)]:
+            if id(optimizer) not in self._unjudged:
+                self._unjudged.add(id(optimizer))
                 warnings.warn(
                     f"The updates of {type(optimizer).__name__} are not judged: {failure}", stacklevel=4
                 )

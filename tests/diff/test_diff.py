@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 import transformers
 from torch import nn
@@ -359,13 +361,18 @@ def test_a_compiled_fault_is_narrowed_down(fused):
     assert ("`1.1` to `1.2`" in report.culprit.evidence) == fused
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("planted", [None, "accuracy"])
-def test_a_fault_in_inductors_own_kernels_is_narrowed_down(planted):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_fault_in_inductors_own_kernels_is_narrowed_down(device, planted):
     """Inductor has a switch that makes it compile ReLU wrongly."""
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
     torch.compiler.reset()
     block = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.2), nn.ReLU())
-    with torch._inductor.config.patch({"triton.inject_relu_bug_TESTING_ONLY": planted}):
-        report = gl.compare(torch.compile(nn.Sequential(nn.Tanh(), block)), X, "cuda/float32")
+    model = torch.compile(nn.Sequential(nn.Tanh(), block).to(device))
+    switch = f"{'cpp' if device == 'cpu' else 'triton'}.inject_relu_bug_TESTING_ONLY"
+    with torch._inductor.config.patch({switch: planted}):
+        model(X.to(device).clone().requires_grad_()).sum().backward()  # its graph draws in Inductor's own way
+        report = gl.compare(model, X, f"{device}/float32")
     assert errors(report) == ([("1.2", "forward", "mismatch")] if planted else []), report.diagnosis
     assert "Inductor" in report.culprit.evidence if planted else not report.unjudged

@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -234,14 +236,71 @@ def test_many_gradients_summed_in_bfloat16(passes, tmp_path):
     assert [it.cause for it in watch.findings] == ["accumulation"] * (passes > 8)
 
 
-@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad", "NAdam", "Adafactor", "Adadelta"])
+def train_with(name, dtype, rate, folder=None, device="cpu", steps=12):
+    """By closures, which every optimizer takes. Returns the weights, and what a watch warned of."""
+    torch.manual_seed(0)
+    table = nn.Embedding(40, 30, sparse=name == "SparseAdam")
+    layers = [] if table.sparse else [nn.Tanh(), nn.Linear(30, 600, bias=False)]
+    model = nn.Sequential(table, *layers).to(device, dtype)
+    optimizer = OPTIMIZERS[name](model.parameters(), rate)
+    words = torch.randint(30, (steps, 16), device=device)
+
+    def closure(batch):
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(batch).float(), batch)).backward()
+        return loss
+
+    watching = gl.watch(model, optimizer, folder=folder, every=3, spike=None) if folder else nullcontext()
+    with warnings.catch_warnings(record=True, action="always") as told, watching:
+        for batch in words:
+            optimizer.step(partial(closure, batch))
+    return weights(model), [str(it.message) for it in told if "gradlab" in it.filename or "update" in str(it)]
+
+
+class Listed(torch.optim.Optimizer):
+    """It keeps its weights and a count in attributes of its own."""
+
+    def __init__(self, params, lr):
+        self.weights, self.count = list(params), {"steps": 0}
+        super().__init__(self.weights, {"lr": lr})
+
+    def step(self, closure=lambda: None):
+        closure()
+        self.count["steps"] += 1
+        for weight in self.weights:
+            weight.data -= self.defaults["lr"] / self.count["steps"] * weight.grad
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {})
+        self.inner = torch.optim.Adam(self.param_groups, lr)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+STOCK = {
+    name: it
+    for name, it in vars(torch.optim).items()
+    if isinstance(it, type) and issubclass(it, torch.optim.Optimizer) and name != "Optimizer"
+}
+OPTIMIZERS = STOCK | {"Listed": Listed, "Wrapping": Wrapping}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_healthy_training_has_no_finding_and_keeps_its_bits(name, tmp_path, device):
-    model, twin = mlp(torch.float32, device), mlp(torch.float32, device)
-    assert not watched(
-        model, getattr(torch.optim, name)(model.parameters(), 1e-3), tmp_path, steps=30, every=3
+    trained, told = train_with(name, torch.float32, 1e-3, tmp_path, device)
+    assert trained == train_with(name, torch.float32, 1e-3, device=device)[0]
+    assert ["are not judged: a replay would change the Adam" in it for it in told] == [True] * (
+        name == "Wrapping"
     )
-    train(twin, getattr(torch.optim, name)(twin.parameters(), 1e-3), batches(30, device))
-    assert weights(model) == weights(twin)
+
+
+@pytest.mark.parametrize("name", [*STOCK, "Listed"])
+def test_every_optimizer_is_judged(name, tmp_path):
+    _, told = train_with(name, torch.bfloat16, 1e-5, tmp_path, steps=1)
+    assert any("update is lost" in it for it in told), told
 
 
 # Trainers

@@ -209,7 +209,7 @@ class Native(NativeLive):
         with before_each_call(refuse):
             yield
 
-    def compile_like(self, copy: nn.Module, original: nn.Module, runs: bool) -> None:
+    def compile_like(self, copy: nn.Module, original: nn.Module, runs: bool, afresh: bool) -> None:
         pass
 
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any:

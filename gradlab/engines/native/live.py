@@ -109,11 +109,11 @@ class NativeLive:
     def after_backward(self, hook: Callable[[], None]) -> None:
         raise NotImplementedError("gradlab's backward has no such hook; see keeps_own_gradients.")
 
-    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
+    def before_step(self, optimizer: Any, hook: Callable[[bool, bool], None]) -> Callable[[], None]:
         step = optimizer.step
 
         def watched_step() -> Any:
-            hook(False)
+            hook(False, False)
             return step()
 
         optimizer.step = watched_step

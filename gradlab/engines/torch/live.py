@@ -1,5 +1,6 @@
 """What watching a live training loop asks of PyTorch."""
 
+import itertools
 import math
 import sys
 import traceback
@@ -137,13 +138,14 @@ class TorchLive(TorchSharding):
     def after_backward(self, hook: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(hook)
 
-    def before_step(self, optimizer: Any, hook: Callable[[bool], None]) -> Callable[[], None]:
+    def before_step(self, optimizer: Any, hook: Callable[[bool, bool], None]) -> Callable[[], None]:
         def before(it: Any, args: Any, kwargs: Any) -> Any:
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            calls = itertools.count()
 
             def check() -> None:
                 # A gradient scaler calls a fused optimizer even for a step that it skips.
-                hook(bool(getattr(it, "found_inf", False)))
+                hook(bool(getattr(it, "found_inf", False)), next(calls) > 0)
 
             def checked() -> Any:
                 loss = closure()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -35,6 +36,17 @@ def _is_script(module: Any) -> bool:
 
 def _is_pytorchs(code: Any) -> bool:
     return is_from("torch.nn", code) or is_from("torch._C", code)
+
+
+def _afresh(compiler: Any) -> Any:
+    """Graphs are cached by the back end's options, so Inductor with one more option makes its own."""
+    frames = sys.modules["torch._dynamo.eval_frame"]
+    backend = getattr(frames, "innermost_backend", frames.innermost_fn)(compiler.callback)
+    if not isinstance(backend, torch._TorchCompileInductorWrapper):
+        return compiler
+    options = backend.config | {"fallback_random": True}
+    compiled: Any = torch.compile(torch.nn.Identity(), options=options, dynamic=backend.dynamic)
+    return compiled.dynamo_ctx
 
 
 class TorchModules:
@@ -105,7 +117,10 @@ class TorchModules:
             name, table, key = path.split(" ")
             getattr(parts[name], table)[key] = tensor
 
-    def compile_like(self, copy: Any, original: Any, runs: bool) -> None:
+    def compile_like(self, copy: Any, original: Any, runs: bool, afresh: bool) -> None:
+        if afresh and "_orig_mod" in copy._modules:
+            copy.dynamo_ctx = _afresh(copy.dynamo_ctx)
+            copy._initialize()
         if original._compiled_call_impl is None:
             return
         call: Any = original._compiled_call_impl
@@ -116,7 +131,7 @@ class TorchModules:
         )
         copy._compiled_call_impl = _Compiled(weakref.ref(copy), compiler)
         if runs:
-            copy._call_impl = compiler(copy._call_impl)
+            copy._call_impl = (_afresh(compiler) if afresh else compiler)(copy._call_impl)
 
     @contextmanager
     def refusing_others(self, ours: set[int], model: torch.nn.Module) -> Iterator[None]:

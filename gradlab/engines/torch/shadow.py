@@ -13,6 +13,7 @@ import torch
 from gradlab.backend.torch_bridge import array_of, torch_dtype
 from gradlab.engines.live import SAMPLE_SIZE, Update, sample_index
 from gradlab.engines.torch.sharding import local
+from gradlab.engines.tree import leaves
 
 _LARGEST_WHOLE = 1 << 20  # of a weight whose state has another shape, and so cannot be sampled
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
@@ -30,42 +31,63 @@ def loss_scale() -> float:
 
 def shadow_step(optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]) -> dict[int, Update]:
     """By the id of each weight. Without a dtype, the step is taken as the real one will be."""
-    shadow = copy.copy(optimizer)  # without its hooks
-    vars(shadow).update({key: it for key, it in vars(optimizer).items() if key != "step"})
-    vars(shadow).update({key: OrderedDict() for key in vars(shadow) if key.endswith("_hooks")})
+    shadow = object.__new__(type(optimizer))
     shadow.state, shadow.param_groups = defaultdict(dict), []
     twins: dict[int, Any] = {}
-    scale = vars(shadow).pop("grad_scale", None)  # a fused optimizer unscales for itself
-    vars(shadow).pop("found_inf", None)
+    # L-BFGS takes all weights as one vector. Only its first move needs no further pass of the model.
+    joint = isinstance(optimizer, torch.optim.LBFGS)
+    options = {"max_iter": 1, "line_search_fn": None} | options if joint else options
+    if joint and sum(it.numel() for it in optimizer.param_groups[0]["params"]) > _LARGEST_WHOLE:
+        raise ValueError(f"its step cannot be sampled, and it has more than {_LARGEST_WHOLE:,} weights.")
     with torch.no_grad():
         for group in optimizer.param_groups:
             made = {
                 id(it): twin
                 for it in group["params"]
-                if (twin := _twin(it, optimizer, shadow, dtype)) is not None
+                if (twin := _twin(it, optimizer, shadow, dtype, joint)) is not None
             }
             plain = {key: False for key in _KERNEL_CHOICES if dtype is not None and key in group}
             shadow.param_groups.append(group | plain | options | {"params": list(made.values())})
             twins |= made
+        _copy_attributes(optimizer, shadow, twins)
+        scale: Any = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
         for twin in twins.values() if scale is not None else ():
             twin.grad = twin.grad / scale.to(twin.device)
         before = {key: (_values(twin), _state(shadow, twin)) for key, twin in twins.items()}
-        shadow.step()
+        shadow.step(*[lambda: torch.zeros(())] * joint)
         return {
             key: Update(before[key][0], _values(twin), before[key][1], _state(shadow, twin))
             for key, twin in twins.items()
         }
 
 
-def _twin(weight: torch.Tensor, optimizer: Any, shadow: Any, dtype: np.dtype | None) -> torch.Tensor | None:
-    if (
-        weight.grad is None
-        or weight.grad.is_sparse
-        or not (weight.is_floating_point() and local(weight).numel())
-    ):
+def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None:
+    """So that the shadow leads to none of the real weights or state, however the class keeps them."""
+    left_out = ("state", "param_groups", "step", "grad_scale", "found_inf")
+    attributes: dict[str, Any] = {
+        key: OrderedDict() if key.endswith("_hooks") else it
+        for key, it in vars(optimizer).items()
+        if key not in left_out
+    }
+    inner = leaves(attributes, (torch.optim.Optimizer, torch.nn.Module))
+    if others := [type(it).__name__ for it in inner.values() if it is not optimizer]:
+        raise ValueError(f"a replay would change the {others[0]} inside it. Watch a plain optimizer.")
+    pairs = [
+        (optimizer, shadow),
+        (optimizer.state, shadow.state),
+        (optimizer.param_groups, shadow.param_groups),
+        *zip(optimizer.param_groups, shadow.param_groups, strict=True),
+    ]
+    vars(shadow).update(copy.deepcopy(attributes, twins | {id(real): twin for real, twin in pairs}))
+
+
+def _twin(
+    weight: torch.Tensor, optimizer: Any, shadow: Any, dtype: np.dtype | None, joint: bool
+) -> torch.Tensor | None:
+    if (weight.grad is None and not joint) or not (weight.is_floating_point() and local(weight).numel()):
         return None
     state = optimizer.state.get(weight, {})
-    sampled = all(
+    sampled = not joint and all(
         not torch.is_tensor(it) or it.ndim == 0 or it.shape == weight.shape for it in state.values()
     )
     if not sampled and math.prod(weight.shape) > _LARGEST_WHOLE:
@@ -73,8 +95,12 @@ def _twin(weight: torch.Tensor, optimizer: Any, shadow: Any, dtype: np.dtype | N
     index = sample_index(local(weight).shape, SAMPLE_SIZE) if sampled else ...
 
     def take(value: Any) -> Any:
+        if isinstance(value, list):
+            return [take(it) for it in value]
         if not torch.is_tensor(value):
             return copy.deepcopy(value)
+        if value.is_sparse:
+            return take(value.to_dense()).to_sparse(value.sparse_dim())
         if value.ndim == 0 and weight.ndim:  # a count of steps
             return value.clone() if dtype is None else value.to("cpu", copy=True)
         part = local(value).detach()[index].clone(memory_format=torch.contiguous_format)
@@ -87,7 +113,7 @@ def _twin(weight: torch.Tensor, optimizer: Any, shadow: Any, dtype: np.dtype | N
 
 
 def _values(tensor: torch.Tensor) -> np.ndarray:
-    return np.array(array_of(tensor.detach().cpu()))
+    return np.array(array_of(tensor.detach().to_dense().cpu()))
 
 
 def _state(shadow: Any, twin: torch.Tensor) -> dict[str, np.ndarray]:
