@@ -207,7 +207,9 @@ class Lab:
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         text = "A gradlab Lab. Run this cell in JupyterLab to use it."
-        return self._window.box._repr_mimebundle_(**options) | {"text/plain": text}
+        # By hand, since ipywidgets 7 has no method that gives this.
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._window.box.model_id}
+        return {"application/vnd.jupyter.widget-view+json": view, "text/plain": text}
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_(), raw=True)

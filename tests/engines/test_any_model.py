@@ -179,11 +179,14 @@ REACHED = {
     "hooks that store": lambda: twice(Features()),
     "hooks with a lock": awkward_hooks,
     "containers": lambda: twice(Keeper()),
+}
+TORCHSCRIPT = {
     "scripted": lambda: twice(torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))),
     "traced": lambda: twice(trace(Net())),
     "scripted child": lambda: scripted_child(torch.jit.script),
     "traced child": lambda: scripted_child(trace),
 }
+REACHED |= TORCHSCRIPT if hasattr(torch.jit, "script") else {}  # PyTorch 2.16 has removed it
 
 
 def snapshot(model):

@@ -1,4 +1,4 @@
-"""Real JupyterLab in headless Chromium, for the browser tests and the benchmark."""
+"""Real JupyterLab and Notebook 7 in headless Chromium, for the browser tests and the benchmark."""
 
 import json
 import os
@@ -58,7 +58,7 @@ def jupyterlab(folder):
     environment = os.environ | {name: str(folder / place) for name, place in places.items()}
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
     command += [f"--port={port}", "--ServerApp.port_retries=0", "--LabApp.expose_app_in_browser=True"]
-    command += ["--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.extension_manager=readonly", "--JupyterNotebookApp.expose_app_in_browser=True"]
     with (folder / "server.log").open("w") as log:
         process = subprocess.Popen(
             command,
@@ -96,8 +96,8 @@ class Server:
         raise RuntimeError(f"JupyterLab did not start:\n{(self.folder / 'server.log').read_text()}")
 
     @contextmanager
-    def notebook(self, width=1300, height=1100, scale=1):
-        """An empty notebook with a new kernel, in a workspace of its own."""
+    def notebook(self, width=1300, height=1100, scale=1, app="lab"):
+        """An empty notebook with a new kernel, in JupyterLab or, as the app "notebook", in Notebook 7."""
         name = f"lab-{secrets.token_hex(4)}"
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         content = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel)
@@ -106,7 +106,8 @@ class Server:
         page.set_default_timeout(PATIENCE * 1000)
         notebook = Notebook(page, self.folder / "notebooks")
         try:
-            page.goto(f"{self._url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
+            route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{self._url}/{route}/{name}.ipynb?token={self._token}")
             page.wait_for_function(_KERNEL_READY)
             page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
             yield notebook

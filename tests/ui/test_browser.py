@@ -26,10 +26,16 @@ BROKEN = "lab = gl.Lab(broken, x, on='cpu/float16'); lab"
 
 
 @pytest.fixture(scope="module")
-def shared_notebook(tmp_path_factory):
+def server(tmp_path_factory):
     if not shutil.which("chromium"):
         pytest.skip("The browser tests need `chromium` on the PATH.")
-    with jupyterlab(tmp_path_factory.mktemp("jupyter")) as server, server.notebook() as notebook:
+    with jupyterlab(tmp_path_factory.mktemp("jupyter")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(server):
+    with server.notebook() as notebook:
         notebook.python(PRELUDE)
         yield notebook
 
@@ -311,4 +317,19 @@ def test_a_saved_notebook_shows_the_latest_verdict_with_no_kernel(notebook):
     notebook.reload()
     expect(still.locator("img")).to_be_visible()
     expect(still).to_contain_text("No fault")
+    expect(notebook.page.get_by_text("model not found")).to_be_attached()
+    expect(notebook.page.get_by_text("model not found")).to_be_hidden()
     notebook.python(PRELUDE + "lab = gl.Lab(inputs=x)")
+
+
+def test_in_notebook_7(server):
+    with server.notebook(app="notebook") as notebook:
+        lab = notebook.show(PRELUDE + BROKEN)
+        expect(lab.verdict).to_contain_text("overflow")
+        lab.click("Run it in float32")
+        expect(lab.verdict).to_contain_text("No fault")
+        notebook.page.keyboard.press("End")
+        expect(lab.position).to_have_text("backward 3 of 3")
+        notebook.reload()
+        expect(lab.settle().position).to_have_text("backward 3 of 3")
+        assert lab.plotted("forward", "own") and not notebook.errors

@@ -31,7 +31,7 @@ class Lambda(torch.nn.Module):
 
 
 def _is_script(module: Any) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def _is_pytorchs(code: Any) -> bool:

@@ -26,4 +26,9 @@ class Still:
 
     def _html(self, session: Session) -> HTML:
         shown = page.fragment(session.cursor.report, table=False) if session.cursor else ""
-        return HTML(f'<div class="{self._class}"><p>Run this cell to use the Lab.</p>{shown}</div>')
+        # With no kernel, the output before this one holds an error in place of the Lab.
+        error = f".jp-OutputArea-child:has(+ * .{self._class}):not(:has(.gl-lab))"
+        return HTML(
+            f'<div class="{self._class}"><style>{error} {{ display: none }}</style>'
+            f"<p>Run this cell to use the Lab.</p>{shown}</div>"
+        )
