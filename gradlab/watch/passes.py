@@ -56,6 +56,7 @@ class Passes:
         self.device = as_device(next(iter(self.weights.values())).device)
         self._buffer_tables = [module._buffers for _, module in walk(model) if module._buffers]
         self._norms: deque[float] = deque(maxlen=_WINDOW)
+        self._record = 0.0  # the largest norm since the warm-up
         self._sampler: Sampler | None = None
         self._taps = ExitStack()  # the sampler's
 
@@ -132,11 +133,13 @@ class Passes:
             return Trouble.FORWARD, ""
         if not math.isfinite(norm):
             return Trouble.BACKWARD, ""
+        # Against the largest too: to a model that has nearly converged, a hard batch is far above the median.
+        largest = max(10 * max(self._norms, default=0), 3 * self._record)
+        if self._spike and norm > max(self._spike * usual, largest):
+            return Trouble.SPIKE, f": their norm is {norm:.3g}, against a usual {usual:.3g}"
         if norm:
             self._norms.append(norm)
-        # Against the largest too: late in training, a hard batch is far above the median.
-        if self._spike and norm > self._spike * usual and norm > 10 * sorted(self._norms)[-2]:
-            return Trouble.SPIKE, f": their norm is {norm:.3g}, against a usual {usual:.3g}"
+            self._record = max(self._record, norm) if usual < math.inf else 0.0
         return Trouble.NONE, ""
 
     def worst(self) -> Suspect:

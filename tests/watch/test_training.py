@@ -146,6 +146,21 @@ def test_a_spike_names_its_row_and_its_weights(tmp_path):
 # The update
 
 
+@pytest.mark.parametrize(("last", "spike"), [(2.0, False), (4.0, True)])
+def test_gradients_as_large_as_the_run_has_had_are_no_spike(last, spike, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        gl.watch(model, optimizer, folder=tmp_path, stop=False) as watch,
+    ):
+        for norm in [50.0] * 20 + [1.0] * 10 + [1e-3] * 100 + [last]:
+            optimizer.zero_grad()
+            model(torch.tensor([[norm]])).sum().backward()
+            optimizer.step()
+    assert bool(watch.fault) == spike
+
+
 def mlp(dtype, device="cpu"):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)).to(

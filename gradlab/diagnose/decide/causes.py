@@ -113,7 +113,7 @@ def _spoiled_test(facts: Facts, phase: Phase, name: str) -> Callable[[Outcome], 
             return True
         pair = compare_arrays(value, exact)
         return bool(pair.disagreements) or (
-            not observed.disagreements and pair.error_rms > observed.error_rms / 3
+            not observed.disagreements and pair.error_rms > thresholds.SPOILED * observed.error_rms
         )
 
     return is_spoiled
@@ -193,8 +193,7 @@ def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Expla
     jump = next((it for it in later if _error_of(it) > LIMIT * roundoff), None)
     shares = {it: symptoms.cancelled_share(it, facts.roundoff(phase)) for it in later if it.written}
     subtractions = [it for it, share in shares.items() if share > 0]
-    # Some elements of any sum cancel by chance.
-    strong = [it for it in subtractions if it is jump or shares[it] > 0.1]
+    strong = [it for it in subtractions if it is jump or shares[it] > thresholds.CANCELLING_SHARE]
     stored = guilty.op.name == "cast" or not guilty.operands
     weak = [] if stored or jump is guilty else [it for it in subtractions if it.op.phase == phase]
     if cancelling := strong or weak:

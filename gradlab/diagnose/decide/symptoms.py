@@ -114,11 +114,10 @@ def underflow(traced: TracedOp) -> str | None:
         return None
     (result, exact), bounds = values, limits(traced.result.dtype)
     lost = (abs(exact) < bounds.smallest_normal) & (
-        abs(result - exact) > 4 * LIMIT * bounds.roundoff * abs(exact)
+        abs(result - exact) > thresholds.UNDERFLOWN * bounds.roundoff * abs(exact)
     )
     lost &= exact != 0
-    # Any large tensor has a few stray values that small.
-    if int(lost.sum()) < max(1, lost.size // 100):
+    if int(lost.sum()) < max(1, int(thresholds.STRAY_SHARE * lost.size)):
         return None
     index = position(abs(exact) * (lost & (result == 0) if bool((lost & (result == 0)).any()) else lost))
     return (
@@ -133,7 +132,7 @@ def saturation(traced: TracedOp, later: list[TracedOp]) -> str | None:
         return None
     (result, exact), roundoff = values, limits(traced.result.dtype).roundoff
     gap = abs(1 - abs(exact))
-    near = (gap > 0) & (gap < 8 * LIMIT * roundoff) & (result != exact)
+    near = (gap > 0) & (gap < thresholds.NEAR_ONE * roundoff) & (result != exact)
     pinned = near & (abs(result) == 1)
     # Written by hand, a sigmoid shows itself when 1 − p comes out as zero.
     zeroed = traced.op.name in ("add", "div", "reciprocal") and any(

@@ -104,7 +104,7 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
             evidence=f"{alarm.finding.evidence} {lost} of {len(weights)} parameter gradients are lost."
         )
         # A side branch may have next to no gradient. The trunk reaches the first layer.
-        if 4 * lost >= len(weights) or any(map(_is_lost, weights[-2:])):
+        if lost >= thresholds.MANY_GRADIENTS * len(weights) or any(map(_is_lost, weights[-2:])):
             return alarm
     final = _input_gradient(steps)
     grave = final and _is_lost(final) and not (weights and final.tested.largest)

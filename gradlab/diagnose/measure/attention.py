@@ -11,11 +11,9 @@ import numpy as np
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import finite_part, noise, rms
 from gradlab.engines.protocol import Op
-
-_SCORE_ROUNDOFF = 4 * limits(float32).roundoff  # a score is a float32 sum over a head's features
-_LARGEST_SCORE = 1e5  # a mask beyond this swallows the scores whole, and leaves nothing to round
 
 
 def _gives_log_sums(op: Op) -> bool:
@@ -46,5 +44,7 @@ class AttentionPerturbation:
 
     def _size(self, scores: Array) -> Array:
         """Each row's relative rounding, from its typical score."""
-        scores = namespace(scores).where(abs(scores) < _LARGEST_SCORE, abs(scores), 0.0)
-        return self.roundoff + _SCORE_ROUNDOFF * (scores + scores.mean())
+        scores = namespace(scores).where(abs(scores) < thresholds.LARGEST_SCORE, abs(scores), 0.0)
+        return self.roundoff + thresholds.SCORE_ROUNDINGS * limits(float32).roundoff * (
+            scores + scores.mean()
+        )

@@ -60,7 +60,7 @@ def summing_roundoff(dtype: np.dtype, survey: Survey, phase: Phase, longest_axis
     return (
         min(limits(dtype).roundoff, limits(float32).roundoff)
         * math.sqrt(min(terms, thresholds.LONGEST_SUM))
-        / 4
+        * thresholds.SUM_GROWTH
     )
 
 

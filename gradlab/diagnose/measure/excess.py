@@ -58,13 +58,19 @@ class Excess:
         roundoff = facts.roundoff(self.phase)
         for draw in range(1, 1 + thresholds.PERTURBATIONS):
             self._feel(perturb(roundoff, draw, listener=partial(_perturb_constants, private_generator(draw))))
-        self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+        self._widen(
+            facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / thresholds.LARGEST_OF_DRAWS)
+        )
         if self.phase == "backward" and facts.survey.has_fused_attention and self._too_large():
             for draw in range(thresholds.PERTURBATIONS):
                 self._feel(
                     perturb(roundoff, draw, listener=AttentionPerturbation(roundoff, private_generator(draw)))
                 )
-            self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / 1.5))
+            self._widen(
+                facts.budget(
+                    self.phase, self.name, pair.rms, rms(self.sensitivity) / thresholds.LARGEST_OF_DRAWS
+                )
+            )
             if not self._too_large():
                 self.allowance = IN_ATTENTION
                 return False
@@ -76,7 +82,8 @@ class Excess:
             self._feel(
                 perturb(roundoff, draw, listener=partial(_perturb_forward, roundoff, private_generator(draw)))
             )
-        reach = min(128 * roundoff, max(16 * roundoff, 1e-4), 1 / 32)
+        least, most = (it * roundoff for it in thresholds.KINK_ROUNDINGS)
+        reach = min(most, max(least, thresholds.KINK_REACH[0]), thresholds.KINK_REACH[1])
         for draw in range(thresholds.KINK_PROBES):
             if not self._too_large():
                 break
@@ -119,7 +126,7 @@ class Excess:
         growth = 1 + self.facts.summing(self.phase) / roundoff
         sensitivity = self.sensitivity if isinstance(self.sensitivity, float) else self.sensitivity[rows]
         # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
-        budget = growth * (roundoff * abs(exact) + sensitivity) + self.score.budget + self.jump / 8
+        budget = growth * (roundoff * abs(exact) + sensitivity) + self.score.budget + self.jump / LIMIT
         tested = wide(self.facts.tested(self.phase)[self.name][rows], device_of(exact))
         return finite_part(abs(tested - exact) / budget)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.backend.seeds import private_generator
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import (
     finite_part,
     is_finite,
@@ -78,7 +79,7 @@ class Probe:
                 return Slopes(0.0, math.nan, 0.0)
             start, cotangent = wide(low.outputs[name], self.device), wide(cotangent, self.device)
             measured += float((finite_part(wide(high.outputs[name], self.device) - start) * cotangent).sum())
-            floor += 1e-9 * rms(start) * math.sqrt(start.size) if rms(start) < 1e30 else 0.0
+            floor += thresholds.EXACT_NOISE * rms(start) * math.sqrt(start.size) if rms(start) < 1e30 else 0.0
         for name in direction.keys() & self.centre.grads.keys():
             # The step as it was really taken, after rounding.
             terms = finite_part(feeds[1].arguments[name] - feeds[0].arguments[name]) * self.centre.grads[name]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from gradlab.backend.dtypes import float32, is_float
 from gradlab.backend.tf32 import TF32_ROUNDOFF
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import relative, relative_error
 from gradlab.diagnose.measure.replays import PHASES, Replays
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.report.steps import Phase
 
 
@@ -18,7 +18,7 @@ def errors_of(facts: Replays) -> dict[Phase, float]:
     if config.device == "cpu" or config.tf32 is False or facts.dtype("backward") != float32 or not products:
         return {}
     own = list(_own_errors(facts)) if facts.oracle and facts.oracle.precise else []
-    if own and all(error <= TF32_ROUNDOFF / 128 for _, error in own):
+    if own and all(error <= thresholds.LEAST_TF32 * TF32_ROUNDOFF / 2 for _, error in own):
         return {}
     # A builtin layer's kernel follows from its shapes. One proof then serves all that are like it.
     form = call.kind, *((it.shape, it.strides) for it in (facts.feed.arguments | call.outputs).values())
@@ -51,6 +51,6 @@ def _like_tf32(errors: Iterable[tuple[Phase, float]]) -> dict[Phase, float]:
     found: dict[Phase, float] = {}
     for phase, error in errors:
         # Gradients that are zero in exact arithmetic differ by any amount; they say nothing of TF32.
-        if TF32_ROUNDOFF / 64 < error < TF32_ROUNDOFF * 8 * LIMIT:
+        if thresholds.LEAST_TF32 < error / TF32_ROUNDOFF < thresholds.MOST_TF32:
             found[phase] = max(error, found.get(phase, 0.0))
     return found

@@ -93,7 +93,12 @@ def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
 
     def steady(tries: list[Slopes]) -> Slopes | None:
         return next(
-            (b for a, b in itertools.pairwise(tries) if abs(a.measured - b.measured) < b.gap / 20), None
+            (
+                b
+                for a, b in itertools.pairwise(tries)
+                if abs(a.measured - b.measured) < thresholds.STEADY * b.gap
+            ),
+            None,
         )
 
     fine: list[Slopes] = []
@@ -157,13 +162,14 @@ def _at_the_input(probe: Probe) -> Proof | None:
     kinked = False
     for zeros_move in (True, False):
         for attempt in range(2):
-            direction, step = probe.tie_keeping_direction(zeros_move), 1e-7 / 3**attempt
+            direction, step = probe.tie_keeping_direction(zeros_move), thresholds.FINE_STEPS[1] / 3**attempt
             ahead = probe.slopes(direction, 0, step)
-            if ahead.gap <= 10 * thresholds.FINE_TOLERANCE * ahead.scale and kinked is False:
+            if ahead.gap <= thresholds.ONE_SIDED_TOLERANCE * ahead.scale and kinked is False:
                 return None
             behind = probe.slopes(direction, step, 0)
             smooth = (
-                abs(ahead.measured - behind.measured) < ahead.gap / 100 and ahead.gap > 1e-3 * ahead.scale
+                abs(ahead.measured - behind.measured) < thresholds.BOTH_SIDES * ahead.gap
+                and ahead.gap > thresholds.KINK_TOLERANCE * ahead.scale
             )
             if not (smooth and ahead.measured):
                 kinked = True
@@ -185,14 +191,14 @@ def _beyond_both_sides(probe: Probe) -> Proof | None:
     x, claimed = probe.feed.arguments[name], probe.centre.grads.get(name)
     if claimed is None or any(array.shape != x.shape for array in probe.feed.cotangents.values()):
         return None
-    xp, bounds = namespace(x), []
+    xp, bounds, steps = namespace(x), [], (-thresholds.KINK_STEP, thresholds.KINK_STEP)
     for _ in range(4):
         direction = {name: noise(x, probe.generator) * (abs(finite_part(x)) + (x == 0))}
-        sides = [probe.oracle(probe.moved(direction, step)).grads.get(name) for step in (-1e-9, 1e-9)]
+        sides = [probe.oracle(probe.moved(direction, step)).grads.get(name) for step in steps]
         if sides[0] is None or sides[1] is None:
             return None
         bounds.append(xp.stack([xp.minimum(*sides), xp.maximum(*sides)]))
-    slack = 1e-3 * (abs(bounds[0]).max(axis=0) + rms(claimed))
+    slack = thresholds.KINK_TOLERANCE * (abs(bounds[0]).max(axis=0) + rms(claimed))
     if not all(bool((abs(other - bounds[0]) <= slack).all()) for other in bounds):
         return None  # not elementwise: each direction has other sides
     low, high = bounds[0]

@@ -58,7 +58,7 @@ def _allowance(facts: Facts, name: str) -> str | None:
     if facts.survey.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
         return "a choice that rounding tips"
     if facts.tested("forward")[name].size < thresholds.FEWEST_ELEMENTS:
-        moved = perturbed_feed(facts.feed, 1 / 16, facts.sides.seed).arguments
+        moved = perturbed_feed(facts.feed, thresholds.OTHER_INPUT, facts.sides.seed).arguments
         nearby = facts.with_feed(
             facts.feed.map(lambda n, a: converted(moved[n], None, a.dtype), cotangents=False)
         )

@@ -31,7 +31,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             continue
         change, roundoff = facts.change(facts.perturbed, "forward", name), facts.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.
-        if pair.rms <= thresholds.NEXT_TO_ZERO * change or change < thresholds.LARGE_SHARE / 4 * pair.rms:
+        if pair.rms <= thresholds.NEXT_TO_ZERO * change or change < thresholds.SENSITIVE * pair.rms:
             continue
         error, handed = pair.error_rms / pair.rms, max(distances.handed_error(facts, "forward"), roundoff / 2)
         if error < max(thresholds.LARGE_SHARE, thresholds.LEAST_GAIN * handed):

@@ -86,7 +86,7 @@ def _difference(facts: Facts, own: Outcome, phase: Phase, name: str) -> Alarm | 
         phase == "backward" and (score is None or not _differs_off_kinks(facts, name, pair.error_rms))
     ):
         return None
-    if pair.error_rms < 1e-9 * max(
+    if pair.error_rms < thresholds.EXACT_NOISE * max(
         (compare_arrays(a, a).rms for a in facts.exact.of(phase).values()), default=0.0
     ):
         return None  # zero in exact arithmetic
@@ -121,4 +121,8 @@ def _differs_off_kinks(facts: Facts, name: str, error: float) -> bool:
     assert isinstance(facts.own, tuple) and facts.trusted
     feed = facts.nudged_feed
     mine, theirs = facts.own[0](feed).grads.get(name), facts.trusted[0](feed).grads.get(name)
-    return mine is not None and theirs is not None and compare_arrays(mine, theirs).error_rms > error / 100
+    return (
+        mine is not None
+        and theirs is not None
+        and compare_arrays(mine, theirs).error_rms > thresholds.OFF_KINKS * error
+    )

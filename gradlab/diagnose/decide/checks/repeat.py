@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import compare_arrays, has_nan, number
@@ -75,7 +76,7 @@ def _difference(facts: Facts, phase: Phase, first: Arrays, second: Arrays) -> tu
         pair = compare_arrays(first[name], second[name])
         change = facts.change(facts.perturbed, phase, name)
         # If the exact result varies too, a perturbation measures only that.
-        if facts.oracle and facts.change(facts.oracle(facts.feed), phase, name) > change / 10:
+        if facts.oracle and facts.change(facts.oracle(facts.feed), phase, name) > thresholds.VARIES * change:
             change = 0.0
         if Score(pair, facts.budget(phase, name, pair.rms, change)).budgets > LIMIT:
             count = f"{pair.disagreements:,} of {first[name].size:,} elements"

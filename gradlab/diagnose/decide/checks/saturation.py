@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, namespace
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, explained_alarm
 from gradlab.diagnose.decide.causes import Explanation
 from gradlab.diagnose.decide.ruling import Ruling
@@ -53,7 +54,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         & (abs(dy - true_dy) > abs(true_dy) / 2)
         & (abs(dx - true_dx) > abs(true_dx) / 2)
     )
-    lost &= abs(true_dx) > 0.1 * abs(true_dx).max()
+    lost &= abs(true_dx) > thresholds.SIZABLE_GRADIENT * abs(true_dx).max()
     if not bool(lost.any()):
         return
     trace = OpTrace(facts, "backward")

@@ -39,7 +39,9 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             continue
         coarse, fine = ((wide(a) - wide(b)) / (2 * step) for (a, b), step in zip(pairs, steps, strict=True))
         error = relative(compare_arrays(0 * fine if claimed is None else claimed, fine))
-        steady = relative_error(coarse, fine) < error / 20 and rms(fine) > 1e-6 * rms(pairs[0][0])
+        steady = relative_error(coarse, fine) < thresholds.STEADY * error and rms(
+            fine
+        ) > thresholds.LEAST_CURVATURE * rms(pairs[0][0])
         if steady and error > thresholds.SECOND_TOLERANCE:
             what = describe("forward", name) if phase == "backward" else "the incoming gradient"
             evidence = (

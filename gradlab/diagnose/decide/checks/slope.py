@@ -28,8 +28,14 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             # In float32, a constant that is right to the last digit but one already has a slope.
             by_library = any(op.builtin and op.is_product for op in facts.survey.ops)
             floor = thresholds.LIBRARY_SLOPE if by_library else thresholds.LEAST_SLOPE
-            least = max(floor * facts.roundoff(phase), 1e-6 + 8 * facts.summing(phase))
-            if abs(score.pair.error_dot / score.pair.squares) < least or score.budget > score.pair.rms / 8:
+            least = max(
+                floor * facts.roundoff(phase),
+                thresholds.CONSTANT_SLOPE + thresholds.LIMIT * facts.summing(phase),
+            )
+            if (
+                abs(score.pair.error_dot / score.pair.squares) < least
+                or thresholds.LIMIT * score.budget > score.pair.rms
+            ):
                 continue
             exact = wide(facts.counterpart(facts.exact, phase, name))
             slope, error = _fit(tested, exact)
@@ -79,4 +85,4 @@ def _fit(tested: Array, exact: Array) -> tuple[float, float]:
         for it in groupings
         if it.size >= thresholds.FEWEST_GROUPS
     ]
-    return slope, math.sqrt(max(spreads)) / squares if exact.size >= 32 else math.inf
+    return slope, math.sqrt(max(spreads)) / squares if exact.size >= thresholds.FEWEST_FOR_SLOPE else math.inf

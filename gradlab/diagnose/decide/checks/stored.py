@@ -32,7 +32,9 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     for name in names:
         inherited = distances.inherited(facts, "forward", name)
         suspect = (
-            inherited and relative(inherited) > max(least, 4 * distances.handed_error(facts, "forward")) / 2
+            inherited
+            and relative(inherited)
+            > max(least, thresholds.STORED_GAIN * distances.handed_error(facts, "forward")) / 2
         )
         if suspect and (raised := _against_the_originals(facts, name, narrow, least)):
             yield raised

@@ -29,7 +29,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             if name in facts.replayed.buffers or not facts.values(phase, name).exponents[0]:
                 continue
             least, distance = limits(tested.dtype).smallest_subnormal, distances.total(facts, phase, name)
-            if distance is None or not _floor(facts, phase) <= distance.rms < 4 * least:
+            if distance is None or not _floor(facts, phase) <= distance.rms < thresholds.NEAR_LEAST * least:
                 continue
             pair, inherited = (
                 distances.true_total(facts, phase, name),
@@ -47,7 +47,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             weight = {"may_be_inherited": True, "group": GROUPS[phase]}
             raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
             raised = raised.but(error=lost**0.5)
-            grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < 10 * pair.rms
+            grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < thresholds.DROWNED * pair.rms
             yield raised if grave else raised.but(severity="warning")
 
 
@@ -62,6 +62,8 @@ def _is_zero_anyway(facts: Facts, phase: Phase, name: str, size: float) -> bool:
     if facts.oracle is None or (phase == "backward" and size < thresholds.VANISHED * incoming):
         return True
     perturbed = (
-        facts.oracle(perturbed_feed(facts.feed.updated(feed), 1e-6, facts.sides.seed)).of(phase).get(name)
+        facts.oracle(perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed))
+        .of(phase)
+        .get(name)
     )
-    return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > 0.1
+    return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > thresholds.REPLACED

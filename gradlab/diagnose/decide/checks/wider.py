@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float32, limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, describe, explained_alarm
 from gradlab.diagnose.decide.causes import another_function
 from gradlab.diagnose.decide.checks import empty_rows
@@ -15,7 +16,6 @@ from gradlab.diagnose.measure.arrays import compare_arrays, finite_part, in_plac
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import CallInputs, Outcome, Setting
 from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase
@@ -36,7 +36,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
                 continue
             exact = wide(facts.counterpart(facts.exact, phase, name))
             error = finite_part(wide(tested, device_of(exact)) - exact)
-            if not 0.5 < float((error * gap).sum() / (gap * gap).sum()) < 1.5:
+            if not abs(float((error * gap).sum() / (gap * gap).sum()) - 1) < thresholds.SHARED_GAP:
                 continue  # the tested run does not share it
             if empty_rows.marked_outputs(facts):
                 return
@@ -50,7 +50,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             rounding = (
                 facts.change(facts.perturbed, phase, name) * limits(float32).roundoff / facts.roundoff(phase)
             )
-            if not (hidden or trace.takes_another_branch) or rms(gap) < 8 * LIMIT * rounding:
+            if not (hidden or trace.takes_another_branch) or rms(gap) < thresholds.WIDER_LIMIT * rounding:
                 continue
             why = (
                 f"Run in float32 on {facts.device}, it differs from its exact result just as it does in "
@@ -84,7 +84,8 @@ def _gap(facts: Facts, single: Outcome, exact: Outcome, phase: Phase, name: str)
     pair = compare_arrays(a, b)
     # A result that is zero in exact arithmetic has a budget of next to nothing.
     if score.budget > pair.rms or (
-        pair.error_rms < score.budget / 20 and pair.largest_error < 4 * score.budget
+        pair.error_rms < thresholds.LEAST_GAP * score.budget
+        and pair.largest_error < thresholds.LEAST_ELEMENT_GAP * score.budget
     ):
         return None
     return finite_part(wide(a, device_of(b)) - wide(b))
