@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
 _FATAL = re.compile("device-side assert|illegal (memory access|instruction)|misaligned address")
+_NO_SWITCH = nullcontext()
 _ON_HOST = (np.ndarray, np.generic)
 ACCELERATORS = ("cuda", "mps", "xpu", "mtia", "hpu", "npu", "xla")  # as PyTorch names them; ROCm is "cuda"
 
@@ -99,9 +100,13 @@ def device_name(device: str) -> str:
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or any(
-        base.__module__.partition(".")[0] == "cupy" and base.__name__ == "ndarray"
-        for base in type(value).__mro__
+    return type(value) is np.ndarray or _is_array_type(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache(256)
+def _is_array_type(kind: type) -> bool:
+    return issubclass(kind, np.ndarray) or any(
+        base.__module__.partition(".")[0] == "cupy" and base.__name__ == "ndarray" for base in kind.__mro__
     )
 
 
@@ -123,13 +128,13 @@ def namespace_of(device: str) -> Any:
 
 def namespace(array: Array) -> Any:
     """The array module of an array: NumPy or CuPy."""
-    return namespace_of(device_of(array))
+    return np if type(array) is np.ndarray else namespace_of(device_of(array))
 
 
 def on_device(device: str) -> AbstractContextManager[Any]:
     """Make `device` the one that CuPy allocates and launches on."""
-    if array_device(device) == "cpu":
-        return nullcontext()
+    if device == "cpu" or array_device(device) == "cpu":
+        return _NO_SWITCH
     return namespace_of(device).cuda.Device(gpu_index(device))
 
 

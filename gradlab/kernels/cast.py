@@ -27,7 +27,7 @@ def cast(x: Array, dtype: Any) -> Array:
 
 def widen(x: Array) -> Array:
     """`x` in the type that its arithmetic is carried out in."""
-    return cast(x, widened(x.dtype))
+    return cast(x, widened(x.dtype)) if x.dtype.itemsize == 2 else x
 
 
 def _round_to_odd(x: np.ndarray) -> np.ndarray:

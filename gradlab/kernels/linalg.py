@@ -14,7 +14,7 @@ def rows(x: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """The product of matrices, or of stacks of them."""
-    if all(size == 1 for size in b.shape[:-2]):
+    if a.ndim + b.ndim > 4 and math.prod(b.shape[:-2]) == 1:
         leading = (1,) * (b.ndim - a.ndim) + a.shape[:-1]
         return _product(rows(a), b.reshape(b.shape[-2:])).reshape(*leading, b.shape[-1])
     return _product(a, b)
