@@ -26,9 +26,8 @@ def stats_of(
     allowed: float,
 ) -> TensorStats:
     shape = mine[0].values[mine[1]].shape
-    return TensorStats(
-        name, role, shape, _summary(*mine), _summary(*theirs), gap, own, handed, allowed / LIMIT
-    )
+    budget = None if own is None else allowed / LIMIT  # behind a parting, rounding is not what sets the bound
+    return TensorStats(name, role, shape, _summary(*mine), _summary(*theirs), gap, own, handed, budget)
 
 
 def _summary(recording: Recording, number: int) -> Summary:

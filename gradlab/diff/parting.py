@@ -139,7 +139,9 @@ class Parting:
         """Whether the difference is only rounding."""
         sheet, allowed, gap = self._sheets[phase, node], LIMIT * max(rounding, handed), match.distance
         if role == "output" and match.theirs.maker and match.distance < RECOGNISABLE:
-            sheet.twin = sheet.twin or match.theirs.maker.key[0]
+            # A parent also makes what it hands to its children. Its own result says more.
+            twin = match.theirs.maker.key[0]
+            sheet.twin = twin if sheet.twin is None or name == "output" else sheet.twin
         own = gap if gap > allowed or handed <= LIMIT * rounding else None
         numbers = (
             (match.mine.recording, match.mine.numbers[0]),

@@ -137,6 +137,8 @@ def test_a_port_with_other_names_and_split_weights(layer, size):
     assert {step.twin for step in report.steps if step.layer == "blocks.0.v"} >= {
         "transformer.h.0.attn.c_attn"
     }
+    assert next(step.twin for step in report.steps if step.layer == "blocks.0") == "transformer.h.0"
+    assert not any(it.allowed for step in report.unjudged for it in step.tensors if it.own is None)
 
 
 def test_a_fused_layer_is_as_bad_as_its_worst_part(size):

@@ -139,8 +139,11 @@ def histogram(tensor: TensorStats) -> Figure | str:
     traces: list[dict[str, Any]] = []
     for summary, color in sides:
         start = summary.lowest_exponent
-        # Square roots, so that a lone outlier shows beside the bulk.
-        heights = [0, *(round(math.sqrt(count), 2) for count in summary.histogram), 0]
+        # Square roots, so that a lone outlier shows beside the bulk. A diff's sides may differ in size.
+        scale = math.prod(tensor.shape) / (
+            sum(summary.histogram) + summary.zeros + summary.nans + summary.infs
+        )
+        heights = [0, *(round(math.sqrt(count * scale), 2) for count in summary.histogram), 0]
         style = {"fill": "tozeroy", "fillcolor": "--gl-own-wash"} if color == axes.OWN else {}
         line = {"shape": "hv", "color": color, "width": 1.5 if style else 3}
         x = [start, *range(start, start + len(summary.histogram) + 1)]

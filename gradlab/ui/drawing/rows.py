@@ -79,7 +79,7 @@ def _mark(row: Row, step: Step, status: str) -> None:
     if not row.get("shape") and (result := next((it for it in results if ":" not in it.name), None)):
         row["shape"] = words.shape(result.shape)
     if step.twin not in (None, step.layer):
-        row["detail"] = f"↔ {step.twin or '(model)'}"
+        row["twin"] = step.twin or "(model)"
     if step.call:
         row["calls"] = max(step.call + 1, row.get("calls", 0))
 

@@ -43,13 +43,13 @@ function makeTree(send) {
     const flagged = ["error", "warning", "unjudged", "affected"].includes(row.inside);
     const line = h(
       ".line",
-      { title: `${row.name} ${row.kind ?? ""}${row.detail ? `(${row.detail})` : ""}` },
+      { title: `${row.name} ${row.kind ?? ""}${row.detail ? `(${row.detail})` : ""}${row.twin ? ` ↔ ${row.twin}` : ""}` },
       h("inside" in row ? "span.fold" : "span.leaf"),
       h("span.name", {}, row.label),
       h("span.kind", {}, row.kind, row.calls && ` ×${row.calls}`),
       flagged && h(`span.below.is-${row.inside}`, { title: `Inside: ${MEANINGS[row.inside]}` }, MARKS[row.inside]),
       row.dtype && h("span.badge", {}, row.dtype.replace("float", "f")),
-      h("span.detail", {}, row.detail),
+      row.twin ? h("span.detail.twin", {}, h("bdi", {}, row.twin)) : h("span.detail", {}, row.detail),
       h("span.shape", {}, row.shape),
       mark(row, "forward"),
       mark(row, "backward"),
