@@ -12,6 +12,8 @@ from gradlab.kernels.activations import IDENTITY
 from gradlab.kernels.norms import Norm
 
 RECTIFIED = "gradlab_rectified"  # marks a result that a ReLU may pass on as it is
+# RMSNorm's default epsilon is float32's for half types, but in older releases their own.
+_WIDE_EPS = bool(torch.rms_norm(torch.tensor([0.01], dtype=torch.bfloat16, device="cpu"), [1]) > 0.9)
 
 
 class _Fused(nn.Module):
@@ -46,7 +48,7 @@ class _Trailing(_Fused):
         shape = tuple(self.normalized_shape)
         if input.shape[input.ndim - len(shape) :] != shape:
             raise ValueError(f"Expected an input whose shape ends in {shape}, not {tuple(input.shape)}.")
-        wide = torch.promote_types(input.dtype, torch.float32)
+        wide = torch.promote_types(input.dtype, torch.float32) if _WIDE_EPS else input.dtype
         eps = torch.finfo(wide).eps if self.eps is None else self.eps
         return self._normalize(input, "rms" if isinstance(self, nn.RMSNorm) else "layer", eps, len(shape))
 

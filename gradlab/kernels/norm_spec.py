@@ -1,7 +1,7 @@
 """Which elements a norm takes together, and the statistics that it leaves."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gradlab.backend.devices import Array
@@ -24,7 +24,7 @@ class Norm:
     kind: Literal["batch", "instance", "group", "layer", "rms"]
     eps: float
     size: int = 1
-    activation: Activation = IDENTITY
+    activation: Activation = field(default_factory=lambda: IDENTITY)  # PyTorch 2.6 cannot trace a plain one
 
     def layout(self, shape: tuple[int, ...]) -> Layout:
         if self.kind in ("layer", "rms"):

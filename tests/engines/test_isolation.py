@@ -149,7 +149,7 @@ def test_the_older_tf32_switches_can_still_be_read(enabled):
             matmul.allow_tf32,
             cudnn.allow_tf32,
             torch.get_float32_matmul_precision(),
-            matmul.fp32_precision,
+            getattr(matmul, "fp32_precision", None),
         )
 
     before = read()

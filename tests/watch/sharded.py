@@ -30,9 +30,9 @@ def sharded(way, mesh):
     return model
 
 
-def train(model, optimizer, rank, factor):
+def train(model, optimizer, rank, factor, device="cpu"):
     for step in range(9):
-        x = torch.randn(6, 8, generator=torch.Generator().manual_seed(2 * step + rank))
+        x = torch.randn(6, 8, generator=torch.Generator().manual_seed(2 * step + rank)).to(device)
         optimizer.zero_grad()
         model(x * factor if (step, rank) == (5, 1) else x).mean().backward()
         optimizer.step()

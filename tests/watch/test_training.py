@@ -395,12 +395,13 @@ with gl.watch(model, optimizer, folder=sys.argv[1]):
 """
 
 
-def torchrun(script, folder, *arguments):
+def torchrun(script, folder, *arguments, ranks=2):
     (path := folder / "train.py").write_text(script)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += ["--nproc-per-node=2", path, folder, *arguments]
+    command += [f"--nproc-per-node={ranks}", path, folder, *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), os.getenv("PYTHONPATH", "")])
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
 
 
@@ -421,6 +422,28 @@ def test_sharded_models_are_watched_compared_and_recorded(tmp_path):
         "fsdp-backward/gradlab-step5-rank1.gradlab": ("3", "backward"),
         "parallel-backward/gradlab-step5-rank0.gradlab": ("3", "backward"),
     }
+
+
+ALONE = """
+import sys, pytest, torch, gradlab as gl
+from tests.watch.sharded import *
+folder, device = Path(sys.argv[1]), sys.argv[2]
+distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+mesh = init_device_mesh(device, (1,))
+for way in ("ddp", "fsdp", "parallel"):
+    model = nn.parallel.DistributedDataParallel(plain().to(device)) if way == "ddp" else sharded(way, mesh)
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(gl.TrainingFault), gl.watch(model, optimizer, folder=folder / way):
+        train(model, optimizer, 1, 0, device)
+distributed.destroy_process_group()
+"""
+
+
+def test_one_rank_with_the_devices_own_collectives(device, tmp_path):
+    done = torchrun(ALONE, tmp_path, device, ranks=1)
+    assert done.returncode == 0, done.stderr[-4000:]
+    reports = [gl.load(it) for it in tmp_path.glob("*/*.gradlab")]
+    assert [(it.on.device, it.culprit.layer) for it in reports] == [(device, "3")] * 3
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])

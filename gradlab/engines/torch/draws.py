@@ -15,6 +15,8 @@ from gradlab.engines.torch.devices import backend_of
 
 Generators = dict[str, Any]  # by the kind of device
 _own: ContextVar[Generators | None] = ContextVar("generators", default=None)
+# In older releases, these take no generator.
+_FILLS: dict[str, Any] = {"rand_like": torch.Tensor.uniform_, "randn_like": torch.Tensor.normal_}
 
 
 class _DefaultGenerator:
@@ -76,6 +78,8 @@ def draw_privately(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (overload := _with_generator(func)) is not None:
         names = [it.name for it in overload._schema.arguments]
         return overload(*args[: names.index("generator")], **kwargs | {"generator": own})
+    if fill := _FILLS.get(func.overloadpacket.__name__):
+        return fill(torch.empty_like(*args, **kwargs), generator=own)
     # A fused op takes none. It has the process's for as long as it takes to launch.
     default = _defaults("cpu" if device.type == "cpu" else str(device))[device.type]
     before = default.get_state()

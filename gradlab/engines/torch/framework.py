@@ -31,7 +31,7 @@ from gradlab.engines.torch.frugality import STORED, TorchFrugality
 from gradlab.engines.torch.graph import TorchGraph, graph_nodes
 from gradlab.engines.torch.live import TorchLive
 from gradlab.engines.torch.modules import TorchModules
-from gradlab.engines.torch.ops import HiddenOpMode, OpMode
+from gradlab.engines.torch.ops import mode_for
 from gradlab.engines.tree import leaves as leaves_of
 
 
@@ -246,7 +246,7 @@ class Torch(TorchDevices, TorchModules, TorchLive):
     @contextmanager
     def watching(self, hooks: OpHooks) -> Iterator[None]:
         # Held here, since PyTorch 2.6 frees a mode that only its stack holds while popping it.
-        mode = (HiddenOpMode if switches.may_compile() else OpMode)(hooks)
+        mode = mode_for(hooks, switches.may_compile())
         _push_mode(mode)  # `with` would also set flags that every thread's compiler reads
         try:
             with AuditMode(hooks) if hooks.pure else nullcontext():

@@ -177,6 +177,32 @@ class HiddenOpMode(OpMode):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+class OlderOpMode(OpMode):
+    """For releases whose compiler neither keeps out of a mode nor takes it off while it traces."""
+
+    def __init__(self, hooks: OpHooks) -> None:
+        super().__init__(hooks)
+        for op in torch._ops._higher_order_ops.values():  # each wants a rule for each kind of mode
+            if OlderOpMode not in op.python_key_table:
+                op.py_impl(OlderOpMode)(partial(_as_any_op, op))
+
+    @torch._disable_dynamo
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._guards.TracingContext.try_get() or torch._guards.detect_fake_mode():
+            return func(*args, **kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _as_any_op(op: Any, mode: OpMode, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
+
+
+def mode_for(hooks: OpHooks, compiling: bool) -> OpMode:
+    if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return OlderOpMode(hooks)
+    return (HiddenOpMode if compiling else OpMode)(hooks)
+
+
 @cache
 def _name(func: Any) -> str:
     return func.overloadpacket.__name__.strip("_")

@@ -1,7 +1,6 @@
 """PyTorch's modes and switches. Where one is the whole process's, other threads are spared if possible."""
 
 import gc
-import itertools
 import sys
 import threading
 import traceback
@@ -32,9 +31,12 @@ class _EagerHere:
         if name != "stance" or threading.get_ident() != self._thread:
             return getattr(self.others, name)
         # `torch.cond` and its like cannot do without the compiler's tracer.
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-        needs_tracer = any(it.startswith(_TRACED_OPS) for it in itertools.islice(callers, 6))
-        return self.others.stance if needs_tracer else "force_eager"
+        frame: Any = sys._getframe()
+        for _ in range(6):  # no generator: in PyTorch 2.6 the compiler is on here, and would take its frame
+            if frame.f_globals.get("__name__", "").startswith(_TRACED_OPS):
+                return self.others.stance
+            frame = frame.f_back or frame
+        return "force_eager"
 
 
 def _compiler() -> Any:
@@ -50,6 +52,7 @@ def eagerly() -> Iterator[None]:
     if (compiler := _compiler()) is None:
         yield
         return
+    compiler.skip_code(_EagerHere.__getattr__.__code__)
     stance = compiler._stance = _EagerHere(compiler._stance)
     try:
         yield
