@@ -41,6 +41,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def site(request, source, tmp_path_factory):
     """The folder that gradlab was installed into."""
+    pytest.importorskip("hatchling")
     folder, what = tmp_path_factory.mktemp(request.param), f"git+{source.as_uri()}"
     if request.param == "wheel":  # built by way of the source archive, so that is tested too
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
