@@ -19,6 +19,7 @@ from gradlab.diagnose.measure.arrays import (
 )
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
+from gradlab.diagnose.measure.zero import ZERO, is_only_noise
 from gradlab.diagnose.thresholds import LIMIT
 from gradlab.engines.protocol import Outcome
 from gradlab.kernels.layout import converted
@@ -60,12 +61,16 @@ def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
     guilty = next((it for it in suspects if it.op.name == "cast"), suspects[-1] if suspects else None)
     if guilty is None or not guilty.op.builtin or guilty.exact_result is None:
         return _by_experiment(facts, phase, guilty)
+    if is_only_noise(facts, phase, name, facts.examined(phase, name).pair):
+        return ZERO
     return _amplified_rounding(trace, guilty, phase)
 
 
 def explain_sensitivity(trace: OpTrace, name: str) -> Explanation | str:
     """Why a layer makes much of a rounding: the first op whose own rounding spoils the result."""
     why = explain_error(trace, "forward", name)
+    if why == ZERO:
+        return why
     # The loss of a confident classifier is next to zero, and its gradient does not depend on it.
     if any("nll" in it.op.name for it in trace.ops) if isinstance(why, str) else why.cause != "unknown":
         return why

@@ -15,6 +15,7 @@ from gradlab.diagnose.measure.arrays import relative
 from gradlab.diagnose.measure.budget import perturbed_feed
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.diagnose.measure.zero import ZERO
 from gradlab.kernels.layout import converted
 from gradlab.report.text import percent
 
@@ -51,16 +52,19 @@ def _allowance(facts: Facts, name: str) -> str | None:
     pair, roundoff = facts.examined("forward", name).pair, facts.roundoff("forward")
     change = facts.change(facts.perturbed, "forward", name)
     if pair.rms <= thresholds.NEXT_TO_ZERO * change:
-        return "zero in exact arithmetic"
+        return ZERO
     smooth = (
         facts.change(facts.perturb(_TINY_STEP, 0, backward=False), "forward", name) / _TINY_STEP * roundoff
     )
     if facts.survey.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
         return "a choice that rounding tips"
     if facts.tested("forward")[name].size < thresholds.FEWEST_ELEMENTS:
-        moved = perturbed_feed(facts.feed, thresholds.OTHER_INPUT, facts.sides.seed).arguments
-        nearby = facts.with_feed(
-            facts.feed.map(lambda n, a: converted(moved[n], None, a.dtype), cotangents=False)
-        )
-        return None if _is_far_off(nearby, name) else "near zero by chance"
+        # Another input may come near zero too, so most of several decide.
+        tries = [_is_far_off(_nearby(facts, draw), name) for draw in range(thresholds.PERTURBATIONS)]
+        return None if 2 * sum(tries) > len(tries) else "near zero by chance"
     return None
+
+
+def _nearby(facts: Facts, draw: int) -> Facts:
+    moved = perturbed_feed(facts.feed, thresholds.OTHER_INPUT, facts.sides.seed + draw).arguments
+    return facts.with_feed(facts.feed.map(lambda n, a: converted(moved[n], None, a.dtype), cotangents=False))

@@ -10,6 +10,7 @@ from gradlab.diagnose.measure import distances
 from gradlab.diagnose.measure.arrays import number
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.diagnose.measure.zero import is_only_noise
 from gradlab.report.findings import Cause
 from gradlab.report.text import percent
 
@@ -31,7 +32,8 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             continue
         change, roundoff = facts.change(facts.perturbed, "forward", name), facts.roundoff("forward")
         # A result that is zero in exact arithmetic has no size to compare with.
-        if pair.rms <= thresholds.NEXT_TO_ZERO * change or change < thresholds.SENSITIVE * pair.rms:
+        zero = pair.rms <= thresholds.NEXT_TO_ZERO * change or is_only_noise(facts, "forward", name, pair)
+        if zero or change < thresholds.SENSITIVE * pair.rms:
             continue
         error, handed = pair.error_rms / pair.rms, max(distances.handed_error(facts, "forward"), roundoff / 2)
         if error < max(thresholds.LARGE_SHARE, thresholds.LEAST_GAIN * handed):

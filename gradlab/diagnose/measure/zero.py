@@ -1,0 +1,28 @@
+"""Results that are zero in exact arithmetic, as the divergence of two equal distributions is.
+
+They have no size to hold an error against. A plain sum of what the layer was given stands in.
+"""
+
+import math
+
+from gradlab.backend.dtypes import is_float
+from gradlab.diagnose.measure.arrays import rms
+from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.thresholds import FLOAT64_NOISE, LIMIT
+from gradlab.kernels.statistics import PairStatistics
+from gradlab.report.steps import Phase
+
+ZERO = "zero in exact arithmetic"
+
+
+def is_only_noise(facts: Facts, phase: Phase, name: str, pair: PairStatistics) -> bool:
+    """Whether each side of the pair is within its own type's rounding of zero."""
+    given = facts.feed.inputs if phase == "forward" else facts.feed.cotangents
+    results = max(facts.tested(phase)[name].size, 1)
+    sums = [rms(it) * math.sqrt(max(it.size / results, 1)) for it in given.values() if is_float(it.dtype)]
+    reach = LIMIT * max(sums, default=0.0)
+    return (
+        not pair.disagreements
+        and pair.rms <= reach * FLOAT64_NOISE
+        and pair.error_rms <= reach * facts.roundoff(phase) < math.inf
+    )

@@ -1,0 +1,68 @@
+"""Sound layers that are far from their exact result, each beside a fault that must not pass for one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.diagnose.test_torch_models import compare, randn
+from tests.diagnose.torch_faults import Fn
+
+DTYPES = ["float32", "float16", "bfloat16"]
+ZERO_ALWAYS = {
+    "centred sum": lambda x: (x - x.mean(-1, keepdim=True)).sum(-1),
+    "mean of a norm": lambda x: F.layer_norm(x, x.shape[-1:]).mean(-1),
+    "divergence from itself": lambda x: (x.softmax(-1) * (x.log_softmax(-1) - x.softmax(-1).log())).sum(-1),
+}
+
+
+def one_pass_variance(x):
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [60, 1000])
+@pytest.mark.parametrize("name", ZERO_ALWAYS)
+def test_a_result_that_is_zero_may_be_rounding_noise(name, width, dtype):
+    report = compare(Fn(ZERO_ALWAYS[name]), randn(16, width), f"cpu/{dtype}")
+    assert report.ok, report.diagnosis
+    assert "zero in exact arithmetic" in report.steps[0].allowances
+
+
+def test_noise_far_above_the_inputs_rounding_is_a_fault_though_the_result_is_zero():
+    constant_rows = (1e5 + 1e3 * randn(16, 1)).expand(16, 60).clone()
+    assert compare(Fn(one_pass_variance), constant_rows, "cpu/float32").culprit.cause == "cancellation"
+
+
+def test_a_small_result_does_not_pass_for_zero():
+    report = compare(Fn(one_pass_variance), 1 + 1e-4 * randn(16, 60), "cpu/float32")
+    assert report.culprit.cause == "cancellation"
+
+
+def test_a_stock_norm_may_round_its_long_sum():
+    report = compare(nn.BatchNorm1d(16), 0.25 + 5e-4 * randn(4096, 16), "cpu/float32")
+    assert report.ok and not report.unjudged, report.diagnosis
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rounding_may_tip_an_order(dtype):
+    def by_score(x):
+        return x[:, x.sum(0).mul(0.01).sigmoid().argsort()]
+
+    report = compare(Fn(by_score), randn(16, 256).to(getattr(torch, dtype)), f"cpu/{dtype}")
+    assert report.ok and "a choice that rounding tips" in report.steps[0].allowances, report.diagnosis
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_one_sum_may_come_near_zero_by_chance(dtype):
+    x = randn(256).to(getattr(torch, dtype)).float()
+    x[-1] = -x[:-1].sum()
+    report = compare(Fn(lambda x: (x * 1.1).sum()), x, f"cpu/{dtype}")
+    assert report.ok and "near zero by chance" in report.steps[0].allowances, report.diagnosis
+
+
+@pytest.mark.parametrize(("dtype", "severity"), [("float32", "error"), ("bfloat16", "warning")])
+def test_another_formula_is_only_a_warning_where_the_type_cannot_show_it(dtype, severity):
+    model, twin = nn.LayerNorm(64, eps=1e-5), nn.LayerNorm(64, eps=1e-6)
+    (finding,) = compare(model, randn(16, 64), f"cpu/{dtype}", reference_model=twin).findings
+    assert (finding.cause, finding.severity) == ("mismatch", severity)
