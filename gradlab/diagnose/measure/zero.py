@@ -7,15 +7,15 @@ import math
 
 from gradlab.backend.dtypes import is_float
 from gradlab.diagnose.measure.arrays import rms
+from gradlab.diagnose.measure.distances import Distance
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.thresholds import FLOAT64_NOISE, LIMIT
-from gradlab.kernels.statistics import PairStatistics
 from gradlab.report.steps import Phase
 
 ZERO = "zero in exact arithmetic"
 
 
-def is_only_noise(facts: Facts, phase: Phase, name: str, pair: PairStatistics) -> bool:
+def is_only_noise(facts: Facts, phase: Phase, name: str, pair: Distance) -> bool:
     """Whether each side of the pair is within its own type's rounding of zero."""
     given = facts.feed.inputs if phase == "forward" else facts.feed.cotangents
     results = max(facts.tested(phase)[name].size, 1)
