@@ -47,7 +47,7 @@ def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: 
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
     results.steps = forward + backward[::-1]
     _weigh(results, sides)
-    results.whole = sum_up(output_error(sides), results.shares)
+    results.whole = sum_up(output_error(sides), results.shares, results.steps)
     results.left_out = len(
         {it.layer for it in sides.tested.calls if not (it.only_routes or selection.judges(it.layer))}
     )

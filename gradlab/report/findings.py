@@ -78,4 +78,4 @@ class Whole:
     output: float | None = None
     gradients: float | None = None  # all parameters' together
     layers: dict[str, float] = field(default_factory=dict)  # those that add most error, with their shares
-    reason: str | None = None  # why sound layers add up to gradients that are far off
+    reason: str | None = None  # why sound layers add up to results that are far off

@@ -29,6 +29,14 @@ def test_a_result_that_is_zero_may_be_rounding_noise(name, width, dtype):
     assert "zero in exact arithmetic" in report.steps[0].allowances
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_verdict_says_why_an_output_of_noise_is_far_off(dtype):
+    zero, x = Fn(ZERO_ALWAYS["centred sum"]), randn(16, 60)
+    assert "rounding noise alone" in compare(nn.Sequential(nn.Tanh(), zero), x, f"cpu/{dtype}").diagnosis
+    magnified = nn.Sequential(zero, Fn(lambda it: 1e-3 + 1e6 * it))
+    assert "rounding noise alone" not in compare(magnified, x, f"cpu/{dtype}").diagnosis
+
+
 def test_noise_far_above_the_inputs_rounding_is_a_fault_though_the_result_is_zero():
     constant_rows = (1e5 + 1e3 * randn(16, 1)).expand(16, 60).clone()
     assert compare(Fn(one_pass_variance), constant_rows, "cpu/float32").culprit.cause == "cancellation"

@@ -5,7 +5,9 @@ from collections import defaultdict
 
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.shares import Share
+from gradlab.diagnose.measure.zero import ZERO
 from gradlab.report.findings import Whole
+from gradlab.report.steps import Step
 
 _NAMED = 3
 
@@ -14,7 +16,15 @@ def gradient_norm(shares: list[Share]) -> float:
     return math.sqrt(sum(it.gradient_squares for it in shares))
 
 
-def sum_up(output: float | None, shares: list[Share]) -> Whole:
+def _made_of_noise(output: float, steps: list[Step]) -> bool:
+    """Whether the model ends in a result that is zero in exact arithmetic."""
+    forward = [it for it in steps if it.phase == "forward" and it.layer != "loss"]
+    return (
+        bool(forward) and ZERO in forward[-1].allowances and 1 < output * thresholds.NEXT_TO_ZERO < math.inf
+    )
+
+
+def sum_up(output: float | None, shares: list[Share], steps: list[Step]) -> Whole:
     norm, error = gradient_norm(shares), math.sqrt(sum(it.gradient_error_squares for it in shares))
     gradients = error / norm if norm else math.inf if math.isinf(error) else None
     by_layer: dict[str, float] = defaultdict(float)
@@ -32,4 +42,6 @@ def sum_up(output: float | None, shares: list[Share]) -> Whole:
             )
         elif output and output > gradients / 3:
             reason = "The model magnifies each layer's rounding on its way forward."
+    elif output and _made_of_noise(output, steps):
+        reason = "The output is zero in exact arithmetic, so that figure compares rounding noise alone."
     return Whole(output, gradients, layers, reason)
