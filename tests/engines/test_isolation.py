@@ -1,13 +1,16 @@
 """A comparison and the rest of the process leave each other alone."""
 
 import random
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import eval_frame
 from torch.utils.checkpoint import checkpoint
 
 import gradlab as gl
@@ -33,7 +36,7 @@ def process_state():
         torch.is_autocast_enabled("cpu"),
         dict(torch.nn.modules.module._global_forward_pre_hooks),
         np.geterr(),
-        type(getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)),
+        type(eval_frame._stance),
     )
 
 
@@ -87,8 +90,8 @@ def test_a_model_that_uses_the_processes_generators_gives_them_back(name):
     assert max(tensor.total for step in report.steps for tensor in step.tensors) < 1e-5
 
 
-@pytest.mark.parametrize("layer", [nn.Identity(), Fn(ROUND_ABOUT["numpy"])], ids=["private", "borrowed"])
-def test_an_interrupt_at_any_line_leaves_nothing_behind(layer):
+def interrupt_at_many_lines(generators):
+    layer = Fn(ROUND_ABOUT["numpy"]) if generators == "borrowed" else nn.Identity()
     model, x, on = nn.Sequential(dropping(), layer), torch.randn(4, 8), gl.Config("cpu", autocast="bfloat16")
 
     def run(stop_at):
@@ -117,6 +120,18 @@ def test_an_interrupt_at_any_line_leaves_nothing_behind(layer):
         run(stop_at)
         assert process_state() == before, stop_at
     assert compare(model, x, on).ok
+
+
+@pytest.mark.parametrize("generators", ["private", "borrowed"])
+def test_an_interrupt_at_any_line_leaves_nothing_behind(generators):
+    # In its own process: raised by a tracer, unlike by a signal, the interrupt can skip the
+    # release of a lock in the standard library, and a later test's thread would wait for ever.
+    code = f"import {__name__} as tests; tests.interrupt_at_many_lines({generators!r})"
+    root = Path(__file__).parents[2]
+    child = subprocess.run(
+        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, timeout=600
+    )
+    assert child.returncode == 0, child.stderr
 
 
 def test_another_threads_compiled_function_stays_compiled():
