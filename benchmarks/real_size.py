@@ -1,10 +1,10 @@
 """Time and memory of comparing Llama-shaped models in bfloat16, beside a plain step of the same model.
 
 python -m benchmarks.real_size 220M --tokens 16 --device cpu
-python -m benchmarks.real_size 8B --tokens 512 2048 [--fault]
+python -m benchmarks.real_size 8B --tokens 512 2048 [--fault [TOOL ...]]
 
 With --fault, a block two thirds down gets a norm that takes its variance in one pass, behind a large offset.
-The comparison must find it, and `plan_precision` and `shrink` are then timed too.
+The comparison, `shrink`, `plan_precision` and the Lab must each name it.
 """
 
 import argparse
@@ -91,17 +91,30 @@ def show(label, seconds, size, peer=None):
     print(f"{label:34}{seconds:7.2f} s {size / 1e9:7.2f} GB{ratio}", flush=True)
 
 
-def with_a_fault(model, batch, peer):
+def in_the_lab(model, batch):
+    """As far as the culprit's tensors, which the inspector shows."""
+    lab = gl.Lab(model, batch, *list(sides(model).values())[:2])
+    report = lab.report
+    assert lab.step.layer == report.culprit.layer and lab.tensors()
+    lab.close()
+    return report
+
+
+TOOLS = {
+    "compare": compare,
+    "shrink": lambda model, batch: gl.shrink(model, batch, **sides(model)),
+    "plan": lambda model, batch: gl.plan_precision(model, batch, **sides(model)),
+    "lab": in_the_lab,
+}
+
+
+def with_a_fault(model, batch, tools, peer):
     index = len(model.model.layers) * 5 // 8 - 1
     model.model.layers[index].post_attention_layernorm = OnePassNorm()
-    report, _ = on_gpu("  with a fault", compare, model, batch, peer=peer)
-    print(report.diagnosis)
-    assert report.culprit.layer == f"model.layers.{index}.post_attention_layernorm"
-    for function in (gl.shrink, gl.plan_precision):
-        result, _ = on_gpu(
-            f"  {function.__name__}", lambda f=function: f(model, batch, **sides(model)), peer=peer
-        )
-        print(str(result)[:600])
+    for name in tools or TOOLS:
+        said = str(on_gpu(f"  with a fault, {name}", TOOLS[name], model, batch, peer=peer)[0])
+        print(said[:900], flush=True)
+        assert f"model.layers.{index}.post_attention_layernorm" in said
 
 
 def main():
@@ -109,7 +122,7 @@ def main():
     parser.add_argument("size", choices=SHAPES)
     parser.add_argument("--tokens", type=int, nargs="+", default=[512])
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
-    parser.add_argument("--fault", action="store_true")
+    parser.add_argument("--fault", nargs="*", choices=TOOLS, help="by default, with every tool")
     options = parser.parse_args()
     if options.device == "cpu":
         for tokens in options.tokens:
@@ -125,10 +138,10 @@ def main():
     for tokens in options.tokens:
         batch, label = batch_for(model, tokens), f"{options.size}, {tokens} tokens"
         _, peer = on_gpu(f"{label}, step", step, model, batch)
-        report, _ = on_gpu(f"{label}, compare", compare, model, batch, peer=peer)
-        print(report.diagnosis)
-    if options.fault:
-        with_a_fault(model, batch, peer)
+        if options.fault is None:
+            print(on_gpu(f"{label}, compare", compare, model, batch, peer=peer)[0].diagnosis)
+        else:
+            with_a_fault(model, batch, options.fault, peer)
 
 
 if __name__ == "__main__":
