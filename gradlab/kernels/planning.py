@@ -9,17 +9,37 @@ from gradlab.kernels.gpu import ceil_div
 from gradlab.kernels.tiling import WARP, Cut, Job, Plan
 
 PACK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32)  # few, because each is compiled apart
+_LEAST_RAGGED = 16  # packs in a segment, of which two are partly another's
+# Bytes in a plane, with whole packs and without. Shorter ones share too many cache lines with other channels.
+_LEAST_PLANE = {True: 256, False: 2048}
+_LEAST_FOLDED = 1 << 20  # elements. Smaller tensors are better off with one launch
 
 
 @lru_cache(maxsize=4096)
 def plan(job: Job) -> Plan:
-    sets = job.sets
+    sets, full = job.sets, job.pack_bytes == cuda.ALIGNMENT
     if sets.layout == "COLUMNS":
-        return _bands(replace(job, banded=True)) or _two_passes(job)
+        return _bands(replace(job, banded=True)) or _two_passes((job.pack_bytes < 8 and _folded(job)) or job)
     if sets.layout != "ROWS" and sets.count * sets.segments >= 2**32:
         raise ValueError("On the GPU a norm takes fewer than 2³² samples times channels. Split the batch.")
+    if (
+        sets.interleaved
+        and sets.length * job.dtype.itemsize < _LEAST_PLANE[full]
+        and (folded := _folded(job))
+    ):
+        return (full and _in_registers(job, 512)) or _two_passes(folded)
+    wide = replace(job, ragged=True)
+    wide = job if full or wide.length < _LEAST_RAGGED else wide
     # A block of 1,024 threads has its processor to itself, which then idles while the block reduces.
-    return _in_registers(job, 512) or _relay(job) or _in_registers(job, 1024) or _two_passes(job)
+    return _in_registers(job, 512) or _relay(wide) or _in_registers(job, 1024) or _two_passes(wide)
+
+
+def _folded(job: Job) -> Job | None:
+    width = job.sets.count * job.sets.length
+    if width >= 2**24 or width * job.sets.segments < _LEAST_FOLDED:
+        return None
+    sets = job.sets.folded(4)
+    return replace(job, sets=sets, ragged=sets.missing > 0)
 
 
 def _in_registers(job: Job, most_threads: int) -> Plan | None:
@@ -46,14 +66,14 @@ def _relay(job: Job) -> Plan | None:
     # Few threads spend the least on their fixed work, but long arithmetic needs more to hide its latency.
     # In 16 bits there is no time to do it twice, so its results are kept: 448 threads have the registers.
     keeps = job.costly and job.dtype.itemsize == 2
-    threads = 448 if keeps else 512 if job.costly or job.accumulates else 256
+    threads = 448 if keeps else 512 if job.costly or job.accumulates or job.ragged else 256
     room, bytes_per_pack = job.card.shared_memory - 4096, threads * job.inputs * job.pack_bytes
     most_packs = room // (3 * bytes_per_pack)
     if job.accumulates:
         most_packs = min(most_packs, job.packs_in(32))
 
     def teams_for(cut: Cut) -> int:
-        return min(job.sets.count, job.card.processors // ceil_div(cut.slots, threads))
+        return job.even_teams(min(job.sets.count, job.card.processors // ceil_div(cut.slots, threads)))
 
     def work(cut: Cut) -> int:
         return ceil_div(job.sets.count, teams_for(cut)) * (cut.packs + 2)  # a turn costs about two packs
@@ -119,15 +139,20 @@ def _two_passes(job: Job) -> Plan:
         cut, count, totals = job.cut(strip, packs), ceil_div(job.length, strip), sets.length
     else:
         cut, count, totals = _even_cut(job), sets.count, sets.count
+    each = sets.length // sets.groups if sets.positions else 1  # columns of a set
     tiles = ceil_div(cut.slots, threads)
     blocks = min(tiles, max(1, capacity // count)) if sets.layout == "COLUMNS" else tiles
-    teams = min(count, max(1, capacity // blocks)) if job.accumulates else count
-    lanes = min(threads, _power_of_two(ceil_div(blocks, 4)))  # that join the parts of one set
+    teams = (
+        job.even_teams(min(count, max(job.vec * job.ragged, 1, capacity // blocks)))
+        if job.accumulates
+        else count
+    )
+    lanes = min(threads, _power_of_two(ceil_div(blocks * each, 4)))  # that join the parts of one set
     summarise, join, write = (
         (teams * blocks, job.tiling(cut, phase=0, sets=count, blocks=blocks, tiles=tiles)),
         (
-            ceil_div(totals, threads // lanes),
-            job.tiling(cut, phase=1, sets=count, blocks=blocks, lanes=lanes),
+            ceil_div(totals // each, threads // lanes),
+            job.tiling(cut, phase=1, sets=count, blocks=blocks * each, lanes=lanes),
         ),
         (count * tiles, job.tiling(cut, phase=2, sets=count, blocks=tiles)),
     )
@@ -136,6 +161,8 @@ def _two_passes(job: Job) -> Plan:
     )
     if not job.reduces:
         return Plan(settings, [write], cut, teams)
+    if blocks == 1 and not sets.positions:  # a part is the total
+        return Plan(settings, [summarise, write], cut, teams, job.mail(totals))
     return Plan(settings, [summarise, join, write], cut, teams, job.mail(totals * (blocks + 1)))
 
 

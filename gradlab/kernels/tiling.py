@@ -3,8 +3,13 @@
 A *set* is the elements that are reduced together. It is made of contiguous *segments*, which are cut into
 *strips* of a few neighbouring threads. Each thread holds a *tile* of some *packs*, and a pack is one load.
 The threads that hold a set are its *team*, and a thread's number in the team is its *slot*.
+
+Segments of an odd length would need narrow loads. In a *ragged* job they are read in full packs all the same,
+from the boundary before each, and a neighbour's elements are masked. A batch norm may instead be *folded*:
+seen as a matrix with several samples in each row, and so several columns for each set.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +38,15 @@ class Sets:
     segments: int = 1
     interleaved: bool = False  # the first segments of all sets come first, as a batch norm's samples do
     groups: int = 1  # sets until the weights repeat
+    positions: int = 0  # if folded: so many neighbouring columns are in one of the `groups` sets
+    missing: int = 0  # if folded: the elements that the last row lacks
+
+    def folded(self, multiple: int) -> "Sets":
+        """A batch norm's sets, in rows whose length is such a multiple."""
+        channels, positions = (self.length, 1) if self.layout == "COLUMNS" else (self.count, self.length)
+        width = math.lcm(channels * positions, multiple)
+        rows = ceil_div(size := self.segments * channels * positions, width)
+        return Sets("COLUMNS", 1, width, rows, False, channels, positions, rows * width - size)
 
 
 class Cut(NamedTuple):
@@ -53,17 +67,25 @@ class Job:
     reduces: bool = True
     costly: bool = False  # arithmetic may set the pace, not memory
     banded: bool = False  # few threads, with registers to spare
+    ragged: bool = False
 
     @property
     def vec(self) -> int:
         """Elements in a pack."""
         most = 4 if self.sets.layout == "COLUMNS" and not self.banded else 8  # each column takes registers
-        return min(self.sets.length & -self.sets.length, cuda.ALIGNMENT // self.dtype.itemsize, most)
+        whole = most if self.ragged else self.sets.length & -self.sets.length
+        return min(whole, cuda.ALIGNMENT // self.dtype.itemsize, most)
 
     @property
     def length(self) -> int:
-        """Packs in a segment."""
-        return self.sets.length // self.vec
+        """Packs in a segment, at most."""
+        skew = self.vec - math.gcd(self.sets.length, self.vec)
+        return ceil_div(self.sets.length + skew, self.vec)
+
+    def even_teams(self, teams: int) -> int:
+        """A thread that keeps sums for its columns must find each of its rows skewed alike."""
+        period = self.vec // math.gcd(self.sets.length, self.vec)
+        return teams - teams % period if self.accumulates and teams < self.sets.count else teams
 
     @property
     def pack_bytes(self) -> int:
@@ -80,10 +102,11 @@ class Job:
     def cut(self, strip: int, packs: int) -> Cut:
         sets = self.sets
         if sets.layout == "COLUMNS":  # a strip runs across the sets, and a tile down the rows
-            whole = self.length % strip == sets.segments % packs == 0
+            whole = self.length % strip == sets.segments % packs == 0 and not self.ragged
             return Cut(strip, packs, 1, strip * ceil_div(sets.segments, packs), whole)
         strips = ceil_div(self.length, strip * packs)
-        return Cut(strip, packs, strips, sets.segments * strips * strip, self.length % (strip * packs) == 0)
+        whole = self.length % (strip * packs) == 0 and not self.ragged
+        return Cut(strip, packs, strips, sets.segments * strips * strip, whole)
 
     def tiling(self, cut: Cut, **launch: int) -> np.ndarray:
         """The struct of that name in tiles.cuh, field for field."""
@@ -96,6 +119,8 @@ class Job:
             "length": self.length,
             "strips": cut.strips,
             "groups": sets.groups,
+            "last": sets.length - sets.missing,
+            "positions": sets.positions,
         }
         fields |= {"lanes": 0, "blocks": 0, "tiles": 0, "phase": 0} | launch
         return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])
@@ -113,6 +138,8 @@ class Job:
             "LANES": threads,
             "COURIERS": 0,
             "KEEPS": False,
+            "RAGGED": self.ragged,
+            "FOLDED": self.sets.positions > 0,
         } | others
 
 

@@ -30,6 +30,19 @@ LARGE = [
     (Norm("batch", 1e-5, 1, MISH), (20_001, 264)),
     (Norm("batch", 1e-5, 1, MISH), (20_001, 320)),
 ]
+ODD = [
+    (Norm("layer", 1e-5, 1, MISH), (75, 50_257)),
+    (Norm("rms", 1e-5), (3, 5_000_002)),
+    (Norm("instance", 1e-5), (3, 7, 50_007)),
+    (Norm("group", 1e-5, 2, MISH), (141, 62, 33, 33)),
+    (Norm("batch", 1e-5, 1, MISH), (101, 3, 127, 127)),
+    (Norm("batch", 1e-5, 1, MISH), (103, 251, 7, 7)),
+    (Norm("batch", 1e-5, 1, MISH), (64, 128, 14, 14)),
+    (Norm("batch", 1e-5, 1, MISH), (9001, 43, 3)),
+    (Norm("batch", 1e-5, 1, MISH), (2001, 1027)),
+    (Norm("batch", 1e-5, 1, MISH), (300_001, 7)),
+    (Norm("batch", 1e-5, 1, MISH), (7, 150_001)),
+]
 
 
 @pytest.mark.parametrize(("norm", "shape"), LARGE, ids=[f"{norm.kind}{shape}" for norm, shape in LARGE])
@@ -39,6 +52,27 @@ def test_a_full_card_is_right_and_gives_the_same_bits(norm, shape, dtype):
     check_norm(norm, *operands)
     runs = [[result.get().tobytes() for result in run_norm(norm, *operands)] for _ in range(4)]
     assert all(run == runs[0] for run in runs)
+
+
+@pytest.mark.parametrize(("norm", "shape"), ODD, ids=[f"{norm.kind}{shape}" for norm, shape in ODD])
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_odd_lengths_in_whole_packs(norm, shape, dtype):
+    x, *others = norm_operands(norm, shape, dtype)
+    check_norm(norm, *send("cuda", x, *others))
+
+    # Of two sets that share a pack, a NaN at the end of one leaves the other alone.
+    sets, axes = norm.layout(shape), (0, 2, 3) if norm.kind == "batch" else (2, 3)
+    x.reshape(sets)[0, 0, -1, -1] = others[0].reshape(sets)[0, 0, -1, -1] = np.nan
+    spoiled = np.isnan(host(x)).reshape(sets).any(axes, keepdims=True)
+    for result in run_norm(norm, *send("cuda", x, *others))[:2]:
+        assert (np.isnan(host(result)).reshape(sets) == spoiled).all()
+
+
+@pytest.mark.parametrize("shape", [(103, 251, 7, 7), (2001, 1027), (101, 3, 127, 127)], ids=str)
+def test_odd_lengths_in_eval_mode(shape):
+    norm = Norm("batch", 1e-5, 1, MISH)
+    fixed = send("cuda", draw(shape[1], bfloat16, 5), draw(shape[1], bfloat16, 6, 3.0, 0.3))
+    check_norm(norm, *send("cuda", *norm_operands(norm, shape, bfloat16)), fixed=fixed)
 
 
 @pytest.fixture

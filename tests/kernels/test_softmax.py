@@ -14,7 +14,7 @@ both_forms = pytest.mark.parametrize("log", [False, True], ids=["softmax", "log"
 
 @both_forms
 @pytest.mark.parametrize(
-    "shape", [(3, 1), (70, 17), (5, 1027), (9, 4096), (3, 40_000), (2, 100_003)], ids=str
+    "shape", [(3, 1), (70, 17), (5, 1027), (9, 4096), (3, 40_000), (2, 100_003), (11, 50_257)], ids=str
 )
 def test_matches_pytorch(any_card, dtype, shape, log):
     check_softmax(*send(any_card, draw(shape, dtype, 0, 50, 3), draw(shape, dtype, 1)), -1, log)

@@ -8,7 +8,11 @@ using activations::ACTIVATION::forward;
 
 struct Affine {
     static constexpr int HELD = LAYOUT == ROWS || LAYOUT == COLUMNS ? VEC : 1;
+#if FOLDED || RAGGED
+    Pack<Wide, HELD> weights, biases;
+#else
     Pack<PARAMETER, HELD> weights, biases;
+#endif
 
     INLINE Wide weight(int i) const { return WEIGHT ? weights[i % HELD] : 1; }
 
@@ -25,17 +29,34 @@ struct Parameters {
     const PARAMETER *weights, *biases;
 
     INLINE Affine of_tile(const Place& place) const {
+        if constexpr (FOLDED) return one_by_one([&](int i) { return place.set_of(i); });
         return LAYOUT == ROWS ? Affine{} : at(place.rest ? place.parameter : 0);
     }
 
     INLINE Affine of_pack(const Place& place, int j, const Affine& of_tile) const {
-        return LAYOUT != ROWS ? of_tile : place.has(j) ? at(place.parameter + j * place.step) : Affine{};
+        const Index first = place.parameter + j * place.step;
+        if constexpr (LAYOUT == ROWS && RAGGED)
+            return one_by_one([&](int i) { return first + i; }, [&](int i) { return place.has(j, i); });
+        return LAYOUT != ROWS ? of_tile : place.has(j) ? at(first) : Affine{};
     }
 
     INLINE Affine at(Index index) const {
+#if FOLDED || RAGGED
+        return one_by_one([&](int i) { return index + i; });
+#else
         Affine affine = {};
         if (WEIGHT) affine.weights = load<Affine::HELD>(weights + index);
         if (BIAS) affine.biases = load<Affine::HELD>(biases + index);
+        return affine;
+#endif
+    }
+
+    template <class Where, class... If> INLINE Affine one_by_one(Where index, If... wanted) const {
+        Affine affine = {};
+        UNROLL for (int i = 0; i < Affine::HELD; ++i) {
+            if (WEIGHT && (wanted(i) && ...)) affine.weights.items[i] = widen(weights[index(i)]);
+            if (BIAS && (wanted(i) && ...)) affine.biases.items[i] = widen(biases[index(i)]);
+        }
         return affine;
     }
 };

@@ -23,8 +23,8 @@ struct Backward : Op {
 
     INLINE Given fetch(const Place& place) const {
         Given next = {parameters.of_tile(place)};
-        Index set = place.rest ? place.set : 0;
-        FOR_SETS(i) next.mean[i] = CENTRED ? means[set + i] : 0, next.variance[i] = variances[set + i];
+        FOR_SETS(i)
+            next.mean[i] = CENTRED ? means[place.set_of(i)] : 0, next.variance[i] = variances[place.set_of(i)];
         return next;
     }
 
@@ -39,10 +39,10 @@ struct Backward : Op {
         FOR_PACKS(j) {
             Affine affine = parameters.of_pack(place, j, given.affine);
             FOR_ITEMS(i) {
-                Wide centred = tiles[0][j][i] - (place.has(j) ? given.mean[i % SETS_HELD] : 0);
+                Wide centred = place.distance(tiles[0], j, i, given.mean[i % SETS_HELD]);
+                Wide dy = place.item(tiles[1], j, i);
                 unit[j][i] = centred * scale[i % SETS_HELD];
-                if (!has_dz)
-                    dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), tiles[1][j][i], parameter);
+                if (!has_dz) dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), dy, parameter);
                 g[j][i] = ONE_WEIGHT ? dz[j][i] : dz[j][i] * affine.weight(i);
             }
         }
@@ -56,14 +56,14 @@ struct Backward : Op {
         if (!place.has(0)) FOR_SETS(i) sums[i] = {};  // it was given another set's weight, which may be NaN
         if (LAYOUT == GROUPS) {
             Sums of_strip = reduce_warp(sums[0], STRIP);
-            if (place.rest && threadIdx.x % STRIP == 0) save(place.strip, of_strip);
+            if (place.at_work && threadIdx.x % STRIP == 0) save(place.strip, of_strip);
             if (place.has(0)) sums[0] = times(sums[0], given.affine.weight(0));
         }
     }
 
     INLINE void finish(const Place& place, Sums (&sums)[SETS_HELD]) {
         FOR_SETS(i) {
-            if (ONE_WEIGHT && place.leads) save(place.set + i, sums[i]);
+            if (ONE_WEIGHT && place.leads(i)) save(place.set_of(i), sums[i]);
             averages[i] = times(sums[i], share);
         }
     }
@@ -91,8 +91,10 @@ struct Backward : Op {
                 pairs[2 * i + 1] = WEIGHT ? of_column[j][i].weighted : 0;
             }
             Index column = place.parameter + j * place.step;
-            if (threadIdx.x < LANES && place.has(j))
-                store(partials + 2 * (row * width + column), Pack<Wide, 2 * VEC>::of(pairs));
+            Wide* first = partials + 2 * (row * width + column);
+            if constexpr (RAGGED)
+                FOR_ITEMS(i) store(first + 2 * i, Pack<Wide, 2>{pairs[2 * i], pairs[2 * i + 1]}, place.has(j, i));
+            else if (threadIdx.x < LANES && place.has(j)) store(first, Pack<Wide, 2 * VEC>::of(pairs));
         }
     }
 

@@ -30,28 +30,29 @@ struct Forward : Op {
     // Sums of distances from a guess at the mean. Even at its worst, a thread's first element costs only
     // the bits of its count, which a 16-bit type can spare.
     INLINE void summarise(const Place& place, Moments (&moments)[SETS_HELD]) {
-        Wide count = place.packs() * (VEC / SETS_HELD), share = reciprocal(fmax(count, Wide(1)));
+        Wide count[SETS_HELD], share[SETS_HELD];
+        FOR_SETS(i) count[i] = place.elements(i), share[i] = reciprocal(fmax(count[i], Wide(1)));
         Wide guess[SETS_HELD] = {}, error[SETS_HELD] = {}, squares[SETS_HELD] = {};
-        if (CENTRED && is_narrow<T>) FOR_SETS(i) guess[i] = x[0][i];
-        else if (CENTRED) FOR_PACKS(j) FOR_ITEMS(i) guess[i % SETS_HELD] += x[j][i] * share;
+        if (CENTRED && is_narrow<T>) FOR_SETS(i) guess[i] = place.begin ? x[0][VEC - 1] : place.item(x, 0, i);
+        else if (CENTRED) FOR_PACKS(j) FOR_ITEMS(i) guess[i % SETS_HELD] += place.item(x, j, i) * share[i % SETS_HELD];
         FOR_PACKS(j) FOR_ITEMS(i) {
-            Wide distance = x[j][i] - (place.has(j) ? guess[i % SETS_HELD] : 0);
+            Wide distance = place.distance(x, j, i, guess[i % SETS_HELD]);
             if (CENTRED) error[i % SETS_HELD] += distance;
             squares[i % SETS_HELD] += distance * distance;
         }
         FOR_SETS(i) {
-            Wide drift = error[i] * share, about_mean = squares[i] - drift * error[i];
-            moments[i] = {count, guess[i] + drift, about_mean < 0 ? 0 : about_mean};
+            Wide drift = error[i] * share[i], about_mean = squares[i] - drift * error[i];
+            moments[i] = {count[i], guess[i] + drift, about_mean < 0 ? 0 : about_mean};
         }
     }
 
     INLINE void finish(const Place& place, Moments (&moments)[SETS_HELD]) {
-        Index set = place.rest ? place.set : 0;
         FOR_SETS(i) {
-            Wide variance = FIXED ? variances[set + i] : moments[i].squares * reciprocal(moments[i].count);
-            mean[i] = FIXED ? means[set + i] : CENTRED ? moments[i].mean : 0;
+            Index set = place.set_of(i);
+            Wide variance = FIXED ? variances[set] : moments[i].squares * reciprocal(moments[i].count);
+            mean[i] = FIXED ? means[set] : CENTRED ? moments[i].mean : 0;
             scale[i] = inverse_root(variance + eps);
-            if (!FIXED && place.leads) means[set + i] = mean[i], variances[set + i] = variance;
+            if (!FIXED && place.leads(i)) means[set] = mean[i], variances[set] = variance;
         }
     }
 

@@ -3,6 +3,7 @@
 
 // The sum of exp(x - peak). The peak starts finite, so that an entry of -inf makes no NaN.
 constexpr Wide LOWEST = IS_DOUBLE ? -1.7976931348623157e308 : -3.4028234663852886e38;
+#define INFINITE Wide(__int_as_float(0x7f800000))
 struct Mass { Wide peak = LOWEST, sum = 0; };
 
 INLINE Mass merge(Mass a, Mass b) {
@@ -20,7 +21,7 @@ struct Forward : Op {
         own_peak = LOWEST;
         FOR_PACKS(j) {
             Wide peak = LOWEST;
-            FOR_ITEMS(i) peak = fmax(peak, x[j][i] = tiles[0][j][i]);
+            FOR_ITEMS(i) peak = fmax(peak, x[j][i] = RAGGED && !place.has(j, i) ? -INFINITE : tiles[0][j][i]);
             if (place.has(j)) own_peak = fmax(own_peak, peak);
         }
         FOR_PACKS(j) FOR_ITEMS(i) powers[j][i] = exponential(x[j][i] - own_peak);
@@ -59,8 +60,9 @@ struct Backward : Op {
 
     INLINE void reread(const Place& place, Tile (&tiles)[2]) { read(place, tiles); }
 
-    INLINE void summarise(const Place&, Sums (&sums)[1]) {
-        FOR_PACKS(j) FOR_ITEMS(i) sums[0].plain += LOG ? dy[j][i] : dy[j][i] * y[j][i];
+    INLINE void summarise(const Place& place, Sums (&sums)[1]) {
+        FOR_PACKS(j) FOR_ITEMS(i)
+            if (!RAGGED || place.has(j, i)) sums[0].plain += LOG ? dy[j][i] : dy[j][i] * y[j][i];
     }
 
     INLINE void finish(const Place&, Sums (&sums)[1]) { total = sums[0].plain; }

@@ -6,7 +6,7 @@
 #include "mail.cuh"
 #include "tiles.cuh"
 
-constexpr int WIDTH = STRIP * VEC;
+constexpr int WIDTH = SPAN;
 
 // A thread's own ring of tiles, in which a tile is requested STAGES steps before it is read.
 template <int N> struct Queue {

@@ -50,7 +50,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
     // Only `lanes` threads of a block take part, so that a set is spread evenly.
     const Index slot = block * tiling.lanes + threadIdx.x;
     auto place_in = [&](unsigned turn) { return locate(tiling, set_in(turn), slot); };
-    if (threadIdx.x >= tiling.lanes || !__shfl_sync(~0u, place_in(0).rest, 0, 32)) {
+    if (threadIdx.x >= tiling.lanes || !__shfl_sync(~0u, int(place_in(0).at_work), 0, 32)) {
         if (lane < COURIERS) desk(lane)[warp] = {};
         for (unsigned turn = 0; turn < turns + LAG; ++turn) {
             if (turn < turns) notify(HANDED_IN + turn % COURIERS);

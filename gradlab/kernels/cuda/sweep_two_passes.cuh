@@ -1,16 +1,24 @@
 // For sets of any size on any card, at the price of reading them twice. The kernel is launched three times:
-// blocks summarise their parts, the parts are joined, and the results are written.
+// blocks summarise their parts, the parts are joined if there are several, and the results are written.
 #pragma once
 #include "tiles.cuh"
 
 enum { SUMMARISE, JOIN, WRITE };
 
+// Numbers the columns so that those of one set are neighbours.
+INLINE Index unfolded(const Tiling& t, Index column) {
+    if (!FOLDED) return column;
+    const unsigned positions = t.positions, groups = t.groups, plane = unsigned(column) / positions;
+    const unsigned each = unsigned(t.length * VEC) / groups;
+    return plane % groups * each + plane / groups * positions + unsigned(column) % positions;
+}
+
 template <class Kernel, int N>
 INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail) {
     using Summary = typename Kernel::Summary;
-    const Index sets = LAYOUT == COLUMNS ? tiling.length * VEC : tiling.sets;
-    Summary *totals = static_cast<Summary*>(mail), *parts = totals + sets;
+    const Index columns = tiling.length * VEC, sets = FOLDED ? tiling.groups : LAYOUT == COLUMNS ? columns : tiling.sets;
     const unsigned blocks = tiling.blocks, teams = gridDim.x / blocks;
+    Summary *totals = static_cast<Summary*>(mail), *parts = blocks == 1 && !FOLDED ? totals : totals + sets;
     BlockReducer reduce;
 
     if (tiling.phase == JOIN) {
@@ -36,7 +44,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
         Summary total[SETS_HELD];
         inputs.read(place, tiles);
         op.given = op.fetch(place);
-        if (mail) FOR_SETS(i) total[i] = totals[(place.rest ? place.set : 0) + i];
+        if (mail) FOR_SETS(i) total[i] = totals[place.set_of(i)];
         op.read(place, tiles);
         op.finish(place, total);
         op.write(place);
@@ -59,8 +67,8 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
         }
         if constexpr (LAYOUT == COLUMNS) reduce_strided(total, STRIP);
         else total[0] = reduce(total[0], THREADS);
-        if (threadIdx.x < (LAYOUT == COLUMNS ? STRIP : 1) && first.set < sets)
-            FOR_SETS(i) parts[(first.set + i) * blocks + block] = total[i];
+        if (threadIdx.x < (LAYOUT == COLUMNS ? STRIP : 1) && first.set < (FOLDED ? columns : sets))
+            FOR_SETS(i) parts[unfolded(tiling, first.set + i) * blocks + block] = total[i];
     }
     op.conclude(place_in(team, block), team);
 }
