@@ -114,11 +114,17 @@ def launch(
                 raise ValueError(f"{kernel.path.stem} needs contiguous, aligned arrays on GPU {device}.")
         elif argument is not None and not isinstance(argument, np.generic | np.ndarray):
             raise TypeError(f"Give {kernel.path.stem} its scalars with a NumPy type, not as {argument!r}.")
+    function = loaded(kernel, device, blocks, threads, shared, together)
+    if blocks:
+        function((blocks,), (threads,), arguments, shared, None, together)
+
+
+def loaded(kernel: Kernel, device: int, blocks: int, threads: int, shared: int, together: bool) -> Any:
+    """CuPy's `function(grid, block, arguments, shared, stream, together)`, on the current device."""
     function, most_blocks = _load(kernel, device, current_card().arch, threads, shared, together)
     if blocks > most_blocks:  # CuPy would shrink the grid, with only a warning
         raise RuntimeError(f"{kernel.path.stem} needs {blocks} blocks at once; this GPU runs {most_blocks}.")
-    if blocks:
-        function((blocks,), (threads,), arguments, shared_mem=shared)
+    return function
 
 
 def is_packed(array: Array) -> bool:
@@ -152,11 +158,11 @@ def _load(
     if shared:
         function.max_dynamic_shared_size_bytes = shared
     if not together:
-        return function, 2**31 - 1
+        return function.kernel, 2**31 - 1
     resident = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
         function.kernel.ptr, threads, shared
     )
-    return function, resident * card.processors
+    return function.kernel, resident * card.processors
 
 
 @cache

@@ -1,7 +1,9 @@
 """Drop-in activations and softmax."""
 
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradlab.fused import functions
@@ -20,26 +22,30 @@ _KERNELS: dict[type, tuple[str, str]] = {
     nn.Sigmoid: ("sigmoid", ""),
     nn.Tanh: ("tanh", ""),
 }
+_made_before = lru_cache(256)(Activation)
 
 
 def as_activation(spec: str | nn.Module | None) -> Activation:
     """The kernel for a name such as "silu", or for a module such as `nn.LeakyReLU(0.2)`."""
     if spec is None or isinstance(spec, str):
         return Activation(spec or "identity")
-    for kind, (name, attribute) in _KERNELS.items():
-        if isinstance(spec, kind):
-            if getattr(spec, "threshold", 20) < 20:
+    for kind in type(spec).__mro__:
+        if kind in _KERNELS:
+            name, attribute = _KERNELS[kind]
+            options = spec.__dict__  # a module is slow to say that it lacks an attribute
+            if options.get("threshold", 20) < 20:
                 raise ValueError("The softplus kernel is exact and has no threshold. Leave it at 20.")
-            approximate = getattr(spec, "approximate", "none")
+            approximate = options.get("approximate", "none")
             suffix = "" if approximate == "none" else f"_{approximate}"
-            return Activation(name + suffix, getattr(spec, attribute, None))
+            make = Activation if torch.compiler.is_compiling() else _made_before
+            return make(name + suffix, options.get(attribute))
     names = ", ".join(kind.__name__ for kind in _KERNELS)
     raise TypeError(f"Cannot fuse {spec!r}. Give a name such as 'relu', or an instance of {names}.")
 
 
 class _Elementwise(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        if getattr(self, "inplace", False):  # backward needs the input, so this saves nothing
+        if self.__dict__.get("inplace"):  # backward needs the input, so this saves nothing
             return input.copy_(functions.activate(input.clone(), as_activation(self)))
         return functions.activate(input, as_activation(self))
 

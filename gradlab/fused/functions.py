@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gradlab.fused import calls, ops
+from gradlab.fused.launchers import Spec
 from gradlab.kernels.activations import Activation
-from gradlab.kernels.norms import Norm
 
 
 def _first_derivative(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
@@ -54,31 +54,41 @@ class Normalize(torch.autograd.Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        norm: Norm,
+        spec: Spec,
         running: tuple[Tensor, Tensor] | None,
         momentum: float | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
-        ctx.norm = norm
-        y, ctx.stats = calls.normalize(x, weight, bias, norm, running, momentum)
+        y, moments = calls.normalize(x, weight, bias, spec, running, momentum)
+        ctx.kept = moments, spec, running is not None and momentum is None
         return y
 
     @staticmethod
     @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias = ctx.saved_tensors
-        return *calls.normalize_backward(x, dy, weight, bias, ctx.norm, ctx.stats), None, None, None
+        return *calls.normalize_backward(x, dy, weight, bias, *ctx.kept), None, None, None
+
+
+def _apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` without its Python, which takes as long as a launch and matters only to functorch."""
+    bare = super(torch.autograd.Function, function).apply
+    return lambda *arguments: (function.apply if _is_transformed() else bare)(*arguments)
+
+
+_is_transformed = torch._C._are_functorch_transforms_active
+_activate, _softmax, _normalize = map(_apply, (Activate, Softmax, Normalize))
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if torch.compiler.is_compiling():
         return ops.activate(x, None, activation.name, activation.parameter)
-    return Activate.apply(x, activation)
+    return _activate(x, activation)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
-    return ops.softmax(x, None, axis, log) if torch.compiler.is_compiling() else Softmax.apply(x, axis, log)
+    return ops.softmax(x, None, axis, log) if torch.compiler.is_compiling() else _softmax(x, axis, log)
 
 
 def normalize(*arguments: Any) -> Tensor:
-    return (ops.normalize if torch.compiler.is_compiling() else Normalize.apply)(*arguments)
+    return (ops.normalize if torch.compiler.is_compiling() else _normalize)(*arguments)

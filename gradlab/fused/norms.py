@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from gradlab.fused import functions
 from gradlab.fused.activations import as_activation
 from gradlab.kernels.activations import IDENTITY
-from gradlab.kernels.norms import Norm
 
 RECTIFIED = "gradlab_rectified"  # marks a result that a ReLU may pass on as it is
 # RMSNorm's default epsilon is float32's for half types, but in older releases their own.
@@ -35,9 +34,8 @@ class _Fused(nn.Module):
         running: Any = None,
         momentum: float | None = None,
     ) -> Tensor:
-        norm = Norm(kind, eps, size, self.activation)
-        weight, bias = self.weight, getattr(self, "bias", None)
-        y = functions.normalize(x, weight, bias, norm, running, momentum)
+        spec = kind, eps, size, self.activation.name, self.activation.parameter
+        y = functions.normalize(x, self.weight, None if kind == "rms" else self.bias, spec, running, momentum)
         if self.is_paired and self.activation.name == "relu" and not torch.compiler.is_compiling():
             vars(y)[RECTIFIED] = True
         return y
@@ -48,8 +46,10 @@ class _Trailing(_Fused):
         shape = tuple(self.normalized_shape)
         if input.shape[input.ndim - len(shape) :] != shape:
             raise ValueError(f"Expected an input whose shape ends in {shape}, not {tuple(input.shape)}.")
-        wide = torch.promote_types(input.dtype, torch.float32) if _WIDE_EPS else input.dtype
-        eps = torch.finfo(wide).eps if self.eps is None else self.eps
+        if (eps := self.eps) is None:
+            eps = torch.finfo(
+                torch.promote_types(input.dtype, torch.float32) if _WIDE_EPS else input.dtype
+            ).eps
         return self._normalize(input, "rms" if isinstance(self, nn.RMSNorm) else "layer", eps, len(shape))
 
 
@@ -67,10 +67,10 @@ class GroupNorm(_Fused, nn.GroupNorm):
 class _Batch(_Fused):
     def forward(self: Any, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        running = None if self.running_mean is None else (self.running_mean, self.running_var)
+        running = None if (mean := self.running_mean) is None else (mean, self.running_var)
         if running and not self.training:
             return self._normalize(input, "batch", self.eps, running=running)
-        _require_several(input.shape[0] * math.prod(input.shape[2:]), input)
+        _require_several(input.numel() // max(input.shape[1], 1), input)
         if not (running and self.track_running_stats):
             return self._normalize(input, "batch", self.eps)
         momentum = 1 / (int(self.num_batches_tracked) + 1) if self.momentum is None else self.momentum

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gradlab.fused import calls
+from gradlab.fused.launchers import Spec, norm_of
 from gradlab.kernels.activations import Activation
-from gradlab.kernels.norms import Norm, Stats
 
 
 def _laid_out_as(like: Tensor, result: Tensor) -> Tensor:
@@ -38,11 +38,11 @@ def _normalize(
     size: int,
     name: str,
     parameter: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With the statistics, which are the given ones if there are any."""
+) -> tuple[Tensor, Tensor]:
+    """With the moments, which are the given ones if there are any."""
     fixed = None if mean is None or var is None else (mean, var)
-    y, stats = calls.normalize(x, weight, bias, _norm(kind, eps, size, name, parameter), fixed, None)
-    return _laid_out_as(x, y), stats.mean.contiguous(), stats.var.contiguous()
+    y, moments = calls.normalize(x, weight, bias, (kind, eps, size, name, parameter), fixed, None)
+    return _laid_out_as(x, y), moments
 
 
 @torch.library.custom_op("gradlab::normalize_backward", mutates_args=())
@@ -51,8 +51,7 @@ def _normalize_backward(
     dy: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    mean: Tensor,
-    var: Tensor,
+    moments: Tensor,
     fixed: bool,
     kind: str,
     eps: float,
@@ -61,9 +60,7 @@ def _normalize_backward(
     parameter: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A weight or bias that is absent gets an empty gradient."""
-    norm = _norm(kind, eps, size, name, parameter)
-    stats = Stats(mean, var, x.numel() // max(mean.numel(), 1), fixed)
-    grads = calls.normalize_backward(x, dy, weight, bias, norm, stats)
+    grads = calls.normalize_backward(x, dy, weight, bias, moments, (kind, eps, size, name, parameter), fixed)
     dx, dweight, dbias = (
         x.new_empty(0) if like is None or grad is None else _laid_out_as(like, grad)
         for like, grad in zip((x, weight, bias), grads, strict=True)
@@ -71,16 +68,11 @@ def _normalize_backward(
     return dx, dweight, dbias
 
 
-def _norm(kind: Any, eps: float, size: int, name: str, parameter: float) -> Norm:
-    return Norm(kind, eps, size, Activation(name, parameter))
-
-
 def normalize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, running: Any, momentum: float | None
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Spec, running: Any, momentum: float | None
 ) -> Tensor:
     fixed = running if running is not None and momentum is None else (None, None)
-    options = norm.kind, norm.eps, norm.size, norm.activation.name, norm.activation.parameter
-    y, mean, var = _normalize(x, weight, bias, *fixed, *options)
+    y, (mean, var) = _normalize(x, weight, bias, *fixed, *spec)
     if running is not None and momentum is not None:  # an op that has a gradient may change nothing
         count = x.numel() // mean.numel()
         for held, measured in zip(running, (mean, var * (count / (count - 1))), strict=True):
@@ -97,10 +89,10 @@ softmax.register_fake(lambda x, *_: torch.empty_like(x))
 
 @_normalize.register_fake
 def _(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> tuple[Tensor, ...]:
-    samples, groups, *_ = (norm := _norm(*options)).layout(x.shape)
+    samples, groups, *_ = (norm := norm_of(options)).layout(x.shape)
     shape = (groups,) if norm.kind == "batch" or mean is not None else (samples, groups)
     wide = torch.promote_types(x.dtype, torch.float32)
-    return torch.empty_like(x), x.new_empty(shape, dtype=wide), x.new_empty(shape, dtype=wide)
+    return torch.empty_like(x), x.new_empty((2, *shape), dtype=wide)
 
 
 @_normalize_backward.register_fake

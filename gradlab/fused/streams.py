@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradlab.backend.devices import Array, DeviceError, namespace_of, require_device
 from gradlab.backend.torch_bridge import array_of, tensor_of
-from gradlab.kernels.routines import BLANK, Routine
+from gradlab.kernels.launcher import Launcher
+
+_C: Any = torch._C
 
 
 def as_array(tensor: torch.Tensor | None) -> Array:
@@ -29,8 +30,11 @@ def alongside(tensor: torch.Tensor) -> Iterator[None]:
     if not tensor.is_cuda:
         yield
         return
-    device, stream = place_of(tensor)
+    require_device(tensor.device)
     import cupy
+
+    device = cupy.cuda.Device(tensor.get_device())
+    stream = _stream(device.id, _C._cuda_getCurrentRawStream(device.id))
 
     def allocate(size: int) -> Any:
         memory = tensor.new_empty(size, dtype=torch.uint8)
@@ -40,27 +44,18 @@ def alongside(tensor: torch.Tensor) -> Iterator[None]:
         yield
 
 
-def place_of(tensor: torch.Tensor) -> tuple[Any, Any]:
-    """A GPU tensor's device and PyTorch's current stream there, as CuPy's context managers."""
-    index = tensor.get_device()
-    stream = _stream(torch.accelerator.current_stream(index))
-    return namespace_of("cuda").cuda.Device(index), stream
-
-
-def run(routine: Routine, tensors: dict[str, Any], **scalars: Any) -> None:
-    """On packed tensors, which may be None, within their `place_of`. Scratch memory is PyTorch's."""
-    for name, size, blank in routine.scratch:
-        tensors[name] = tensors["x"].new_empty(size, dtype=torch.uint8)
-        if blank:
-            tensors[name].fill_(BLANK)
-    addresses = {name: None if t is None else np.uint64(t.data_ptr()) for name, t in tensors.items()}
-    routine.launch(addresses | scalars)
+def run(launcher: Launcher, beside: torch.Tensor, *given: float) -> None:
+    """On PyTorch's current stream, with scratch memory from its allocator."""
+    stream = _C._cuda_getCurrentRawStream(launcher.device)
+    if not launcher.scratch_bytes:
+        return launcher(stream, 0, *given)
+    scratch = beside.new_empty(launcher.scratch_bytes, dtype=torch.uint8)
+    return launcher(stream, scratch.data_ptr(), *given)
 
 
 @lru_cache(maxsize=256)
-def _stream(current: torch.Stream) -> Any:
-    require_device(current.device)
-    import cupy
-
-    with cupy.cuda.Device(current.device_index):
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(current.device))
+def _stream(index: int, handle: int) -> Any:
+    """PyTorch's current one, which has that handle."""
+    cupy = namespace_of("cuda")
+    with cupy.cuda.Device(index):
+        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(index))

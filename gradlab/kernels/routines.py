@@ -35,9 +35,9 @@ class Routine(NamedTuple):
             given[name] = namespace_of("cuda").empty(size, np.uint8)
             if blank:
                 given[name].data.memset_async(BLANK, size)
-        self.launch(given)
-
-    def launch(self, given: dict[str, Any]) -> None:
         for kernel, blocks, threads, arguments, shared, together in self.launches:
             values = [given[value] if type(value) is str else value for value in arguments]
             cuda.launch(kernel, blocks, threads, *values, shared=shared, together=together)
+
+    def then(self, other: "Routine") -> "Routine":
+        return Routine(self.launches + other.launches, self.scratch + other.scratch)

@@ -157,7 +157,8 @@ def test_the_short_way_gives_the_bits_of_the_array_functions(make, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(calls, "as_array")
         short = gradients(make().cuda(), x, dy)
-    monkeypatch.setattr(calls, "_format", lambda x, dy: None)
+    for name in ("for_activation", "for_softmax", "for_norm"):
+        monkeypatch.setattr(calls, name, lambda *_: None)
     torch.testing.assert_close(short, gradients(make().cuda(), x, dy), rtol=0, atol=0)
 
 
