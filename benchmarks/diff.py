@@ -7,6 +7,7 @@ The second recording has a fault two thirds down, and the diff must find it. The
 """
 
 import argparse
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -40,12 +41,12 @@ def at_size(options, folder):
     batch, (old, new) = batch_for(model, options.tokens), (folder / "old.gradrun", folder / "new.gradrun")
     if options.device == "cuda":
         recorded_step(model, batch, old)  # compiles the kernels
-    _, plain = timed(step, model, batch)
-    _, seconds = timed(recorded_step, model, batch, old)
-    size = old.stat().st_size / 1e6
-    print(
-        f"step {plain:.2f} s; recorded and saved {seconds:.2f} s = {seconds / plain:.1f} steps; {size:.0f} MB"
-    )
+    rounds = range(7 if options.device == "cuda" else 1)
+    plain = statistics.median(timed(step, model, batch)[1] for _ in rounds)
+    for label, path in {"recorded": None, "recorded and saved": old}.items():
+        seconds = statistics.median(timed(recorded_step, model, batch, path)[1] for _ in rounds)
+        print(f"{label} {seconds:.3f} s = {seconds / plain:.1f} steps of {plain:.3f} s")
+    print(f"{old.stat().st_size / 1e6:.0f} MB")
     layer = f"model.layers.{len(model.model.layers) * 2 // 3}.mlp.up_proj"
     model.get_submodule(layer).weight.data *= 2
     recorded_step(model, batch, new)

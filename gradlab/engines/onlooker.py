@@ -12,7 +12,7 @@ from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import entries, join, layers_of, walk, weights_of
 from gradlab.engines.tree import leaves, named_arguments
 from gradlab.recording import RecordedCall, Recording
-from gradlab.recording.summaries import summarised
+from gradlab.recording.summariser import Summariser
 
 
 class CallStack:
@@ -41,7 +41,11 @@ class CallStack:
 
 class Onlooker:
     def __init__(self, framework: Framework, recording: Recording, whole: bool) -> None:
-        self._framework, self._recording, self._whole = framework, recording, whole
+        self._framework, self._recording, self._summariser = (
+            framework,
+            recording,
+            Summariser(recording, whole),
+        )
         self._stack, self._looking = CallStack(recording), True
         self._known: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
 
@@ -53,18 +57,19 @@ class Onlooker:
         buffers = {join(name, key): it for name, part in walk(model) for key, it in entries(part._buffers)}
         sharded = framework.is_sharded(model)
         with ExitStack() as hooks:
+            hooks.callback(self._summariser.finish)
             hooks.callback(setattr, self, "_looking", False)
             for name, weight in (weights_of(model) | buffers).items():
-                if (array := framework.array(framework.whole(weight))) is not None:
-                    number = recording.weights[name] = recording.add(*summarised(array, self._whole, None))
+                if (number := self._add(framework.whole(weight), True)) is not None:
+                    recording.weights[name] = number
                     if weight.requires_grad and not sharded:
-                        hooks.callback(weight.register_hook(partial(self._weight_gradient, number)).remove)
+                        hooks.callback(weight.register_hook(partial(self._gradient, number, True)).remove)
             for name, module in layers_of(framework, model).items():
                 hooks.callback(Tap(module, partial(self._around, name, framework.kind(module))).remove)
             yield
             for name, weight in weights_of(model).items() if sharded else ():  # once they are averaged
                 if weight.grad is not None:
-                    self._weight_gradient(recording.weights[name], framework.whole(weight.grad))
+                    self._gradient(recording.weights[name], True, framework.whole(weight.grad))
 
     def _around(
         self, name: str, kind: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -88,20 +93,23 @@ class Onlooker:
         known, version = self._known.get(id(tensor)), framework.version_of(tensor)
         if known and known[0]() is tensor and known[1] == version:
             return known[2]
-        if (array := framework.array(tensor)) is None:
-            return None
-        axis = 1 if array.ndim > 3 else -1  # images have their channels first
-        number = self._recording.add(*summarised(array, self._whole, axis))
-        self._known[id(tensor)] = weakref.ref(tensor), version, number
-        if tensor.requires_grad:
-            framework.on_gradient(tensor, partial(self._gradient, number, axis))
+        if (number := self._add(tensor, False)) is not None:
+            self._known[id(tensor)] = weakref.ref(tensor), version, number
+            if tensor.requires_grad:
+                framework.on_gradient_tensor(tensor, partial(self._gradient, number, False))
         return number
 
-    def _gradient(self, number: int, axis: int | None, array: Array) -> None:
-        if self._looking and number not in self._recording.gradients:
-            self._recording.gradients[number] = self._recording.add(*summarised(array, self._whole, axis))
+    def _gradient(self, number: int, of_weight: bool, gradient: Tensor | Array) -> None:
+        wanted = self._looking and gradient is not None and number not in self._recording.gradients
+        if wanted and (added := self._add(gradient, of_weight)) is not None:
+            self._recording.gradients[number] = added
 
-    def _weight_gradient(self, number: int, gradient: Any) -> None:
-        is_tensor = isinstance(gradient, self._framework.tensor_type)
-        if (array := self._framework.array(gradient) if is_tensor else gradient) is not None:
-            self._gradient(number, None, array)
+    def _add(self, tensor: Tensor | Array, of_weight: bool) -> int | None:
+        is_tensor = isinstance(tensor, self._framework.tensor_type)
+        if (array := self._framework.array(tensor) if is_tensor else tensor) is None:
+            return None
+        axis = None if of_weight else 1 if array.ndim > 3 else -1  # images have their channels first
+        number = self._summariser.add(array, axis)
+        if is_tensor and not self._framework.shares_stream(tensor):  # it could be overwritten first
+            self._summariser.finish()
+        return number

@@ -7,15 +7,17 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend.dtypes import FLOATS, as_dtype
+from gradlab.kernels.summarising import CHUNK, SUMS
 from gradlab.recording.data import Contents, RecordedCall, Recording, Value
-from gradlab.recording.summaries import CHUNK, SUMS, summarised
-from gradlab.report.atomic import StrPath, write_atomically
+from gradlab.recording.summaries import summarised
+from gradlab.report.atomic import StrPath, replace_atomically
 from gradlab.report.file import plain
 
 FORMAT, VERSION = "gradlab-recording", 1
@@ -32,16 +34,19 @@ _CODES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
 
 def save(recording: Recording, path: StrPath) -> Path:
-    from safetensors.numpy import save as serialise
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
 
     contents = {it.name: getattr(recording, it.name) for it in fields(Contents)}
     document = json.dumps(plain({"format": FORMAT, "version": VERSION} | contents), allow_nan=False)
     tensors = {
         str(number): np.array(array, order="C", copy=None) for number, array in recording.arrays.items()
     }
-    return write_atomically(
-        path, serialise(tensors | {_CONTENTS: np.frombuffer(document.encode(), np.uint8)})
-    )
+    tensors[_CONTENTS] = np.frombuffer(document.encode(), np.uint8)
+    try:
+        return replace_atomically(path, partial(save_file, tensors))
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
 
 
 def load(path: StrPath) -> Recording:

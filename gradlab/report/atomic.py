@@ -2,7 +2,8 @@
 
 import os
 import secrets
-import shutil
+import stat
+from collections.abc import Callable
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -19,16 +20,21 @@ def require_writable(path: StrPath) -> Path:
 
 def write_atomically(path: StrPath, data: bytes) -> Path:
     """Write `data` to `path`, and return the path. If that fails, an earlier file there is left as it was."""
+    return replace_atomically(path, lambda draft: draft.write_bytes(data))
+
+
+def replace_atomically(path: StrPath, write: Callable[[Path], object]) -> Path:
+    """The same, for a function that writes the file."""
     path = require_writable(path)
     target = path.resolve()  # a link stays a link
     draft = target.with_name(f".gradlab-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
+        draft.touch(exist_ok=False)
+        mode = (target if target.exists() else draft).stat().st_mode
+        write(draft)
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
+        draft.chmod(stat.S_IMODE(mode))
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error  # name the user's file

@@ -56,6 +56,8 @@ def to_json(report: ReportData) -> str:
 
 
 def plain(value: Any) -> Any:
+    if type(value) in (str, int):  # most are
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):

@@ -11,6 +11,7 @@ import pytest
 import gradlab
 from gradlab.backend import cuda
 from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
+from gradlab.kernels import summarising
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
 from gradlab.kernels.planning import plan
@@ -27,6 +28,10 @@ SETS = [
     Sets("GROUPS", 8, 4096, 10, groups=4),
     Sets("PLANES", 3, 3136, 50, interleaved=True, groups=3),
     Sets("COLUMNS", 1, 1024, 65536),
+    Sets("ROWS", 99, 50_257),
+    Sets("GROUPS", 8, 1089, 30, groups=4),
+    Sets("PLANES", 1500, 49, 500, interleaved=True, groups=1500),
+    Sets("COLUMNS", 1, 1027, 39_001),
 ]
 TYPES = [C_TYPES[dtype] for dtype in FLOATS]
 
@@ -37,7 +42,7 @@ def norms(card, inputs):
         flags = {name: index % period != 1 for name, period in {"WEIGHT": 4, "BIAS": 3, "CENTRED": 5}.items()}
         flags |= {"FIXED": index in (3, 9), "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype]}
         job = Job(sets, dtype, card, inputs, inputs == 2 and sets.layout == "ROWS", costly=inputs == 2)
-        yield plan(job).settings | flags | {"ACTIVATION": list(FORMULAS)[index]}
+        yield plan(job).settings | flags | {"ACTIVATION": list(FORMULAS)[index % len(FORMULAS)]}
 
 
 def instantiations(card):
@@ -45,7 +50,7 @@ def instantiations(card):
         "norm_forward": norms(card, 1),
         "norm_backward": norms(card, 2),
         "softmax": (
-            plan(Job(SETS[index % 2], dtype, card, 1 + backward)).settings
+            plan(Job(SETS[(0, 1, 0, 5)[index]], dtype, card, 1 + backward)).settings
             | {"LOG": index < 2, "BACKWARD": backward}
             for index, dtype in enumerate(FLOATS)
             for backward in (False, True)
@@ -61,6 +66,9 @@ def instantiations(card):
         "sum_partials": [{"PARTIAL": "float", "PARAMETER": C_TYPES[bfloat16], "THREADS": 128}],
         "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
         "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
+        "summarise": (
+            summarising.SETTINGS | {"STORED": kind, "ALIGNED": index % 2} for index, kind in enumerate(TYPES)
+        ),
         "differ": [{"THREADS": 512}],
         "examine": (
             EXAMINE
