@@ -20,7 +20,7 @@ from gradlab.engines.copying import Copier, Placement
 from gradlab.engines.framework import Module, OpHooks, Tensor
 from gradlab.engines.instrument import Instrument
 from gradlab.engines.keeping import Copies, Keeper, Summaries
-from gradlab.engines.modules import count_weights, is_from, layers_of, main_dtype
+from gradlab.engines.modules import count_weights, is_from, layers_of, main_dtype, weights_of
 from gradlab.engines.precision import planned_layers
 from gradlab.engines.protocol import LOSS, Arrays, Call, Crash, Reference, Run, StepHook
 from gradlab.engines.randomness import (
@@ -52,7 +52,9 @@ class ModuleEngine:
         reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
         compiled = any(map(framework.is_compiled, self._layers.values()))
         model, loss = self._snapshot(task, reach)
-        self._task = replace(task, model=model, loss=loss, borrows=compiled or names_global_generators(reach))
+        borrows = compiled or names_global_generators(reach)
+        streams = not compiled and any(map(framework.is_on_disk, weights_of(task.model).values()))
+        self._task = replace(task, model=model, loss=loss, borrows=borrows, streams=streams)
 
     def _snapshot(self, task: Task, reach: Reach) -> tuple[Module, Module]:
         """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
@@ -197,7 +199,8 @@ class ModuleEngine:
         framework, device = self._framework, config.device
         before, began = global_state(framework, device), time.monotonic()
         lifted = like is not None and config.dtype == "float64"
-        recorder = Recorder(Instrument(self._task, config, lifted=lifted, **options), kept := keeper(), like)
+        instrument = Instrument(self._task, config, lifted=lifted, streams=self._task.streams, **options)
+        recorder = Recorder(instrument, kept := keeper(), like)
         try:
             # A recorded reference's replays give its weights' gradients.
             recorder.run(weights=like is None or isinstance(kept, Summaries))

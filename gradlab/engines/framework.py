@@ -103,6 +103,12 @@ class Frugality(Protocol):
 
     def prepare(self, copy: Module) -> None: ...
 
+    def fetched(self, weight: Tensor) -> Tensor | None:
+        """That copy, if the weight is a stand-in."""
+
+    def is_unread(self, module: Module, weight: Tensor) -> bool:
+        """Whether it is a stand-in that the layer's own code has not read."""
+
     def call(
         self, module: Module, function: Callable[..., Any], randomness: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -119,7 +125,9 @@ class Framework(Live, Protocol):
     @property
     def graph(self) -> type[Graph] | None: ...
 
-    def frugality(self, model: Module) -> Frugality | None: ...
+    def frugality(self, model: Module, recomputes: bool) -> Frugality | None: ...
+
+    def is_on_disk(self, weight: Tensor) -> bool: ...
 
     # Devices
 

@@ -53,8 +53,9 @@ class Instrument:
         lifted: bool = False,
         exceptions: dict[str, Placement] | None = None,
         frugal: bool = False,
+        streams: bool = False,
     ) -> None:
-        """A `frugal` copy takes little memory, but its calls cannot be replayed."""
+        """A `frugal` copy takes little memory, but its calls cannot be replayed. See `Task.streams`."""
         self.task, self.framework, self.config, self.lifted = task, task.framework, config, lifted
         self.hooks = OpHooks()
         self.handler: Handler | None = None
@@ -67,7 +68,9 @@ class Instrument:
             self.exceptions.setdefault(LOSS, (config.device, float32))
             self.keep_wide.add(LOSS)
 
-        self.frugality: Frugality | None = self.framework.frugality(task.model) if frugal else None
+        self.frugality: Frugality | None = (
+            self.framework.frugality(task.model, frugal) if frugal or streams else None
+        )
         self._copy()
         self.sites: dict[int, Site] = {}
         self._taps: list[Tap] = []

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -45,10 +45,13 @@ def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
     return layers
 
 
+def as_stored(table: Any) -> dict[str, Tensor | None]:
+    """A module's `_parameters` or `_buffers`, with no stand-in turned into its weight."""
+    return dict(dict.items(table) if isinstance(table, dict) else table.items())
+
+
 def entries(table: Any) -> list[tuple[str, Tensor]]:
-    """The tensors in a module's `_parameters` or `_buffers`, as they are stored."""
-    items: Iterable[Any] = dict.items(table) if isinstance(table, dict) else table.items()
-    return [(key, tensor) for key, tensor in items if tensor is not None]
+    return [(key, tensor) for key, tensor in as_stored(table).items() if tensor is not None]
 
 
 def weights_of(model: Module) -> dict[str, Tensor]:

@@ -249,7 +249,7 @@ class Recorder:
             for prefix, part in parts:
                 if id(part) not in noted:
                     noted.add(id(part))
-                    self._note_state(call, prefix, part, params, names)
+                    self._note_state(call, prefix, part, params, names, descendant=self._keeper.replayable)
 
     def _report_to(self, parent: Call, child: Call) -> str:
         """A parent hands its child's inputs out, and takes its child's results in."""
@@ -330,11 +330,19 @@ class Recorder:
         return known[2]
 
     def _note_state(
-        self, call: Call, prefix: str, module: Module, params: Arrays, names: dict[int, str]
+        self,
+        call: Call,
+        prefix: str,
+        module: Module,
+        params: Arrays,
+        names: dict[int, str],
+        descendant: bool = False,
     ) -> None:
-        context = call.context
+        context, frugality = call.context, self.instrument.frugality
         for table in ("_parameters", "_buffers")[: 1 if params is context.spare else 2]:
             for key, tensor in entries(getattr(module, table)):
+                if descendant and frugality and frugality.is_unread(context.site.module, tensor):
+                    continue  # a replay would have to fetch every weight below the layer
                 if id(tensor) not in names:
                     array = self._weight(tensor) if table == "_parameters" else self.framework.array(tensor)
                     name = join(prefix, key)

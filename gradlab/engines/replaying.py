@@ -11,7 +11,7 @@ from gradlab.engines.failures import reraise_if_fatal
 from gradlab.engines.framework import Modes, OpHooks, Tensor, paused
 from gradlab.engines.instrument import Instrument, Site
 from gradlab.engines.lifting import stand_in_constants
-from gradlab.engines.modules import plain_attributes
+from gradlab.engines.modules import as_stored, plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Op, Outcome, Setting
 from gradlab.engines.randomness import impose
 from gradlab.engines.tree import Placeholder, leaves, map_leaves, named_arguments
@@ -127,7 +127,7 @@ class Replay:
         passed = {f"{tag}:{name}" for tag, child in self.call.children.items() for name in child.passes}
         saved = {id(module): (module, dict(vars(module))) for module in modules}
         tables = [it for module, _ in saved.values() for it in (module._parameters, module._buffers)]
-        contents = [dict(table.items()) for table in tables]
+        contents = list(map(as_stored, tables))
         undo: list[tuple[Callable[[Tensor], None], Tensor]] = []
         try:
             with paused(self.hooks):
@@ -164,7 +164,7 @@ class Replay:
                 module.__dict__.clear()
                 module.__dict__.update(attributes)
             for table, before in zip(tables, contents, strict=True):
-                for key in dict(table.items()).keys() - before.keys():
+                for key in as_stored(table).keys() - before.keys():
                     del table[key]
                 for key, tensor in before.items():
                     table[key] = tensor
@@ -173,8 +173,9 @@ class Replay:
 
     def _set(self, table: Any, key: str, tensor: Tensor, undo: list[Any]) -> None:
         """Replace a weight, in the variables of closures too."""
-        for assign in self.instrument.variables.get(id(table[key]), ()):
-            undo.append((assign, table[key]))
+        earlier = as_stored(table)[key]
+        for assign in self.instrument.variables.get(id(earlier), ()):
+            undo.append((assign, earlier))
             assign(tensor)
         table[key] = tensor
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
-from gradlab.engines.modules import entries, plain_attributes
+from gradlab.engines.modules import as_stored, entries, plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallInputs, CallKey, Outcome, Setting, Survey
 from gradlab.engines.recording import Draws, Recorder
 from gradlab.engines.replaying import Replay, passed_through
@@ -59,6 +59,9 @@ class RecordedRun:
         )
         self.training: bool = instrument.model.training
         self.departures = instrument.departures
+        self._fetched: tuple[Call, Arrays] | None = (
+            None  # whose weights are in memory, and their stored selves
+        )
         self._surveys: dict[Call, Survey] = {}
         self._input_grads: dict[Call, Arrays] = {}
         weakref.finalize(self, instrument.release)
@@ -87,13 +90,40 @@ class RecordedRun:
     def replay(self, call: Call, feed: CallInputs, setting: Setting) -> Outcome:
         if call.is_idle and not setting.attributes:
             return passed_through(call, feed, setting)
-        is_reference = self._like is not None
+        is_reference, feed = self._like is not None, self._with_weights(call, feed)
         if is_reference and setting.dtype is None:
             lifted = self._instrument.lifted and self._instrument.exception_for(call.layer) is None
             setting = replace(setting, lifted=lifted, like=setting.like or (self._like or {}).get(call.key))
         if call.compiled and not (is_reference or setting.lifted):
             setting = replace(setting, listener=None, poison=None)
         return Replay(self._instrument, call, feed, setting, eager=is_reference or setting.lifted).run()
+
+    def _fetch(self, call: Call, stored: Arrays) -> Arrays:
+        instrument, homes = self._instrument, call.context.homes
+        if not instrument.frugality:
+            return stored
+        weights = {name: as_stored(homes[name][0][0]._parameters)[homes[name][0][2]] for name in stored}
+        fetched = {name: instrument.frugality.fetched(it) for name, it in weights.items()}
+        return stored | {
+            name: instrument.framework.array(it) for name, it in fetched.items() if it is not None
+        }
+
+    def _with_weights(self, call: Call, feed: CallInputs) -> CallInputs:
+        """Weights that wait on disk are fetched for one call at a time."""
+        if not self._instrument.frugality:
+            return feed
+        if not self._fetched or self._fetched[0] is not call:
+            self._put_weights_away()
+            self._fetched = call, call.feed.params
+            call.feed = replace(call.feed, params=self._fetch(call, call.feed.params))
+        stored = self._fetched[1]
+        fetched = {name: call.feed.params[name] for name, it in feed.params.items() if it is stored.get(name)}
+        return replace(feed, params=feed.params | fetched)
+
+    def _put_weights_away(self) -> None:
+        if self._fetched:
+            (call, stored), self._fetched = self._fetched, None
+            call.feed = replace(call.feed, params=stored)
 
     def _cotangents(self, call: Call, of_arguments: bool = False) -> Arrays:
         cotangents = dict(call.context.cotangents)
@@ -117,7 +147,8 @@ class RecordedRun:
     def observe(self, call: Call) -> tuple[CallInputs, Outcome]:
         context, cotangents = call.context, self._cotangents(call)
         spare = context.spare if call.made and call not in self._surveys else {}
-        feed = replace(call.feed, params=call.feed.params | spare, cotangents=cotangents)
+        feed, fetched = self._with_weights(call, call.feed), self._fetch(call, spare)
+        feed = replace(feed, params=feed.params | fetched, cotangents=cotangents)
 
         survey = Survey()
         setting = Setting()
@@ -129,7 +160,10 @@ class RecordedRun:
         outcome = self.replay(call, feed, setting)
         if call.compiled and call.random and self._like is None:
             survey.draws, survey.hidden_draws = self._compiled_draws(call, feed)
-        call.feed.params.update({name: array for name, array in spare.items() if name in outcome.param_grads})
+        for name in (it for it in spare if it in outcome.param_grads):
+            call.feed.params[name] = fetched[name]
+            if self._fetched:
+                self._fetched[1][name] = spare[name]
         self._surveys[call], survey.pure = survey, outcome.pure
         if call in self._awaited:
             self._input_grads[call] = outcome.input_grads

@@ -31,6 +31,7 @@ class Task:
     )  # of the inputs, by id. Without a device, they move
     input_gradients: bool = True
     borrows: bool = False  # see randomness.py
+    streams: bool = False  # the weights wait on disk, and only those of one layer are fetched at a time
     recompiles: bool = False  # compiled layers draw numbers, which the user's graphs do in a way of their own
 
 

@@ -1,7 +1,9 @@
 """Run by torchrun on two ranks, with a folder for the reports."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradlab as gl
+from gradlab.engines import instrument
 from tests.diagnose.torch_faults import Fn
 
 
@@ -49,7 +52,15 @@ def main(folder):
         rank = distributed.get_rank() if way == "fsdp" else 1  # tensor parallel ranks share a batch
         model = sharded(way, mesh)
         optimizer = torch.optim.Adam(model.parameters())
-        with pytest.raises(gl.TrainingFault), gl.watch(model, optimizer, folder=folder / f"{way}-{phase}"):
+        # As if it were heavy, so that its weights wait on disk.
+        on_disk = (
+            patch.multiple(instrument, HEAVY=0, _LARGE_WEIGHT=0) if phase == "backward" else nullcontext()
+        )
+        with (
+            on_disk,
+            pytest.raises(gl.TrainingFault),
+            gl.watch(model, optimizer, folder=folder / f"{way}-{phase}"),
+        ):
             train(model, optimizer, rank, factor)
         assert all(it.full_tensor().isfinite().all() for it in model.parameters())
 

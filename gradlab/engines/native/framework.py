@@ -79,8 +79,11 @@ class Native(NativeLive):
     def array(self, tensor: Tensor) -> Array:
         return tensor.data
 
-    def frugality(self, model: nn.Module) -> None:
+    def frugality(self, model: nn.Module, recomputes: bool) -> None:
         return None
+
+    def is_on_disk(self, weight: Tensor) -> bool:
+        return False
 
     def require_device(self, config: Config) -> None:
         require_device(config.device)

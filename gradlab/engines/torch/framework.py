@@ -27,7 +27,7 @@ from gradlab.engines.framework import Form, Frugality, Modes, OpHooks
 from gradlab.engines.torch import draws, packed, switches
 from gradlab.engines.torch.audit import AuditMode
 from gradlab.engines.torch.devices import TorchDevices, backend_of
-from gradlab.engines.torch.frugality import STORED, TorchFrugality
+from gradlab.engines.torch.frugality import ON_DISK, STORED, TorchFrugality
 from gradlab.engines.torch.graph import TorchGraph, graph_nodes
 from gradlab.engines.torch.live import TorchLive
 from gradlab.engines.torch.modules import TorchModules
@@ -56,8 +56,11 @@ class Torch(TorchDevices, TorchModules, TorchLive):
     draws_alike = False
     graph = TorchGraph
 
-    def frugality(self, model: torch.nn.Module) -> Frugality:
-        return TorchFrugality(model)
+    def frugality(self, model: torch.nn.Module, recomputes: bool) -> Frugality:
+        return TorchFrugality(model, recomputes)
+
+    def is_on_disk(self, weight: torch.Tensor) -> bool:
+        return ON_DISK in vars(weight)
 
     # Tensors
 

@@ -1,14 +1,19 @@
 """Models whose weights FSDP or tensor parallelism has spread over several processes."""
 
 import sys
+import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from gradlab.engines import instrument
 from gradlab.engines.intercept import without_taps
-from gradlab.engines.modules import entries, is_from, walk
+from gradlab.engines.modules import count_weights, entries, is_from, walk
+from gradlab.engines.torch.frugality import ON_DISK
 
 
 def is_shard(tensor: Any) -> bool:
@@ -28,6 +33,21 @@ def _is_fsdp(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
+def _kept(values: torch.Tensor, learns: bool, on_disk: bool) -> torch.nn.Parameter:
+    """A mapped file takes memory only while there is some to spare, and its name can go at once."""
+    if on_disk and values.numel():
+        # With the disk full, it stays in memory: the other processes are waiting for this one.
+        with suppress(OSError), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            values.reshape(-1).view(torch.uint8).numpy().tofile(path := Path(folder, "weight"))
+            mapped = torch.from_file(
+                str(path), shared=False, size=values.numel(), dtype=values.dtype, device="cpu"
+            )
+            weight = torch.nn.Parameter(mapped.view(values.shape), learns)
+            vars(weight)[ON_DISK] = True
+            return weight
+    return torch.nn.Parameter(values, learns)
+
+
 class TorchSharding:
     def is_sharded(self, model: torch.nn.Module) -> bool:
         return any(
@@ -40,12 +60,13 @@ class TorchSharding:
 
     def gathered(self, model: torch.nn.Module, keep: bool = True) -> torch.nn.Module:
         twins: dict[int, Any] = {}
+        heavy = count_weights(model) > instrument.HEAVY
 
         def weight(it: Any, dtype: torch.dtype | None) -> Any:
             if it is not None and id(it) not in twins:
                 whole = self.whole(it).detach()
                 dtype = dtype if whole.is_floating_point() else None
-                twins[id(it)] = torch.nn.Parameter(whole.to("cpu", dtype), it.requires_grad) if keep else None
+                twins[id(it)] = _kept(whole.to("cpu", dtype), it.requires_grad, heavy) if keep else None
             return twins.get(id(it))
 
         def plain(module: Any, dtype: torch.dtype | None) -> Any:
