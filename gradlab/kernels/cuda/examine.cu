@@ -78,8 +78,9 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
         double mask_level, Grid grid) {
     __shared__ unsigned counts[EXPONENTS];
     __shared__ Word worst[CELLS];
+    __shared__ unsigned leaders[CELLS];  // the upper halves of those keys
     for (int i = threadIdx.x; i < EXPONENTS; i += THREADS) counts[i] = 0;
-    if (threadIdx.x < CELLS) worst[threadIdx.x] = 0;
+    if (threadIdx.x < CELLS) worst[threadIdx.x] = leaders[threadIdx.x] = 0;
     __syncthreads();
 
     Totals mine;
@@ -95,10 +96,14 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
         mine.right_squares += b * b, mine.error_squares += error * error, mine.error_dot += error * b;
         if (vanished) mine.flushed += b * b;
     };
-    auto offer = [&](PLACE place, double gap) {
-        Word* best = worst + cell_of(place, grid);
-        if (key_of(gap, place) > *best) atomicMax(best, key_of(gap, place));
+    // A wide atomic is a loop, in which rivals repeat each other's work. A narrow one first thins them out.
+    auto offer_key = [&](int cell, Word key) {
+        volatile unsigned* leader = leaders + cell;
+        if (unsigned(key >> 32) < *leader) return;
+        atomicMax(leaders + cell, unsigned(key >> 32));
+        if (unsigned(key >> 32) == *leader && key > worst[cell]) atomicMax(worst + cell, key);
     };
+    auto offer = [&](PLACE place, double gap) { offer_key(cell_of(place, grid), key_of(gap, place)); };
     // For an element that may be a mask, NaN or Inf.
     auto take_carefully = [&](PLACE place, int j, unsigned signs, double a, double b) {
         count(a);
@@ -140,8 +145,13 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
             mine.largest_error = larger(mine.largest_error, gap);
             int cell = cell_of(place, grid);
             bool one_cell = int(grid.aligned) || (int(grid.run) >= PACK && cell == cell_of(place + PACK - 1, grid));
-            if (!one_cell || key_of(gap, place) > worst[cell])
+            if (!one_cell) {
                 UNROLL for (int j = 0; j < PACK; ++j) offer(place + j, fabs(errors[j]));
+            } else if (Word key = key_of(gap, place); key > worst[cell]) {
+                int first = PACK - 1;
+                UNROLL for (int j = PACK - 2; j >= 0; --j) if (key_of(fabs(errors[j]), place) == key) first = j;
+                offer_key(cell, key - first);
+            }
         }
     };
 
@@ -154,16 +164,20 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
         phase += advance, phase = min(phase, phase - PERIOD);
         return signs;
     };
-    ROLLED while (pack < packs) {
-        Pack<LEFT, PACK> x[AHEAD];
-        Pack<RIGHT, PACK> y[AHEAD] = {};
-        UNROLL for (int i = 0; i < AHEAD; ++i) {
-            PLACE place = min(pack + i * stride, packs - 1) * PACK;
-            x[i] = load<PACK>(left + place);
-            if constexpr (BOTH) y[i] = load<PACK>(right + place);
-        }
-        UNROLL for (int i = 0; i < AHEAD; ++i)
-            if (pack < packs) take(pack * PACK, next_signs(), x[i], y[i]), pack += stride;
+    // Each pack is asked for AHEAD turns early, so that loads stay in flight during the arithmetic.
+    Pack<LEFT, PACK> x[AHEAD];
+    Pack<RIGHT, PACK> y[AHEAD] = {};
+    auto fetch = [&](int i, PLACE wanted) {
+        PLACE place = min(wanted, packs - 1) * PACK;
+        x[i] = load<PACK>(left + place);
+        if constexpr (BOTH) y[i] = load<PACK>(right + place);
+    };
+    if (pack < packs) UNROLL for (int i = 0; i < AHEAD; ++i) fetch(i, pack + i * stride);
+    ROLLED while (pack < packs) UNROLL for (int i = 0; i < AHEAD; ++i) if (pack < packs) {
+        auto a = x[i];
+        auto b = y[i];
+        fetch(i, pack + AHEAD * stride);
+        take(pack * PACK, next_signs(), a, b), pack += stride;
     }
     UNROLL for (int j = 0; j < PACK - 1; ++j)
         if (PLACE place = pack * PACK + j; pack == packs && place < size)
