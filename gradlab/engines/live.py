@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,21 @@ def sample_index(shape: Sequence[int], size: int) -> Any:
     return tuple(slice(None, None, step) for step in steps) or ...
 
 
+class Reading(NamedTuple):
+    wait: Callable[
+        [], tuple[float, float]
+    ]  # for the peak and the norm, and not for work that was queued later
+    on_device: Any = None
+
+
+class Guard(Protocol):
+    def settle(self, figures: Any, limit: float) -> None:
+        """After the step. The device undoes it if a `Reading` is not finite, or has a norm above `limit`."""
+
+    def undo(self) -> None:
+        """The host's part of that, such as the counts of steps."""
+
+
 class Live(Protocol):
     def call_attribute(self, module: Module) -> str:
         """The attribute that calling a module goes through."""
@@ -64,7 +79,10 @@ class Live(Protocol):
         """Put together from its shards, if it has any. Every process must call this."""
 
     def gathered(self, model: Module, keep: bool = True) -> Module:
-        """A sharded model as a plain one on the host. Every process must call this; one may `keep` it."""
+        """A sharded model as a plain one on the host, and if it is heavy, on disk.
+
+        Every process must call this; one may `keep` it.
+        """
 
     def on_own_gradients(self, model: Module, receive: Callable[[Any], None]) -> list[Any]:
         """Hand over each weight's gradient before any averaging. Returns the handles, a growing list."""
@@ -86,14 +104,11 @@ class Live(Protocol):
     def shares_stream(self, tensor: Tensor) -> bool:
         """Whether work that is queued on the tensor's array is sure to run before the framework's next op."""
 
-    def peak(self, tensor: Tensor) -> Any:
-        """Its greatest value, or NaN. It may stay on the device."""
-
     def norm(self, grads: list[Any]) -> Any:
         """The norm of them all. It may stay on the device."""
 
-    def peak_and_norm(self, values: list[Tensor], norms: list[Any]) -> tuple[float, float]:
-        """The greatest of `values` (NaN or Inf if any is NaN) and the sum of `norms`, in one read."""
+    def peak_and_norm(self, values: list[Tensor], norm: Any) -> Reading:
+        """Ask for the greatest of `values` (NaN or Inf if any is NaN), and for a result of `norm`."""
 
     @property
     def keeps_own_gradients(self) -> bool:
@@ -110,6 +125,11 @@ class Live(Protocol):
 
         Returns a function that undoes this.
         """
+
+    def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]: ...
+
+    def guard_step(self, optimizer: Any, buffers: list[Tensor], earlier: list[Tensor]) -> Guard | None:
+        """For the coming step. None unless the device is behind, and sure to be able to take it back."""
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         """Every process's number, and this one's rank."""

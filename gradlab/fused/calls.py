@@ -4,7 +4,6 @@ Where the tensors lie on a GPU just as a kernel reads them, a cached routine is 
 All others go to the array functions, which make the copies, name what is wrong, and have the CPU's twins.
 """
 
-
 import torch
 from torch import Tensor
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from gradlab.backend.devices import memory_order, to_numpy
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.engines.framework import Framework, Module, Tensor
 from gradlab.engines.intercept import Tap
 from gradlab.engines.modules import walk
 from gradlab.engines.tree import leaves
-from gradlab.kernels.statistics import EXPONENT_BIAS, ValueStatistics, queue_value_statistics
+from gradlab.kernels.gpu import on_gpu
+from gradlab.kernels.statistics import EXPONENT_BIAS, value_statistics
+from gradlab.kernels.summarising import Figures, SummaryQueue
 from gradlab.report import Report
 from gradlab.report.steps import Summary
 
@@ -25,14 +28,23 @@ class Size:
     underflow: float  # the share of the nonzero values that are subnormal, and so have lost bits
 
     @classmethod
-    def of(cls, values: ValueStatistics, count: int, dtype: np.dtype, masked: bool) -> "Size":
-        """masked: its infinities are all negative, as an additive mask leaves them."""
-        bounds, counts = limits(dtype), values.exponents
-        nonzero = count - int(counts[0] + counts[-1])
-        subnormal = int(counts[1 : int(math.log2(bounds.smallest_normal)) + EXPONENT_BIAS].sum())
-        room = bounds.largest / values.largest if values.largest else math.inf
-        headroom = 0.0 if values.nans or (values.infs and not masked) else room
-        return cls(math.sqrt(values.squares / max(count, 1)), headroom, subnormal / max(nonzero, 1))
+    def of(cls, figures: Figures, count: int, dtype: np.dtype, maskable: bool) -> "Size":
+        """maskable: negative infinities, as an additive mask leaves them, are no overflow."""
+        room = limits(dtype).largest / figures.largest if figures.largest else math.inf
+        headroom = 0.0 if figures.nans or figures.infs > figures.masks * maskable else room
+        return cls(
+            math.sqrt(figures.squares / max(count, 1)), headroom, figures.subnormal / max(figures.nonzero, 1)
+        )
+
+
+def _figures_on_host(array: np.ndarray) -> Figures:
+    values, least = (
+        value_statistics(array),
+        int(math.log2(limits(array.dtype).smallest_normal)) + EXPONENT_BIAS,
+    )
+    counts, masks = values.exponents, int((array == -math.inf).sum()) if values.infs else 0
+    nonzero, subnormal = int(counts[1:-1].sum()), int(counts[1:least].sum())
+    return Figures(values.squares, values.largest, values.nans, values.infs, masks, nonzero, subnormal)
 
 
 @dataclass
@@ -65,9 +77,7 @@ class Sampler:
     """Takes one step's figures. It does not wait for the device until `read`, and keeps no layer's tensor."""
 
     def __init__(self, framework: Framework, step: int) -> None:
-        self._framework, self._step = framework, step
-        self._activations: dict[str, Callable[[], Size]] = {}
-        self._gradients: dict[str, Callable[[], Size]] = {}
+        self._framework, self._sample, self._waiting = framework, Sample(step), SummaryQueue()
 
     def tap(self, model: Module, prefix: str) -> list[Tap]:
         """Follow the next forward and backward. The taps can go once forward is done."""
@@ -77,10 +87,8 @@ class Sampler:
         return [Tap(module, partial(self._around, name)) for name, module in layers if not module._modules]
 
     def read(self) -> Sample:
-        activations, gradients = (
-            {name: read() for name, read in queued.items()} for queued in (self._activations, self._gradients)
-        )
-        return Sample(self._step, activations, gradients)
+        self._waiting.finish()
+        return self._sample
 
     def _around(
         self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -90,27 +98,25 @@ class Sampler:
             return result
         tensors = [result] if isinstance(result, kind) else leaves(result, kind, objects=False).values()
         tensor: Tensor = next(iter(tensors), None)
-        queued = tensor is not None and self._queue(self._activations, name, tensor, maskable=True)
+        queued = tensor is not None and self._queue(self._sample.activations, name, tensor, maskable=True)
         if queued and tensor.requires_grad:
-            self._framework.on_gradient_tensor(tensor, partial(self._queue, self._gradients, name))
+            self._framework.on_gradient_tensor(tensor, partial(self._queue, self._sample.gradients, name))
         return result
 
-    def _queue(
-        self, queued: dict[str, Callable[[], Size]], name: str, tensor: Tensor, maskable: bool = False
-    ) -> bool:
+    def _queue(self, sizes: dict[str, Size], name: str, tensor: Tensor, maskable: bool = False) -> bool:
         array = self._framework.array(tensor)
         if array is None or not is_float(array.dtype):
             return False
-        statistics, count, dtype = queue_value_statistics(array), array.size, array.dtype
-        peak = self._framework.peak(tensor) if maskable and count else math.inf
+        count, dtype = array.size, array.dtype
 
-        def read() -> Size:
-            values = statistics()
-            return Size.of(values, count, dtype, masked=bool(values.infs) and float(peak) < math.inf)
+        def receive(figures: Figures, _: object = None) -> None:
+            sizes[name] = Size.of(figures, count, dtype, maskable)
 
-        if self._framework.shares_stream(tensor):
-            queued[name] = read
-        else:  # the tensor could be overwritten first
-            size = read()
-            queued[name] = lambda: size
+        if not (on_gpu(array) and count):
+            receive(_figures_on_host(to_numpy(array)))
+            return True
+        sizes[name] = Size(math.nan, math.nan, math.nan)  # it keeps the layer's place in the order
+        self._waiting.add(array.transpose(memory_order(array)), receive)
+        if not self._framework.shares_stream(tensor):  # the tensor could be overwritten first
+            self._waiting.finish()
         return True

@@ -10,6 +10,7 @@ from gradlab.backend import Config
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.request import Request
 from gradlab.engines.framework import Framework, Module, Tensor
+from gradlab.engines.live import Reading
 from gradlab.engines.modules import join
 from gradlab.engines.protocol import LOSS, Start
 from gradlab.engines.task import Arguments
@@ -36,7 +37,8 @@ class Moment:
     target: Any = None
     loss_scale: Any = None  # the gradient that the loss was given
     grads: list[Tensor] = field(default_factory=list)  # this process's own, before any averaging
-    norms: list[Any] = field(default_factory=list)  # or only their norm, taken as backward ended
+    norm: Any = None  # or only their norm, taken as backward ended
+    reading: Reading | None = None  # of the results' peak and that norm, once asked for
 
     @property
     def inputs(self) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gradlab.backend.devices import as_device
 from gradlab.engines.framework import Framework, Module
+from gradlab.engines.live import Reading
 from gradlab.engines.modules import walk, weights_of
 from gradlab.engines.randomness import global_state
 from gradlab.watch.figures import Sample, Sampler
@@ -88,7 +90,7 @@ class Passes:
     def _keep_cotangent(self, moment: Moment, name: str, gradient: Any) -> None:
         if self._framework.keeps_own_gradients and not moment.cotangents:
             # Before the loop can clip them.
-            self._framework.after_backward(lambda: moment.norms.append(self.gradient_norm()))
+            self._framework.after_backward(lambda: setattr(moment, "norm", self.gradient_norm()))
         moment.cotangents[name], moment.given = self._framework.copy(gradient), None
 
     def keep_gradient(self, grad: Any) -> None:
@@ -116,13 +118,32 @@ class Passes:
             moment.given = result
             self.open.append(moment)
 
+    def ask(self, moment: Moment) -> Reading:
+        """Start the one read from the device in an ordinary step."""
+        if moment.reading is None:
+            norm = self._framework.norm(moment.grads) if moment.norm is None else moment.norm
+            moment.reading = self._framework.peak_and_norm(moment.results, norm)
+            moment.results, moment.grads, moment.given = [], [], None
+        return moment.reading
+
+    @property
+    def is_sampling(self) -> bool:
+        """In the open pass, or in the next."""
+        return self._sampler is not None or (self.step + 1) % self._every == 0
+
+    @property
+    def _usual(self) -> float:
+        return statistics.median(self._norms) if len(self._norms) >= _WARM_UP else math.inf
+
+    @property
+    def largest_sound_norm(self) -> float:
+        # Against the largest too: to a model that has nearly converged, a hard batch is far above the median.
+        largest = max(10 * max(self._norms, default=0), 3 * self._record)
+        return min(max((self._spike or math.inf) * self._usual, largest), sys.float_info.max)
+
     def _trouble(self, moment: Moment) -> tuple[Trouble, str]:
-        """The one read from the device in an ordinary step. From then on, the GPU has nothing to do."""
-        usual = statistics.median(self._norms) if len(self._norms) >= _WARM_UP else math.inf
-        peak, norm = self._framework.peak_and_norm(
-            moment.results, moment.norms or [self._framework.norm(moment.grads)]
-        )
-        moment.results, moment.grads, moment.given = [], [], None
+        usual, limit = self._usual, self.largest_sound_norm
+        peak, norm = self.ask(moment).wait()
         self.pulses.append(Pulse(moment.step, peak, norm))
         sample, self._sampler = self._sampler and self._sampler.read(), None
         if sample:
@@ -133,9 +154,7 @@ class Passes:
             return Trouble.FORWARD, ""
         if not math.isfinite(norm):
             return Trouble.BACKWARD, ""
-        # Against the largest too: to a model that has nearly converged, a hard batch is far above the median.
-        largest = max(10 * max(self._norms, default=0), 3 * self._record)
-        if self._spike and norm > max(self._spike * usual, largest):
+        if norm > limit:
             return Trouble.SPIKE, f": their norm is {norm:.3g}, against a usual {usual:.3g}"
         if norm:
             self._norms.append(norm)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,11 @@ class UpdateCheck:
     def __init__(self, framework: Framework, optimizer: Any, names: dict[int, str]) -> None:
         self._framework, self._optimizer, self._names = framework, optimizer, names
         self._kind = type(optimizer).__name__
-        self._mine, self._exact = self._step(None), self._step(float64)
+        self._mine = self._step(None)
+
+    @cached_property
+    def _exact(self) -> Updates:
+        return self._step(float64)
 
     def _step(self, dtype: np.dtype | None, **options: Any) -> Updates:
         return self._framework.shadow_step(self._optimizer, dtype, options)

@@ -9,11 +9,12 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import float32
 from gradlab.engines import framework_for
+from gradlab.engines.live import Guard
 from gradlab.engines.modules import main_dtype
 from gradlab.report import Finding, Report
 from gradlab.watch.entries import Entries
@@ -31,6 +32,14 @@ _TROUBLES = {
     Trouble.BACKWARD: "a NaN or Inf among the gradients",
     Trouble.SPIKE: "a gradient spike",
 }
+
+
+class _Late(NamedTuple):
+    """An update that was taken before its check, under a guard."""
+
+    moment: Moment
+    guard: Guard
+    number: int
 
 
 class Watch:
@@ -54,6 +63,7 @@ class Watch:
         self.history, self.pulses, self.listeners = passes.history, passes.pulses, passes.listeners
         self._device = passes.device
         self._suspect: Suspect | None = None  # the worst pass since the last update
+        self._late: _Late | None = None
         self._skips = 0
         self._updates: Counter[int] = Counter()  # by optimizer
         self._unjudged: set[int] = set()  # the optimizers that the user was warned of
@@ -66,9 +76,10 @@ class Watch:
 
     def __enter__(self) -> Self:
         framework, passes = self._framework, self._passes
-        self._hooks.callback(Entries(framework, self._model, self._begin, passes.end).remove)
+        self._hooks.callback(Entries(framework, self._model, self._begin, self._end).remove)
         for optimizer in self._optimizers:
             self._hooks.callback(framework.before_step(optimizer, partial(self._before_update, optimizer)))
+            self._hooks.callback(framework.after_step(optimizer, self._after_update))
         self._hooks.callback(lambda: [listener(True) for listener in self.listeners])
         self._sums = Sums(framework, passes.weights)
         own = (
@@ -81,9 +92,11 @@ class Watch:
 
     def __exit__(self, kind: type | None, *error: object) -> None:
         with self._hooks:
+            if kind is None or issubclass(kind, Exception):
+                self._catch_up()
             if kind is None and self._passes.open and not self.fault:
                 self._decide(updating=False)
-        self._passes.open, self._suspect = [], None
+        self._passes.open, self._suspect, self._late = [], None, None
 
     def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `loss(output, target)`, so that a diagnosis can look inside it too."""
@@ -91,11 +104,16 @@ class Watch:
 
     def _begin(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moment | None:
         if self.fault or not self._framework.modes(self._device).grad:
+            self._catch_up()
             return None
         # No update followed those: a scaler skipped it, or gradients are being accumulated.
         if any(it.cotangents for it in self._passes.open) or len(self._passes.open) >= _MOST_OPEN:
             self._decide(updating=False)
         return self._passes.begin(name, module, args, kwargs)
+
+    def _end(self, moment: Moment, result: Any) -> None:
+        self._catch_up()
+        self._passes.end(moment, result)
 
     def _decide(self, updating: bool) -> None:
         latest, earlier = self._passes.worst(), self._suspect
@@ -125,6 +143,32 @@ class Watch:
     def _before_update(self, optimizer: Any, skipping: bool, again: bool) -> None:
         if self.fault:
             return
+        self._catch_up()
+        passes, count = self._passes, self._updates[id(optimizer)]
+        ordinary = count % self._every and not (skipping or again or self._suspect or passes.is_sampling)
+        if ordinary and self._stop and len(passes.open) == 1 and not self._framework.is_distributed:
+            passes.ask(moment := passes.open[0])
+            if guard := self._framework.guard_step(optimizer, passes.buffers(), moment.buffers):
+                self._late, passes.open = _Late(moment, guard, self.count_updates()), []
+                self._count(optimizer)
+                return
+        self._check_update(optimizer, skipping, again)
+
+    def _after_update(self) -> None:
+        if late := self._late:
+            late.guard.settle(self._passes.ask(late.moment).on_device, self._passes.largest_sound_norm)
+
+    def _catch_up(self) -> None:
+        """Hear how a guarded update went. By the end of the next forward, that keeps no GPU waiting."""
+        if self._late:
+            later, self._passes.open = self._passes.open, [self._late.moment]
+            try:
+                self._decide(updating=True)
+            finally:
+                self._late = None
+            self._passes.open = later
+
+    def _check_update(self, optimizer: Any, skipping: bool, again: bool) -> None:
         latest = self._passes.open[-1] if self._passes.open else None
         if latest:
             self._decide(updating=not skipping)
@@ -134,6 +178,9 @@ class Watch:
             return
         if self._updates[id(optimizer)] % self._every == 0:
             self._judge_update(optimizer, latest)
+        self._count(optimizer)
+
+    def _count(self, optimizer: Any) -> None:
         self._updates[id(optimizer)] += 1
         self._sums.active = self._updates[id(optimizer)] % self._every == 0
 
@@ -202,6 +249,8 @@ class Watch:
     def _raise_alarm(self, suspect: Suspect, troubles: list[int], rank: int) -> None:
         framework, origin, report, detail = self._framework, troubles.index(max(troubles)), None, ""
         moment = suspect.moment
+        if self._late:
+            self._late.guard.undo()
         if framework.is_sharded(self._model):
             whole = framework.gathered(self._model, keep=rank == origin)
             moment = replace(moment, module=whole.get_submodule(moment.name))
@@ -230,6 +279,9 @@ class Watch:
             report.notes.insert(0, message)
             report.environment |= {"step": str(step)} | ({"rank": str(origin)} if shared else {})
             message += " The weights, buffers and optimizer are as before it." * self._stop
+            message += " The loop had moved on: its own counters and scheduler are a step ahead." * bool(
+                self._late
+            )
             message += f"\n{report.culprit}\n" if report.culprit else " "
             try:
                 path = save(report, saved, self._folder, f"gradlab-step{step}" + f"-rank{origin}" * shared)
@@ -239,7 +291,8 @@ class Watch:
         if shared:  # no process may end the job before the report is written
             self._framework.share(0, self._device)
         inputs = moment.inputs if moment and report else None
-        fault = TrainingFault(message, step, origin, report, path, inputs, self.count_updates())
+        count = self._late.number if self._late else self.count_updates()
+        fault = TrainingFault(message, step, origin, report, path, inputs, count)
         fault._step = (moment.module, saved) if moment and saved else None
         self._stop_with(fault)
 

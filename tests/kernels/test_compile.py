@@ -69,6 +69,7 @@ def instantiations(card):
         "summarise": (
             summarising.SETTINGS | {"STORED": kind, "ALIGNED": index % 2} for index, kind in enumerate(TYPES)
         ),
+        "copy_unless": [{"THREADS": 256}],
         "differ": [{"THREADS": 512}],
         "examine": (
             EXAMINE

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradlab as gl
+from gradlab.engines.torch import guard
 from gradlab.examples.faulty_layers import Length
 from tests.diagnose.torch_faults import Fn
 
@@ -236,7 +237,10 @@ def test_the_diagnosis_has_that_steps_buffers_though_they_change_shape(tmp_path,
 
 
 @pytest.mark.gpu
-def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
+def test_an_ordinary_step_waits_for_its_own_figures_only(tmp_path, monkeypatch):
+    events, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(wait(event)))
+    monkeypatch.setattr(guard, "is_busy", lambda weight: False)
     model, data = network("cuda"), list(batches(6, "cuda"))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with gl.watch(model, optimizer, folder=tmp_path), warnings.catch_warnings(record=True) as waits:
@@ -247,7 +251,7 @@ def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
             train(model, optimizer, data[1:])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 5
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0 and len(events) == 6
 
 
 def test_a_gradlab_model_is_watched_alike(tmp_path, device):

@@ -11,7 +11,7 @@ from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
 from gradlab.backend.devices import Array, is_array, on_device
-from gradlab.engines.live import SAMPLE_SIZE, Update, sample_index
+from gradlab.engines.live import SAMPLE_SIZE, Reading, Update, sample_index
 from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.layout import converted, copy_of
 from gradlab.kernels.statistics import queue_value_statistics
@@ -102,9 +102,9 @@ class NativeLive:
         sizes = [read() for read in queued]
         return math.sqrt(sum(math.inf if size.nans or size.infs else size.squares for size in sizes))
 
-    def peak_and_norm(self, values: list[Tensor], norms: list[float]) -> tuple[float, float]:
+    def peak_and_norm(self, values: list[Tensor], norm: float) -> Reading:
         peaks = [float(self.peak(value)) for value in values if value.size]
-        return float(np.max([0.0, *peaks])), sum(norms)
+        return Reading(lambda: (float(np.max([0.0, *peaks])), norm))
 
     def after_backward(self, hook: Callable[[], None]) -> None:
         raise NotImplementedError("gradlab's backward has no such hook; see keeps_own_gradients.")
@@ -118,6 +118,12 @@ class NativeLive:
 
         optimizer.step = watched_step
         return partial(delattr, optimizer, "step")
+
+    def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None  # no step is guarded, so each is checked before it is taken
+
+    def guard_step(self, optimizer: Any, buffers: list[Tensor], earlier: list[Tensor]) -> None:
+        return None
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         return [number], 0

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from gradlab.backend.torch_bridge import on_one_stream, shares_memory
-from gradlab.engines.torch import shadow
+from gradlab.engines.live import Reading
+from gradlab.engines.torch import guard, shadow
 from gradlab.engines.torch.sharding import TorchSharding, local
 from gradlab.engines.torch.switches import uses_tf32
 
@@ -51,6 +52,7 @@ class TorchLive(TorchSharding):
         return torch.compiler.disable(function)
 
     shadow_step = staticmethod(shadow.shadow_step)
+    guard_step = staticmethod(guard.guard_step)
 
     def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
         scale = shadow.loss_scale()
@@ -120,12 +122,20 @@ class TorchLive(TorchSharding):
             norms = tuple(norm.to(norms[0].device) for norm in norms)
         return torch.stack(norms).double().norm()
 
-    def peak_and_norm(self, values: list[torch.Tensor], norms: list[torch.Tensor]) -> tuple[float, float]:
+    def peak_and_norm(self, values: list[torch.Tensor], norm: torch.Tensor) -> Reading:
         # A mask of −inf in an output is normal; a loss of −inf shows in the gradients.
-        figures = norms + [self.peak(value) for value in values if value.numel()]
-        read = torch.stack([figure.to(norms[0].device, torch.float64) for figure in figures]).tolist()
-        peaks = [math.inf if math.isnan(peak) else peak for peak in read[len(norms) :]]
-        return max(peaks, default=0.0), sum(read[: len(norms)])
+        figures = [norm, *(self.peak(value) for value in values if value.numel())]
+        stacked = torch.stack([figure.to(norm.device, torch.float64) for figure in figures])
+        on_host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+        arrival = torch.cuda.current_stream(stacked.device).record_event() if stacked.is_cuda else None
+
+        def read() -> tuple[float, float]:
+            if arrival:
+                arrival.synchronize()
+            norm, *peaks = on_host.tolist()
+            return max((math.inf if math.isnan(it) else it for it in peaks), default=0.0), norm
+
+        return Reading(read, stacked)
 
     @property
     def keeps_own_gradients(self) -> bool:
@@ -155,6 +165,9 @@ class TorchLive(TorchSharding):
             return check() if closure is None else (args[:1], kwargs | {"closure": checked})
 
         return optimizer.register_step_pre_hook(before).remove
+
+    def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]:
+        return optimizer.register_step_post_hook(lambda *_: hook()).remove
 
     def share(self, number: int, device: str) -> tuple[list[int], int]:
         group = torch.distributed

@@ -53,12 +53,12 @@ def shadow_step(optimizer: Any, dtype: np.dtype | None, options: dict[str, Any])
         scale: Any = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
         for twin in twins.values() if scale is not None else ():
             twin.grad = twin.grad / scale.to(twin.device)
-        before = {key: (_values(twin), _state(shadow, twin)) for key, twin in twins.items()}
+        before = _on_host({key: _tensors(shadow, twin) for key, twin in twins.items()})
         shadow.step(*[lambda: torch.zeros(())] * joint)
-        return {
-            key: Update(before[key][0], _values(twin), before[key][1], _state(shadow, twin))
-            for key, twin in twins.items()
-        }
+        after = _on_host({key: _tensors(shadow, twin) for key, twin in twins.items()})
+    return {
+        key: Update(before[key].pop(None), after[key].pop(None), before[key], after[key]) for key in twins
+    }
 
 
 def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None:
@@ -112,10 +112,23 @@ def _twin(
     return twin
 
 
-def _values(tensor: torch.Tensor) -> np.ndarray:
-    return np.array(array_of(tensor.detach().to_dense().cpu()))
+def _tensors(shadow: Any, twin: torch.Tensor) -> dict[Any, torch.Tensor]:
+    """Its state, and under None itself."""
+    state = shadow.state[twin].items()
+    return {None: twin} | {
+        key: it for key, it in state if torch.is_tensor(it) and it.ndim and it.is_floating_point()
+    }
 
 
-def _state(shadow: Any, twin: torch.Tensor) -> dict[str, np.ndarray]:
-    tensors = {key: it for key, it in shadow.state[twin].items() if torch.is_tensor(it) and it.ndim}
-    return {key: _values(it) for key, it in tensors.items() if it.is_floating_point()}
+def _on_host(tables: dict[int, dict[Any, torch.Tensor]]) -> dict[int, dict[Any, np.ndarray]]:
+    """Copies, in one read for each device and dtype."""
+    groups = defaultdict(list)
+    for key, table in tables.items():
+        for name, tensor in table.items():
+            groups[tensor.device, tensor.dtype].append((key, name, tensor.to_dense()))
+    arrays: dict[int, dict[Any, Any]] = {key: dict.fromkeys(table) for key, table in tables.items()}
+    for group in groups.values():
+        flat, start = array_of(torch.cat([it.reshape(-1) for *_, it in group]).cpu()), 0
+        for key, name, tensor in group:
+            arrays[key][name] = flat[start : (start := start + tensor.numel())].reshape(tensor.shape)
+    return arrays
