@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Collection
 
 from gradlab.report.data import ReportData, Status
 from gradlab.report.findings import Finding
-from gradlab.report.steps import LARGE_SHARE, Step
+from gradlab.report.steps import LARGE_SHARE, LIMIT, Step
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "allowed")
@@ -117,15 +118,22 @@ def verdict(report: ReportData) -> str:
     return " ".join(filter(None, parts))
 
 
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
 def caveats(report: ReportData) -> list[str]:
     """All that limits the verdict."""
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
         reasons.setdefault(step.unjudged, {})[_called(step.layer)] = None
-    lines = []
-    for reason, layers in reasons.items():
-        names = ", ".join(list(layers)[:5]) + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")
-        lines.append(f"Not judged: {names}, because {reason}.")
+    lines = [f"Not judged: {_listed(layers)}, because {reason}." for reason, layers in reasons.items()]
+    allowed: dict[str, dict[str, None]] = {}
+    for step in report.steps:  # the table shows these as sound, though over their limit
+        if any((it.score or 0) > LIMIT for it in step.tensors) and report.status(step) == "clean":
+            for reason in step.allowances:
+                allowed.setdefault(reason, {})[_called(step.layer)] = None
+    lines += [f"Allowed more than usual ({reason}): {_listed(layers)}." for reason, layers in allowed.items()]
     return lines + [f"Note: {note}" for note in report.notes]
 
 

@@ -74,3 +74,27 @@ def test_another_formula_is_only_a_warning_where_the_type_cannot_show_it(dtype, 
     model, twin = nn.LayerNorm(64, eps=1e-5), nn.LayerNorm(64, eps=1e-6)
     (finding,) = compare(model, randn(16, 64), f"cpu/{dtype}", reference_model=twin).findings
     assert (finding.cause, finding.severity) == ("mismatch", severity)
+
+
+def test_a_step_that_is_allowed_more_than_its_limit_says_so():
+    report = compare(nn.Sequential(nn.LayerNorm(2)), 30 * randn(64, 2), "cpu/float32")
+    assert (
+        report.ok
+        and "Allowed more than usual (the rounding of a library op's operands): layer `0`."
+        in report.diagnosis
+    )
+    assert "Allowed" not in compare(nn.Sequential(nn.LayerNorm(64)), randn(2, 64), "cpu/float32").diagnosis
+
+
+def test_a_library_may_clamp_its_gradient_at_a_pole():
+    def loss(x):
+        return F.binary_cross_entropy(x.clamp(0, 1), torch.ones_like(x))
+
+    assert not compare(Fn(loss), torch.tensor([0.0, 0.3, 0.6, 0.9]), "cpu/float32").findings
+
+
+def test_a_layer_is_not_blamed_for_a_gradient_that_was_stopped_before_it():
+    report = compare(
+        nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x + 13), nn.Tanh()), randn(5, 8), "cpu/float16"
+    )
+    assert not report.findings and "the gradients are 100% off" in report.verdict

@@ -40,6 +40,9 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             lost = pair.flushed_squares / pair.squares
             if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name, pair.rms):
                 continue
+            handed = facts.feed.cotangents.values() if phase == "backward" else ()
+            if handed and not any(map(rms, handed)):
+                continue  # it was lost before it came here
             evidence = (
                 f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
                 f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
