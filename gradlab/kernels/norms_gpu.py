@@ -73,7 +73,10 @@ def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbia
 
 @lru_cache(maxsize=4096)
 def forward_routine(problem: Problem) -> Routine:
-    tiles = plan(Job(_sets(problem), problem.dtype, problem.card, inputs=1, reduces=not problem.fixed))
+    costly = FORMULAS[problem.norm.activation.name].costly
+    tiles = plan(
+        Job(_sets(problem), problem.dtype, problem.card, 1, reduces=not problem.fixed, costly=costly)
+    )
     return tiles.routine("norm_forward", "y", "x", *_arguments(problem), **_settings(problem))
 
 

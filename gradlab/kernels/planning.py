@@ -38,7 +38,7 @@ def _folded(job: Job) -> Job | None:
     width = job.sets.count * job.sets.length
     if width >= 2**24 or width * job.sets.segments < _LEAST_FOLDED:
         return None
-    sets = job.sets.folded(4)
+    sets = job.sets.folded(16 if job.sets.interleaved else 4)  # wide rows lose nothing by whole sectors
     return replace(job, sets=sets, ragged=sets.missing > 0)
 
 
@@ -65,12 +65,14 @@ def _relay(job: Job) -> Plan | None:
         return None
     # Few threads spend the least on their fixed work, but long arithmetic needs more to hide its latency.
     # In 16 bits there is no time to do it twice, so its results are kept: 448 threads have the registers.
-    keeps = job.costly and job.dtype.itemsize == 2
+    keeps = job.costly and job.dtype.itemsize == job.inputs == 2
     threads = 448 if keeps else 512 if job.costly or job.accumulates or job.ragged else 256
+    if job.accumulates and job.ragged:  # masks and single weights take registers too
+        threads = 288
     room, bytes_per_pack = job.card.shared_memory - 4096, threads * job.inputs * job.pack_bytes
     most_packs = room // (3 * bytes_per_pack)
     if job.accumulates:
-        most_packs = min(most_packs, job.packs_in(32))
+        most_packs = min(most_packs, job.packs_in(64 if job.ragged else 32))
 
     def teams_for(cut: Cut) -> int:
         return job.even_teams(min(job.sets.count, job.card.processors // ceil_div(cut.slots, threads)))
@@ -98,11 +100,13 @@ def _relay(job: Job) -> Plan | None:
 
 def _bands(job: Job) -> Plan | None:
     """One block on each processor, in teams that each hold most of a band of columns."""
-    card, threads, tile_bytes = job.card, 256, 32 << 10
+    card, threads, tile_bytes = job.card, 256, min(job.dtype.itemsize, 4) << 13
     if card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or not job.reduces:
         return None
     packs = tile_bytes // (threads * job.inputs * job.pack_bytes)
-    stages = (card.shared_memory - (25 << 10)) // tile_bytes  # the rest is for the exchange
+    stages = (
+        card.shared_memory - ((25 if job.inputs == 1 else 18) << 10)
+    ) // tile_bytes  # the rest is for the exchange
 
     def choices(strip: int) -> Iterator[tuple[float, int, int, int]]:
         """The time in tiles, and the strip, teams and blocks of a team that give it."""

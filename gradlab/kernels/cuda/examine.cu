@@ -68,6 +68,8 @@ INLINE unsigned signs_of(unsigned phase) {
 
 INLINE double sign(unsigned signs, int j) { return __hiloint2double(signs << j & 1u << 31 | 0x3ff00000, 0); }
 
+INLINE unsigned upper(double x) { return __double2hiint(x) & 0x7fffffff; }
+
 INLINE Word key_of(double gap, PLACE place) { return __double_as_longlong(gap) & ~LOW | LOW - place; }
 
 template <class A> INLINE A larger(A a, A b) { return a > b ? a : b; }
@@ -124,34 +126,37 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
             mine.largest_error = larger(mine.largest_error, fabs(error));
         }
     };
+    decltype(widen(LEFT{})) largest = 0;
+    const decltype(largest) safe = -0.49 * mask_level;  // a value and an error below this make no mask
+    const unsigned safe_gap = upper(safe);
     // What is rare, a mask or an error that is its cell's worst so far, is ruled out once for a whole pack.
     auto take = [&](PLACE place, unsigned signs, const Pack<LEFT, PACK>& x, const Pack<RIGHT, PACK>& y) {
-        double a[PACK], b[PACK], errors[PACK], gap = 0, sum = 0;
+        double a[PACK], b[PACK], errors[PACK];
         decltype(x[0]) peak = 0;
+        unsigned gap = 0;  // the upper word of the largest error, which orders them nearly, and NaN last
         UNROLL for (int j = 0; j < PACK; ++j) {
             a[j] = x[j], b[j] = BOTH ? y[j] : 0, errors[j] = BOTH ? a[j] - b[j] : a[j];
-            peak = larger(peak, fabs(x[j])), sum = j ? sum + errors[j] : errors[j];
-            if constexpr (BOTH) gap = j ? larger(gap, fabs(errors[j])) : fabs(errors[j]);
+            peak = larger(peak, fabs(x[j])), gap = max(gap, upper(errors[j]));
         }
-        double magnitude = peak;
-        if (!(magnitude + gap < -mask_level && sum == sum)) {
+        if (!(peak < safe && gap < safe_gap)) {
             UNROLL for (int j = 0; j < PACK; ++j) take_carefully(place + j, j, signs, a[j], b[j]);
             return;
         }
-        mine.largest = larger(mine.largest, magnitude);
+        largest = larger(largest, peak);
         UNROLL for (int j = 0; j < PACK; ++j) count(a[j]), add(j, signs, a[j], b[j]);
         if constexpr (BOTH) {
             UNROLL for (int j = 0; j < PACK; ++j) add_pair(x[j] == 0, b[j], errors[j]);
-            mine.largest_error = larger(mine.largest_error, gap);
             int cell = cell_of(place, grid);
             bool one_cell = int(grid.aligned) || (int(grid.run) >= PACK && cell == cell_of(place + PACK - 1, grid));
-            if (!one_cell) {
-                UNROLL for (int j = 0; j < PACK; ++j) offer(place + j, fabs(errors[j]));
-            } else if (Word key = key_of(gap, place); key > worst[cell]) {
-                int first = PACK - 1;
-                UNROLL for (int j = PACK - 2; j >= 0; --j) if (key_of(fabs(errors[j]), place) == key) first = j;
-                offer_key(cell, key - first);
-            }
+            // A cell whose worst is NaN says nothing about the largest finite error.
+            unsigned leader = leaders[cell];
+            if (one_cell && (gap | unsigned(LOW >> 32)) < leader && leader < upper(INF)) return;
+            UNROLL for (int j = 0; j < PACK; ++j) mine.largest_error = larger(mine.largest_error, fabs(errors[j]));
+            if (one_cell) {
+                Word key = 0;
+                UNROLL for (int j = 0; j < PACK; ++j) key = larger(key, key_of(fabs(errors[j]), place + j));
+                offer_key(cell, key);
+            } else UNROLL for (int j = 0; j < PACK; ++j) offer(place + j, fabs(errors[j]));
         }
     };
 
@@ -182,6 +187,7 @@ examine(Index size, Figures* figures, const LEFT* __restrict__ left, const RIGHT
     UNROLL for (int j = 0; j < PACK - 1; ++j)
         if (PLACE place = pack * PACK + j; pack == packs && place < size)
             take_carefully(place, j, signs_of(phase), widen(left[place]), BOTH ? widen(right[place]) : 0);
+    mine.largest = larger(mine.largest, double(largest));
     mine.nans = nans, mine.left_out = left_out, mine.right_left_out = right_left_out;
     mine.not_finite = not_finite, mine.disagreements = disagreements;
 

@@ -6,6 +6,8 @@
 
 constexpr bool LEARNS = WEIGHT || BIAS;
 constexpr bool ONE_WEIGHT = LAYOUT == PLANES || LAYOUT == COLUMNS;  // for a whole set, so it is applied last
+// `unit` is left unscaled, and its sums are scaled in its place. Wider types need the range.
+constexpr bool SCALES_SUMS = is_narrow<T> && LAYOUT != ROWS;
 
 struct Backward : Op {
     using Summary = Sums;
@@ -41,7 +43,7 @@ struct Backward : Op {
             FOR_ITEMS(i) {
                 Wide centred = place.distance(tiles[0], j, i, given.mean[i % SETS_HELD]);
                 Wide dy = place.item(tiles[1], j, i);
-                unit[j][i] = centred * scale[i % SETS_HELD];
+                unit[j][i] = SCALES_SUMS ? centred : centred * scale[i % SETS_HELD];
                 if (!has_dz) dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), dy, parameter);
                 g[j][i] = ONE_WEIGHT ? dz[j][i] : dz[j][i] * affine.weight(i);
             }
@@ -53,6 +55,7 @@ struct Backward : Op {
             add(sums[i % SETS_HELD], LAYOUT == ROWS ? g[j][i] : dz[j][i], unit[j][i]);
             if (LAYOUT == ROWS) add(of_column[j][i], dz[j][i], unit[j][i]);
         }
+        if (SCALES_SUMS) FOR_SETS(i) sums[i].weighted *= scale[i];
         if (!place.has(0)) FOR_SETS(i) sums[i] = {};  // it was given another set's weight, which may be NaN
         if (LAYOUT == GROUPS) {
             Sums of_strip = reduce_warp(sums[0], STRIP);
@@ -65,6 +68,7 @@ struct Backward : Op {
         FOR_SETS(i) {
             if (ONE_WEIGHT && place.leads(i)) save(place.set_of(i), sums[i]);
             averages[i] = times(sums[i], share);
+            if (SCALES_SUMS) averages[i].weighted *= scale[i];
         }
     }
 
