@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -74,7 +75,7 @@ class Builtin(Function):
 
 
 def unwrap(value: Any) -> Any:
-    return value.data if isinstance(value, tensors.Tensor) else value
+    return value._data if isinstance(value, tensors.Tensor) else value
 
 
 def _as_result(value: Any) -> Any:
@@ -104,6 +105,9 @@ def _forward(function: type[Function], name: str, ctx: Context, /, *args: Any, *
     if not any(map(is_array, results)):
         raise TypeError(f"{name}.forward must return an array or a tuple of arrays, not {result!r}.")
     return results if isinstance(result, tuple | list) else results[0]
+
+
+_call, _call_without_graph = operator.call, no_grad()(operator.call)
 
 
 class _Spec(NamedTuple):
@@ -152,8 +156,10 @@ class _Call(Node):
     def _rule(self, *grads: Array | None) -> tuple[Array | None, ...]:
         if not hasattr(self.function, "backward"):
             raise NotImplementedError(f"{self.name} has no gradient. Give it a static backward(ctx, grad).")
-        with on_device(next(device_of(grad) for grad in grads if grad is not None)), no_grad():
-            result = self.function.backward(self.ctx, *grads)
+        with on_device(next(filter(None, self.results)).device):
+            result = (_call if self.builtin else _call_without_graph)(
+                self.function.backward, self.ctx, *grads
+            )
             results = list(result) if isinstance(result, tuple | list) else [result]
             expected = len(self.arguments)
             if self.builtin:
@@ -187,4 +193,5 @@ class _Call(Node):
                     f"{position}, which has shape {spec.shape}. Return the gradients in the order of "
                     "forward's arguments, each in its argument's shape."
                 )
-        return cast(sum_to(gradient, spec.shape), spec.dtype)
+            gradient = sum_to(gradient, spec.shape)
+        return cast(gradient, spec.dtype)

@@ -12,6 +12,8 @@ from gradlab.kernels.half import convert
 
 def cast(x: Array, dtype: Any) -> Array:
     """`x` itself if it has that dtype, and otherwise a copy in the same memory order."""
+    if x.dtype is dtype:
+        return x
     dtype = dtype if isinstance(dtype, np.dtype) else as_dtype(dtype)
     if x.dtype == dtype:
         return x

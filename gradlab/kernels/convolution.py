@@ -1,8 +1,10 @@
 """Convolution of widened arrays of any rank, as matrix products with the unfolded input."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from gradlab.backend.devices import Array, namespace
 from gradlab.kernels.cast import cast
 from gradlab.kernels.linalg import matmul
-from gradlab.kernels.windows import Shape, Window, taps
+from gradlab.kernels.windows import Shape, Tap, Window, taps
 
 # Elements unfolded at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
 _CPU_BLOCK, _GPU_BLOCK = 2**17, 2**27
@@ -33,9 +35,13 @@ def input_gradient(dy: Array, weight: Array, shape: Shape, window: Window, group
     columns = matmul(_grouped(weight, groups).swapaxes(1, 2), _grouped(dy.swapaxes(0, 1), groups))
     columns = columns.reshape(shape[1], math.prod(window.kernel), shape[0], *dy.shape[2:])
     dx = namespace(dy).zeros(shape, dy.dtype)
+    apart = all(map(operator.le, window.extent, window.stride))  # no two windows share an element
     for k, (outputs, inputs) in enumerate(taps(window, shape[2:], dy.shape[2:])):
-        overlap = dx.swapaxes(0, 1)[inputs]
-        overlap += columns[:, k][outputs]
+        if apart:
+            dx.swapaxes(0, 1)[inputs] = columns[:, k][outputs]
+        else:
+            overlap = dx.swapaxes(0, 1)[inputs]
+            overlap += columns[:, k][outputs]
     return dx
 
 
@@ -82,14 +88,23 @@ def _unfold(x: Array, window: Window, counts: Shape, groups: int) -> Iterator[tu
 
 def _patches(x: Array, window: Window, counts: Shape) -> Array:
     """A view of the padded input with the axes (channel, *kernel, sample, *window)."""
-    xp, ones = namespace(x), (1,) * window.rank
-    sizes = tuple((n - 1) * s + e for n, s, e in zip(counts, window.stride, window.extent, strict=True))
-    [(outputs, inputs)] = taps(Window(ones, ones, window.padding, ones), x.shape[2:], sizes)
-    padded = xp.zeros(x.shape[:2] + sizes, x.dtype)
-    padded[outputs] = x[inputs]
+    xp, (sizes, (outputs, inputs)) = namespace(x), _padding(window, x.shape[2:], counts)
+    if sizes == x.shape[2:] and x.flags.c_contiguous and not any(before for before, _ in window.padding):
+        padded = x
+    else:
+        padded = xp.zeros(x.shape[:2] + sizes, x.dtype)
+        padded[outputs] = x[inputs]
     sample, channel, *steps = padded.strides
-    within, between = (
-        [a * b for a, b in zip(steps, by, strict=True)] for by in (window.dilation, window.stride)
-    )
-    shape = (x.shape[1], *window.kernel, len(x), *counts)
-    return xp.lib.stride_tricks.as_strided(padded, shape, (channel, *within, sample, *between))
+    within, between = (map(operator.mul, steps, by) for by in (window.dilation, window.stride))
+    shape, strides = (x.shape[1], *window.kernel, len(x), *counts), (channel, *within, sample, *between)
+    if xp is np:  # at a tenth of as_strided's cost
+        return np.ndarray(shape, x.dtype, padded, 0, strides)
+    return xp.lib.stride_tricks.as_strided(padded, shape, strides)
+
+
+@lru_cache(256)
+def _padding(window: Window, sizes: Shape, counts: Shape) -> tuple[Shape, Tap]:
+    """The sizes that the windows span, and where the input lies in them."""
+    ones = (1,) * window.rank
+    padded = tuple((n - 1) * s + e for n, s, e in zip(counts, window.stride, window.extent, strict=True))
+    return padded, taps(Window(ones, ones, window.padding, ones), sizes, padded)[0]

@@ -74,10 +74,9 @@ def update_running(running_mean: Array, running_var: Array, stats: Stats, moment
             norms_gpu.update_running(running_mean, running_var, stats, momentum, unbias)
         return
     for running, moments, factor in ((running_mean, stats.mean, 1.0), (running_var, stats.var, unbias)):
-        batch = np.atleast_2d(moments).mean(0, dtype=float64)
-        running[...] = cast(
-            (1 - momentum) * cast(running, float64) + momentum * factor * batch, running.dtype
-        )
+        batch = moments.astype(float64) if moments.ndim == 1 else moments.mean(0, dtype=float64)
+        moved = (1 - momentum) * widen(running).astype(float64) + momentum * factor * batch
+        running[...] = cast(moved, running.dtype) if running.itemsize == 2 else moved
 
 
 def _check(
@@ -140,6 +139,8 @@ def _backward(
         None if like is None else cast(long_sum(part, (0,)), like.dtype).reshape(like.shape)
         for like, part in ((weight, moment), (bias, plain))
     )
+    if layout.channels == 1:  # one weight serves a whole set, so it can join the scale
+        scale, weight = _affine(scale.reshape(-1, layout.groups, 1, 1), weight, None), None
     dx = _affine(dz, weight, None)
     if not stats.fixed:
         unit *= (long_sum(_affine(moment, weight, None), _axes(norm)) / stats.count).astype(unit.dtype)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,11 @@ class Window:
     dilation: Shape
     ceil_mode: bool = False
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return len(self.kernel)
 
-    @property
+    @cached_property
     def extent(self) -> Shape:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 

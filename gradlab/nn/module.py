@@ -75,7 +75,10 @@ class Module:
 
     def _registry(self, name: str) -> dict[str, Any] | None:
         state = vars(self)
-        return next((state[key] for key in _REGISTRIES if name in state.get(key, ())), None)
+        for key in _REGISTRIES:
+            if name in state.get(key, ()):
+                return state[key]
+        return None
 
     def __getattr__(self, name: str) -> Any:
         if (registry := self._registry(name)) is not None:
