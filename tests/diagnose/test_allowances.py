@@ -98,3 +98,27 @@ def test_a_layer_is_not_blamed_for_a_gradient_that_was_stopped_before_it():
         nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x + 13), nn.Tanh()), randn(5, 8), "cpu/float16"
     )
     assert not report.findings and "the gradients are 100% off" in report.verdict
+
+
+@pytest.mark.parametrize(("size", "severity"), [(1e-5, "warning"), (10, "error")])
+def test_rounding_in_one_gradient_counts_by_its_share_of_all(size, severity):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            for _ in range(330):  # its gradient is summed term by term, and stalls
+                x = x + self.gate * size
+            return x
+
+    model = nn.Sequential(nn.Linear(4, 1), Gated())
+    report = compare(model, randn(1, 4), "cpu/bfloat16")
+    assert [(it.layer, it.severity) for it in report.findings] == [("1", severity)], report.diagnosis
+
+
+def test_a_tensor_that_is_mostly_lost_is_not_called_a_multiple():
+    def mostly_lost(x):
+        return x * 1 if x.dtype == torch.float64 else x * (torch.arange(x.shape[1]) == 0)
+
+    assert "throughout" not in compare(Fn(mostly_lost), randn(8, 100), "cpu/float32").culprit.evidence

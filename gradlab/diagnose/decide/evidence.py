@@ -27,8 +27,12 @@ def worst_element(facts: Facts, phase: Phase, name: str) -> str:
 
 def constant_factor(pair: PairStatistics) -> float | None:
     """The ratio of two tensors, if it is the same throughout."""
-    aligned = pair.error_dot * pair.error_dot > 0.9 * pair.error_squares * pair.squares
-    return 1 + pair.error_dot / pair.squares if aligned and pair.count > 1 else None
+    if not (pair.squares and pair.count > 1):
+        return None
+    factor = 1 + pair.error_dot / pair.squares
+    rest = pair.error_squares - (factor - 1) * pair.error_dot
+    # It must explain the tensor too. One that is mostly zero has an error that is nearly −1 times the other.
+    return factor if rest < 0.1 * min(pair.error_squares, factor * factor * pair.squares) else None
 
 
 def over_the_limit(excess: Excess) -> str:

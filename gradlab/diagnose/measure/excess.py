@@ -76,12 +76,6 @@ class Excess:
                 return False
         if not self._too_large():
             return False
-        # Backward reads what forward saved, as it was rounded: 1 − tanh² is coarse where tanh is nearly 1.
-        self.allowance = "the rounding of what forward saved"
-        for draw in range(thresholds.PERTURBATIONS if self.phase == "backward" else 0):
-            self._feel(
-                perturb(roundoff, draw, listener=partial(_perturb_forward, roundoff, private_generator(draw)))
-            )
         least, most = (it * roundoff for it in thresholds.KINK_ROUNDINGS)
         reach = min(most, max(least, thresholds.KINK_REACH[0]), thresholds.KINK_REACH[1])
         for draw in range(thresholds.KINK_PROBES):
@@ -146,9 +140,3 @@ def _perturb_constants(generator: np.random.Generator, op: Op) -> None:
         for array in op.results:
             if is_float(array.dtype):
                 array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)
-
-
-def _perturb_forward(roundoff: float, generator: np.random.Generator, op: Op) -> None:
-    for array in () if op.random or op.view or op.phase == "backward" else op.results:
-        if is_float(array.dtype):
-            array *= 1 + roundoff * noise(array, generator)

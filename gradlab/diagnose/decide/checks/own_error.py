@@ -56,7 +56,7 @@ def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
     if (
         excess.phase == "backward"
         and tiny
-        and (facts.call.builtin or facts.replayed.pure)
+        and (facts.call.builtin or facts.survey.pure)
         and why.cause in ("underflow", "unknown")
     ):
         # The library's rules lose subnormal gradients. As with all lost gradients, the harm decides.
