@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
 from gradlab.fused import calls, ops
 from gradlab.fused.launchers import Spec
@@ -70,25 +71,26 @@ class Normalize(torch.autograd.Function):
         return *calls.normalize_backward(x, dy, weight, bias, *ctx.kept), None, None, None
 
 
-def _apply(function: Any) -> Callable[..., Tensor]:
-    """`function.apply` without its Python, which takes as long as a launch and matters only to functorch."""
-    bare = super(torch.autograd.Function, function).apply
-    return lambda *arguments: (function.apply if _is_transformed() else bare)(*arguments)
-
-
+# `apply` without its Python, which takes as long as a launch and matters only under functorch.
+_activate = super(torch.autograd.Function, Activate).apply
+_softmax = super(torch.autograd.Function, Softmax).apply
+_normalize = super(torch.autograd.Function, Normalize).apply
 _is_transformed = torch._C._are_functorch_transforms_active
-_activate, _softmax, _normalize = map(_apply, (Activate, Softmax, Normalize))
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return ops.activate(x, None, activation.name, activation.parameter)
-    return _activate(x, activation)
+    return (Activate.apply if _is_transformed() else _activate)(x, activation)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
-    return ops.softmax(x, None, axis, log) if torch.compiler.is_compiling() else _softmax(x, axis, log)
+    if is_compiling():
+        return ops.softmax(x, None, axis, log)
+    return (Softmax.apply if _is_transformed() else _softmax)(x, axis, log)
 
 
 def normalize(*arguments: Any) -> Tensor:
-    return (ops.normalize if torch.compiler.is_compiling() else _normalize)(*arguments)
+    if is_compiling():
+        return ops.normalize(*arguments)
+    return (Normalize.apply if _is_transformed() else _normalize)(*arguments)

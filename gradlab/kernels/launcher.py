@@ -55,13 +55,14 @@ class Launcher:
         if self._current_context() != self._context:  # another GPU's, or in a new thread none
             with self._cuda.Device(self.device):
                 self._cuda.runtime.setDevice(self.device)
-                return self._launch(stream, scratch, given)
-        return self._launch(stream, scratch, given)
-
-    def _launch(self, stream: int, scratch: int, given: tuple[float, ...]) -> None:
+                self._context = self._current_context()
+                return self(stream, scratch, *given)
+        if self._offsets:
+            given = *map(scratch.__add__, self._offsets), *given
         with self._lock:
-            self._write(*map(scratch.__add__, self._offsets), *given)
+            self._write(*given)
             for offset, size in self._blanks:
                 self._cuda.runtime.memsetAsync(scratch + offset, BLANK, size, stream)
             for launch, arguments in self._launches:
                 launch(stream, *arguments)
+        return None
