@@ -132,7 +132,10 @@ class Copier:
         closure = tuple(map(self, function.__closure__ or ()))
         # The compiler caches by code object, and what it caches is bound to the globals.
         scope = dict(function.__globals__) if names else function.__globals__
-        made = types.FunctionType(code.replace() if names else code, scope, function.__name__, None, closure)
+        renewed = names or id(function) in self._reach.renewed
+        made = types.FunctionType(
+            code.replace() if renewed else code, scope, function.__name__, None, closure
+        )
         twin = self.twins.setdefault(id(function), made)  # its cells may have led back to it
         if twin is made:
             scope.update({name: self(references[name]) for name in names})

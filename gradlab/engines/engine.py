@@ -51,6 +51,7 @@ class ModuleEngine:
         self._weights, self._loss = count_weights(task.model), task.loss
         reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
         compiled = any(map(framework.is_compiled, self._layers.values()))
+        self._compiles = bool(reach.compiled)
         model, loss = self._snapshot(task, reach)
         borrows = compiled or names_global_generators(reach)
         streams = not compiled and any(map(framework.is_on_disk, weights_of(task.model).values()))
@@ -128,7 +129,8 @@ class ModuleEngine:
 
     def record(self, config: Config, only: set[str] | None = None) -> Run:
         recorder = self._record(config, Copies, only=only)
-        if not self._task.recompiles and any(call.compiled and call.random for call in recorder.calls):
+        drew = [call for call in recorder.calls if call.random and (call.compiled or not call.builtin)]
+        if not self._task.recompiles and any(call.compiled or self._compiles for call in drew):
             self._task = replace(self._task, recompiles=True)
             recorder.instrument.release()
             return self.record(config, only)

@@ -212,6 +212,9 @@ class Framework(Live, Protocol):
     def is_shared(self, value: Any) -> bool:
         """Whether it is the framework's machinery, which a copy of a model shares."""
 
+    def eager_function(self, function: Any) -> Any:
+        """The function that a compiled one was made from. None for any other."""
+
     def state_of(self, module: Module) -> dict[str, Any]: ...
 
     def shell_of(self, module: Module) -> Module:

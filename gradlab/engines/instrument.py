@@ -101,6 +101,7 @@ class Instrument:
         )
         places |= placements(walk(task.model), lambda name: self.exception_for(name) or default)
         reach = Reach(framework, [it for it in (task.model, task.loss) if it is not None])
+        reach.renewed = reach.compiled if task.recompiles else set()
         heavy = count_weights(task.model) > HEAVY
         tables = {id(module._parameters) for _, module in walk(task.model)}
 

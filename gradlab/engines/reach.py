@@ -71,6 +71,7 @@ class Reach:
         self.references: dict[int, Parts] = {}  # what each only refers to
         self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # and under which key
         self.owned: set[int] = set()
+        self.renewed: set[int] = set()  # functions whose copies get code of their own, which no cache knows
         self.empty: dict[int, list[str]] = {}  # a module's attributes that are left out of its parts
         held, referred = deque(roots), deque[tuple[Any, int]]()
         while held or referred:
@@ -90,9 +91,16 @@ class Reach:
                 referred.extend((it, 1) for it in self.references[key].values() if self._is_node(it))
 
     @functools.cached_property
+    def compiled(self) -> set[int]:
+        """The plain functions that are called through a compiler."""
+        functions = {key: it for key, it in self.objects.items() if type(it) is types.FunctionType}
+        return {id(self._framework.eager_function(it)) for it in functions.values()} & functions.keys()
+
+    @functools.cached_property
     def copied(self) -> set[int]:
         """What is owned, and all that leads to it."""
-        found, pending = set(self.owned), list(self.owned)
+        found = self.owned | self.renewed
+        pending = list(found)
         while pending:
             for holder, _ in self.holders.get(pending.pop(), ()):
                 if id(holder) not in found:

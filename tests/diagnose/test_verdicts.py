@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -126,6 +127,17 @@ def test_a_compiled_model_draws_its_dropout_as_the_replay_does(device):
     report = compare(torch.compile(model, backend=backend), randn(32, 16), f"{device}/float32")
     assert_no_finding(report)
     assert report.whole.output < 1e-5
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "inside a model"])
+def test_a_compiled_function_with_dropout_that_has_run_before(device, inside):
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    function, x = torch.compile(lambda x: torch.dropout(x.sin(), 0.3, True).cos()), randn(32, 16)
+    function(x.to(device).requires_grad_() * 1)  # its graph draws in Inductor's own way
+    report = compare(nn.Sequential(nn.Linear(16, 16), Fn(function)) if inside else function, x, device)
+    assert_no_finding(report)
+    assert report.whole.output < 1e-5 and not report.unjudged
 
 
 def weighted_without_gradient(x):

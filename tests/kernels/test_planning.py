@@ -79,6 +79,29 @@ def test_columns_go_in_bands_of_whole_cache_lines_that_the_card_can_hold(rows, c
     assert plan(Job(Sets("COLUMNS", 1, columns, rows), float32, card, 2)).settings["METHOD"] == method
 
 
+@pytest.mark.parametrize(
+    ("sets", "settings"),
+    [
+        (Sets("ROWS", 800, 50_257), {"METHOD": "RELAY", "RAGGED": True}),
+        (Sets("PLANES", 1500, 49, 500, True, 1500), {"FOLDED": True, "RAGGED": False}),
+        (Sets("COLUMNS", 1, 1027, 39_001), {"FOLDED": True, "RAGGED": True}),
+    ],
+)
+def test_odd_lengths_are_read_in_whole_packs(sets, settings):
+    assert plan(Job(sets, float32, HOPPER, 1)).settings.items() >= (settings | {"VEC": 4}).items()
+
+
+@given(
+    st.integers(1, 3000),
+    st.integers(20_000, 300_000),
+    st.sampled_from([TURING, HOPPER]),
+    st.sampled_from(FLOATS),
+)
+def test_a_team_that_sums_columns_finds_all_its_rows_skewed_alike(rows, length, card, dtype):
+    chosen = plan(Job(Sets("ROWS", rows, length), dtype, card, 2, accumulates=True))
+    assert chosen.partial_rows == rows or chosen.partial_rows * length % chosen.settings["VEC"] == 0
+
+
 def test_too_many_planes_are_refused():
     with pytest.raises(ValueError, match="Split the batch"):
         plan(Job(Sets("PLANES", 2**32, 2), float32, HOPPER, 1))

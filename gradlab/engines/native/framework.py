@@ -194,6 +194,9 @@ class Native(NativeLive):
     def is_shared(self, value: Any) -> bool:
         return False
 
+    def eager_function(self, function: Any) -> None:
+        return None
+
     def state_of(self, module: nn.Module) -> dict[str, Any]:
         return dict(vars(module))
 

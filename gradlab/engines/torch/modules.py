@@ -91,6 +91,10 @@ class TorchModules:
         machinery = kind.__module__.startswith(("torch._dynamo", "torch._inductor", "torch._ops"))
         return kind in (torch.dtype, torch.device) or (machinery and not issubclass(kind, torch.nn.Module))
 
+    def eager_function(self, function: Any) -> Any:
+        marks = vars(function)
+        return None if marks.get("_torchdynamo_disable") else marks.get("_torchdynamo_orig_callable")
+
     def state_of(self, module: Any) -> dict[str, Any]:
         if _is_script(module):  # PyTorch copies the rest
             tables = ((name, table, getattr(it, table)) for name, it in walk(module) for table in _TABLES)
