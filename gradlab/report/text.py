@@ -128,13 +128,17 @@ def caveats(report: ReportData) -> list[str]:
     for step in report.unjudged:
         reasons.setdefault(step.unjudged, {})[_called(step.layer)] = None
     lines = [f"Not judged: {_listed(layers)}, because {reason}." for reason, layers in reasons.items()]
-    allowed: dict[str, dict[str, None]] = {}
-    for step in report.steps:  # the table shows these as sound, though over their limit
+    return lines + allowances(report) + [f"Note: {note}" for note in report.notes]
+
+
+def allowances(report: ReportData) -> list[str]:
+    """Why some steps are shown as sound, though over their limit."""
+    reasons: dict[str, dict[str, None]] = {}
+    for step in report.steps:
         if any((it.score or 0) > LIMIT for it in step.tensors) and report.status(step) == "clean":
             for reason in step.allowances:
-                allowed.setdefault(reason, {})[_called(step.layer)] = None
-    lines += [f"Allowed more than usual ({reason}): {_listed(layers)}." for reason, layers in allowed.items()]
-    return lines + [f"Note: {note}" for note in report.notes]
+                reasons.setdefault(reason, {})[_called(step.layer)] = None
+    return [f"Allowed more than usual ({reason}): {_listed(layers)}." for reason, layers in reasons.items()]
 
 
 def diagnosis(report: ReportData) -> str:

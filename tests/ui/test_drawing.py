@@ -136,3 +136,9 @@ def test_a_row_has_its_own_shape_name_and_dtype():
     )
     shapes = listed(opened(model.eval(), np.arange(10)[None]), "shape")
     assert shapes["lm_head"] == "1×10×50" and shapes.get("") in (None, "1×10×50")
+
+
+def test_the_verdict_explains_a_sound_step_that_lies_above_its_band():
+    torch = pytest.importorskip("torch")
+    said = verdict.verdict(opened(torch.nn.LayerNorm(2), values(64, 2, scale=30)))
+    assert said.status == "clean" and any(it.startswith("Allowed more than usual") for it in said.details)

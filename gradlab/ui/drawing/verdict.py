@@ -45,6 +45,7 @@ def verdict(session: Session) -> Verdict:
     elif report.findings:
         first = report.findings[0]
         details.append(f"{first.place}, {first.phase}: {first.evidence}")
+    details += text.allowances(report)
     details += report.notes[:3] + [f"{len(report.notes) - 3} more notes are in `lab.report.notes`."] * (
         len(report.notes) > 3
     )
