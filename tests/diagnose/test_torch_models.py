@@ -184,6 +184,8 @@ def test_healthy_constructs_are_clean(name, dtype, device):
     assert_clean(report)
     forward = [step for step in report.steps if step.phase == "forward"]
     assert len(report.steps) == 2 * len(forward)
+    if name == "default epsilon" and torch.__version__ < "2.7":
+        pytest.skip("there, a half type's default epsilon is its own, so the sides rightly differ")
     # The two sides drew the same dropout masks.
     assert forward[-1].output.total < 0.1
 

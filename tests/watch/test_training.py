@@ -411,6 +411,10 @@ def test_under_torchrun_the_report_is_written_before_any_rank_exits(tmp_path):
     assert done.returncode and path.name.endswith("-rank1.gradlab") and gl.load(path).culprit.layer == "1"
 
 
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP does not run on the CPU")
+
+
+@needs_fsdp
 def test_sharded_models_are_watched_compared_and_recorded(tmp_path):
     done = torchrun(Path(__file__).with_name("sharded.py").read_text(), tmp_path)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -439,6 +443,7 @@ distributed.destroy_process_group()
 """
 
 
+@needs_fsdp
 def test_one_rank_with_the_devices_own_collectives(device, tmp_path):
     done = torchrun(ALONE, tmp_path, device, ranks=1)
     assert done.returncode == 0, done.stderr[-4000:]
