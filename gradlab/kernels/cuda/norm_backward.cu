@@ -68,7 +68,6 @@ struct Backward : Op {
         FOR_SETS(i) {
             if (ONE_WEIGHT && place.leads(i)) save(place.set_of(i), sums[i]);
             averages[i] = times(sums[i], share);
-            if (SCALES_SUMS) averages[i].weighted *= scale[i];
         }
     }
 
@@ -77,6 +76,7 @@ struct Backward : Op {
             Wide out[VEC];
             FOR_ITEMS(i) {
                 Sums average = averages[i % SETS_HELD];
+                if (SCALES_SUMS) average.weighted *= scale[i % SETS_HELD];
                 Wide projected = g[j][i] - (CENTRED ? average.plain : 0) - unit[j][i] * average.weighted;
                 out[i] = (FIXED ? g[j][i] : projected) *
                          (scale[i % SETS_HELD] * (ONE_WEIGHT ? given.affine.weight(i) : 1));
