@@ -108,13 +108,19 @@ TOOLS = {
 }
 
 
+def blamed(result):
+    if hasattr(result, "layers"):  # a plan
+        return list(result.layers)
+    return [(result.finding if hasattr(result, "finding") else result.culprit).layer]
+
+
 def with_a_fault(model, batch, tools, peer):
     index = len(model.model.layers) * 5 // 8 - 1
     model.model.layers[index].post_attention_layernorm = OnePassNorm()
     for name in tools or TOOLS:
-        said = str(on_gpu(f"  with a fault, {name}", TOOLS[name], model, batch, peer=peer)[0])
-        print(said[:900], flush=True)
-        assert f"model.layers.{index}.post_attention_layernorm" in said
+        result, _ = on_gpu(f"  with a fault, {name}", TOOLS[name], model, batch, peer=peer)
+        print(str(result)[:900], flush=True)
+        assert blamed(result) == [f"model.layers.{index}.post_attention_layernorm"]
 
 
 def main():
