@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -107,9 +107,6 @@ def _forward(function: type[Function], name: str, ctx: Context, /, *args: Any, *
     return results if isinstance(result, tuple | list) else results[0]
 
 
-_call, _call_without_graph = operator.call, no_grad()(operator.call)
-
-
 class _Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -156,10 +153,8 @@ class _Call(Node):
     def _rule(self, *grads: Array | None) -> tuple[Array | None, ...]:
         if not hasattr(self.function, "backward"):
             raise NotImplementedError(f"{self.name} has no gradient. Give it a static backward(ctx, grad).")
-        with on_device(next(filter(None, self.results)).device):
-            result = (_call if self.builtin else _call_without_graph)(
-                self.function.backward, self.ctx, *grads
-            )
+        with on_device(next(filter(None, self.results)).device), nullcontext() if self.builtin else no_grad():
+            result = self.function.backward(self.ctx, *grads)
             results = list(result) if isinstance(result, tuple | list) else [result]
             expected = len(self.arguments)
             if self.builtin:

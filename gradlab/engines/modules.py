@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -45,13 +45,18 @@ def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
     return layers
 
 
+def _stored_items(table: Any) -> Iterable[tuple[str, Tensor | None]]:
+    return dict.items(table) if isinstance(table, dict) else table.items()
+
+
 def as_stored(table: Any) -> dict[str, Tensor | None]:
     """A module's `_parameters` or `_buffers`, with no stand-in turned into its weight."""
-    return dict(dict.items(table) if isinstance(table, dict) else table.items())
+    return dict(_stored_items(table))
 
 
 def entries(table: Any) -> list[tuple[str, Tensor]]:
-    return [(key, tensor) for key, tensor in as_stored(table).items() if tensor is not None]
+    """The tensors among those."""
+    return [(key, tensor) for key, tensor in _stored_items(table) if tensor is not None]
 
 
 def weights_of(model: Module) -> dict[str, Tensor]:

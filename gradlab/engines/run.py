@@ -59,9 +59,8 @@ class RecordedRun:
         )
         self.training: bool = instrument.model.training
         self.departures = instrument.departures
-        self._fetched: tuple[Call, Arrays] | None = (
-            None  # whose weights are in memory, and their stored selves
-        )
+        # The call whose weights are in memory, and their stored selves.
+        self._fetched: tuple[Call, Arrays] | None = None
         self._surveys: dict[Call, Survey] = {}
         self._input_grads: dict[Call, Arrays] = {}
         weakref.finalize(self, instrument.release)
@@ -113,17 +112,14 @@ class RecordedRun:
         if not self._instrument.frugality:
             return feed
         if not self._fetched or self._fetched[0] is not call:
-            self._put_weights_away()
+            if self._fetched:
+                earlier, stored = self._fetched
+                earlier.feed = replace(earlier.feed, params=stored)
             self._fetched = call, call.feed.params
             call.feed = replace(call.feed, params=self._fetch(call, call.feed.params))
         stored = self._fetched[1]
         fetched = {name: call.feed.params[name] for name, it in feed.params.items() if it is stored.get(name)}
         return replace(feed, params=feed.params | fetched)
-
-    def _put_weights_away(self) -> None:
-        if self._fetched:
-            (call, stored), self._fetched = self._fetched, None
-            call.feed = replace(call.feed, params=stored)
 
     def _cotangents(self, call: Call, of_arguments: bool = False) -> Arrays:
         cotangents = dict(call.context.cotangents)
