@@ -19,7 +19,7 @@ FLOAT8 = {it for name, it in vars(torch).items() if name.startswith(("float8_e4"
 # What an array holds for other types: a complex number as a pair, a float8 as the same value in bfloat16.
 _STAND_INS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _STAND_INS |= dict.fromkeys(FLOAT8, torch.bfloat16)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -37,7 +37,7 @@ def array_of(tensor: torch.Tensor) -> Array:
                 tensor = torch.view_as_real(plain) if plain.is_complex() else plain.bfloat16()
         if not shares_memory(tensor):
             return _exported(tensor, to_host=True)
-        if type(tensor) not in _PLAIN or tensor.is_neg() or not tensor.numel():
+        if type(tensor) not in PLAIN or tensor.is_neg() or not tensor.numel():
             return _exported(tensor)
         if tensor.is_cuda:
             return _by_pointer(tensor) if on_one_stream(tensor.get_device()) else _exported(tensor)
@@ -74,7 +74,7 @@ def _has_array(tensor: torch.Tensor) -> bool:
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass that keeps its values elsewhere, as a quantised weight does."""
-    return type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return type(tensor) not in PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def special_dtype(tensor: torch.Tensor) -> torch.dtype | None:
@@ -92,7 +92,7 @@ def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with no history, which shares memory until one of the two is written to, if PyTorch can."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         # Memory that cannot be resized is also somebody else's, who would not see a write move it.
-        if type(tensor) in _PLAIN and _has_array(tensor) and tensor.untyped_storage().resizable():
+        if type(tensor) in PLAIN and _has_array(tensor) and tensor.untyped_storage().resizable():
             try:
                 return torch._lazy_clone(tensor.detach())
             except RuntimeError:  # not all allocators allow it
@@ -166,7 +166,8 @@ def tensor_of(array: Array, device: Any = None, special: torch.dtype | None = No
         tensor = tensor if device is None else tensor.to(device)
         if special is not None and special.is_complex:
             wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-            return torch.view_as_complex(wide.contiguous()).data
+            pairs = wide.contiguous() if wide.numel() else wide.new_empty(wide.shape)  # its strides count too
+            return torch.view_as_complex(pairs).data
         return tensor.to(special) if special is not None and tensor.dtype == torch.bfloat16 else tensor
 
 

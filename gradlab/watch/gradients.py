@@ -14,7 +14,7 @@ from gradlab.engines.live import sample_index
 from gradlab.kernels.cast import cast
 from gradlab.report import Finding
 from gradlab.report.text import percent
-from gradlab.watch.update import finding
+from gradlab.watch.update_check import finding
 
 _FOLLOWED, _SAMPLE = 4, 1024  # weights, and elements of each
 _OFF = 0.05  # of the sum. Eight terms in bfloat16 come to a tenth of that

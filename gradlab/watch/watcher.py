@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,11 +18,10 @@ from gradlab.engines.modules import main_dtype
 from gradlab.report import Finding, Report
 from gradlab.watch.entries import Entries
 from gradlab.watch.fault import TrainingFault, explain_spike, save
-from gradlab.watch.gradients import Sums, clipped_while_scaled
 from gradlab.watch.moment import Moment
 from gradlab.watch.passes import Passes, Suspect, Trouble
 from gradlab.watch.saved_step import SavedStep
-from gradlab.watch.update import UpdateCheck
+from gradlab.watch.updates import Updates
 
 _MOST_SKIPS = 32  # in a row. A scaler that has halved its scale so often is not fighting overflow
 _MOST_OPEN = 64  # forward passes that no backward has reached
@@ -54,19 +52,18 @@ class Watch:
         keep: int,
     ) -> None:
         self.fault: TrainingFault | None = None
-        self.findings: list[Finding] = []  # what did not stop training, once for each kind
-        self.count_updates: Callable[[], int] = lambda: self._updates[id(optimizers[0])]
+        self.count_updates: Callable[[], int] = lambda: self._updates.counts[id(optimizers[0])]
         self._framework = framework_for(model)
         self._model, self._optimizers = self._framework.unwrapped(model), optimizers
-        self._folder, self._every, self._stop = folder, every, stop
+        self._folder, self._stop = folder, stop
         self._passes = passes = Passes(self._framework, self._model, every, spike, keep)
         self.history, self.pulses, self.listeners = passes.history, passes.pulses, passes.listeners
         self._device = passes.device
         self._suspect: Suspect | None = None  # the worst pass since the last update
         self._late: _Late | None = None
         self._skips = 0
-        self._updates: Counter[int] = Counter()  # by optimizer
-        self._unjudged: set[int] = set()  # the optimizers that the user was warned of
+        self._updates = Updates(self._framework, passes, every)
+        self.findings = self._updates.findings  # what did not stop training
         self._hooks = ExitStack()
 
     @property
@@ -81,13 +78,13 @@ class Watch:
             self._hooks.callback(framework.before_step(optimizer, partial(self._before_update, optimizer)))
             self._hooks.callback(framework.after_step(optimizer, self._after_update))
         self._hooks.callback(lambda: [listener(True) for listener in self.listeners])
-        self._sums = Sums(framework, passes.weights)
+        sums = self._updates.follow_gradients()
         own = (
             []
             if framework.keeps_own_gradients
             else framework.on_own_gradients(self._model, passes.keep_gradient)
         )
-        self._hooks.callback(lambda: [handle.remove() for handle in (*self._sums.handles, *own)])
+        self._hooks.callback(lambda: [handle.remove() for handle in (*sums, *own)])
         return self
 
     def __exit__(self, kind: type | None, *error: object) -> None:
@@ -144,13 +141,13 @@ class Watch:
         if self.fault:
             return
         self._catch_up()
-        passes, count = self._passes, self._updates[id(optimizer)]
-        ordinary = count % self._every and not (skipping or again or self._suspect or passes.is_sampling)
+        passes, due = self._passes, self._updates.is_due(optimizer)
+        ordinary = not (due or skipping or again or self._suspect or passes.is_sampling)
         if ordinary and self._stop and len(passes.open) == 1 and not self._framework.is_distributed:
             passes.ask(moment := passes.open[0])
             if guard := self._framework.guard_step(optimizer, passes.buffers(), moment.buffers):
                 self._late, passes.open = _Late(moment, guard, self.count_updates()), []
-                self._count(optimizer)
+                self._updates.count(optimizer)
                 return
         self._check_update(optimizer, skipping, again)
 
@@ -176,16 +173,12 @@ class Watch:
             self._without_forward(skipping)
         if skipping or again or self.fault:
             return
-        if self._updates[id(optimizer)] % self._every == 0:
+        if self._updates.is_due(optimizer):
             self._judge_update(optimizer, latest)
-        self._count(optimizer)
-
-    def _count(self, optimizer: Any) -> None:
-        self._updates[id(optimizer)] += 1
-        self._sums.active = self._updates[id(optimizer)] % self._every == 0
+        self._updates.count(optimizer)
 
     def _without_forward(self, skipping: bool) -> None:
-        if not self._updates:
+        if not self._updates.counts:
             warnings.warn(
                 "gl.watch sees an update, but no forward pass of the model or its children. It can stop a "
                 "NaN, but not say where it arose. Watch the module that the loop calls, after compiling it.",
@@ -197,26 +190,9 @@ class Watch:
             self._stop_with(TrainingFault(message, self.step, 0, None, None, None, self.count_updates()))
 
     def _judge_update(self, optimizer: Any, latest: Moment | None) -> None:
-        framework, names = self._framework, {id(it): name for name, it in self._passes.weights.items()}
-        try:
-            found: list[Finding | None] = [*UpdateCheck(framework, optimizer, names).findings()]
-        except Exception as failure:  # any class may be an optimizer, and training must go on
-            found = []
-            if id(optimizer) not in self._unjudged:
-                self._unjudged.add(id(optimizer))
-                warnings.warn(
-                    f"The updates of {type(optimizer).__name__} are not judged: {failure}", stacklevel=4
-                )
-        scale, taken_out = framework.gradient_scales(optimizer)
-        if scale > 1 and self.pulses:
-            found.append(
-                clipped_while_scaled(
-                    self.pulses[-1].norm, float(self._passes.gradient_norm()) * taken_out, scale
-                )
-            )
-        findings = [it for it in (*found, self._sums.finding()) if it]
+        findings = self._updates.judge(optimizer)
         error = next((it for it in findings if it.severity == "error"), None)
-        troubles, rank = framework.share(int(bool(error)), self._device)
+        troubles, rank = self._framework.share(int(bool(error)), self._device)
         if max(troubles):
             origin = troubles.index(1)
             report = self._report_of(error) if error and rank == origin else None
@@ -227,12 +203,7 @@ class Watch:
                 origin,
                 troubles,
             )
-        for finding in findings:
-            if finding.severity != "error" and all(
-                (it.cause, it.fix) != (finding.cause, finding.fix) for it in self.findings
-            ):
-                self.findings.append(finding)
-                warnings.warn(f"{finding.evidence} {finding.fix}", RuntimeWarning, stacklevel=4)
+        self._updates.warn_of(findings)
 
     def _report_of(self, finding: Finding) -> Report:
         dtype = main_dtype(self._framework, self._model) or float32

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from gradlab.backend.devices import on_device
-from gradlab.backend.torch_bridge import shares_memory
+from gradlab.backend.torch_bridge import PLAIN, shares_memory
 from gradlab.engines.modules import is_from
 from gradlab.kernels.gpu import kernel_named
 from gradlab.kernels.launcher import Launcher
@@ -16,7 +16,6 @@ from gradlab.kernels.routines import Launch, Routine
 
 _LARGEST = 1 << 29  # bytes. Copying more would take the GPU longer than waiting for the host does
 _SPAN, _THREADS = 1 << 16, 256  # of a block
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 Numbers = tuple[int, ...]
 
 
@@ -120,7 +119,7 @@ class _Spans:
 
 
 def _is_one_span(tensor: torch.Tensor, index: int) -> bool:
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.get_device() != index:
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.get_device() != index:
         return False
     return tensor.is_contiguous() or (
         tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
