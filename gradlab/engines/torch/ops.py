@@ -147,9 +147,8 @@ class OpMode(TorchDispatchMode):
         args = [value if key in written else lift(value) for key, value in zip(names, args, strict=False)]
         kwargs = {key: value if key in written else lift(value) for key, value in kwargs.items()}
         tensors = (value for value in flat(args) if isinstance(value, torch.Tensor))
-        if not any(tensor.is_floating_point() for tensor in tensors) and _makes_floats(
-            func, name, args, kwargs
-        ):
+        exact = not any(it.is_floating_point() or it.is_complex() for it in tensors)
+        if exact and _makes_floats(func, name, args, kwargs):
             self.hooks.met_narrow = True
             if "dtype" in names:
                 kwargs["dtype"] = torch.float64
@@ -219,7 +218,7 @@ def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     """Whether an op without float operands would return the default float type."""
     if kwargs.get("dtype") is not None or func._schema.is_mutable:
         return False
-    has_float = any(isinstance(value, float) for value in args)
+    has_float = any(isinstance(value, float | complex) for value in args)
     if name in ("arange", "full"):
         return has_float
     if name in ("mul", "add", "sub", "rsub", "pow"):
