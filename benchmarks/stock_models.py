@@ -82,7 +82,7 @@ def plain_step(model, inputs, device, precision):
 
 
 def really_fails(model, inputs, device, precision):
-    """It raises, or its output is half off that of float32, or a quarter of its parameters' gradients are."""
+    """It raises, or gives NaN or Inf, or its output or a quarter of its gradients are half off float32's."""
     try:
         output, grads = plain_step(model, inputs, device, precision)
     except RuntimeError:
@@ -92,7 +92,7 @@ def really_fails(model, inputs, device, precision):
         not (a - b).norm() <= b.norm() / 2
         for a, b in zip([output, *grads], [true_output, *true_grads], strict=True)
     ]
-    return off[0] or 4 * sum(off) >= len(grads)
+    return off[0] or 4 * sum(off) >= len(grads) or not all(it.isfinite().all() for it in grads)
 
 
 def run(name, device, size, faults):
