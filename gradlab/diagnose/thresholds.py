@@ -19,6 +19,7 @@ KINK_PROBES = 3  # each crosses a given kink with even odds or better
 KINK_ROUNDINGS = (16, 128)  # a probe's reach. Rounding inside a layer moves a value by several
 KINK_REACH = (1e-4, 1 / 32)  # relative. Sums move float32 values further, and beyond a 32nd curvature shows
 LIBRARY_SLACK = 2.0**-13  # float32 library ops round their own constants. This is below any half rounding
+HARMLESS_ROUNDING = 2.0**-16  # a formula that keeps 16 bits is 32 times finer than float16, and trains alike
 QUANTISED = 2.0**-8  # the rounding of a layer with quantised weights, whose kernel may put its input in int8
 SCORE_ROUNDINGS = 4  # of float32: an attention score is a sum over a head's features
 LARGEST_SCORE = 1e5  # a mask beyond this swallows the scores whole, and leaves nothing to round

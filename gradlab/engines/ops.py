@@ -28,6 +28,8 @@ _PRODUCTS = {
 _COPIES = {"stack", "cat", "clone", "copy"}
 _SWITCHING = ("relu", "threshold", "hardtanh", "max", "clamp")
 _SORTS = {"sort", "topk", "kthvalue", "median", "mode"}
+_DECOMPOSITIONS = {"linalg_eigh", "linalg_eig", "linalg_svd"}
+_IMPLICIT_GRADIENTS = {"standard_gamma_grad", "dirichlet_grad"}
 _KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
 
 
@@ -39,6 +41,10 @@ class _Kinds:
     def is_product(self) -> bool:
         """Whether a GPU may run it in TF32."""
         return self.name in _PRODUCTS or any(word in self.name for word in ("conv", "attention", "rnn"))
+
+    @property
+    def is_decomposition(self) -> bool:
+        return self.builtin and self.name in _DECOMPOSITIONS
 
     @property
     def only_copies(self) -> bool:
@@ -130,6 +136,11 @@ class Survey:
     @property
     def sorts(self) -> bool:
         return any(op.name in _SORTS for op in self.ops)
+
+    @property
+    def differentiates_draws(self) -> bool:
+        """Whether a sampler passes on a gradient, as a gamma distribution's `rsample` does."""
+        return any(op.name in _IMPLICIT_GRADIENTS for op in self.ops)
 
     @property
     def has_kinks(self) -> bool:

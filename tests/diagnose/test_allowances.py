@@ -122,3 +122,26 @@ def test_a_tensor_that_is_mostly_lost_is_not_called_a_multiple():
         return x * 1 if x.dtype == torch.float64 else x * (torch.arange(x.shape[1]) == 0)
 
     assert "throughout" not in compare(Fn(mostly_lost), randn(8, 100), "cpu/float32").culprit.evidence
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("momentum", [0.997, 0.9997])
+def test_a_stock_norm_may_round_a_momentum_near_one(momentum, dtype):
+    x = 0.02 * randn(8, 16, 9, 9)
+    assert not compare(nn.BatchNorm2d(16, momentum=momentum), x, f"cpu/{dtype}").findings
+
+    class Forgetful(nn.BatchNorm2d):
+        def forward(self, x):
+            self.running_var *= 1 if x.dtype == torch.float64 else 0
+            return super().forward(x)
+
+    assert not compare(Forgetful(16, momentum=momentum), x, f"cpu/{dtype}").ok
+
+
+def test_a_statistic_that_overflows_on_its_way_to_backward_is_named():
+    x = randn(8, 256)
+    x[0] = 0  # as a class token is at first
+    culprit = compare(nn.LayerNorm(256, eps=1e-12), x, "cpu/float16").culprit
+    assert (culprit.phase, culprit.cause) == ("backward", "overflow")
+    assert "statistic of 1,000,000" in culprit.evidence
+    assert compare(nn.LayerNorm(256, eps=1e-5), x, "cpu/float16").ok

@@ -17,6 +17,7 @@ from gradlab.diagnose.measure.arrays import (
     relative_error,
     wide,
 )
+from gradlab.diagnose.measure.budget import is_within
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
 from gradlab.diagnose.measure.zero import ZERO, is_only_noise
@@ -25,6 +26,8 @@ from gradlab.engines.protocol import Outcome
 from gradlab.kernels.layout import converted
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
+
+BY_ROUNDING = ("cancellation", "accumulation", "precision_loss", "underflow")
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,7 @@ def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Expl
 def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
     """Why a tensor differs from its exact value. If it is rounding after all, the name of that allowance."""
     facts = trace.facts
-    state = facts.call.builtin and name in facts.replayed.buffers
-    if state and relative(facts.examined(phase, name).pair) < thresholds.LIBRARY_SLACK:
+    if facts.call.builtin and name in facts.replayed.buffers and _only_momentum_rounds(facts, name):
         return "the rounding of a momentum"
     if persistent := _persists_when_wide(facts, phase):
         return another_function(phase, persistent, next((it for it in trace.ops if not it.op.builtin), None))
@@ -63,7 +65,14 @@ def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
         return _by_experiment(facts, phase, guilty)
     if is_only_noise(facts, phase, name, facts.examined(phase, name).pair):
         return ZERO
-    return _amplified_rounding(trace, guilty, phase)
+    return _amplified_rounding(trace, guilty, phase, name)
+
+
+def _only_momentum_rounds(facts: Facts, name: str) -> bool:
+    """A momentum near 1 keeps little of a running statistic, but its own rounding weighs on all of it."""
+    pair, before = facts.examined("forward", name).pair, facts.feed.buffers[name]
+    within = not pair.disagreements and pair.largest_error <= limits(before.dtype).roundoff * largest(before)
+    return within or relative(pair) < thresholds.LIBRARY_SLACK
 
 
 def explain_sensitivity(trace: OpTrace, name: str) -> Explanation | str:
@@ -102,8 +111,10 @@ def explain_nonfinite(trace: OpTrace) -> Explanation | None:
 
 
 def _first_overflow(trace: OpTrace) -> Explanation | None:
+    backward = any(it.op.phase == "backward" for it in trace.ops)
     for traced in trace.ops:
-        if symptoms.makes_nonfinite(traced) and (sentence := symptoms.overflow(traced)):
+        sentence = symptoms.overflow(traced) if symptoms.makes_nonfinite(traced) else None
+        if sentence := sentence or (symptoms.overflow_of_saved(traced) if backward else None):
             return Explanation("overflow", sentence, traced)
     return None
 
@@ -188,7 +199,7 @@ def _error_of(traced: TracedOp) -> float:
     )
 
 
-def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Explanation | str:
+def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase, name: str) -> Explanation | str:
     """The guilty op may only have rounded. Find the op that made much of that."""
     facts = trace.facts
     roundoff = facts.roundoff(phase) + facts.summing(phase)
@@ -205,17 +216,7 @@ def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Expla
         worst = max(cancelling, key=shares.__getitem__)
         return Explanation("cancellation", symptoms.cancellation(worst), worst)
     if not symptoms.only_vanishes(guilty, roundoff):
-        why = _by_experiment(facts, phase, guilty)
-        if (
-            why.cause == "unknown"
-            and (terms := guilty.op.longest_sum) >= thresholds.LONG_SUM
-            and _is_half(guilty)
-        ):
-            summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
-            return Explanation("accumulation", summed, guilty)
-        # In a library's op, float32 rounds what no perturbation reaches, such as a resampling's coordinates.
-        slight = why.cause == "unknown" and _error_of(guilty) < thresholds.LIBRARY_SLACK
-        return "the constants inside a library op" if slight else why
+        return _inside_a_library_op(facts, guilty, phase, name)
     # In backward, autograd's own rules subtract too. That is no choice of the user's.
     by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"
     if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):
@@ -223,6 +224,24 @@ def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase) -> Expla
     sentence = symptoms.precision_loss(guilty)
     magnified = f", and {jump.label} magnifies that" if jump else ""
     return Explanation("precision_loss", f"{sentence}{magnified}", guilty)
+
+
+def _inside_a_library_op(facts: Facts, guilty: TracedOp, phase: Phase, name: str) -> Explanation | str:
+    # There float32 rounds what no perturbation reaches: a resampling's coordinates, or a CTC loss's paths.
+    allowance, error = "the rounding inside a library op", _error_of(guilty)
+    if is_within(facts.examined(phase, name).pair, thresholds.LIBRARY_SLACK):
+        return allowance
+    if (why := _by_experiment(facts, phase, guilty)).cause != "unknown":
+        return why
+    terms = guilty.op.longest_sum
+    if terms >= thresholds.LONG_SUM and _is_half(guilty) and is_finite(guilty.result):
+        summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
+        return Explanation("accumulation", summed, guilty)
+    if error < thresholds.LIBRARY_SLACK:
+        return allowance
+    if error <= LIMIT * facts.roundoff(phase) and (sentence := symptoms.precision_loss(guilty)):
+        return Explanation("precision_loss", f"{sentence}, and later ops magnify that", guilty)
+    return why
 
 
 def _by_experiment(facts: Facts, phase: Phase, op: TracedOp | None) -> Explanation:

@@ -40,7 +40,7 @@ def _with_some_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
     cotangents = facts.feed.cotangents
     if (
         facts.call.builtin
-        or facts.replayed.pure
+        or facts.survey.pure
         or ruling.is_settled("backward")
         or "backward" in ruling.unjudged
     ):

@@ -3,7 +3,7 @@
 import math
 
 from gradlab.backend.devices import Array, device_of, namespace
-from gradlab.backend.dtypes import is_float, limits
+from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import (
     compare_arrays,
@@ -86,14 +86,37 @@ def overflow(traced: TracedOp) -> str | None:
         )
     if is_finite(result) or not all(map(is_finite, traced.operands)):
         return None
-    if reached > ceiling * (1 - 2 * limits(result.dtype).roundoff):
+    masked = reached > limits(float64).largest / 2  # the exact replay's own spelling of a mask
+    if reached > ceiling * (1 - 2 * limits(result.dtype).roundoff) and not masked:
         return f"{traced.label} reached {number(reached)}, above {dtype}'s {number(ceiling)}"
-    if traced.op.name in _GROWING and not has_nan(result) and traced.operands:
+    if (masked or (traced.op.name in _GROWING and not has_nan(result))) and traced.operands:
         operand = max(map(largest, traced.operands))
         return (
             f"{traced.label} was given {number(operand)}, and its result passed {dtype}'s {number(ceiling)}"
         )
     return None
+
+
+def overflow_of_saved(traced: TracedOp) -> str | None:
+    """A library op may keep more than its result for backward, as a norm keeps its inverse deviation."""
+    exacts = traced.exact.op.results if traced.exact and traced.op.phase == "forward" else []
+    for saved, exact in zip(traced.op.results[1:], exacts[1:], strict=False):
+        if not is_finite(saved) and is_finite(exact) and largest(exact) > limits(saved.dtype).largest:
+            return (
+                f"{traced.label} keeps a statistic of {number(largest(exact))} for backward, "
+                f"above {saved.dtype.name}'s {number(limits(saved.dtype).largest)}"
+            )
+    return None
+
+
+def chooses_other_signs(traced: TracedOp) -> bool:
+    """Eigenvectors and singular vectors are fixed only up to their signs."""
+    exacts = traced.exact.op.results if traced.exact and traced.op.is_decomposition else []
+    return any(
+        relative_error(abs(wide(mine)), abs(wide(exact))) * LIMIT < relative_error(mine, exact)
+        for mine, exact in zip(traced.op.results, exacts, strict=False)
+        if is_float(mine.dtype) and mine.shape == exact.shape
+    )
 
 
 def singularity(traced: TracedOp) -> str:

@@ -10,6 +10,7 @@ from gradlab.backend.devices import device_of
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm
+from gradlab.diagnose.decide.causes import BY_ROUNDING
 from gradlab.diagnose.decide.checks import gain, underflow
 from gradlab.diagnose.measure.sides import Sides
 from gradlab.diagnose.measure.tracing import is_users, source_label
@@ -17,8 +18,6 @@ from gradlab.engines.protocol import Call, Crash, Reference, Run
 from gradlab.report import Finding, Step
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import percent
-
-_BY_ROUNDING = ("cancellation", "accumulation", "precision_loss", "underflow")
 
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:
@@ -166,7 +165,7 @@ def _upstream(sides: Sides, last: Call) -> list[Call]:
 def weigh_small_gradient(alarm: Alarm, steps: list[Step], all_gradients: float) -> Alarm:
     """Rounding in one weight's gradient harms nothing if that is a trifle among all of them."""
     finding = alarm.finding
-    if (finding.phase, finding.severity) != ("backward", "error") or finding.cause not in _BY_ROUNDING:
+    if (finding.phase, finding.severity) != ("backward", "error") or finding.cause not in BY_ROUNDING:
         return alarm
     key = finding.layer, finding.call, "backward"
     step = next((it for it in steps if (it.layer, it.call, it.phase) == key), None)

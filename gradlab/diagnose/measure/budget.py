@@ -30,6 +30,13 @@ class Score:
         return math.inf if self.pair.disagreements else self.pair.error_rms / self.budget
 
 
+def is_within(pair: PairStatistics, share: float) -> bool:
+    """Whether an error is below that share of the value, with no element far above it."""
+    allowed = share * pair.rms
+    spiked = pair.disagreements or pair.largest_error > thresholds.SINGLE_ELEMENT_LIMIT * allowed
+    return pair.error_rms < allowed and not spiked
+
+
 def element_limit(roundoff: float) -> float:
     """The limit for one element, which has more chances to be unlucky."""
     half = roundoff > limits(float32).roundoff

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradlab.backend.devices import Array
-from gradlab.backend.dtypes import as_dtype, is_float
+from gradlab.backend.dtypes import as_dtype, is_float, limits
 from gradlab.diagnose.measure.arrays import (
     examined_together,
     holds_mask,
@@ -88,6 +88,11 @@ class Replays:
         buffers = {name: array for name, array in self.replayed.buffers.items() if is_float(array.dtype)}
         return {"forward": made | buffers, "backward": self.replayed.grads}
 
+    @property
+    def made(self) -> list[str]:
+        """The outputs among them. What one child leaves in a cache for the next is not this layer's work."""
+        return [name for name in self.call.made if name in self.tested("forward")]
+
     @cached_property
     def taint(self) -> Taint:
         # Weights and buffers are many. A NaN among them matters only if one comes out somewhere.
@@ -109,11 +114,18 @@ class Replays:
     @cached_property
     def sketches(self) -> dict[int, Sketch]:
         """Of the feed's float inputs and cotangents, by id, if the reference run was skimmed."""
-        known, flowing = self.sides.sketches, [*self.feed.inputs.values(), *self.feed.cotangents.values()]
-        arrays = {id(array): array for array in flowing if self.figures and is_float(array.dtype)}
-        new = {key: examine(array) for key, array in arrays.items() if key not in known}
+        known, new = self.sides.sketches, self._unsketched
         known |= {id(it): new[id(it)].sketch for it in self.call.feed.inputs.values() if id(it) in new}
-        return {key: new[key].sketch if key in new else known[key] for key in arrays}
+        return {key: new[key].sketch if key in new else known[key] for key in self._flowing}
+
+    @cached_property
+    def _flowing(self) -> dict[int, Array]:
+        arrays = [*self.feed.inputs.values(), *self.feed.cotangents.values()] if self.figures else []
+        return {id(array): array for array in arrays if is_float(array.dtype)}
+
+    @cached_property
+    def _unsketched(self) -> dict[int, Examination]:
+        return {key: examine(it) for key, it in self._flowing.items() if key not in self.sides.sketches}
 
     @property
     def twin(self) -> Call | None:
@@ -153,6 +165,7 @@ class Replays:
 
     def _examine(self) -> None:
         """All at once, so that the host waits for a GPU only once."""
+        _ = self._unsketched
         for phase in PHASES:
             exacts = self.exact.of(phase)
             for name, tested in self.tested(phase).items():
@@ -175,7 +188,9 @@ class Replays:
         if not self._may_be_mask(phase, name) or not holds_mask(self.tested(phase)[name]):
             return False
         exact = self.exact.outputs.get(name)
-        return self.taint.given_mask or exact is None or holds_mask(wide(exact))
+        # A parent may take that number from its children's dtype, which a replay leaves as it is.
+        written = -limits(self.tested(phase)[name].dtype).largest in self.survey.scalars
+        return self.taint.given_mask or written or exact is None or holds_mask(wide(exact))
 
     @cached_property
     def nudged_feed(self) -> CallInputs:

@@ -20,7 +20,8 @@ from gradlab.kernels.layout import copy_of, same_bits
 from gradlab.report.steps import OpStats, Phase
 
 _MOST_OPS = 200  # that a report keeps for one step
-_LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib")
+_LONGEST_CODE = 120  # characters
+_LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib", "functools")
 
 
 @dataclass(eq=False)
@@ -94,11 +95,13 @@ def is_users(module: str) -> bool:
 def _locate(code: CodeType, instruction: int) -> tuple[str, str, object]:
     """The expression of an instruction, its "file:line", and a key for that place."""
     first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
-    line = linecache.getline(code.co_filename, first or code.co_firstlineno)
-    # Columns count bytes.
-    text = line.encode()[start : end if first == last else None].decode(errors="replace").strip()
-    text += "…)" * text.endswith("(")  # a call that goes on in the next line
-    return text[:100], source_label(code.co_filename, first), (code.co_filename, first, start, end)
+    first, last = first or code.co_firstlineno, last or first or code.co_firstlineno
+    lines = [linecache.getline(code.co_filename, it).encode() for it in range(first, last + 1)]
+    lines[-1] = lines[-1][:end]  # columns count bytes
+    words = " ".join(b"".join(lines)[start:].decode(errors="replace").split())
+    text = words.replace("( ", "(").replace(", )", ")").replace(" )", ")")
+    text = text if len(text) <= _LONGEST_CODE else f"{text[: _LONGEST_CODE - 1]}…"
+    return text, source_label(code.co_filename, first), (code.co_filename, first, start, end)
 
 
 def _address(array: Array) -> int:

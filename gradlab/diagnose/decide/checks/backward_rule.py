@@ -54,21 +54,23 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     ):
         return
     # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
-    if facts.replayed.pure and not facts.survey.has_kinks:
+    if facts.survey.pure and not facts.survey.has_kinks:
+        return
+    if facts.survey.differentiates_draws:  # a replay holds them still
+        ruling.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
         return
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
         return
-    # Away from kinks, differences can disagree with the library's own rules only by being wrong themselves.
-    proof = None if facts.replayed.pure else _away_from_kinks(facts, probe)
+    proof = None if facts.survey.pure else _away_from_kinks(facts, probe)
     if not proof and probe.oracle.precise:
-        nearby, probe = probe.steepness, Probe(facts, facts.feed)
+        here = Probe(facts, facts.feed)
         # At a pole, rules clamp the gradient on purpose.
-        proof = (
-            None
-            if probe.centre.crash or probe.steepness > thresholds.POLE * nearby > 0
-            else _at_the_input(probe)
-        )
+        if not (here.centre.crash or here.steepness > thresholds.POLE * probe.steepness > 0):
+            proof = _at_the_input(here)
+        # No tie explains what shows nearby too. That is the library's convention, as in its CTC loss.
+        if proof and facts.survey.pure and _away_from_kinks(facts, probe):
+            return
     if proof:
         yield _wrong_backward(facts, proof.evidence).but(error=proof.error)
 

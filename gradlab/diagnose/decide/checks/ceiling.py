@@ -23,7 +23,7 @@ _TINY_STEP = 2.0**-30
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
-    for name in facts.call.made if "forward" not in ruling.unjudged else ():
+    for name in facts.made if "forward" not in ruling.unjudged else ():
         if ruling.is_settled("forward") or not _is_far_off(facts, name):
             continue
         if allowance := _allowance(facts, name):

@@ -20,8 +20,8 @@ GROUP = "gain"
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     if "forward" in ruling.explained or not facts.recorded:
         return
-    for name in facts.call.made:
-        if name not in facts.tested("forward") or facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS:
+    for name in facts.made:
+        if facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS:
             continue
         pair = distances.inherited(facts, "forward", name)
         if (

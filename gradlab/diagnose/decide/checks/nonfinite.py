@@ -1,6 +1,7 @@
 """NaN and Inf, blamed on the step that made them and not on those that pass them on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import limits
@@ -36,10 +37,10 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
 def _count(array: Array) -> str:
     xp, values = namespace(array), wide(array)
     counts = {"NaN": int(xp.isnan(values).sum()), "Inf": int(xp.isinf(values).sum())}
-    return (
-        " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        + f" among {array.size:,}"
-    )
+    if array.size == 1:
+        return number(float(values.reshape(())))
+    found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return f"{found} among {array.size:,}"
 
 
 def _blame(facts: Facts, phase: Phase, name: str, array: Array) -> Alarm | None:
@@ -85,9 +86,12 @@ def _arrived(facts: Facts, phase: Phase, name: str, source: tuple[Phase, str]) -
         return alarm(facts, phase, "overflow", evidence, fix, name, may_be_inherited=not state)
     evidence = f"Before this layer runs, {what} holds {_count(values)}."
     fix = "Check the data and the weights, and any layer before this one that was left out."
-    return alarm(
-        facts, phase, "unknown", evidence, fix, name, may_be_inherited=not state or facts.call.index > 0
-    )
+    inherited = not state or facts.call.index > 0
+    raised = alarm(facts, phase, "unknown", evidence, fix, name, may_be_inherited=inherited)
+    # A parent's weight has no time of its own. Its gradient comes after the child's that spoils it.
+    handed_back = source[0] == "backward" and facts.call.children
+    arrival = facts.call.times.get(source[1], raised.time) if handed_back else raised.time
+    return replace(raised, time=min(raised.time, arrival))
 
 
 def _harmless(facts: Facts, array: Array, why: Explanation) -> bool:

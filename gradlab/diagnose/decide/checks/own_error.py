@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from gradlab.backend.dtypes import limits
 from gradlab.diagnose import thresholds
+from gradlab.diagnose.decide import symptoms
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe, explained_alarm
-from gradlab.diagnose.decide.causes import Explanation, explain_error
+from gradlab.diagnose.decide.causes import BY_ROUNDING, Explanation, explain_error
 from gradlab.diagnose.decide.checks import empty_rows, underflow
 from gradlab.diagnose.decide.evidence import over_the_limit
 from gradlab.diagnose.decide.ruling import Ruling
-from gradlab.diagnose.measure.arrays import (
-    relative,
-)
+from gradlab.diagnose.measure.arrays import relative
+from gradlab.diagnose.measure.budget import is_within
 from gradlab.diagnose.measure.excess import IN_ATTENTION, Excess
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
@@ -43,7 +43,10 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             elif phase == "forward" and empty_rows.account_for(facts, name, excess.wrong):
                 padded = True
                 yield empty_rows.warning(facts)
-            elif isinstance(why := explain_error(trace := OpTrace(facts, phase), phase, name), str):
+            elif any(map(symptoms.chooses_other_signs, (trace := OpTrace(facts, phase)).ops)):
+                reason = "a decomposition gives its vectors other signs in float64, and neither is wrong"
+                ruling.unjudged |= dict.fromkeys((phase, PHASES[-1]), reason)
+            elif isinstance(why := explain_error(trace, phase, name), str):
                 ruling.allow(phase, why)
             else:
                 yield _explained(excess, trace, why)
@@ -53,16 +56,14 @@ def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
     facts, name = excess.facts, excess.name
     raised = explained_alarm(trace, excess.phase, name, why, over_the_limit(excess))
     tiny = excess.score.pair.rms < limits(facts.dtype(excess.phase)).smallest_normal
-    if (
-        excess.phase == "backward"
-        and tiny
-        and (facts.call.builtin or facts.survey.pure)
-        and why.cause in ("underflow", "unknown")
-    ):
+    is_stock = facts.call.builtin or facts.survey.pure
+    if excess.phase == "backward" and tiny and is_stock and why.cause in ("underflow", "unknown"):
         # The library's rules lose subnormal gradients. As with all lost gradients, the harm decides.
         return replace(
             raised.but(cause="underflow"), group=underflow.GROUPS["backward"], may_be_inherited=True
         )
+    if why.cause in BY_ROUNDING and is_stock and is_within(excess.score.pair, thresholds.HARMLESS_ROUNDING):
+        return replace(raised.but(severity="warning"), group="harmless rounding")
     librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.replayed.param_grads
     mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
     return replace(raised.but(severity="warning"), group="library sums") if mild else raised

@@ -22,7 +22,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         return
     unfaithful = _difference(facts, "forward", first.outputs, facts.tested("forward"))
     poisoned = any(facts.values("backward", name).nans for name in facts.tested("backward"))
-    trusted = (call.builtin or first.pure) and not (unfaithful or poisoned)
+    trusted = (call.builtin or facts.survey.pure) and not (unfaithful or poisoned)
     # Without the NaNs that the first replay wrote into fresh memory.
     second = first if trusted else facts.rerun(poison=0.0)
     for phase in () if trusted else PHASES:

@@ -14,7 +14,7 @@ from gradlab.report.text import percent
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     call = facts.call
-    if not call.differentiated_twice or call.builtin or facts.replayed.pure or ruling.is_settled("backward"):
+    if not call.differentiated_twice or call.builtin or facts.survey.pure or ruling.is_settled("backward"):
         return
     if (
         not (isinstance(facts.own, tuple) and call.made and outputs_to_test(facts))

@@ -28,7 +28,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         return
     roundoff = max(limits(array.dtype).roundoff for array in narrow.values())
     least = max(thresholds.STORED_ROUNDINGS * roundoff, thresholds.STORED_LEAST)
-    names = [name for name in facts.call.made if facts.counterpart(facts.exact, "forward", name) is not None]
+    names = [name for name in facts.made if facts.counterpart(facts.exact, "forward", name) is not None]
     for name in names:
         inherited = distances.inherited(facts, "forward", name)
         suspect = (

@@ -1,0 +1,109 @@
+"""Stock ops and habits that once drew a false alarm, the wrong blame or no verdict."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+from tests.diagnose.test_allowances import one_pass_variance
+from tests.diagnose.test_torch_models import compare, randn
+from tests.diagnose.torch_faults import Fn
+
+COMPLEX = {
+    "scaled": lambda x: torch.polar(torch.ones_like(x), x) * 0.5,
+    "exponential": lambda x: (torch.complex(-x.abs(), x) / 2).exp().imag,
+    "from integers": lambda x: (x * (0.1j * torch.arange(x.shape[-1], device=x.device)).exp()).real,
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_the_reference_keeps_an_imaginary_part(name, device):
+    report = compare(Fn(COMPLEX[name]), randn(4, 8), f"{device}/float32")
+    assert not (report.findings or report.unjudged) and report.whole.output < 1e-6
+
+
+def test_an_empty_complex_tensor():
+    assert compare(Fn(lambda x: torch.polar(x, x).real), randn(2, 0, 3), "cpu/float32").ok
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("frames", [50, 400])
+def test_a_ctc_loss_on_log_probabilities(frames, reduction, device):
+    labels = torch.randint(1, 20, (16, 15))
+
+    def loss(scores):
+        return F.ctc_loss(scores, labels.to(scores.device), [frames] * 16, [15] * 16, reduction=reduction)
+
+    report = compare(Fn(loss), randn(frames, 16, 20).log_softmax(-1), f"{device}/float32")
+    assert not report.findings, report.diagnosis
+
+
+def test_the_distances_within_one_set():
+    assert not compare(Fn(lambda x: torch.cdist(x, x)), randn(128, 256), "cpu/float32").findings
+
+
+@pytest.mark.parametrize(("offset", "severity"), [(10, "warning"), (300, "error")])
+def test_a_formula_that_keeps_sixteen_bits_is_only_a_warning(offset, severity):
+    (finding,) = compare(Fn(one_pass_variance), offset + randn(64, 256), "cpu/float32").findings
+    assert (finding.cause, finding.severity) == ("cancellation", severity)
+
+
+def test_other_signs_of_eigenvectors_are_neither_a_fault_nor_clean():
+    """LAPACK's choice is its own, so several matrices are tried."""
+    vectors = Fn(lambda x: torch.linalg.eigh(x + x.mT)[1])
+    x = torch.randn(64, 40, 40)
+    flipped = (vectors(x) - vectors(x.double())).abs().max() > 0.01
+    report = compare(vectors, x, "cpu/float32")
+    assert report.ok and bool(report.unjudged) == bool(flipped), report.diagnosis
+
+
+@pytest.mark.parametrize("kind", ["Gamma", "Beta"])
+def test_a_gradient_through_a_draw_is_not_called_wrong(kind):
+    sampler = Fn(lambda x: getattr(torch.distributions, kind)(x.exp(), x.cosh()).rsample())
+    report = compare(sampler, randn(16, 8), "cpu/float32")
+    assert not report.findings and [it.phase for it in report.unjudged] == ["backward"]
+
+
+def test_a_parent_is_not_blamed_for_the_nan_that_a_child_sends_its_weight():
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.root = nn.Parameter(torch.zeros(8)), Fn(lambda it: it.square().sqrt())
+
+        def forward(self, x):
+            return x + self.root(self.weight)
+
+    assert [it.layer for it in compare(Parent(), randn(4, 8), "cpu/float32").findings] == ["root"]
+
+
+def test_a_rounding_that_later_ops_magnify_is_not_called_a_wrong_op():
+    decay = Fn(lambda x: x.sigmoid().mul(0.02).add(0.98).cumprod(-1))
+    culprit = compare(decay, randn(4, 2048), "cpu/bfloat16").culprit
+    assert culprit.cause == "precision_loss" and "is wrong" not in culprit.evidence
+
+
+def test_an_expression_over_several_lines_is_quoted_whole():
+    def scaled(x):
+        return x.abs() * math.prod(
+            [300, 300],
+        )
+
+    assert "`x.abs() * math.prod([300, 300])`" in compare(Fn(scaled), randn(4, 8), "cpu/float16").verdict
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ctrl", {"dff": 64}),  # a parent with a buffer, whose children fill a cache
+        ("openai-gpt", {}),  # a mask that is made from the children's dtype
+    ],
+)
+def test_what_a_parent_hands_its_children_in_float16(kind, options):
+    config = transformers.AutoConfig.for_model(kind, n_embd=32, n_layer=2, n_head=2, vocab_size=99, **options)
+    model, words = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(99, (2, 8))
+    batch = {"input_ids": words, "labels": words, "attention_mask": (torch.arange(8) < 6).expand(2, 8).long()}
+    report = compare(model, batch, "cpu/float16")
+    assert not (report.findings or report.unjudged), report.diagnosis
