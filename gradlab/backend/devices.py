@@ -117,6 +117,7 @@ def device_of(array: Array) -> str:
     return f"cuda:{index}" if index else "cuda"
 
 
+@cache
 def namespace_of(device: str) -> Any:
     """The array module of a device: NumPy or CuPy."""
     if device == "cpu":

@@ -32,6 +32,7 @@ from gradlab.diagnose.selection import Selection
 from gradlab.engines import engine_for
 from gradlab.engines.protocol import LOSS, Start, StepHook
 from gradlab.kernels import statistics_gpu
+from gradlab.kernels.tray import reading_in_batches
 from gradlab.report import Report
 
 _MOST_CONFIRMED = 3  # findings. Each fix takes a comparison of its own
@@ -104,6 +105,7 @@ class Comparer:
                 np.errstate(all="ignore"),
                 on_device(gpu),
                 quick_compiles(gpu),
+                reading_in_batches(),
             ):
                 return self._report(
                     on, against, progress or (lambda done, total: None), try_fixes, confirm_fixes

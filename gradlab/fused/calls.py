@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradlab.fused.launchers import Spec, for_activation, for_norm, for_softmax, form_of, norm_of
-from gradlab.fused.streams import alongside, as_array, as_tensor, run
+from gradlab.fused.streams import alongside, as_array, as_tensor, room, run
 from gradlab.kernels import activations, norms
 from gradlab.kernels import softmax as softmaxes
 from gradlab.kernels.activations import Activation
@@ -21,7 +21,7 @@ def activate(x: Tensor, dy: Tensor | None, activation: Activation) -> Tensor:
         launcher := for_activation(form_of(x), form_of(dy), activation.name, activation.parameter)
     ):
         out = torch.empty_like(x)
-        run(launcher, x, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
+        run(launcher, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
         return out
     with alongside(x):
         if dy is None:
@@ -33,7 +33,7 @@ def softmax(x: Tensor, dy: Tensor | None, axis: int, log: bool) -> Tensor:
     """The value, or the gradient if `x` is the output and there is a `dy`."""
     if x.is_cuda and (launcher := for_softmax(form_of(x), form_of(dy), axis, log)):
         out = torch.empty_like(x)
-        run(launcher, x, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
+        run(launcher, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
         return out
     with alongside(x):
         if dy is None:
@@ -69,13 +69,13 @@ def normalize(
                 norms.update_running(*held, stats, momentum)
             return as_tensor(y), torch.stack([as_tensor(stats.mean), as_tensor(stats.var)])
 
-    launcher, shape, wide, variances_at, count = found
+    launcher, form, variances_at, count = found
     # A copy, since training may update them before this call's backward.
-    moments = torch.stack(running).to(wide) if running and fixed else x.new_empty(shape, dtype=wide)
+    moments = torch.stack(running).to(form[2]) if running and fixed else room(*form)
     y, means, update = torch.empty_like(x), moments.data_ptr(), (0, 0, 0.0, 0.0)
     if running and momentum is not None:  # the modules refuse a count of one
         update = running[0].data_ptr(), running[1].data_ptr(), momentum, count / (count - 1)
-    run(launcher, x, x.data_ptr(), _at(weight), _at(bias), means, means + variances_at, y.data_ptr(), *update)
+    run(launcher, x.data_ptr(), _at(weight), _at(bias), means, means + variances_at, y.data_ptr(), *update)
     return y, moments
 
 
@@ -99,7 +99,7 @@ def normalize_backward(
     dweight = None if weight is None else torch.empty_like(weight)
     dbias = None if bias is None else torch.empty_like(bias)
     operands = x.data_ptr(), _at(weight), _at(bias), means, means + found.variances_at, dy.data_ptr()
-    run(found.launcher, x, *operands, dx.data_ptr(), _at(dweight), _at(dbias))
+    run(found.launcher, *operands, dx.data_ptr(), _at(dweight), _at(dbias))
     return dx, dweight, dbias
 
 

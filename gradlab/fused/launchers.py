@@ -29,8 +29,7 @@ _ROW_MAJOR = torch.contiguous_format
 
 class NormLaunch(NamedTuple):
     launcher: Launcher
-    shape: tuple[int, ...]  # of the moments
-    wide: torch.dtype
+    moments: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]  # shape, strides, dtype and GPU
     variances_at: int  # bytes into them
     elements: int  # behind each mean
 
@@ -105,7 +104,8 @@ def for_norm(
     rest = "dy dx dweight dbias" if dy else "y running_mean running_var"
     elements = channels * positions * (samples if norm.kind == "batch" else 1)
     launcher = _loaded(x, f"x weight bias mean var {rest}", routine, "" if dy else "momentum unbias")
-    return NormLaunch(launcher, (2, *sets), wide, math.prod(sets) * wide.itemsize, elements)
+    moments = (2, *sets), torch.empty(2, *sets, device="meta").stride(), wide, x[3]
+    return NormLaunch(launcher, moments, math.prod(sets) * wide.itemsize, elements)
 
 
 def _loaded(x: Form, names: str, routine: Callable[[cuda.Card], Routine], doubles: str = "") -> Launcher:

@@ -44,12 +44,19 @@ def alongside(tensor: torch.Tensor) -> Iterator[None]:
         yield
 
 
-def run(launcher: Launcher, beside: torch.Tensor, *given: float) -> None:
+def room(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tensor:
+    """On the current GPU, as the compiler's own code allocates: in a third of `torch.empty`'s time."""
+    if _C._cuda_getDevice() == device:
+        return _C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def run(launcher: Launcher, *given: float) -> None:
     """On PyTorch's current stream, with scratch memory from its allocator."""
     stream = _C._cuda_getCurrentRawStream(launcher.device)
     if not launcher.scratch_bytes:
         return launcher(stream, 0, *given)
-    scratch = beside.new_empty(launcher.scratch_bytes, dtype=torch.uint8)
+    scratch = room((launcher.scratch_bytes,), (1,), torch.uint8, launcher.device)
     return launcher(stream, scratch.data_ptr(), *given)
 
 

@@ -40,14 +40,6 @@ def packed(array: Array) -> Array:
     return array.view(f"u{array.itemsize}").copy().view(array.dtype)
 
 
-def filled(like: Array, shape: Sequence[int], dtype: np.dtype, byte: int) -> Array:
-    """A new array with every byte set, by a memset, so that CuPy has nothing to compile."""
-    array = namespace(like).ndarray(shape, dtype)
-    if array.size:
-        array.data.memset_async(byte, array.nbytes)
-    return array
-
-
 def elementwise_grid(name: str, size: int, itemsize: int, **settings: Any) -> tuple[cuda.Kernel, int, int]:
     """A kernel built on elementwise.cuh, its blocks and its threads. `itemsize` is the widest type's."""
     vec, threads = min(8, cuda.ALIGNMENT // itemsize), ELEMENTWISE["THREADS"]

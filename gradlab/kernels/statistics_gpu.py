@@ -7,12 +7,15 @@ from functools import cache, lru_cache
 import numpy as np
 
 from gradlab.backend import cuda
-from gradlab.backend.devices import Array, device_of, memory_order, namespace, on_device
+from gradlab.backend.devices import Array, device_of, memory_order, namespace, namespace_of, on_device
 from gradlab.backend.dtypes import float64, is_float, widened
 from gradlab.kernels.cast import cast
 from gradlab.kernels.error_map import CELLS, Worst, grid_of
-from gradlab.kernels.gpu import C_TYPES, ceil_div, filled, kernel_named, packed
+from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed
+from gradlab.kernels.launcher import Launcher
+from gradlab.kernels.routines import Launch, Routine
 from gradlab.kernels.sketch import BUCKETS, PACK, PERIOD, SCRAMBLE, Sketch, mask_level
+from gradlab.kernels.tray import current_tray
 
 EXPONENTS = 2048
 THREADS, RESIDENT = 512, 2
@@ -69,15 +72,14 @@ class Figures:
 
 def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
     """Launch examine.cu. The function that is returned waits for it."""
-    with on_device(device_of(a)):
+    with a.device as device:
         a, b = packed(_floats(a)), None if b is None else packed(_floats(b))
-        kernel, blocks, size, level, grid = _plan(
-            a.shape, a.dtype, None if b is None else b.dtype, cuda.current_card()
-        )
-        length = _PAIRED if b is None else _END
-        words = filled(a, (length + blocks * _TOTALS,), float64, 0)
-        cuda.launch(kernel, blocks, EXAMINE["THREADS"], size, words, a, b, level, grid)
-    return lambda: Figures(words[:length].get(), int(size))
+        stream = namespace_of("cuda").cuda.get_current_stream()
+        launcher, room = _examiner(a.shape, a.dtype, None if b is None else b.dtype, device.id)
+        slot, size = current_tray().take(room, device.id, stream), a.size
+        launcher(stream.ptr, 0, slot.address, a.data.ptr, 0 if b is None else b.data.ptr)
+    length = _PAIRED if b is None else _END
+    return lambda: Figures(slot.read().view(float64)[:length], size)
 
 
 def bits_differ(pairs: Sequence[tuple[Array, Array]]) -> list[bool]:
@@ -101,7 +103,7 @@ def bits_differ(pairs: Sequence[tuple[Array, Array]]) -> list[bool]:
 def prepare(dtype: np.dtype, card: cuda.Card) -> None:
     """Start compiling what a comparison of a run in `dtype` takes, in the order of its use."""
     pairs = [_pair_kernel(*it)[0] for it in ((dtype, dtype), (dtype, float64), (widened(dtype), float64))]
-    paired, alone = (_plan((), dtype, other, card)[0] for other in (float64, None))
+    paired, alone = (_examine_kernel(dtype, other, 0) for other in (float64, None))
     cuda.compile_ahead([paired, *pairs, alone], card.arch)
 
 
@@ -127,18 +129,24 @@ def _pair_kernel(left: np.dtype, right: np.dtype) -> tuple[cuda.Kernel, int]:
     return kernel_named("pair_statistics", **SHAPE, PACKS=packs, VEC=vec, **types), THREADS * packs * vec
 
 
-@lru_cache(1024)
-def _plan(
-    shape: tuple[int, ...], left: np.dtype, right: np.dtype | None, card: cuda.Card
-) -> tuple[cuda.Kernel, int, np.int64, np.float64, np.ndarray]:
-    """The kernel, its blocks, and those of its arguments that are no arrays."""
+def _examine_kernel(left: np.dtype, right: np.dtype | None, size: int) -> cuda.Kernel:
     types = {"LEFT": C_TYPES[left], "RIGHT": C_TYPES[left if right is None else right]}
-    size, team = math.prod(shape), ceil_div(BUCKETS, EXAMINE["THREADS"])
     types["PLACE"] = "unsigned" if size < 2**31 else "unsigned long long"
-    kernel = kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
-    teams = EXAMINE["RESIDENT"] * card.processors // team
+    return kernel_named("examine", **EXAMINE, **types, BOTH=right is not None)
+
+
+@lru_cache(1024)
+def _examiner(
+    shape: tuple[int, ...], left: np.dtype, right: np.dtype | None, device: int
+) -> tuple[Launcher, int]:
+    """And the bytes that it writes: the figures, and behind them each block's totals."""
+    size, team = math.prod(shape), ceil_div(BUCKETS, EXAMINE["THREADS"])
+    teams = EXAMINE["RESIDENT"] * cuda.current_card().processors // team
     blocks = team * max(1, min(teams, ceil_div(size, 8 * PACK * BUCKETS)))
-    return kernel, blocks, np.int64(size), np.float64(mask_level(left)), _grid(shape)
+    arguments = size, "figures", "left", "right", float(mask_level(left)), _grid(shape)
+    launch = Launch(_examine_kernel(left, right, size), blocks, EXAMINE["THREADS"], arguments)
+    words = (_PAIRED if right is None else _END) + blocks * _TOTALS
+    return Launcher(Routine((launch,)), "figures left right"), 8 * words
 
 
 def _grid(shape: tuple[int, ...]) -> np.ndarray:
@@ -158,4 +166,4 @@ def _grid(shape: tuple[int, ...]) -> np.ndarray:
         for length in (span, shape[axis] % span or span)
     ]
     record["run"], record["aligned"] = min([PACK, *runs]), all(run % PACK == 0 for run in runs)
-    return record.view(f"V{record.itemsize}")  # CuPy would go through the fields at every launch
+    return record

@@ -1,7 +1,6 @@
 """Summarise a live run's tensors on a GPU: one launch for each, and one read for many."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed
 from gradlab.kernels.launcher import Launcher
 from gradlab.kernels.routines import Launch, Routine
 from gradlab.kernels.sketch import mask_level
+from gradlab.kernels.tray import Slot, Tray
 
 # So many neighbours leave so many signed sums. A part of a fused row is then a part of its sketch.
 CHUNK, SUMS = 64, 2
@@ -25,7 +25,7 @@ SIGNS = np.where(_BITS, 1.0, -1.0).reshape(CHUNK, SUMS)
 SETTINGS: dict[str, Any] = {"THREADS": 256} | {
     f"SIGNS_{k}": f"{sum(1 << i for i in range(CHUNK) if SIGNS[i, k] > 0)}ull" for k in range(SUMS)
 }
-_TRAY = 1 << 24  # bytes of summaries that wait on each GPU
+_TRAY = 1 << 24  # bytes of summaries that wait to be read
 _ALIGNMENT = 64
 
 
@@ -51,37 +51,10 @@ class _Plan(NamedTuple):
     size: int
 
 
-class _Tray:
-    def __init__(self) -> None:
-        self._memory: Array = None
-        self._used = 0
-        self._waiting: list[tuple[_Plan, int, Receive]] = []
-
-    def take(self, plan: _Plan, receive: Receive) -> int:
-        """The address of room for a plan's results."""
-        if self._memory is None or self._used + plan.size > self._memory.size:
-            self.empty()
-            self._memory = namespace_of("cuda").empty(max(plan.size, _TRAY), np.uint8)
-        self._waiting.append((plan, self._used, receive))
-        self._used += plan.size
-        return self._memory.data.ptr + self._used - plan.size
-
-    def empty(self) -> None:
-        if not self._waiting:
-            return
-        self._memory.device.synchronize()
-        contents, waiting = self._memory[: self._used].get(), self._waiting
-        self._memory, self._used, self._waiting = None, 0, []
-        for plan, offset, receive in waiting:
-            rows = np.ndarray((plan.blocks, len(Figures._fields)), float, contents, offset + plan.figures_at)
-            squares, _, *counts = (np.ones(plan.blocks) @ rows).tolist()
-            figures = Figures(squares, float(rows[:, 1].max()), *counts)
-            receive(figures, np.ndarray(plan.shape, plan.dtype, contents, offset))
-
-
 class SummaryQueue:
     def __init__(self) -> None:
-        self._trays: dict[int, _Tray] = defaultdict(_Tray)
+        self._tray, self._bytes = Tray(_TRAY), 0
+        self._waiting: list[tuple[_Plan, Slot, Receive]] = []
 
     def add(self, array: Array, receive: Receive, picks: range | None = range(0)) -> None:
         """By `finish`, it receives the figures, and the picked elements or with None its rows' sketches.
@@ -89,17 +62,24 @@ class SummaryQueue:
         The array holds floats, and is not empty.
         """
         with array.device as device:
-            array = packed(array)
+            array, stream = packed(array), namespace_of("cuda").cuda.get_current_stream()
             plan = _plan(array.shape, array.dtype, picks, device.id)
-            kept, stream = (
-                self._trays[device.id].take(plan, receive),
-                namespace_of("cuda").cuda.get_current_stream(),
-            )
-            plan.launcher(stream.ptr, 0, kept + plan.figures_at, kept, array.data.ptr)
+            if self._bytes + plan.size > _TRAY:
+                self.finish()
+            slot = self._tray.take(plan.size, device.id, stream)
+            plan.launcher(stream.ptr, 0, slot.address + plan.figures_at, slot.address, array.data.ptr)
+        self._waiting.append((plan, slot, receive))
+        self._bytes += plan.size
 
     def finish(self) -> None:
-        for tray in list(self._trays.values()):
-            tray.empty()
+        waiting, self._waiting = self._waiting, []
+        self._tray, self._bytes = Tray(_TRAY), 0
+        for plan, slot, receive in waiting:
+            contents = slot.read()
+            rows = np.ndarray((plan.blocks, len(Figures._fields)), float, contents, plan.figures_at)
+            squares, _, *counts = (np.ones(plan.blocks) @ rows).tolist()
+            figures = Figures(squares, float(rows[:, 1].max()), *counts)
+            receive(figures, np.ndarray(plan.shape, plan.dtype, contents))
 
 
 @lru_cache(1024)

@@ -17,7 +17,7 @@ from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
 from gradlab.ui.state.worker import Job
-from gradlab.watch.update import UpdateCheck
+from gradlab.watch.update_check import UpdateCheck
 
 MOST_STEPS = 10_000
 SURVEYING, TRAINING = "Trying every device and dtype", "Training both sides"
