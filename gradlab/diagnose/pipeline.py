@@ -88,6 +88,7 @@ def _weigh(results: Results, sides: Sides) -> None:
         alarms.append(parting)
         notes.append(parting.finding.evidence)
     alarms = [whole_run.weigh_cut(whole_run.weigh_underflow(it, steps), steps, sides) for it in alarms]
+    alarms = [whole_run.weigh_faint(it, steps, sides) for it in alarms]
     norm = gradient_norm(results.shares)
     weighed = whole_run.weigh([whole_run.weigh_small_gradient(it, steps, norm) for it in alarms])
     results.alarms = [replace(it, finding=whole_run.weigh_overflow(it.finding, steps)) for it in weighed]

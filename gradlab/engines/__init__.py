@@ -10,8 +10,16 @@ from gradlab.engines.framework import Framework
 from gradlab.engines.native import Native
 from gradlab.engines.protocol import Engine, Start
 from gradlab.engines.reach import Reach
-from gradlab.engines.task import Task, as_arguments, as_arrays, as_module, is_numbers, require_weights
-from gradlab.engines.tree import leaves
+from gradlab.engines.task import (
+    Task,
+    as_arguments,
+    as_arrays,
+    as_module,
+    is_numbers,
+    labels_among,
+    require_weights,
+)
+from gradlab.engines.tree import arrays_in, leaves
 
 OLDEST_TORCH = (2, 6)
 
@@ -66,5 +74,8 @@ def engine_for(
     require_weights(framework, model)
     given = (*as_arguments(framework, model, inputs), np.asarray(target) if is_numbers(target) else target)
     (args, kwargs, target), forms = as_arrays(frameworks(), given)
+    theirs = leaves(labels_among(model, *given[:2]), framework.tensor_type)
+    tracked = any(it.requires_grad for it in theirs.values())
+    labels = frozenset(() if tracked else map(id, arrays_in(labels_among(model, args, kwargs))))
     loss = as_module(framework, loss, model)
-    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, forms))
+    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, forms, labels))

@@ -193,7 +193,8 @@ class Instrument:
                     form = form._replace(device=form.device or self.config.device)
                     dtype = None if form.special is not None and not self.lifted else self.dtype
                     placed = converted(array, form.device, dtype, copy=True)
-                    made[id(array)] = framework.leaf(placed, differentiable and is_float(placed.dtype), form)
+                    wanted = differentiable and is_float(placed.dtype) and id(array) not in task.labels
+                    made[id(array)] = framework.leaf(placed, wanted, form)
                     if made[id(array)].requires_grad:
                         sources.append(made[id(array)])
                         made[id(array)] = framework.writable(sources[-1])

@@ -120,6 +120,7 @@ class Call:
     )  # quantised weights: their step over their largest value
     unseen: dict[Phase, str] = field(default_factory=dict)  # a tensor that no array can stand for, in words
     changed: list[str] = field(default_factory=list)  # arguments that it changed in place, and did not return
+    carried: set[str] = field(default_factory=set)  # outputs that a child left in a cache
     passes: dict[str, str] = field(default_factory=dict)  # results that are arguments, untouched
     is_identity: bool = False  # gradients flow through those alone
     times: dict[str, int] = field(default_factory=dict)  # when each input and output appeared
@@ -135,7 +136,8 @@ class Call:
     def made(self) -> list[str]:
         """The float outputs that this call's own code computed."""
         given = {id(array) for array in self.feed.inputs.values()} if self.children else set()
-        return [name for name, a in self.outputs.items() if is_float(a.dtype) and id(a) not in given]
+        own = (name for name, a in self.outputs.items() if is_float(a.dtype) and id(a) not in given)
+        return [name for name in own if name not in self.carried]
 
     @property
     def exits(self) -> list[str]:

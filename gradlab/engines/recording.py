@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradlab.backend.devices import Array
+from gradlab.engines.caches import Caches
 from gradlab.engines.call_state import CallState, Diverged, repeated_call
 from gradlab.engines.copying import AS_IT_IS
 from gradlab.engines.failures import reraise_unless_the_models
@@ -43,6 +44,7 @@ class Recorder:
         self._stack: list[tuple[Call, Iterator[Array], Counter[str]]] = []
         self._calls_at: dict[Site, list[Call]] = defaultdict(list)
         self._wanted: set[Call] = set()
+        self._caches: dict[Call | None, Caches] = defaultdict(lambda: Caches(instrument.framework))
         self._clock = itertools.count()
         self._values: dict[int, tuple[weakref.ref[Tensor], int, Value]] = {}
         self._weights: dict[int, tuple[Tensor, int, Array]] = {}
@@ -75,6 +77,7 @@ class Recorder:
                 self.crash = Crash(hooks.phase, error, culprit)
             finally:
                 self.gradients.close()
+                self._caches.clear()
                 hooks.listeners.clear()
         for call in self.calls:
             for tag, child in call.children.items():
@@ -108,6 +111,7 @@ class Recorder:
             call = self._enter(site, arguments, list(kwargs), parent)
             histories = {name: framework.history(tensor) for name, tensor in given.items()}
             held = self._held_by(parent) if parent and parent.context.hooked else None
+            carried = self._caches[parent].among(arguments)
             first_node = graph.next_node() if graph else 0
         try:
             result = self._make(call, args, kwargs)
@@ -118,9 +122,13 @@ class Recorder:
         with paused(self.hooks):
             call.context.nodes = range(first_node, graph.next_node() if graph else 0)
             untouched = {name for name, it in given.items() if framework.history(it) == histories[name]}
+            cached = self._caches[parent].note(arguments, given, untouched)
+            call.carried |= self._caches.pop(call).among(result, "output") if call.children else set()
             self._leave(call, given, untouched, result)
+            call.changed = [name for name in call.changed if name not in cached]
             if parent:
                 tag = self._report_to(parent, call)
+                parent.carried |= {f"{tag}:{name}" for name in carried}
                 if held is not None:
                     self._note_stored(parent, tag, held)
         return result

@@ -15,6 +15,8 @@ from gradlab.engines.reach import Reach
 from gradlab.engines.tree import leaves, map_leaves
 from gradlab.kernels.layout import copy_of
 
+_LABELS = ("label", "labels", "target", "targets")  # as transformers and torchvision name them
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,6 +31,7 @@ class Task:
     forms: Mapping[int, Form] = field(
         default_factory=dict
     )  # of the inputs, by id. Without a device, they move
+    labels: frozenset[int] = frozenset()  # the inputs, by id, that get no gradient
     input_gradients: bool = True
     borrows: bool = False  # see randomness.py
     streams: bool = False  # the weights wait on disk, and only those of one layer are fetched at a time
@@ -100,6 +103,16 @@ def takes(module: Module, count: int) -> bool:
     except ValueError:  # a built-in function has no signature
         return True
     return True
+
+
+def labels_among(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments from which a model works out its own loss. Training asks for no gradient of those."""
+    try:
+        named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+    except ValueError:  # a built-in function has no signature
+        named = kwargs
+    found = [it for name, it in named.items() if name in _LABELS]
+    return found if len(found) < len(named) and weights_of(model) else []
 
 
 def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, Form]]:

@@ -107,3 +107,75 @@ def test_what_a_parent_hands_its_children_in_float16(kind, options):
     batch = {"input_ids": words, "labels": words, "attention_mask": (torch.arange(8) < 6).expand(2, 8).long()}
     report = compare(model, batch, "cpu/float16")
     assert not (report.findings or report.unjudged), report.diagnosis
+
+
+@pytest.mark.parametrize("kind", ["DynamicCache", "StaticCache"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_of_decoding_is_judged_whole(kind, dtype):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config, words = transformers.LlamaConfig(vocab_size=99, **sizes), torch.randint(99, (2, 9))
+    model = transformers.LlamaForCausalLM(config).eval()
+    cache = getattr(transformers, kind)(config=config, **({"max_cache_len": 16} if "Static" in kind else {}))
+    with torch.no_grad():
+        model(words[:, :8], past_key_values=cache)
+    batch = {"input_ids": words[:, 8:], "past_key_values": cache}
+    report = compare(model, batch, f"cpu/{dtype}")
+    assert not (report.findings or report.unjudged), report.diagnosis
+    assert cache.get_seq_length() == 8
+
+    spoilt = model.model.layers[1].self_attn.v_proj
+    spoilt.register_forward_hook(lambda _, x, y: y if y.dtype == torch.float64 else y.roll(1, -1))
+    assert compare(model, batch, f"cpu/{dtype}").culprit.layer == "model.layers.1.self_attn.v_proj"
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 4)
+
+    def forward(self, x, targets):
+        return (self.head(x) - targets.sqrt()).square().mean()
+
+
+def test_labels_get_a_gradient_only_if_they_ask_for_one():
+    x, targets = randn(4, 8), torch.eye(4)  # the root has no gradient at zero
+    assert not compare(Regression(), (x, targets), "cpu/float32").findings
+    assert not compare(Regression(), {"x": x, "targets": targets}, "cpu/float32").findings
+    assert compare(Regression(), (x, targets.requires_grad_()), "cpu/float32").culprit.cause == "singularity"
+
+
+class Adapted(nn.Module):
+    """As in DoRA, a magnitude starts as the norm that it is divided by."""
+
+    class Correction(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("direction", randn(64, 64))
+            self.magnitude = nn.Parameter(self.direction.norm(dim=1))
+
+        def forward(self, x):
+            return (self.magnitude / self.direction.norm(dim=1) - 1) * x
+
+    def __init__(self, join):
+        super().__init__()
+        self.correction, self.join = self.Correction(), join
+
+    def forward(self, x):
+        return self.join(x, self.correction(x))
+
+
+@pytest.mark.parametrize(
+    ("join", "severity"), [(torch.add, "warning"), (lambda x, correction: x + 1e7 * correction, "error")]
+)
+def test_an_error_in_a_value_next_to_zero_counts_by_what_is_made_of_it(join, severity):
+    (finding,) = compare(Adapted(join), randn(8, 64), "cpu/float32").findings
+    assert (finding.layer, finding.severity) == ("correction", severity)
+
+
+def test_a_selection_that_one_rounding_changes_is_not_called_a_fault():
+    def best(x):
+        scores, order = x[0].sigmoid().sort(descending=True, stable=True)
+        return x[1, order[scores > 0.985]]
+
+    report = compare(Fn(best), torch.stack([4.2 + randn(4000) / 2, torch.randn(4000)]), "cpu/bfloat16")
+    assert report.ok and report.unjudged, report.diagnosis

@@ -34,6 +34,7 @@ class Alarm:
     numeric: bool = True  # a wrong value, which a fault earlier in the same layer would explain
     group: str | None = None  # a report shows only the first of a group
     is_cut: bool = False  # a gradient is cut, by the look of it on purpose
+    is_faint: bool = False  # the spoiled value is no larger than the rounding of the layer's inputs
     tensor: str = ""  # in which it shows
     epsilon: str | None = None  # the name of the layer's
     # For the explanation, which drops them: they hold tensors.

@@ -182,6 +182,25 @@ def weigh_small_gradient(alarm: Alarm, steps: list[Step], all_gradients: float) 
     return alarm.but(severity="warning", evidence=evidence)
 
 
+def weigh_faint(alarm: Alarm, steps: list[Step], sides: Sides) -> Alarm:
+    """An adapter's correction starts at zero. Its error harms nothing if its parent only adds it on."""
+    call = sides.tested.find((alarm.finding.layer, alarm.finding.call)) if alarm.is_faint else None
+    parent = call and next((it for it in sides.tested.calls if call in it.children.values()), None)
+    # A value that goes on to another layer may be magnified there.
+    if not (call and parent) or any(it is call.outputs[alarm.tensor] for it in parent.outputs.values()):
+        return alarm
+    step = next((it for it in steps if (it.layer, it.call, it.phase) == (*parent.key, "forward")), None)
+    later = [it for it in step.tensors if parent.times.get(it.name, 0) > call.ended] if step else []
+    errors = [math.inf if it.total is None else it.total for it in later]
+    if not errors or max(errors) > thresholds.LARGE_SHARE / 2:
+        return alarm
+    evidence = (
+        f"{alarm.finding.evidence} That value is next to zero, "
+        f"and what its parent makes of it is only {percent(max(errors))} off."
+    )
+    return replace(alarm.but(severity="warning", evidence=evidence), group="faint")
+
+
 def weigh_overflow(finding: Finding, steps: list[Step]) -> Finding:
     """A gradient that overflows where a ReLU then discards it harms nothing."""
     if (finding.phase, finding.cause, finding.severity) != ("backward", "overflow", "error"):

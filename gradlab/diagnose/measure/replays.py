@@ -90,7 +90,7 @@ class Replays:
 
     @property
     def made(self) -> list[str]:
-        """The outputs among them. What one child leaves in a cache for the next is not this layer's work."""
+        """The outputs among them."""
         return [name for name in self.call.made if name in self.tested("forward")]
 
     @cached_property

@@ -15,6 +15,14 @@ from gradlab.report.steps import Phase
 ZERO = "zero in exact arithmetic"
 
 
+def is_faint(facts: Facts, name: str) -> bool:
+    """Whether an output is within a few roundings of zero, beside what the layer was given."""
+    given = [rms(it) for key, it in facts.feed.inputs.items() if key in facts.call.differentiable]
+    return facts.examined("forward", name).pair.rms <= LIMIT * facts.roundoff("forward") * max(
+        given, default=0
+    )
+
+
 def is_only_noise(facts: Facts, phase: Phase, name: str, pair: Distance) -> bool:
     """Whether each side of the pair is within its own type's rounding of zero."""
     given = facts.feed.inputs if phase == "forward" else facts.feed.cotangents

@@ -15,7 +15,7 @@ from gradlab.diagnose.measure.arrays import relative
 from gradlab.diagnose.measure.budget import perturbed_feed
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.tracing import OpTrace
-from gradlab.diagnose.measure.zero import ZERO
+from gradlab.diagnose.measure.zero import ZERO, is_faint
 from gradlab.kernels.layout import converted
 from gradlab.report.text import percent
 
@@ -37,7 +37,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             f"{worst_element(facts, 'forward', name)}. All of it is {percent(error)} off: "
             f"the layer is too sensitive for {facts.dtype('forward')}."
         )
-        yield explained_alarm(trace, "forward", name, why, effect)
+        yield explained_alarm(trace, "forward", name, why, effect, is_faint=is_faint(facts, name))
 
 
 def _is_far_off(facts: Facts, name: str) -> bool:

@@ -17,6 +17,7 @@ from gradlab.diagnose.measure.excess import IN_ATTENTION, Excess
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.report.steps import Phase
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -43,13 +44,22 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             elif phase == "forward" and empty_rows.account_for(facts, name, excess.wrong):
                 padded = True
                 yield empty_rows.warning(facts)
-            elif any(map(symptoms.chooses_other_signs, (trace := OpTrace(facts, phase)).ops)):
-                reason = "a decomposition gives its vectors other signs in float64, and neither is wrong"
+            elif reason := _why_incomparable(trace := OpTrace(facts, phase), phase, name):
                 ruling.unjudged |= dict.fromkeys((phase, PHASES[-1]), reason)
             elif isinstance(why := explain_error(trace, phase, name), str):
                 ruling.allow(phase, why)
             else:
                 yield _explained(excess, trace, why)
+
+
+def _why_incomparable(trace: OpTrace, phase: Phase, name: str) -> str | None:
+    """Where the layer makes a choice, the exact replay may make another that is no better."""
+    if any(map(symptoms.chooses_other_signs, trace.ops)):
+        return "a decomposition gives its vectors other signs in float64, and neither is wrong"
+    facts = trace.facts
+    if facts.survey.sorts and facts.counterpart(facts.perturbed, phase, name) is None:
+        return "one rounding of its inputs makes it select other elements, so it has no budget"
+    return None
 
 
 def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:

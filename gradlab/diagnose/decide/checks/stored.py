@@ -14,6 +14,7 @@ from gradlab.diagnose.measure import distances
 from gradlab.diagnose.measure.arrays import is_finite, relative, relative_error, wide
 from gradlab.diagnose.measure.budget import perturb
 from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.zero import is_faint
 from gradlab.engines.protocol import Arrays, Outcome
 from gradlab.report.findings import Remedy
 from gradlab.report.text import percent
@@ -83,7 +84,7 @@ def _against_the_originals(facts: Facts, name: str, narrow: Arrays, least: float
         f"All of it is {percent(error)} off."
     )
     fix = f"Keep `{key}` in float32: leave it out when the model is cast."
-    raised = alarm(facts, "forward", "precision_loss", evidence, fix, name)
+    raised = alarm(facts, "forward", "precision_loss", evidence, fix, name, is_faint=is_faint(facts, name))
     return raised.but(error=error, remedies=(Remedy("dtype", float32.name, True),))
 
 
