@@ -38,7 +38,8 @@ def test_a_ctc_loss_on_log_probabilities(frames, reduction, device):
         return F.ctc_loss(scores, labels.to(scores.device), [frames] * 16, [15] * 16, reduction=reduction)
 
     report = compare(Fn(loss), randn(frames, 16, 20).log_softmax(-1), f"{device}/float32")
-    assert not report.findings, report.diagnosis
+    # On a GPU, PyTorch's CTC does read its lengths back.
+    assert report.ok and {it.cause for it in report.findings} <= {"host_transfer"}, report.diagnosis
 
 
 def test_the_distances_within_one_set():

@@ -11,6 +11,7 @@ import gradlab as gl
 from gradlab.diagnose.comparer import Comparer
 from gradlab.diagnose.request import Request
 from gradlab.engines import engine, instrument, reference
+from gradlab.kernels import tray
 from tests.diagnose import cases
 from tests.diagnose.test_torch_models import HEALTHY, SMALL, compare, randn
 from tests.diagnose.torch_faults import Residual
@@ -129,6 +130,7 @@ def test_a_value_that_a_child_only_passes_on_gets_its_gradient_once():
 def test_no_tensor_crosses_to_the_host(large, monkeypatch, tmp_path):
     """By the driver's own record of every copy, whichever library made it."""
     monkeypatch.setattr(engine, "LARGE", large)
+    monkeypatch.setattr(tray, "_SHARED_SIZE", 0)  # or one copy holds the figures of many tensors
     block = Residual(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU(), nn.Dropout(0.1))
     model, x = nn.Sequential(nn.Linear(1024, 1024), block).cuda(), randn(1024, 1024).cuda()
     with torch.profiler.profile(

@@ -333,6 +333,23 @@ def test_a_mixture_of_experts_is_judged(device):
     assert_judged_and_clean(compare(model, {"input_ids": words, "labels": words}, f"{device}/float32"))
 
 
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="it came in PyTorch 2.10")
+def test_a_grouped_product_is_replayed_with_its_backward(device):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(2, 16, 16))
+
+        def forward(self, x):
+            ends = torch.tensor([8, 24], dtype=torch.int32, device=x.device)
+            return torch.nn.functional.grouped_mm(x, self.weight.mT, offs=ends)
+
+    model = nn.Sequential(nn.Linear(16, 16), Experts())
+    report = compare(model, torch.randn(24, 16), f"{device}/float32", against=f"{device}/float64")
+    assert_judged_and_clean(report)
+    assert not report.notes
+
+
 def test_a_recurrent_layer_with_dropout_is_judged(device):
     assert_judged_and_clean(compare(nn.LSTM(8, 8, 2, dropout=0.1), torch.randn(5, 3, 8), device))
 

@@ -104,8 +104,11 @@ class OpMode(TorchDispatchMode):
         if self.hooks.private_draws and _draws_numbers(func, args, kwargs):
             self.hooks.drew_in_backward |= self.hooks.phase == "backward"
             result = draw_privately(func, args, kwargs)
+        elif self.hooks.lifted and name in WIDE_TWINS:
+            self.hooks.met_narrow = True  # its backward has no float64 kernel either
+            result = WIDE_TWINS[name](*args, **kwargs)
         else:
-            result = (WIDE_TWINS.get(name, func) if self.hooks.lifted else func)(*args, **kwargs)
+            result = func(*args, **kwargs)
         if self.hooks.lifted and name == "lift_fresh" and result.dtype in _WIDER:
             self.hooks.met_narrow = True
             return result.to(_WIDER[result.dtype])
