@@ -99,11 +99,16 @@ def _rough_distance(match: Match) -> float:
 
 
 def nearest_rows(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    mine, theirs = nearest_places(a, b)
+    return a[mine], b[theirs]
+
+
+def nearest_places(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row of the side that has fewer, with the other side's nearest."""
     few, many = (a, b) if len(a) <= len(b) else (b, a)
-    few = few[:: -(-len(few) // max(_MOST_PAIRS // len(many), 1))]
-    found = many[np.argmin(np.einsum("ij,ij->i", many, many) - 2 * few @ many.T, axis=1)]
-    return (few, found) if len(a) <= len(b) else (found, few)
+    asked = np.arange(0, len(few), -(-len(few) // max(_MOST_PAIRS // len(many), 1)))
+    found = np.argmin(np.einsum("ij,ij->i", many, many) - 2 * few[asked] @ many.T, axis=1)
+    return (asked, found) if len(a) <= len(b) else (found, asked)
 
 
 class Matcher:
@@ -134,7 +139,12 @@ class Matcher:
             if width == theirs and (axis == other or track.values[0].shape != twin.values[0].shape)
             if axis == next(iter(track.widths)) or track.values[0].shape != twin.values[0].shape
         ]
-        best = min(named, key=lambda it: it.distance, default=None)
+        # Rows along the last axis are positions, and are preferred. Of equal twins, the later is a copy.
+        best = min(
+            named,
+            key=lambda it: (it.distance * (1 if it.axes == (-1, -1) else 2), it.theirs.place),
+            default=None,
+        )
         if best is None or best.distance > RECOGNISABLE:
             found = self._search(track, tolerance, ordered)
             # The same name may mean another layer in a port. But a layer that does nothing is a fault.
@@ -210,6 +220,6 @@ def _measured(match: Match, tolerance: float, ordered: bool) -> Match:
     if direct and (direct.distance <= tolerance or (ordered and shapes[0] == shapes[1])):
         return direct
     if not match.has_telling_rows:
-        return direct or match
+        return direct if direct and (ordered or shapes[0] == shapes[1]) else match
     loose = replace(match, distance=distance(*nearest_rows(a, b)))
     return direct if direct and direct.distance < 4 * loose.distance else loose

@@ -8,6 +8,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
 from gradlab.diff.tracks import Track, Tracks
+from gradlab.report.steps import LARGE_SHARE
 
 Matches = dict[Track, Match]
 
@@ -16,20 +17,25 @@ def rounding_of(match: Match, floor: float) -> float:
     return max(floor, *(limits(it.values[0].dtype).roundoff for it in (match.mine, match.theirs)))
 
 
+def within(rounding: float) -> float:
+    """The distance that still passes for rounding. Uncapped, each step would widen the next one's."""
+    return min(LIMIT * rounding, LARGE_SHARE)
+
+
 def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Matches:
     matches: Matches = {}
     level, ordered = floor, False
     for track in mine.all:
         level = max(level, limits(track.values[0].dtype).roundoff)
-        match = matcher.match(track, LIMIT * level, ordered)
+        match = matcher.match(track, within(level), ordered)
         if match is None or math.isinf(match.distance):
             continue
         level = rounding_of(match, level)
-        if match.distance <= LIMIT * level:
+        if match.distance <= within(level):
             level, ordered = max(level, match.distance), match.in_order
         spoiled = [any(it.nans for it in side.values) for side in (track, match.theirs)]
         matches[track] = replace(match, distance=math.inf) if spoiled[0] > spoiled[1] else match
-    good = {track: it for track, it in matches.items() if it.distance <= LIMIT * level}
+    good = {track: it for track, it in matches.items() if it.distance <= within(level)}
     doubtful = {
         track: it
         for track, it in matches.items()
@@ -50,7 +56,20 @@ def _is_sure(match: Match) -> bool:
     """A layer's first result is its namesake's. What else it returns changes from version to version."""
     track = match.mine
     extras = list(track.maker.outputs.values())[1:] if track.maker else []
-    return match.by_name and track not in extras
+    return match.by_name and track not in extras and not _is_gathered(match)
+
+
+def _is_gathered(match: Match) -> bool:
+    """A layer that is called for each busy expert in turn: its third call need not be the same expert's."""
+    track = match.mine
+    repeated = any(
+        sibling.key == (node.key[0], 1)
+        for node in (track.maker, *track.readers)
+        if node and node.parent and not node.children
+        for sibling in node.parent.children
+    )
+    resized = [it.shape for it in track.values] != [it.shape for it in match.theirs.values]
+    return repeated and (resized or match.distance > RECOGNISABLE)
 
 
 def _made_from(track: Track) -> list[Track]:

@@ -14,13 +14,15 @@ from gradlab.diagnose.decide.alarm import describe
 from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff import likeness
 from gradlab.diff.figures import located, stats_of
-from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, forget_rows
-from gradlab.diff.pairing import pair_up, rounding_of
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, distance, forget_rows
+from gradlab.diff.pairing import pair_up, rounding_of, within
+from gradlab.diff.routing import Routing
+from gradlab.diff.tokens import fork_of
 from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.recording import Recording
 from gradlab.report import Finding, Report, Step
 from gradlab.report.findings import Cause, Whole
-from gradlab.report.steps import Phase, Role, TensorStats
+from gradlab.report.steps import LARGE_SHARE, Phase, Role, TensorStats
 from gradlab.report.text import percent
 
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
@@ -41,7 +43,9 @@ class _Sheet:
 
 class Parting:
     def __init__(self, tested: Recording, reference: Recording, names: dict[str, str]) -> None:
-        self._mine, self._theirs = Tracks(tested), Tracks(reference)
+        if fork := fork_of(tested, reference):
+            tested, reference = fork.before(tested), fork.before(reference)
+        self._fork, self._mine, self._theirs = fork, Tracks(tested), Tracks(reference)
         for side, layers in ((self._mine, names), (self._theirs, names.values())):
             for layer in layers:
                 if not any(f"{key[0]}.".startswith(f"{layer}.") for key in side.nodes):
@@ -50,6 +54,7 @@ class Parting:
         tf32 = any(it.environment.get("tf32") == "True" for it in (tested, reference))
         self._floor = TF32_ROUNDOFF if tf32 else _LEAST_ROUNDING
         self._matches: dict[Track, Match] = {}
+        self._rerouted = 0.0  # the largest error that near ties in a router have let out of its block
         self._sheets: dict[tuple[Phase, Node], _Sheet] = defaultdict(_Sheet)
         self._findings: list[Finding] = []
         self._notes = likeness.environment_notes(tested, reference)
@@ -57,8 +62,10 @@ class Parting:
     def report(self) -> Report:
         try:
             self._matches = pair_up(self._mine, self._theirs, self._matcher, self._floor)
+            self._routing = Routing(self._theirs, self._matcher, self._matches, self._floor)
             self._forward()
             self._weights()
+            self._tokens()
             self._backward()
         finally:
             forget_rows()
@@ -115,9 +122,11 @@ class Parting:
             inherited[track] = handed
             if match:
                 rounding = max(rounding, rounding_of(match, self._floor))
-                inherited[track] = max(match.distance, handed if match.distance > LIMIT * rounding else 0.0)
-                if self._judge("forward", node or _GIVEN, track.name, "output", match, handed, rounding):
-                    rounding = max(rounding, match.distance)
+                # Behind a fault, a layer may hide the error for the next to show again.
+                hidden = handed if self._findings and match.distance > LIMIT * rounding else 0.0
+                maker = node or _GIVEN
+                gap, rounding = self._judge("forward", maker, track.name, "output", match, handed, rounding)
+                inherited[track] = max(gap, hidden)
             elif node and not _is_constant(track):
                 self._sheets[
                     "forward", node
@@ -135,28 +144,41 @@ class Parting:
 
     def _judge(
         self, phase: Phase, node: Node, name: str, role: Role, match: Match, handed: float, rounding: float
-    ) -> bool:
-        """Whether the difference is only rounding."""
+    ) -> tuple[float, float]:
+        """Returns the error that the tensor hands on, and the error that rounding has now come to."""
         sheet, allowed, gap = self._sheets[phase, node], LIMIT * max(rounding, handed), match.distance
         if role == "output" and match.theirs.maker and match.distance < RECOGNISABLE:
             # A parent also makes what it hands to its children. Its own result says more.
             twin = match.theirs.maker.key[0]
             sheet.twin = twin if sheet.twin is None or name == "output" else sheet.twin
-        own = gap if gap > allowed or handed <= LIMIT * rounding else None
+        block = self._routing.block_round(node) if rounding < gap < math.inf else None
+        if block and phase == "forward" and match.mine.place < block.start:
+            block = None
+        rest = min(gap, block.rest(match, phase == "backward")) if block else gap
+        own = gap if rest > allowed or (handed <= LIMIT * rounding and gap <= allowed) else None
         numbers = (
             (match.mine.recording, match.mine.numbers[0]),
             (match.theirs.recording, match.theirs.numbers[0]),
         )
         stats = stats_of(name, role, *numbers, gap, own, handed, allowed)
         sheet.tensors.append(located(stats, match) if gap > allowed else stats)
-        if gap <= LIMIT * rounding:
-            return True
+        if block and rest <= allowed:
+            if gap > within(rounding):
+                sheet.unjudged = block.reason
+            if not block.is_edge(match):
+                return rest, rounding
+            self._rerouted = max(self._rerouted, gap if gap > LIMIT * rounding else 0.0)
+            return gap, rounding
+        if gap <= within(rounding):
+            return gap, max(rounding, gap)
         unknown = not match.by_name and gap > RECOGNISABLE  # it may only have no counterpart
-        if gap <= allowed or (self._findings and (unknown or handed > RECOGNISABLE / LIMIT)):
+        if gap <= LIMIT * rounding and not self._findings:
+            sheet.unjudged = "rounding has moved the runs too far apart to tell a fault from it"
+        elif gap <= allowed or (self._findings and (unknown or handed > RECOGNISABLE / LIMIT)):
             sheet.unjudged = "it is handed values that differ already"
         elif not any((it.layer, it.call, it.phase) == (*node.key, phase) for it in self._findings):
             self._findings.append(self._finding(phase, node, name, match, allowed))
-        return False
+        return gap, rounding
 
     def _finding(self, phase: Phase, node: Node, name: str, match: Match, allowed: float) -> Finding:
         what = describe(phase, name)
@@ -229,6 +251,20 @@ class Parting:
             ):
                 self._findings.append(Finding(layer, "forward", "error", "mismatch", words, fix))
 
+    def _tokens(self) -> None:
+        if not (fork := self._fork):
+            return
+        root = self._mine.nodes[
+            next(it.layer for it in self._mine.recording.calls if it.run == fork.run - 1), 0
+        ]
+        given = f"pass {fork.run + 1} is given other tokens in the two runs"
+        if fork.by_scores is False and not self._findings:
+            evidence = f"The runs part outside the model: {given}, though the scores before it agree."
+            fix = "Pick tokens alike on both sides: the same seed, sampling and logits processors."
+            self._findings.append(Finding(root.key[0], "forward", "error", "mismatch", evidence, fix))
+        tie = ", picked from scores that nearly tie" * bool(fork.by_scores and not self._findings)
+        self._sheets["forward", root].unjudged = f"{given}{tie}, so only the passes before it are compared"
+
     # Backward
 
     def _backward(self) -> None:
@@ -239,7 +275,7 @@ class Parting:
             )
             return
         parted = bool(self._findings)
-        rounding, distances, worst = self._forward_rounding, dict[Track, float](), 0.0
+        rounding, distances, worst = self._forward_rounding, dict[Track, float](), self._rerouted
         for track in reversed(self._mine.all):
             if not track.gradient:
                 continue
@@ -247,7 +283,9 @@ class Parting:
             node = readers[0] if readers else track.maker and (track.maker.parent or track.maker)
             forward = self._matches.get(track)
             match = None if parted or not forward else forward.of_gradients()
-            if node is None or match is None or len(set(map(len, match.rows()))) > 1:
+            if match and self._is_a_branch(match, LIMIT * max(rounding, worst)):
+                match = None
+            if node is None or forward is None or match is None or len(set(map(len, match.rows()))) > 1:
                 reason = (
                     "the runs part in forward already"
                     if parted
@@ -258,16 +296,28 @@ class Parting:
                 continue
             if node.children or _FLIPPING.search(node.kind):
                 rounding = max(rounding, min(match.distance, 2 * math.sqrt(self._forward_rounding)) / 2)
+                if _only_at_kinks(forward, match, LIMIT * rounding):
+                    rounding = max(rounding, match.distance)
             name = next((port for port, it in node.inputs.items() if it is track), None)
             name = name or (
                 f"{track.maker.key[0]}:{track.name}"
                 if track.maker and track.maker is not node
                 else track.name
             )
-            if self._judge("backward", node, name, "input_grad", match, worst, rounding):
-                rounding = max(rounding, match.distance)
-            distances[track], worst = match.distance, max(worst, match.distance)
+            gap, rounding = self._judge("backward", node, name, "input_grad", match, worst, rounding)
+            distances[track], worst = match.distance, max(worst, gap)
         self._weight_gradients(distances, rounding, parted)
+
+    def _is_a_branch(self, gradients: Match, allowed: float) -> bool:
+        """`x.float()` is `x` on one side and a copy on the other, with a share of the gradient."""
+        if gradients.distance <= allowed:
+            return False
+        sources = (
+            it.of_gradients()
+            for it in self._matches.values()
+            if it.theirs.place == gradients.theirs.place and it.mine.place < gradients.mine.place
+        )
+        return any(it and it.distance <= allowed for it in sources)
 
     def _weight_gradients(self, distances: dict[Track, float], rounding: float, parted: bool) -> None:
         mine, theirs = self._mine.recording, self._theirs.recording
@@ -299,13 +349,18 @@ class Parting:
             # A gradient that is a sum of terms which cancel is mostly rounding.
             allowed = (
                 LIMIT
-                * max(rounding, *handed, *(distances.values() if self._findings else ()))
+                * max(rounding, self._rerouted, *handed, *(distances.values() if self._findings else ()))
                 * max(1.0, largest / (value.rms or math.inf) / 16)
             )
             sheet.tensors.append(
                 stats_of(key, "param_grad", (mine, own), (theirs, other), gap, gap, max(handed), allowed)
             )
-            if gap > allowed and not any(
+            block = self._routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
+            if block and block.rerouted.any():
+                sheet.unjudged = block.reason
+            elif self._rerouted and LIMIT * rounding < gap <= allowed:
+                sheet.unjudged = "it is handed values that differ already"
+            elif gap > allowed and not any(
                 (it.layer, it.phase) == (layer, "backward") for it in self._findings
             ):
                 evidence = (
@@ -322,6 +377,14 @@ class Parting:
                         "Compare this layer's backward rule on the two sides.",
                     )
                 )
+
+
+def _only_at_kinks(forward: Match, gradients: Match, allowed: float) -> bool:
+    """Whether the gradients differ only where rounding put the value on the other side of zero."""
+    if gradients.distance <= allowed or forward.sketched or gradients.sketched or not forward.in_order:
+        return False
+    kept = np.equal(*(it > 0 for it in forward.rows()))
+    return not kept.all() and distance(*(it[kept] for it in gradients.rows())) <= allowed
 
 
 def _is_constant(track: Track) -> bool:

@@ -26,6 +26,8 @@ class Node:
     children: list["Node"] = field(default_factory=list)
     inputs: dict[str, "Track"] = field(default_factory=dict)
     outputs: dict[str, "Track"] = field(default_factory=dict)
+    # The integers that it makes from floats: how many tracks came before them, and their value in each pass.
+    indices: dict[tuple[Key, str], tuple[int, list[int]]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -91,6 +93,7 @@ class Tracks:
         self.nodes: dict[Key, Node] = {}
         self._tracks: dict[object, Track] = {}
         self._of_value: dict[int, Track] = {}
+        self._integers: set[int] = set()
         counts: Counter[tuple[int, str]] = Counter()
         nodes: list[Node] = []
         inside = defaultdict(list)
@@ -127,6 +130,11 @@ class Tracks:
 
     def _track(self, number: int, node: Node, port: str, maker: Node | None, name: str) -> Track | None:
         value = self.recording.values[number]
+        if "int" in value.dtype and 0 not in value.shape and number not in self._integers:
+            self._integers.add(number)
+            # What a layer hands its first child comes before any scores: positions or a mask.
+            if maker and maker.inputs and node not in maker.children[:1]:
+                maker.indices.setdefault((node.key, port), (len(self._tracks), []))[1].append(number)
         if value.dtype not in _FLOAT_NAMES or 0 in value.shape:
             return None
         if number not in self._of_value:

@@ -1,0 +1,202 @@
+"""Where a router's scores nearly tie, rounding picks the expert. Such positions differ with no fault."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose.thresholds import LIMIT
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, distance, nearest_places, nearest_rows
+from gradlab.diff.pairing import Matches, rounding_of
+from gradlab.diff.tracks import Node, Track, Tracks
+
+_MOST_PICKS = 16  # experts for one position
+_CHANCE = 1 / 20  # that rows which differ for another reason all have a near tie too
+
+Places = tuple[np.ndarray, np.ndarray]  # of the same positions on the two sides
+
+
+@dataclass(frozen=True)
+class Block:
+    """A layer in which the two runs routed some positions otherwise."""
+
+    node: Node
+    entry: Match
+    result: Match
+    start: int  # the place of the first track that is made after the scores
+    picks: int
+    places: Places
+    rerouted: np.ndarray  # for each of those. Other positions may list the same experts in another order.
+
+    @property
+    def reason(self) -> str:
+        layer = f"`{self.node.key[0]}`" if self.node.key[0] else "the model"
+        if count := int(self.rerouted.sum()):
+            return f"near ties in {layer} send {count:,} of {len(self.rerouted):,} positions to other experts"
+        return f"{layer} lists the same experts in another order"
+
+    def is_edge(self, match: Match) -> bool:
+        return match.mine.place in (self.entry.mine.place, self.result.mine.place)
+
+    def rest(self, match: Match, backward: bool) -> float:
+        """A tensor's distance, without the positions that went another way."""
+        aligned = _counts(match) == _counts(self.entry)
+        gaps = [self._elsewhere(match) if aligned else math.inf]
+        if self.is_edge(match) or (aligned and not match.has_telling_rows):
+            return gaps[0]
+        # Rows that were gathered for experts are found again wherever they lie, but for the rerouted.
+        a, b = nearest_rows(*match.rows())
+        errors = np.linalg.norm(a - b, axis=1)
+        share = 1 - int(self.rerouted.sum()) * self.picks / min(_counts(match))
+        if len(kept := np.argsort(errors)[: max(round(share * len(a)), 0)]):
+            gaps.append(distance(a[kept], b[kept]))
+        # An idle expert puts the calls out of step. The block's result speaks for rows that are not found.
+        if not aligned and (whole := self.entry.of_gradients() if backward else self.result):
+            known = kept[errors[kept] < RECOGNISABLE * np.linalg.norm(b[kept], axis=1)]
+            gaps.append(max(distance(a[known], b[known]), self._elsewhere(whole)))
+        return min(gaps)
+
+    def stands_out(self) -> bool:
+        """Any rows are ranked otherwise now and then. A router's are those that differ in the result."""
+        errors = np.linalg.norm(np.subtract(*_at(self.result, self.places)), axis=1)
+        large = errors[self.rerouted] > 4 * np.median(errors[~self.rerouted])
+        return bool(self.rerouted.mean() ** large.sum() <= _CHANCE)
+
+    def _elsewhere(self, match: Match) -> float:
+        a, b = (rows[~self.rerouted] for rows in _at(match, self.places))
+        return distance(np.sort(a), np.sort(b)) if a.shape[1] == self.picks else distance(a, b)
+
+
+class Routing:
+    def __init__(self, theirs: Tracks, matcher: Matcher, matches: Matches, floor: float) -> None:
+        self._theirs, self._matcher, self._matches, self._floor = theirs, matcher, matches, floor
+        self._blocks: dict[Node, Block | None] = {}
+
+    def block_round(self, node: Node | None) -> Block | None:
+        while node:
+            if node not in self._blocks:
+                self._blocks[node] = self._block(node)
+            if block := self._blocks[node]:
+                return block
+            node = node.parent
+        return None
+
+    def _block(self, node: Node) -> Block | None:
+        if not (node.inputs and node.outputs and (node.children or node.indices)):
+            return None
+        entry, result = (self._matches.get(next(iter(it.values()))) for it in (node.inputs, node.outputs))
+        if not (entry and result and _counts(entry) == _counts(result)):
+            return None
+        order = np.arange(_counts(entry)[0])
+        places = (order, order) if entry.in_order else nearest_places(*entry.rows())
+        level = max(entry.distance, rounding_of(entry, self._floor))
+        twin = self._theirs.nodes.get((self._matcher.twin_name(node.key[0]), node.key[1]))
+        sides = map(_picks, (node, twin), (entry.mine, entry.theirs), _counts(entry))
+        for (router, start, a), (_, _, b) in zip(*sides, strict=False):
+            if a.shape[1] == b.shape[1]:
+                a, b = a[places[0]], b[places[1]]
+                lost = np.maximum(_lost(a, b), self._jumps(router, entry, places, a.shape[1], level))
+                # Of E scores, the last one taken is about 1/E of their spread ahead of the next.
+                expected = len(a) * (int(a.max()) + 1) * level
+                if ((a == b).all() and not lost.any()) or lost.sum() > expected + LIMIT * math.sqrt(expected):
+                    return None
+                return Block(
+                    node, entry, result, 0 if router is node else start, a.shape[1], places, lost > 0
+                )
+        # The picks stay inside the layer's own code, so they are worked out from the scores.
+        scores = self._scores(node, entry)
+        if scores is None or scores.distance > LIMIT * level:
+            return None
+        found = [
+            Block(node, entry, result, scores.mine.place + 1, count, places, rerouted)
+            for count, rerouted in enumerate(_reranked(scores, places), 1)
+            if 0 < rerouted.mean() <= 1 / 2
+        ]
+        found = found if _gathers(node) else list(filter(Block.stands_out, found))
+        return min(
+            found, key=lambda it: (max(it.rest(result, False), 2 * level), it.rerouted.sum()), default=None
+        )
+
+    def _jumps(self, router: Node, entry: Match, places: Places, picks: int, level: float) -> np.ndarray:
+        """The rows whose weights leap, as where a threshold or a second choice goes the other way."""
+        found = np.zeros(len(places[0]), bool)
+        for match in map(self._matches.get, router.outputs.values()):
+            if match and _counts(match) == _counts(entry) and _width(match) < _width(entry):
+                a, b = (np.sort(it) if it.shape[1] == picks else it for it in _at(match, places))
+                errors = np.linalg.norm(a - b, axis=1)
+                found |= errors > LIMIT * max(
+                    level * np.linalg.norm(b) / math.sqrt(len(b)), np.median(errors)
+                )
+        return found
+
+    def _scores(self, node: Node, entry: Match) -> Match | None:
+        """The shortest row for each position that a child gives to its parent's own code."""
+        if any(child.indices for child in _inside(node)):
+            return None
+        made = (it for child in _inside(node) for it in child.outputs.values() if not it.readers)
+        inner = (it for it in made if it is not next(iter(node.outputs.values())))
+        rows = (it for it in map(self._matches.get, inner) if it and not it.sketched)
+        fitting = (it for it in rows if _counts(it) == _counts(entry) and _width(it) > 1)
+        return min(fitting, key=_width, default=None)
+
+
+def _inside(node: Node) -> list[Node]:
+    """A router may be a child, or have one of its own."""
+    return [*node.children, *(it for child in node.children for it in child.children)]
+
+
+def _gathers(node: Node) -> bool:
+    """Whether its children are handed some of the positions only."""
+    whole = next(iter(node.inputs.values()))
+    return any(
+        it.bulk[0] < whole.bulk[0] and it.widths.get(-1) == whole.widths.get(-1)
+        for child in _inside(node)
+        for it in child.inputs.values()
+    )
+
+
+def _picks(node: Node | None, entry: Track, count: int) -> Iterator[tuple[Node, int, np.ndarray]]:
+    """The indices that a layer or its children make, with a row of distinct ones for each position."""
+    for maker in [node, *node.children] if node else ():
+        for start, numbers in maker.indices.values():
+            flat = np.concatenate([entry.recording.arrays[number].ravel() for number in numbers])
+            if flat.size % count:
+                continue
+            picks = flat.reshape(count, -1)
+            if picks.shape[1] > 2 and picks.max() == 1:  # as a mask
+                picks = np.argsort(picks == 0, kind="stable")[:, : np.count_nonzero(picks, axis=1).max()]
+            if picks.shape[1] <= _MOST_PICKS and np.diff(np.sort(picks)).all():
+                yield maker, start, picks
+
+
+def _reranked(scores: Match, places: Places) -> Iterator[np.ndarray]:
+    """For one pick, two and so on: the rows whose best scores are others on the two sides, or may be."""
+    sides = _at(scores, places)
+    a, b = (np.argsort(-it)[:, : _MOST_PICKS + 1] for it in sides)
+    tied = np.zeros((len(a), _width(scores) - 1), bool)
+    for rows, track in zip(sides, (scores.mine, scores.theirs), strict=True):
+        # A softmax rounds scores this close to the same weight, and either may then be picked.
+        tied |= np.diff(np.sort(-rows)) <= limits(track.values[0].dtype).roundoff
+    for count in range(1, a.shape[1]):
+        yield tied[:, count - 1] | (_lost(a[:, :count], b[:, :count]) > 0)
+
+
+def _lost(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """How many of each row's picks the other side lacks."""
+    return (a[:, :, None] != b[:, None, :]).all(2).sum(1)
+
+
+def _at(match: Match, places: Places) -> list[np.ndarray]:
+    return [rows[it] for rows, it in zip(match.rows(), places, strict=True)]
+
+
+def _counts(match: Match) -> tuple[int, ...]:
+    return tuple(
+        it.bulk[0] // it.widths[axis] for it, axis in zip((match.mine, match.theirs), match.axes, strict=True)
+    )
+
+
+def _width(match: Match) -> int:
+    return min(it.widths[axis] for it, axis in zip((match.mine, match.theirs), match.axes, strict=True))
