@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.devices import to_numpy
-from gradlab.diff.parting import Parting
+from gradlab.diff.parting import parting
 from gradlab.engines import framework_for, frameworks
 from gradlab.engines.onlooker import Onlooker
 from gradlab.recording import Recording, file
@@ -64,7 +64,7 @@ def diff(tested: Any, reference: Any, *, names: Mapping[str, str] | None = None)
     names: layers of the tested side and their twins, where values alone do not line them up.
     """
     with np.errstate(all="ignore"):
-        return Parting(as_recording(tested), as_recording(reference), dict(names or {})).report()
+        return parting(as_recording(tested), as_recording(reference), dict(names or {}))
 
 
 def as_recording(source: Any) -> Recording:

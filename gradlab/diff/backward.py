@@ -1,0 +1,137 @@
+"""Where the gradients of two runs part, if their values do not."""
+
+import math
+import re
+
+import numpy as np
+
+from gradlab.diagnose.thresholds import LIMIT
+from gradlab.diff import likeness
+from gradlab.diff.figures import stats_of
+from gradlab.diff.ledger import Ledger, Sheet
+from gradlab.diff.matching import Match, distance
+from gradlab.diff.tracks import Track
+from gradlab.report import Finding
+from gradlab.report.steps import LARGE_SHARE
+from gradlab.report.text import percent
+
+# An error of e in forward flips about e of their gradients.
+_FLIPPING = re.compile("relu|pool", re.IGNORECASE)
+
+
+def judge_backward(ledger: Ledger) -> None:
+    mine, theirs = ledger.mine.recording, ledger.theirs.recording
+    if not (mine.gradients and theirs.gradients):
+        ledger.notes += ["Only one run has gradients, so backward was not compared."] * bool(
+            mine.gradients or theirs.gradients
+        )
+        return
+    parted = bool(ledger.findings)
+    rounding, distances, worst = ledger.forward_rounding, dict[Track, float](), ledger.rerouted
+    for track in reversed(ledger.mine.all):
+        if not track.gradient:
+            continue
+        readers = [it for it in track.readers if not it.children] or track.readers[-1:]
+        node = readers[0] if readers else track.maker and (track.maker.parent or track.maker)
+        forward = ledger.matches.get(track)
+        match = None if parted or not forward else forward.of_gradients()
+        if match and _is_a_branch(ledger, match, LIMIT * max(rounding, worst)):
+            match = None
+        if node is None or forward is None or match is None or len(set(map(len, match.rows()))) > 1:
+            reason = (
+                "the runs part in forward already"
+                if parted
+                else "its gradient has no counterpart in the reference"
+            )
+            if node:
+                ledger.sheets["backward", node].unjudged = reason
+            continue
+        if node.children or _FLIPPING.search(node.kind):
+            rounding = max(rounding, min(match.distance, 2 * math.sqrt(ledger.forward_rounding)) / 2)
+            if _only_at_kinks(forward, match, LIMIT * rounding):
+                rounding = max(rounding, match.distance)
+        name = next((port for port, it in node.inputs.items() if it is track), None)
+        name = name or (
+            f"{track.maker.key[0]}:{track.name}" if track.maker and track.maker is not node else track.name
+        )
+        gap, rounding = ledger.judge("backward", node, name, "input_grad", match, worst, rounding)
+        distances[track], worst = match.distance, max(worst, gap)
+    _weight_gradients(ledger, distances, rounding, parted)
+
+
+def _is_a_branch(ledger: Ledger, gradients: Match, allowed: float) -> bool:
+    """`x.float()` is `x` on one side and a copy on the other, with a share of the gradient."""
+    if gradients.distance <= allowed:
+        return False
+    sources = (
+        it.of_gradients()
+        for it in ledger.matches.values()
+        if it.theirs.place == gradients.theirs.place and it.mine.place < gradients.mine.place
+    )
+    return any(it and it.distance <= allowed for it in sources)
+
+
+def _weight_gradients(ledger: Ledger, distances: dict[Track, float], rounding: float, parted: bool) -> None:
+    mine, theirs = ledger.mine.recording, ledger.theirs.recording
+    largest = max(
+        (mine.values[mine.gradients[n]].rms for n in mine.weights.values() if n in mine.gradients),
+        default=0.0,
+    )
+    for name, number in reversed(mine.weights.items()):
+        layer, _, key = name.rpartition(".")
+        node, own = ledger.mine.nodes.get((layer, 0)), mine.gradients.get(number)
+        if node is None or own is None:
+            continue
+        sheet, twin = ledger.sheets["backward", node], ledger.sheets.get(("forward", node), Sheet()).twin
+        other = theirs.gradients.get(theirs.weights.get(f"{twin}.{key}".lstrip("."), -1))
+        same = (
+            other is not None
+            and likeness.describe_weight(mine, name, theirs, f"{twin}.{key}".lstrip(".")) is None
+        )
+        gap = likeness.weight_distance(mine, own, theirs, other) if other is not None and same else None
+        handed = [distances[it] for it in node.outputs.values() if it in distances]
+        if parted or gap is None or other is None or not handed:
+            sheet.unjudged = sheet.unjudged or (
+                "the runs part in forward already"
+                if parted
+                else f"the gradient of `{key}` has no counterpart in the reference"
+            )
+            continue
+        value = mine.values[own]
+        # A gradient that is a sum of terms which cancel is mostly rounding.
+        allowed = (
+            LIMIT
+            * max(rounding, ledger.rerouted, *handed, *(distances.values() if ledger.findings else ()))
+            * max(1.0, largest / (value.rms or math.inf) / 16)
+        )
+        sheet.tensors.append(
+            stats_of(key, "param_grad", (mine, own), (theirs, other), gap, gap, max(handed), allowed)
+        )
+        block = ledger.routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
+        if block and block.rerouted.any():
+            sheet.unjudged = block.reason
+        elif ledger.rerouted and LIMIT * rounding < gap <= allowed:
+            sheet.unjudged = "it is handed values that differ already"
+        elif gap > allowed and not any((it.layer, it.phase) == (layer, "backward") for it in ledger.findings):
+            evidence = (
+                f"The runs part here: the gradient of `{key}` is {percent(gap)} off the reference's, "
+                f"where rounding allows {percent(allowed)}."
+            )
+            ledger.findings.append(
+                Finding(
+                    layer,
+                    "backward",
+                    "error",
+                    "wrong_backward",
+                    evidence,
+                    "Compare this layer's backward rule on the two sides.",
+                )
+            )
+
+
+def _only_at_kinks(forward: Match, gradients: Match, allowed: float) -> bool:
+    """Whether the gradients differ only where rounding put the value on the other side of zero."""
+    if gradients.distance <= allowed or forward.sketched or gradients.sketched or not forward.in_order:
+        return False
+    kept = np.equal(*(it > 0 for it in forward.rows()))
+    return not kept.all() and distance(*(it[kept] for it in gradients.rows())) <= allowed
