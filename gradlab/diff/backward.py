@@ -10,7 +10,7 @@ from gradlab.diff import likeness
 from gradlab.diff.figures import stats_of
 from gradlab.diff.ledger import Ledger, Sheet
 from gradlab.diff.matching import Match, distance
-from gradlab.diff.tracks import Track
+from gradlab.diff.tracks import Node, Track
 from gradlab.report import Finding
 from gradlab.report.steps import LARGE_SHARE
 from gradlab.report.text import percent
@@ -28,6 +28,7 @@ def judge_backward(ledger: Ledger) -> None:
         return
     parted = bool(ledger.findings)
     rounding, distances, worst = ledger.forward_rounding, dict[Track, float](), ledger.rerouted
+    noise = set[Track]()
     for track in reversed(ledger.mine.all):
         if not track.gradient:
             continue
@@ -45,6 +46,14 @@ def judge_backward(ledger: Ledger) -> None:
             )
             if node:
                 ledger.sheets["backward", node].unjudged = reason
+            continue
+        fed_noise = bool(node.outputs) and noise.issuperset(node.outputs.values())
+        if LIMIT * rounding < match.distance < math.inf and (fed_noise or _is_noise(ledger, node, match)):
+            noise.add(track)
+            ledger.sheets[
+                "backward", node
+            ].unjudged = "a gradient in it is zero but for rounding, on both sides"
+            distances[track] = match.distance
             continue
         if node.children or _FLIPPING.search(node.kind):
             rounding = max(rounding, min(match.distance, 2 * math.sqrt(ledger.forward_rounding)) / 2)
@@ -69,6 +78,15 @@ def _is_a_branch(ledger: Ledger, gradients: Match, allowed: float) -> bool:
         if it.theirs.place == gradients.theirs.place and it.mine.place < gradients.mine.place
     )
     return any(it and it.distance <= allowed for it in sources)
+
+
+def _is_noise(ledger: Ledger, node: Node, gradients: Match) -> bool:
+    """As for a weight that is divided by itself: each side has only its own rounding of what came in."""
+    incoming = max((it.gradient.values[0].rms for it in node.outputs.values() if it.gradient), default=0.0)
+    sides = ((ledger.mine, gradients.mine), (ledger.theirs, gradients.theirs))
+    return bool(node.children) and all(
+        track.values[0].rms <= LIMIT * incoming * max(ledger.floor, side.roundoff) for side, track in sides
+    )
 
 
 def _weight_gradients(ledger: Ledger, distances: dict[Track, float], rounding: float, parted: bool) -> None:
@@ -99,34 +117,31 @@ def _weight_gradients(ledger: Ledger, distances: dict[Track, float], rounding: f
             continue
         value = mine.values[own]
         # A gradient that is a sum of terms which cancel is mostly rounding.
-        allowed = (
-            LIMIT
-            * max(rounding, ledger.rerouted, *handed, *(distances.values() if ledger.findings else ()))
-            * max(1.0, largest / (value.rms or math.inf) / 16)
-        )
+        terms = _bias_terms(node, value.shape) if key == "bias" else 0.0
+        size = max(value.rms, theirs.values[other].rms)
+        limit = LIMIT * max(1.0, largest / (value.rms or math.inf) / 16, terms / (size or math.inf))
+        earlier = distances.values() if ledger.findings else ()
+        allowed = limit * max(rounding, ledger.rerouted, *handed, *earlier)
         sheet.tensors.append(
             stats_of(key, "param_grad", (mine, own), (theirs, other), gap, gap, max(handed), allowed)
         )
         block = ledger.routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
         if block and block.rerouted.any():
             sheet.unjudged = block.reason
-        elif ledger.rerouted and LIMIT * rounding < gap <= allowed:
-            sheet.unjudged = "it is handed values that differ already"
+        elif limit * rounding < gap <= allowed:
+            sheet.unjudged = sheet.unjudged or "it is handed values that differ already"
         elif gap > allowed and not any((it.layer, it.phase) == (layer, "backward") for it in ledger.findings):
-            evidence = (
-                f"The runs part here: the gradient of `{key}` is {percent(gap)} off the reference's, "
-                f"where rounding allows {percent(allowed)}."
-            )
-            ledger.findings.append(
-                Finding(
-                    layer,
-                    "backward",
-                    "error",
-                    "wrong_backward",
-                    evidence,
-                    "Compare this layer's backward rule on the two sides.",
-                )
-            )
+            how = f"is {percent(gap)} off the reference's, where rounding allows {percent(allowed)}"
+            how = "holds NaN, and the reference's does not" if value.nans > theirs.values[other].nans else how
+            evidence = f"The runs part here: the gradient of `{key}` {how}."
+            fix = "Compare this layer's backward rule on the two sides."
+            ledger.findings.append(Finding(layer, "backward", "error", "wrong_backward", evidence, fix))
+
+
+def _bias_terms(node: Node, shape: tuple[int, ...]) -> float:
+    """A bias's gradient sums the incoming one. This is the size that it has if nothing cancels."""
+    norms = (it.gradient.bulk[1] for it in node.outputs.values() if it.gradient)
+    return max(norms, default=0.0) / math.sqrt(math.prod(shape))
 
 
 def _only_at_kinks(forward: Match, gradients: Match, allowed: float) -> bool:

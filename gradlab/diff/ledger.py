@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradlab.backend.dtypes import limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diagnose.decide.alarm import describe
 from gradlab.diagnose.thresholds import LIMIT
@@ -76,7 +77,7 @@ class Ledger:
             if gap > within(rounding):
                 sheet.unjudged = block.reason
             if not block.is_edge(match):
-                return rest, rounding
+                return max(rest, min(gap, handed)), rounding
             self.rerouted = max(self.rerouted, gap if gap > LIMIT * rounding else 0.0)
             return gap, rounding
         if gap <= within(rounding):
@@ -87,7 +88,8 @@ class Ledger:
         elif gap <= allowed or (self.findings and (unknown or handed > RECOGNISABLE / LIMIT)):
             sheet.unjudged = "it is handed values that differ already"
         elif not any((it.layer, it.call, it.phase) == (*node.key, phase) for it in self.findings):
-            self.findings.append(self._finding(phase, node, name, match, allowed))
+            lost = _underflow(phase, node, name, match)
+            self.findings.append(lost or self._finding(phase, node, name, match, allowed))
         return gap, rounding
 
     def _finding(self, phase: Phase, node: Node, name: str, match: Match, allowed: float) -> Finding:
@@ -101,6 +103,8 @@ class Ledger:
         )
         if math.isinf(match.distance):
             evidence = f"The runs part here: {what} holds NaN, and {other} does not."
+        elif match.theirs.has_nans and not match.mine.has_nans:
+            evidence = f"The runs part here: {what} holds no NaN, and {other} does."
         elif known:
             evidence = (
                 f"The runs part here: {what} is {percent(match.distance)} off {other}, "
@@ -134,3 +138,19 @@ class Ledger:
             sides.append([it for it in arrays if it.dtype.kind in "iu"])
         alike = [it.shape for it in sides[0]] == [it.shape for it in sides[1]]
         return not node.children and alike and not all(map(np.array_equal, *sides))
+
+
+def _underflow(phase: Phase, node: Node, name: str, match: Match) -> Finding | None:
+    """A tensor so small that the gaps between its type's subnormal numbers explain its error."""
+    sides = (match.mine.values[0], match.theirs.values[0])
+    dtype = max((it.dtype for it in sides), key=lambda it: limits(it).smallest_subnormal)
+    size = max(it.rms for it in sides)
+    if match.distance * size > LIMIT * limits(dtype).smallest_subnormal:
+        return None
+    evidence = (
+        f"The runs part here: {describe(phase, name)} is {percent(match.distance)} off the reference's. "
+        f"Its values are about {size:.1g}, too small for {dtype} to hold well."
+    )
+    if phase == "forward":
+        return Finding(node.key[0], phase, "error", "underflow", evidence, "Use a wider dtype.", node.key[1])
+    return Finding(node.key[0], phase, "warning", "underflow", evidence, "Scale the loss.", node.key[1])

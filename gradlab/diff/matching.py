@@ -69,7 +69,8 @@ class Match:
         if not (mine and theirs and self.axes[0] in mine.widths and self.axes[1] in theirs.widths):
             return None
         other = replace(self, mine=mine, theirs=theirs)
-        return replace(other, distance=distance(*other.paired_rows()))
+        spoiled = mine.has_nans > theirs.has_nans
+        return replace(other, distance=math.inf if spoiled else distance(*other.paired_rows()))
 
 
 @lru_cache(128)

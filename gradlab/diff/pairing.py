@@ -33,8 +33,9 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Mat
         level = rounding_of(match, level)
         if match.distance <= within(level):
             level, ordered = max(level, match.distance), match.in_order
-        spoiled = [any(it.nans for it in side.values) for side in (track, match.theirs)]
-        matches[track] = replace(match, distance=math.inf) if spoiled[0] > spoiled[1] else match
+        matches[track] = (
+            replace(match, distance=math.inf) if track.has_nans > match.theirs.has_nans else match
+        )
     good = {track: it for track, it in matches.items() if it.distance <= within(level)}
     doubtful = {
         track: it

@@ -18,6 +18,7 @@ from gradlab.diff.tracks import Node, Track
 from gradlab.recording import Recording
 from gradlab.report import Finding, Report, Step
 from gradlab.report.findings import Whole
+from gradlab.report.steps import LARGE_SHARE
 
 
 def parting(tested: Recording, reference: Recording, names: dict[str, str]) -> Report:
@@ -50,8 +51,10 @@ def _forward(ledger: Ledger) -> None:
             # Behind a fault, a layer may hide the error for the next to show again.
             hidden = handed if ledger.findings and match.distance > LIMIT * rounding else 0.0
             maker = node or GIVEN
-            gap, rounding = ledger.judge("forward", maker, track.name, "output", match, handed, rounding)
-            inherited[track] = max(gap, hidden)
+            # A large error elsewhere does not excuse a leaf whose inputs are close.
+            local = min(rounding, max(handed, LARGE_SHARE / LIMIT)) if is_leaf else rounding
+            gap, local = ledger.judge("forward", maker, track.name, "output", match, handed, local)
+            inherited[track], rounding = max(gap, hidden), max(rounding, local)
         elif node and not _is_constant(track):
             what = describe("forward", track.name)
             ledger.sheets["forward", node].unjudged = f"{what} has no counterpart in the reference"

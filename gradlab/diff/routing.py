@@ -60,8 +60,8 @@ class Block:
 
     def stands_out(self) -> bool:
         """Any rows are ranked otherwise now and then. A router's are those that differ in the result."""
-        errors = np.linalg.norm(np.subtract(*_at(self.result, self.places)), axis=1)
-        large = errors[self.rerouted] > 4 * np.median(errors[~self.rerouted])
+        given, errors = (_row_errors(it, self.places) for it in (self.entry, self.result))
+        large = (errors > 4 * np.maximum(given, np.median(errors[~self.rerouted])))[self.rerouted]
         return bool(self.rerouted.mean() ** large.sum() <= _CHANCE)
 
     def _elsewhere(self, match: Match) -> float:
@@ -84,7 +84,7 @@ class Routing:
         return None
 
     def _block(self, node: Node) -> Block | None:
-        if not (node.inputs and node.outputs and (node.children or node.indices)):
+        if not (node.inputs and node.outputs and (node.children or node.indices or len(node.outputs) > 1)):
             return None
         entry, result = (self._matches.get(next(iter(it.values()))) for it in (node.inputs, node.outputs))
         if not (entry and result and _counts(entry) == _counts(result)):
@@ -109,8 +109,9 @@ class Routing:
         scores = self._scores(node, entry)
         if scores is None or scores.distance > LIMIT * level:
             return None
+        start = 0 if scores.mine.maker is node else scores.mine.place + 1
         found = [
-            Block(node, entry, result, scores.mine.place + 1, count, places, rerouted)
+            Block(node, entry, result, start, count, places, rerouted)
             for count, rerouted in enumerate(_reranked(scores, places), 1)
             if 0 < rerouted.mean() <= 1 / 2
         ]
@@ -132,14 +133,14 @@ class Routing:
         return found
 
     def _scores(self, node: Node, entry: Match) -> Match | None:
-        """The shortest row for each position that a child gives to its parent's own code."""
+        """The shortest row for each position that a child, or the router itself, gives out."""
         if any(child.indices for child in _inside(node)):
             return None
-        made = (it for child in _inside(node) for it in child.outputs.values() if not it.readers)
+        made = (it for child in _inside(node) or [node] for it in child.outputs.values() if not it.readers)
         inner = (it for it in made if it is not next(iter(node.outputs.values())))
         rows = (it for it in map(self._matches.get, inner) if it and not it.sketched)
         fitting = (it for it in rows if _counts(it) == _counts(entry) and _width(it) > 1)
-        return min(fitting, key=_width, default=None)
+        return min(fitting, key=lambda it: (_width(it), it.distance), default=None)
 
 
 def _inside(node: Node) -> list[Node]:
@@ -190,6 +191,12 @@ def _lost(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _at(match: Match, places: Places) -> list[np.ndarray]:
     return [rows[it] for rows, it in zip(match.rows(), places, strict=True)]
+
+
+def _row_errors(match: Match, places: Places) -> np.ndarray:
+    """Relative to a usual row."""
+    a, b = _at(match, places)
+    return np.linalg.norm(a - b, axis=1) / np.linalg.norm(b) * math.sqrt(len(b))
 
 
 def _counts(match: Match) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gradlab.backend.dtypes import FLOATS
+from gradlab.backend.dtypes import FLOATS, limits
 from gradlab.recording import Recording, Value
 from gradlab.recording.summaries import rows_of, sketch_rows
 
@@ -49,6 +49,10 @@ class Track:
         """Its count of elements, and their norm."""
         counts = [math.prod(it.shape) for it in self.values]
         return sum(counts), math.hypot(*(it.rms * n**0.5 for it, n in zip(self.values, counts, strict=True)))
+
+    @cached_property
+    def has_nans(self) -> bool:
+        return any(value.nans for value in self.values)
 
     @cached_property
     def is_whole(self) -> bool:
@@ -127,6 +131,11 @@ class Tracks:
         for place in inside[None]:
             visit(place)
         self.all = list(self._tracks.values())  # in running order
+
+    @cached_property
+    def roundoff(self) -> float:
+        """Of its coarsest type."""
+        return max(limits(it.values[0].dtype).roundoff for it in self.all)
 
     def _track(self, number: int, node: Node, port: str, maker: Node | None, name: str) -> Track | None:
         value = self.recording.values[number]

@@ -192,6 +192,16 @@ def test_a_fault_that_is_only_in_backward():
     assert errors(report) == [("1", "backward", "wrong_backward")] and "0.5 times" in report.verdict
 
 
+def test_a_gradient_that_is_nan_is_named_so():
+    torch.manual_seed(0)
+    sound, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), torch.randn(6, 8)
+    model = copy.deepcopy(sound)
+    model[1] = Fn(lambda x: torch.where(x < 99, x.tanh(), (x - 99).sqrt()))
+    report = gl.diff(run(model, x, backward=True), run(sound, x, backward=True))
+    assert errors(report)[0][0] == "1" and "holds NaN" in report.culprit.evidence
+    assert "0" in {step.layer for step in report.unjudged}
+
+
 def test_two_faults_in_one_model():
     model = chain(Fn(lambda x: x.tanh() * 1.001))
     model[3] = nn.LeakyReLU(0.2)

@@ -171,3 +171,38 @@ def test_a_cast_that_copies_on_one_side_only(swapped):
     model, x = Widened(), torch.randn(8, 16)
     runs = [run(copy.deepcopy(model).to(it), x.to(it), backward=True) for it in (torch.half, torch.float)]
     assert_clean(gl.diff(*runs[:: -1 if swapped else 1]))
+
+
+def test_a_subnormal_gradient_is_underflow_and_no_wrong_rule():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4)), torch.randn(8, 16)
+    model[2].weight.data *= 1e-6
+    model.half().float()
+    report = in_half(model, model, x, torch.float16, backward=True)
+    assert report.ok and {it.cause for it in report.findings} == {"underflow"}
+
+
+class Lone(nn.Module):
+    """With one expert, the weights are one, whatever the scores."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.expert = nn.Linear(16, 4), nn.Linear(16, 16)
+
+    def forward(self, x):
+        weights = self.gate(x).softmax(-1)[:, :1]
+        return self.expert(x) * (weights / weights.sum(-1, keepdim=True))
+
+
+def test_a_gradient_that_is_only_rounding():
+    torch.manual_seed(0)
+    model = Lone().double()
+    assert_clean(report := in_half(model, model, torch.randn(32, 16).double(), torch.float32, backward=True))
+    assert "zero but for rounding" in reasons(report)
+
+
+def test_a_bias_whose_gradient_cancels_over_balanced_labels():
+    torch.manual_seed(0)
+    model, x = nn.Linear(16, 2), torch.randn(4, 16) / 1000
+    nn.init.zeros_(model.bias)
+    assert_clean(in_half(model, model, x, backward=True))
