@@ -99,11 +99,11 @@ def _tokens(ledger: Ledger, fork: Fork) -> None:
     layer = next(it.layer for it in ledger.mine.recording.calls if it.run == fork.run - 1)
     root = ledger.mine.nodes[layer, 0]
     given = f"pass {fork.run + 1} is given other tokens in the two runs"
-    if fork.by_scores is False and not ledger.findings:
-        evidence = f"The runs part outside the model: {given}, though the scores before it agree."
+    if fork.same_scores and not ledger.findings:
+        evidence = f"The runs part outside the model: {given}, though the scores before it are the same."
         fix = "Pick tokens alike on both sides: the same seed, sampling and logits processors."
         ledger.findings.append(Finding(root.key[0], "forward", "error", "mismatch", evidence, fix))
-    tie = ", picked from scores that nearly tie" * bool(fork.by_scores and not ledger.findings)
+    tie = ", picked from scores that nearly tie" * bool(fork.near_tie and not ledger.findings)
     ledger.sheets["forward", root].unjudged = f"{given}{tie}, so only the passes before it are compared"
 
 

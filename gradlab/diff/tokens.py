@@ -11,8 +11,8 @@ from gradlab.recording import RecordedCall, Recording
 @dataclass(frozen=True)
 class Fork:
     run: int  # the first pass that is given other tokens
-    # Whether each side took the token that its own scores put ahead. None if the scores were not kept.
-    by_scores: bool | None
+    near_tie: bool = False  # each side took the token that its own scores put ahead
+    same_scores: bool = False  # to the bit, so the model had no part in it
 
     def before(self, recording: Recording) -> Recording:
         return replace(recording, calls=[it for it in recording.calls if it.run < self.run])
@@ -27,9 +27,9 @@ def fork_of(mine: Recording, theirs: Recording) -> Fork | None:
         if a is not None and b is not None and not np.array_equal(a, b):
             if not (last and a.shape == b.shape and np.array_equal(a[..., :-1], b[..., :-1])):
                 return None
-            a, b = a[..., -1].ravel(), b[..., -1].ravel()
-            ahead = [_is_ahead(mine, last[0][0], a, b), _is_ahead(theirs, last[1][0], b, a)]
-            return Fork(passes[0][0].run, None if None in ahead else all(ahead))
+            tokens = np.stack([a[..., -1].ravel(), b[..., -1].ravel()])
+            scores = _scores(mine, last[0][0], tokens), _scores(theirs, last[1][0], tokens)
+            return _explain(passes[0][0].run, *scores, tokens)
         last = passes
     return None
 
@@ -50,14 +50,22 @@ def _tokens(recording: Recording, calls: list[RecordedCall]) -> np.ndarray | Non
     return next((it for it in arrays if it.dtype.kind in "iu" and it.ndim), None)
 
 
-def _is_ahead(recording: Recording, call: RecordedCall, taken: np.ndarray, other: np.ndarray) -> bool | None:
+def _scores(recording: Recording, call: RecordedCall, tokens: np.ndarray) -> np.ndarray | None:
+    """Of each next token, if they were kept whole."""
     for number in call.outputs.values():
         value = recording.values[number]
-        if (
-            value.kept == "whole"
-            and value.shape[:-2] == taken.shape
-            and value.shape[-1] > max(*taken, *other)
-        ):
-            scores, rows = recording.arrays[number][:, -1], np.arange(len(taken))
-            return bool((scores[rows, taken] >= scores[rows, other]).all())
+        if value.kept == "whole" and value.shape[:-2] == tokens.shape[1:] and value.shape[-1] > tokens.max():
+            return recording.arrays[number][:, -1]
     return None
+
+
+def _explain(run: int, mine: np.ndarray | None, theirs: np.ndarray | None, tokens: np.ndarray) -> Fork:
+    if mine is None or theirs is None:
+        return Fork(run)
+    if np.array_equal(mine, theirs):
+        return Fork(run, same_scores=True)
+    # Beam search and sampling can turn on rounding too, but the last scores alone do not show it.
+    rows, (a, b) = np.arange(len(mine)), tokens
+    return Fork(
+        run, near_tie=bool(((mine[rows, a] >= mine[rows, b]) & (theirs[rows, b] >= theirs[rows, a])).all())
+    )

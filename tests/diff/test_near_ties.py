@@ -115,14 +115,17 @@ def generated(model, **options):
     return recording, words
 
 
-def test_generations_are_compared_until_a_near_tie_parts_them():
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generations_are_compared_until_a_near_tie_parts_them(beams):
     model = gpt2(tie_word_embeddings=False)
     rows = model.lm_head.weight.data
     rows[50:] = rows[:50] * (1 + 1e-4)  # each word has a twin, which only float32 tells from it
-    (half, words), (full, others) = generated(copy.deepcopy(model).bfloat16()), generated(model)
+    (half, words), (full, others) = (
+        generated(it, num_beams=beams) for it in (copy.deepcopy(model).bfloat16(), model)
+    )
     assert not words.equal(others)
     assert_clean(report := gl.diff(half, full))
-    assert "nearly tie" in reasons(report)
+    assert ("nearly tie" if beams == 1 else "other tokens") in reasons(report)
 
 
 def test_a_fault_that_changes_the_tokens_is_found_where_it_lies():
