@@ -103,7 +103,8 @@ def weigh_underflow(alarm: Alarm, steps: list[Step]) -> Alarm:
             evidence=f"{alarm.finding.evidence} {lost} of {len(weights)} parameter gradients are lost."
         )
         # A side branch may have next to no gradient. The trunk reaches the first layer.
-        if lost >= thresholds.MANY_GRADIENTS * len(weights) or any(map(_is_lost, weights[-2:])):
+        first = [step.param_grads for step in steps if step.param_grads][-1]
+        if lost >= thresholds.MANY_GRADIENTS * len(weights) or any(map(_is_lost, first.values())):
             return alarm
     final = _input_gradient(steps)
     grave = final and _is_lost(final) and not (weights and final.tested.largest)
