@@ -97,7 +97,7 @@ class Routing:
         for (router, start, a), (_, _, b) in zip(*sides, strict=False):
             if a.shape[1] == b.shape[1]:
                 a, b = a[places[0]], b[places[1]]
-                lost = np.maximum(_lost(a, b), self._jumps(router, entry, places, a.shape[1], level))
+                lost = np.maximum(_lost(a, b), self._jumps(router, entry, places, (a, b), level))
                 # Of E scores, the last one taken is about 1/E of their spread ahead of the next.
                 expected = len(a) * (int(a.max()) + 1) * level
                 if ((a == b).all() and not lost.any()) or lost.sum() > expected + LIMIT * math.sqrt(expected):
@@ -120,17 +120,24 @@ class Routing:
             found, key=lambda it: (max(it.rest(result, False), 2 * level), it.rerouted.sum()), default=None
         )
 
-    def _jumps(self, router: Node, entry: Match, places: Places, picks: int, level: float) -> np.ndarray:
+    def _jumps(self, router: Node, entry: Match, places: Places, picks: Places, level: float) -> np.ndarray:
         """The rows whose weights leap, as where a threshold or a second choice goes the other way."""
         found = np.zeros(len(places[0]), bool)
-        for match in map(self._matches.get, router.outputs.values()):
+        for match in map(self._twin, router.outputs.values()):
             if match and _counts(match) == _counts(entry) and _width(match) < _width(entry):
-                a, b = (np.sort(it) if it.shape[1] == picks else it for it in _at(match, places))
+                a, b = map(_by_expert, _at(match, places), picks)
                 errors = np.linalg.norm(a - b, axis=1)
                 found |= errors > LIMIT * max(
                     level * np.linalg.norm(b) / math.sqrt(len(b)), np.median(errors)
                 )
         return found
+
+    def _twin(self, track: Track) -> Match | None:
+        """Weights that leap in a few rows are far off, so the pairing may have left them out."""
+        if match := self._matches.get(track):
+            return match
+        match = self._matcher.match(track, math.inf, True)
+        return match if match and match.by_name and match.distance < RECOGNISABLE else None
 
     def _scores(self, node: Node, entry: Match) -> Match | None:
         """The shortest row for each position that a child, or the router itself, gives out."""
@@ -182,6 +189,11 @@ def _reranked(scores: Match, places: Places) -> Iterator[np.ndarray]:
         tied |= np.diff(np.sort(-rows)) <= limits(track.values[0].dtype).roundoff
     for count in range(1, a.shape[1]):
         yield tied[:, count - 1] | (_lost(a[:, :count], b[:, :count]) > 0)
+
+
+def _by_expert(weights: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """Where a weight goes with the rank, two experts that swap ranks swap weights too."""
+    return np.take_along_axis(weights, np.argsort(picks), 1) if weights.shape == picks.shape else weights
 
 
 def _lost(a: np.ndarray, b: np.ndarray) -> np.ndarray:

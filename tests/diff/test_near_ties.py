@@ -73,6 +73,51 @@ def test_a_stock_mixture_of_experts_is_clean(experts):
     assert "to other experts" in reasons(report)
 
 
+class RankedRouter(nn.Linear):
+    def __init__(self, weigh):
+        super().__init__(64, 8)
+        self.weigh = weigh
+
+    def forward(self, x):
+        scores = super().forward(x)
+        best, picks = scores.topk(2)
+        return scores, self.weigh(best), picks
+
+
+class RankedMixture(nn.Module):
+    def __init__(self, weigh):
+        super().__init__()
+        self.router, self.experts = RankedRouter(weigh), nn.Parameter(torch.randn(8, 64))
+
+    def forward(self, x):
+        _, weights, picks = self.router(x)
+        return x * (self.experts[picks] * weights[..., None]).sum(1)
+
+
+class Diluted(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x) / 256
+
+
+WEIGHTS = {
+    "by rank": lambda best: best.new_tensor([1.0, 0.25]).expand_as(best) + best / 100,
+    "by threshold": lambda best: torch.where(best > 4.75, 1.0, 0.25).to(best),
+}
+
+
+@pytest.mark.parametrize("weigh", WEIGHTS)
+def test_weights_that_leap_though_the_experts_are_the_same(weigh):
+    torch.manual_seed(0)
+    model, x = Diluted(RankedMixture(WEIGHTS[weigh])), torch.randn(1000, 64)
+    nn.init.constant_(model[0].router.bias, 4.0)
+    assert_clean(report := in_half(model, model, x, torch.float16))
+    assert "near ties in `0`" in reasons(report)
+
+    faulty = copy.deepcopy(model)
+    faulty[0].router.weigh = lambda best: WEIGHTS[weigh](best) * best.new_tensor([1.0, 1.5])
+    assert not in_half(faulty, model, x, torch.float16).ok
+
+
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_picks_that_stay_inside_a_layer(dense, dtype):
