@@ -46,6 +46,8 @@ class Block:
         gaps = [self._elsewhere(match) if aligned else math.inf]
         if self.is_edge(match) or (aligned and not match.has_telling_rows):
             return gaps[0]
+        if _counts(match) == (1, 1) and _width(match) == len(self.rerouted) * self.picks:
+            return distance(*map(np.sort, match.rows()))  # a weight for each pick, sorted by expert
         # Rows that were gathered for experts are found again wherever they lie, but for the rerouted.
         a, b = nearest_rows(*match.rows())
         errors = np.linalg.norm(a - b, axis=1)
@@ -109,7 +111,9 @@ class Routing:
         scores = self._scores(node, entry)
         if scores is None or scores.distance > LIMIT * level:
             return None
-        start = 0 if scores.mine.maker is node else scores.mine.place + 1
+        # What a router returns beside its scores is made from them, in whatever order it is listed.
+        beside = scores.mine.maker.outputs.values() if scores.mine.maker else ()
+        start = 0 if scores.mine.maker is node else min(it.place + (it is scores.mine) for it in beside)
         found = [
             Block(node, entry, result, start, count, places, rerouted)
             for count, rerouted in enumerate(_reranked(scores, places), 1)
@@ -141,7 +145,10 @@ class Routing:
 
     def _scores(self, node: Node, entry: Match) -> Match | None:
         """The shortest row for each position that a child, or the router itself, gives out."""
-        if any(child.indices for child in _inside(node)):
+        count = _counts(entry)[0]
+        if any(
+            not _are_places(it, count) for child in _inside(node) for _, it in _indices(child, entry.mine)
+        ):
             return None
         made = (it for child in _inside(node) or [node] for it in child.outputs.values() if not it.readers)
         inner = (it for it in made if it is not next(iter(node.outputs.values())))
@@ -156,27 +163,38 @@ def _inside(node: Node) -> list[Node]:
 
 
 def _gathers(node: Node) -> bool:
-    """Whether its children are handed some of the positions only."""
+    """Whether its children are handed some of the positions only, or sort them by expert."""
     whole = next(iter(node.inputs.values()))
-    return any(
+    return any(child.indices for child in _inside(node)) or any(
         it.bulk[0] < whole.bulk[0] and it.widths.get(-1) == whole.widths.get(-1)
         for child in _inside(node)
         for it in child.inputs.values()
     )
 
 
+def _indices(node: Node, entry: Track) -> Iterator[tuple[int, np.ndarray]]:
+    for start, numbers in node.indices.values():
+        yield start, np.concatenate([entry.recording.arrays[number].ravel() for number in numbers])
+
+
 def _picks(node: Node | None, entry: Track, count: int) -> Iterator[tuple[Node, int, np.ndarray]]:
     """The indices that a layer or its children make, with a row of distinct ones for each position."""
     for maker in [node, *node.children] if node else ():
-        for start, numbers in maker.indices.values():
-            flat = np.concatenate([entry.recording.arrays[number].ravel() for number in numbers])
-            if flat.size % count:
+        for start, flat in _indices(maker, entry):
+            if flat.size % count or _are_places(flat, count):
                 continue
             picks = flat.reshape(count, -1)
             if picks.shape[1] > 2 and picks.max() == 1:  # as a mask
                 picks = np.argsort(picks == 0, kind="stable")[:, : np.count_nonzero(picks, axis=1).max()]
             if picks.shape[1] <= _MOST_PICKS and np.diff(np.sort(picks)).all():
                 yield maker, start, picks
+
+
+def _are_places(indices: np.ndarray, count: int) -> bool:
+    """Those that sort the picks by expert name each pick once, or each position equally often."""
+    values, times = np.unique(indices, return_counts=True)
+    complete = len(values) in (count, indices.size) and values[-1] == len(values) - 1
+    return bool(count > _MOST_PICKS and complete and not np.ptp(times) and (np.diff(indices) < 0).any())
 
 
 def _reranked(scores: Match, places: Places) -> Iterator[np.ndarray]:

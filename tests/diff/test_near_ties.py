@@ -73,6 +73,19 @@ def test_a_stock_mixture_of_experts_is_clean(experts):
     assert "to other experts" in reasons(report)
 
 
+def test_a_stock_router_that_sorts_its_weights_by_expert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "kv_channels": 32, "num_key_value_heads": 2}
+    config = transformers.JetMoeConfig(vocab_size=100, num_hidden_layers=2, **sizes)
+    model = transformers.JetMoeForCausalLM(config).eval()
+    assert_clean(report := in_half(model, model, WORDS, backward=True))
+    assert "to other experts" in reasons(report)
+
+    faulty, layer = copy.deepcopy(model), "model.layers.0.self_attention.experts.router"
+    faulty.get_submodule(layer).register_forward_hook(lambda _, __, it: (*it[:2], 1.5 * it[2], *it[3:]))
+    assert in_half(faulty, model, WORDS).culprit.layer == layer
+
+
 class RankedRouter(nn.Linear):
     def __init__(self, weigh):
         super().__init__(64, 8)
