@@ -128,35 +128,41 @@ class Matcher:
         prefix = next((it for it in prefixes if it in self._names), None)
         return layer if prefix is None else self._names[prefix] + layer.removeprefix(prefix)
 
-    def match(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
-        """`ordered` says that the runs' rows have lined up one for one so far."""
-        labels = sorted(((self.twin_name(key[0]), key[1]), port) for key, port in track.labels)
-        twins = dict.fromkeys(self._by_label[it] for it in labels if it in self._by_label)
+    def match_by_name(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
         named = [
             _measured(Match(track, twin, (axis, other), by_name=True), tolerance, ordered)
-            for twin in twins
+            for twin in self._namesakes(track)
             for axis, width in track.widths.items()
             for other, theirs in twin.widths.items()
             if width == theirs and (axis == other or track.values[0].shape != twin.values[0].shape)
             if axis == next(iter(track.widths)) or track.values[0].shape != twin.values[0].shape
         ]
         # Rows along the last axis are positions, and are preferred. Of equal twins, the later is a copy.
-        best = min(
+        return min(
             named,
             key=lambda it: (it.distance * (1 if it.axes == (-1, -1) else 2), it.theirs.place),
             default=None,
         )
+
+    def match(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
+        """`ordered` says that the runs' rows have lined up one for one so far."""
+        best = self.match_by_name(track, tolerance, ordered)
         if best is None or best.distance > RECOGNISABLE:
             found = self._search(track, tolerance, ordered)
             # The same name may mean another layer in a port. But a layer that does nothing is a fault.
             idle = any(_same_values(it, track) for it in (track.maker.inputs.values() if track.maker else ()))
             if found and (
-                best is None or (found.distance <= tolerance and not idle and found.theirs not in twins)
+                best is None
+                or (found.distance <= tolerance and not idle and found.theirs not in self._namesakes(track))
             ):
                 best = found
         if best and best.distance < RECOGNISABLE:
             self._last = best.theirs.place
         return best
+
+    def _namesakes(self, track: Track) -> list[Track]:
+        labels = sorted(((self.twin_name(key[0]), key[1]), port) for key, port in track.labels)
+        return list(dict.fromkeys(self._by_label[it] for it in labels if it in self._by_label))
 
     def _search(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
         candidates = list(self._candidates(track))

@@ -1,7 +1,7 @@
 """Where a router's scores nearly tie, rounding picks the expert. Such positions differ with no fault."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -112,8 +112,8 @@ class Routing:
         if scores is None or scores.distance > LIMIT * level:
             return None
         # What a router returns beside its scores is made from them, in whatever order it is listed.
-        beside = scores.mine.maker.outputs.values() if scores.mine.maker else ()
-        start = 0 if scores.mine.maker is node else min(it.place + (it is scores.mine) for it in beside)
+        router = scores.mine.maker or node
+        start = 0 if router is node else min(it.place + (it is scores.mine) for it in router.outputs.values())
         found = [
             Block(node, entry, result, start, count, places, rerouted)
             for count, rerouted in enumerate(_reranked(scores, places), 1)
@@ -124,7 +124,9 @@ class Routing:
             found, key=lambda it: (max(it.rest(result, False), 2 * level), it.rerouted.sum()), default=None
         )
 
-    def _jumps(self, router: Node, entry: Match, places: Places, picks: Places, level: float) -> np.ndarray:
+    def _jumps(
+        self, router: Node, entry: Match, places: Places, picks: Sequence[np.ndarray], level: float
+    ) -> np.ndarray:
         """The rows whose weights leap, as where a threshold or a second choice goes the other way."""
         found = np.zeros(len(places[0]), bool)
         for match in map(self._twin, router.outputs.values()):
@@ -140,8 +142,8 @@ class Routing:
         """Weights that leap in a few rows are far off, so the pairing may have left them out."""
         if match := self._matches.get(track):
             return match
-        match = self._matcher.match(track, math.inf, True)
-        return match if match and match.by_name and match.distance < RECOGNISABLE else None
+        match = self._matcher.match_by_name(track, math.inf, ordered=True)
+        return match if match and match.distance < RECOGNISABLE else None
 
     def _scores(self, node: Node, entry: Match) -> Match | None:
         """The shortest row for each position that a child, or the router itself, gives out."""
