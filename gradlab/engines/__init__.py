@@ -11,6 +11,7 @@ from gradlab.engines.native import Native
 from gradlab.engines.protocol import Engine, Start
 from gradlab.engines.reach import Reach
 from gradlab.engines.task import (
+    Arguments,
     Task,
     as_arguments,
     as_arrays,
@@ -72,10 +73,18 @@ def engine_for(
             raise TypeError("This function calls a sharded model. Pass that module itself, on every rank.")
         model = framework.gathered(model)
     require_weights(framework, model)
-    given = (*as_arguments(framework, model, inputs), np.asarray(target) if is_numbers(target) else target)
-    (args, kwargs, target), forms = as_arrays(frameworks(), given)
-    theirs = leaves(labels_among(model, *given[:2]), framework.tensor_type)
-    tracked = any(it.requires_grad for it in theirs.values())
-    labels = frozenset(() if tracked else map(id, arrays_in(labels_among(model, args, kwargs))))
+    given, target = (
+        as_arguments(framework, model, inputs),
+        np.asarray(target) if is_numbers(target) else target,
+    )
+    (args, kwargs, target), forms = as_arrays(frameworks(), (*given, target))
+
+    def tracked(value: Any) -> bool:
+        return any(it.requires_grad for it in leaves(value, framework.tensor_type).values())
+
+    theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
+    labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
     loss = as_module(framework, loss, model)
-    return ModuleEngine(Task(framework, model, args, kwargs, loss, target, seed, start, forms, labels))
+    return ModuleEngine(
+        Task(framework, model, args, kwargs, loss, target, seed, start, forms, labels, tracked([*given]))
+    )

@@ -38,6 +38,7 @@ from gradlab.engines.tree import arrays_in
 from gradlab.kernels.layout import converted
 
 LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
+_REFUSAL = re.compile("requires.grad|derivative for .* is not implemented")
 
 Exceptions = dict[str, Placement]
 Fallbacks = dict[str, tuple[Crash, str]]
@@ -135,11 +136,11 @@ class ModuleEngine:
             recorder.instrument.release()
             return self.record(config, only)
         crash = recorder.crash
-        if crash and self._task.input_gradients and re.search("requires.grad", crash.summary):
+        if crash and not (self._task.tracked_inputs or self._task.refusal) and _REFUSAL.search(crash.summary):
             # Asking for the inputs' gradients was our idea, and some models refuse it.
-            self._task = replace(self._task, input_gradients=False)
+            self._task = replace(self._task, refusal=crash.summary)
             retry = self._record(config, Copies, only=only)
-            self._task = replace(self._task, input_gradients=bool(retry.crash))
+            self._task = replace(self._task, refusal=None if retry.crash else crash.summary)
             recorder = recorder if retry.crash else retry
         return RecordedRun(recorder)
 
@@ -162,6 +163,7 @@ class ModuleEngine:
         return self._skim(config, scale, None, {})
 
     def reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Reference:
+        self._task = replace(self._task, refusal=tested.refusal)  # which another model may have met
         surveys = {call.key: tested.survey(call) for call in tested.calls if call.random}
         like = {key: survey for key, survey in surveys.items() if survey.draws}
         scale = tested.config.loss_scale / config.loss_scale

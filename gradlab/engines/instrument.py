@@ -202,7 +202,7 @@ class Instrument:
 
             return map_arrays(value, leaf)
 
-        args, kwargs = bring((task.args, task.kwargs), task.input_gradients)
+        args, kwargs = bring((task.args, task.kwargs), not task.refusal)
         return args, kwargs, bring(task.target, False), sources
 
     def begin(self) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[Tensor]]:

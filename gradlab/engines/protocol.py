@@ -253,6 +253,7 @@ class Run(Protocol):
     crash: Crash | None
     training: bool  # the whole model's mode
     departures: dict[str, str]  # layers that ran elsewhere than on the config's device and dtype, and where
+    refusal: str | None  # what the model raised when its inputs took gradients. In this run they take none
 
     def find(self, key: CallKey) -> Call | None: ...
 

@@ -58,7 +58,7 @@ class RecordedRun:
             like,
         )
         self.training: bool = instrument.model.training
-        self.departures = instrument.departures
+        self.departures, self.refusal = instrument.departures, instrument.task.refusal
         # The call whose weights are in memory, and their stored selves.
         self._fetched: tuple[Call, Arrays] | None = None
         self._surveys: dict[Call, Survey] = {}

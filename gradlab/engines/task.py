@@ -32,7 +32,8 @@ class Task:
         default_factory=dict
     )  # of the inputs, by id. Without a device, they move
     labels: frozenset[int] = frozenset()  # the inputs, by id, that get no gradient
-    input_gradients: bool = True
+    tracked_inputs: bool = False  # the user asked for the gradient of one
+    refusal: str | None = None  # as in `Run`
     borrows: bool = False  # see randomness.py
     streams: bool = False  # the weights wait on disk, and only those of one layer are fetched at a time
     recompiles: bool = False  # compiled layers draw numbers, which the user's graphs do in a way of their own
@@ -105,14 +106,18 @@ def takes(module: Module, count: int) -> bool:
     return True
 
 
-def labels_among(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments from which a model works out its own loss. Training asks for no gradient of those."""
+def labels_among(framework: Framework, model: Module, given: Arguments) -> list[Any]:
+    """The arguments from which a model works out its own loss. Training asks for no gradient of those.
+
+    A loss of the user's, compared by itself, has none: its rule for the target is worth a test too.
+    """
+    args, kwargs = given
     try:
         named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
     except ValueError:  # a built-in function has no signature
         named = kwargs
     found = [it for name, it in named.items() if name in _LABELS]
-    return found if len(found) < len(named) and weights_of(model) else []
+    return found if len(found) < len(named) and (weights_of(model) or framework.is_builtin(model)) else []
 
 
 def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, Form]]:

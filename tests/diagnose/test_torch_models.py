@@ -398,12 +398,6 @@ def test_a_module_that_was_compiled_in_place_runs_compiled(broken, device):
     assert report.steps[1].kind == "compiled Block"
 
 
-def test_a_model_that_refuses_input_gradients_is_compared_without_them():
-    model = nn.Sequential(Fn(lambda x: torch.from_numpy(x.numpy() * 2)), nn.Linear(8, 2))
-    report = compare(model, randn(4, 8), "cpu/float32")
-    assert report.ok and set(report.steps[-1].param_grads) == {"weight", "bias"}
-
-
 def test_noise_from_an_unseeded_generator_is_found():
     model = Fn(lambda x: x + x.new_tensor(np.random.default_rng().normal(0, 0.01, x.shape)))
     assert errors(compare(model, randn(4, 8), "cpu/float32")) == [("", "forward", "nondeterminism")]

@@ -63,6 +63,11 @@ def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
 
 def fallback_notes(sides: Sides) -> Iterator[str]:
     reference = sides.reference
+    if refusal := sides.tested.refusal:
+        yield (
+            f"The model's inputs cannot take gradients ({refusal.rstrip('.')}), "
+            "so backward is not examined before its first trainable weight."
+        )
     for name, (crash, place) in reference.fallbacks.items():
         yield (
             f"{name or 'The model'} cannot run on {reference.config} ({crash.summary}); "
