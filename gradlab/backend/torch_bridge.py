@@ -17,7 +17,7 @@ _DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 _C: Any = torch._C
 FLOAT8 = {it for name, it in vars(torch).items() if name.startswith(("float8_e4", "float8_e5"))}
 # What an array holds for other types: a complex number as a pair, a float8 as the same value in bfloat16.
-_STAND_INS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_STAND_INS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 _STAND_INS |= dict.fromkeys(FLOAT8, torch.bfloat16)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -165,7 +165,8 @@ def tensor_of(array: Array, device: Any = None, special: torch.dtype | None = No
         tensor = _imported(array) if snapshot is None else lazy_copy(snapshot)
         tensor = tensor if device is None else tensor.to(device)
         if special is not None and special.is_complex:
-            wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+            least = torch.float16 if special == torch.complex32 else torch.float32
+            wide = tensor.to(torch.promote_types(tensor.dtype, least))
             pairs = wide.contiguous() if wide.numel() else wide.new_empty(wide.shape)  # its strides count too
             return torch.view_as_complex(pairs).data
         return tensor.to(special) if special is not None and tensor.dtype == torch.bfloat16 else tensor

@@ -244,6 +244,18 @@ def test_a_rule_on_complex_tensors_needs_the_conjugate(sound, complex_input, dev
     assert not report.unjudged and all(step.tensors for step in report.steps)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("sound", [True, False])
+def test_complex_tensors_in_half_precision_are_judged(sound, device):
+    def square(z):
+        return z * z if sound or z.dtype == torch.complex128 else z * z + z
+
+    model = nn.Sequential(Fn(torch.view_as_complex), Fn(square), Fn(torch.view_as_real))
+    report = compare(model, randn(4, 8, 2), f"{device}/float16")
+    assert errors(report) == [("1", "forward", "mismatch")] * (not sound)
+    assert not (sound and report.unjudged), report.diagnosis
+
+
 @pytest.mark.parametrize("sound", [True, False])
 def test_a_second_derivative_is_judged_when_the_loss_takes_a_gradient(sound, device):
     class Tanh(torch.autograd.Function):

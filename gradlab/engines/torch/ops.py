@@ -15,7 +15,7 @@ from gradlab.engines.torch.wide_twins import WIDE_TWINS
 from gradlab.kernels.layout import copy_of
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, *FLOAT8), torch.float64)
-_WIDER[torch.complex64] = torch.complex128
+_WIDER |= dict.fromkeys((torch.complex32, torch.complex64), torch.complex128)
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}
 _READERS = {"to_copy", "local_scalar_dense", "item"}  # may bring a value to the host
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
