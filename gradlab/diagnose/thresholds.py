@@ -33,7 +33,7 @@ FEWEST_ELEMENTS = 4  # fewer sums than this may all come near zero by chance
 OTHER_INPUT = 1 / 16  # relative. It takes such a sum away from zero, and leaves the input of its kind
 SENSITIVE = LARGE_SHARE / 4  # what one rounding moves a result by, if a few are to spoil it
 LEAST_GAIN = 32  # five bits lost in one layer. Norms and softmaxes of ordinary data lose up to three
-HARMLESS_GRADIENT = 0.01  # of all gradients' norm. An optimizer's own noise is far larger
+HARMLESS_GRADIENT = 0.01  # of a gradient's norm, or of all. An optimizer's own noise is far larger
 
 # Stored values
 
@@ -105,5 +105,6 @@ LEAST_TF32, MOST_TF32 = 1 / 64, 8 * LIMIT  # roundings of TF32: above float32's 
 HARMLESS_FORMULA = 0.02  # roundings. Another formula that is so close cannot change a run in this type
 OFF_KINKS = 0.01  # of a difference between two rules. If less is left at a nudged input, it lay at kinks
 VARIES = 0.1  # of a perturbation's effect. An exact result that varies so much would widen its own budget
+SETTLED = 1e-10  # of a weight, in each call. Above float64's rounding, and 1% only after 100 million steps
 MANY_READS = 16  # by the host, or elements in one read. A flag or two is ordinary
 LIBRARY_SUM = 0.25  # PyTorch's CPU kernels sum some weight gradients in half, and training bears that much

@@ -69,7 +69,7 @@ class Op(_Kinds):
     random: bool = False
     view: bool = False  # its result shares memory with an operand
     host_read: str | None = None  # the device that it brought a value to the host from
-    untracked: bool = False  # it read a tracked value with gradients switched off
+    untracked: bool = False  # it detached a tracked value, or read one with gradients switched off
     format: str | None = (
         None  # the float8 type that it makes or takes. Its arrays hold such values in bfloat16
     )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -193,6 +193,14 @@ class Setting:
     poison: float | None = None  # fills the memory that the layer allocates without initialising it
 
 
+class Overwrite(NamedTuple):
+    """A part of the feed was written to behind autograd's back."""
+
+    phase: Phase
+    change: float  # the largest
+    values: Array  # afterwards
+
+
 @dataclass
 class Outcome:
     outputs: Arrays = field(default_factory=dict)
@@ -201,8 +209,7 @@ class Outcome:
     param_grads: Arrays = field(default_factory=dict)
     cotangent_grads: Arrays = field(default_factory=dict)  # with `Setting.along`, as the other two are then
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
-    # Parts of the feed that were written to behind autograd's back: when, and the largest change.
-    overwritten: dict[str, tuple[Phase, float]] = field(default_factory=dict)
+    overwritten: dict[str, Overwrite] = field(default_factory=dict)
     pure: bool = False  # a guarded replay saw that its gradient is the library's work throughout
     crash: Crash | None = None
 

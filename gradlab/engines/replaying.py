@@ -12,7 +12,7 @@ from gradlab.engines.framework import Modes, OpHooks, Tensor, paused
 from gradlab.engines.instrument import Instrument, Site
 from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import as_stored, plain_attributes
-from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Op, Outcome, Setting
+from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Op, Outcome, Overwrite, Setting
 from gradlab.engines.randomness import impose
 from gradlab.engines.tree import Placeholder, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of, differing
@@ -300,7 +300,8 @@ class Replay:
             {n: (a, b) for n, (a, b) in pairs.items() if n not in spare and a.shape == b.shape}
         ):
             now, before = (converted(it, device_of(pairs[name][0]), float64) for it in pairs[name])
-            self.outcome.overwritten.setdefault(name, (phase, pair_statistics(now, before).largest_error))
+            change = pair_statistics(now, before).largest_error
+            self.outcome.overwritten.setdefault(name, Overwrite(phase, change, now))
 
     def _restore_random_state(self, state: Any) -> None:
         if self.may_draw:

@@ -180,3 +180,28 @@ def test_a_selection_that_one_rounding_changes_is_not_called_a_fault():
 
     report = compare(Fn(best), torch.stack([4.2 + randn(4000) / 2, torch.randn(4000)]), "cpu/bfloat16")
     assert report.ok and report.unjudged, report.diagnosis
+
+
+def test_a_pool_that_places_its_windows_in_half_precision_says_so():
+    x, draws = randn(2, 8, 56, 56).bfloat16(), torch.rand(2, 8, 2).bfloat16()
+
+    def pool(x, return_indices=False):
+        return F.fractional_max_pool2d(x, 3, 33, None, return_indices, draws.to(x.dtype))
+
+    others = int((pool(x, True)[1] != pool(x.double(), True)[1]).sum())
+    culprit = compare(Fn(pool), x, "cpu/bfloat16").culprit
+    assert culprit.cause == "precision_loss" and f"for {others:,} of 17,424 places" in culprit.evidence
+
+
+@pytest.mark.parametrize(("dtype", "severity"), [("float32", "warning"), ("float16", "error")])
+@pytest.mark.parametrize("layer", [nn.Softmax(-1), nn.Tanh(), Fn(lambda x: (2 * x).sigmoid())])
+def test_saturation_counts_by_how_far_it_moves_the_gradient(layer, dtype, severity):
+    x = torch.tensor([7.0, -7.0]) + randn(32, 2) / 100
+    x[0] = torch.tensor([4.5, -4.5])  # most of the gradient, which only float32 keeps
+    (finding,) = compare(layer, x, f"cpu/{dtype}").findings
+    assert (finding.cause, finding.severity) == ("saturation", severity)
+
+
+def test_saturation_at_minus_one_is_called_that():
+    culprit = compare(nn.Tanh(), torch.full((4,), -5.0), "cpu/float16").culprit
+    assert "of -1, and float16 rounds that to -1" in culprit.evidence

@@ -233,6 +233,8 @@ def _inside_a_library_op(facts: Facts, guilty: TracedOp, phase: Phase, name: str
         return allowance
     if (why := _by_experiment(facts, phase, guilty)).cause != "unknown":
         return why
+    if sentence := symptoms.picks_others(guilty):
+        return Explanation("precision_loss", sentence, guilty)
     terms = guilty.op.longest_sum
     if terms >= thresholds.LONG_SUM and _is_half(guilty) and is_finite(guilty.result):
         summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"

@@ -164,10 +164,11 @@ def saturation(traced: TracedOp, later: list[TracedOp]) -> str | None:
     if not (bool(near.any()) if traced.op.name in SQUASHING else bool(pinned.any()) and zeroed):
         return None
     index = position(gap * (pinned if bool(pinned.any()) else near))
+    bound = 1 if exact[index] > 0 else -1
     return (
-        f"{traced.label} comes within {number(float(gap[index]))} of 1, "
+        f"{traced.label} comes within {number(float(gap[index]))} of {bound}, "
         f"and {traced.result.dtype.name} rounds that "
-        f"to {float(result[index]):.8g}: the distance from 1 is lost"
+        f"to {float(result[index]):.8g}: the distance from {bound} is lost"
     )
 
 
@@ -279,3 +280,16 @@ def only_vanishes(traced: TracedOp, roundoff: float) -> bool:
     return all(
         not pair.disagreements and pair.error_rms <= LIMIT * roundoff * max(scale, pair.rms) for pair in pairs
     )
+
+
+def picks_others(traced: TracedOp) -> str | None:
+    """An op that selects, such as a pool or a sort, gives the places of what it took."""
+    exacts = traced.exact.op.results if traced.exact and traced.op.builtin and traced.operands else []
+    for mine, exact in zip(traced.op.results, exacts, strict=False):
+        places = mine.dtype.kind == "i" and mine.shape == exact.shape
+        if places and (others := int((converted(exact, device_of(mine), None) != mine).sum())):
+            return (
+                f"in {traced.operands[0].dtype.name}, {traced.label} picks other elements than in "
+                f"float64, for {others:,} of {mine.size:,} places"
+            )
+    return None

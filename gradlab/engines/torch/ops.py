@@ -93,7 +93,7 @@ class OpMode(TorchDispatchMode):
             builtin=builtin,
             host_read=read,
             untracked=hooks.phase == "forward"
-            and not torch.is_grad_enabled()
+            and (name == "detach" or not torch.is_grad_enabled())
             and any(it.requires_grad for it in tensors),
             format=_format_among(flat(result)) or _format_among(tensors),
             view=func.is_view or name == "unsafe_view",

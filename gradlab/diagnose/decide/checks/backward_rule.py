@@ -32,6 +32,7 @@ _CUTS = {
     "host": "cuts the gradient on a trip through the host",
     "data": "cuts the gradient",
     "detach": "cuts the gradient",
+    "copy": "cuts the gradient, since a new tensor has no history",
     "no_grad": "cuts the gradient, since it runs under `no_grad`",
 }
 _MEANT = ("detach", "no_grad")  # people write these on purpose
@@ -242,6 +243,8 @@ def _wrong_backward(facts: Facts, evidence: str) -> Alarm:
 
 def _cut_by(traced: TracedOp) -> str | None:
     """How an op leaves the graph. PyTorch detaches what it saves, too, so the code must say so."""
+    if traced.op.name == "detach" and traced.op.untracked and re.match(r"[\w.]*tensor\(", traced.code):
+        return "copy"
     if traced.op.name in ("detach", "numpy", "item"):
         return next((kind for kind, words in _SPELLINGS.items() if re.search(words, traced.code)), None)
     return (

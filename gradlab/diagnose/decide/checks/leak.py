@@ -6,7 +6,7 @@ from gradlab.backend.dtypes import as_dtype, float64, is_float
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.facts import Facts
-from gradlab.diagnose.measure.tracing import OpTrace
+from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -42,8 +42,18 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         fix = "Give constants and state the input's dtype: register them as buffers, or cast the result back."
         raised = alarm(facts, "forward", "dtype_leak", evidence, fix, name, numeric=False)
         raised = raised.at(trace, first)
+        if first and _widens_on_purpose(first) and not _reaches_crash(facts, name):
+            fix = "Nothing is wrong if that is meant. Otherwise cast the result back."
+            raised = raised.but(severity="warning", fix=fix)
         yield raised.but(severity="warning") if call.is_loss else raised
         return
+
+
+def _widens_on_purpose(traced: TracedOp) -> bool:
+    """As `x.double()` does. A leak is a promotion by a wide operand, or comes out of a user's kernel."""
+    assert traced.result is not None
+    widest = max((it.itemsize for it in traced.op.operands if is_float(it.dtype)), default=None)
+    return traced.op.builtin and traced.written and widest is not None and widest < traced.result.itemsize
 
 
 def _reaches_crash(facts: Facts, name: str) -> bool:

@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlab.backend.dtypes import limits
+from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
-from gradlab.diagnose.measure.arrays import number, relative_error
+from gradlab.diagnose.measure.arrays import largest, number, relative_error
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.kernels.layout import differing, same_bits
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
-    for name, (phase, change) in facts.replayed.overwritten.items():
+    for name, (phase, change, _) in facts.replayed.overwritten.items():
+        if phase == "forward" and name in facts.feed.params and _settles(facts, name):
+            ruling.allow(phase, "a constraint on its weights")
+            continue
         incoming = name.startswith("gradient of ")
         what = "its incoming gradient" if incoming else describe("forward", name)
         others = "a skip path" if incoming else "another layer"
@@ -36,3 +41,18 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             evidence = f"In eval mode every call changes the buffer `{name}`, this one by {size:.2%}."
             fix = "Update buffers only while `self.training` is true."
             yield alarm(facts, "forward", "mutation", evidence, fix, numeric=False)
+
+
+def _settles(facts: Facts, name: str) -> bool:
+    """A constraint, such as a largest norm, holds once it is applied. Only rounding breaks it again.
+
+    The feed has the weight as the run left it. A slow drift is as small as that, but goes on in float64.
+    """
+    feed, weight = facts.feed, facts.feed.params[name]
+    rounding = limits(weight.dtype).roundoff * largest(weight)
+    if facts.oracle is None or facts.replayed.overwritten[name].change > thresholds.LIMIT * rounding:
+        return False
+    if first := facts.oracle(feed, guard=True, backward=False).overwritten.get(name):
+        feed = replace(feed, params=feed.params | {name: first.values})
+    second = facts.oracle(feed, guard=True, backward=False).overwritten.get(name)
+    return not second or second.change <= thresholds.SETTLED * largest(weight)

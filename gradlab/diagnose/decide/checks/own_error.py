@@ -74,6 +74,10 @@ def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
         )
     if why.cause in BY_ROUNDING and is_stock and is_within(excess.score.pair, thresholds.HARMLESS_ROUNDING):
         return replace(raised.but(severity="warning"), group="harmless rounding")
+    # The library's rules take a slope from the rounded output, in any type. Near 1 that always costs bits.
+    slope = (excess.phase, why.cause) == ("backward", "saturation")
+    if slope and is_stock and relative(excess.score.pair) < thresholds.HARMLESS_GRADIENT:
+        return replace(raised.but(severity="warning"), group="slight saturation")
     librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.replayed.param_grads
     mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
     return replace(raised.but(severity="warning"), group="library sums") if mild else raised

@@ -1,0 +1,86 @@
+"""What people write on purpose, each beside the fault that looks like it."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradlab as gl
+from tests.diagnose.cases import errors
+from tests.diagnose.test_torch_models import compare, randn
+from tests.diagnose.torch_faults import Fn
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+class Rewriting(nn.Linear):
+    def __init__(self, rewrite):
+        super().__init__(64, 32)
+        self.rewrite = rewrite
+        self.weight.data = randn(32, 64)
+
+    def forward(self, x):
+        self.rewrite(self.weight)
+        return super().forward(x)
+
+
+CONSTRAINTS = {
+    "largest norm": lambda w: w.data.renorm_(2, 0, 0.7),
+    "unit norm": lambda w: w.data.copy_(F.normalize(w.data)),
+    "embedding": lambda w: F.embedding(torch.arange(32, device=w.device), w, max_norm=0.7),
+    "mask": lambda w: w.data.tril_(),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_a_constraint_on_a_weight_is_no_mutation(name, dtype, device):
+    report = compare(Rewriting(CONSTRAINTS[name]), randn(8, 64), f"{device}/{dtype}")
+    assert not (report.findings or report.unjudged), report.diagnosis
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("roundings", [3, 50])
+def test_a_weight_that_shrinks_in_every_call_is_a_mutation(roundings, dtype, device):
+    factor = 1 - roundings * torch.finfo(getattr(torch, dtype)).eps / 2
+    report = compare(Rewriting(lambda w: w.data.mul_(factor)), randn(8, 64), f"{device}/{dtype}")
+    assert report.culprit.cause == "mutation"
+
+
+def test_so_is_a_write_that_only_the_tested_type_makes():
+    model = Rewriting(lambda w: w.data.mul_(1 if w.dtype == torch.float64 else 0.5))
+    assert compare(model, randn(8, 64), "cpu/float16").culprit.cause == "mutation"
+
+
+@pytest.mark.parametrize("widen", [lambda x: x.double().cumsum(-1), lambda x: x.softmax(-1, torch.float64)])
+def test_a_result_that_the_code_widens_is_a_warning_until_a_layer_fails_on_it(widen, device):
+    (finding,) = compare(nn.Sequential(nn.Linear(8, 8), Fn(widen)), randn(4, 8), f"{device}/float32").findings
+    assert (finding.cause, finding.severity) == ("dtype_leak", "warning")
+    report = compare(nn.Sequential(Fn(widen), nn.Linear(8, 8)), randn(4, 8), f"{device}/float32")
+    assert errors(report) == [("0", "forward", "dtype_leak")]
+
+
+def test_a_promotion_by_a_wide_constant_stays_an_error():
+    leaks = [
+        (Fn(lambda x: x + torch.from_numpy(np.ones(8))), randn(4, 8)),
+        (Fn(lambda x: x + torch.ones(4, 8, dtype=torch.float64)), randn(4, 8)),
+        (lambda x: x + gl.ones(8, dtype="float64"), randn(4, 8).numpy()),
+    ]
+    for model, x in leaks:
+        assert errors(compare(model, x, "cpu/float32")) == [("", "forward", "dtype_leak")]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("rebuild", [lambda x: torch.tensor(x), lambda x: x.new_tensor(x)])
+def test_a_gradient_that_a_new_tensor_cuts_is_traced_to_that_line(rebuild):
+    culprit = compare(nn.Sequential(nn.Linear(8, 8), Fn(rebuild)), randn(4, 8), "cpu/float32").culprit
+    assert culprit.cause == "wrong_backward" and "a new tensor has no history" in culprit.evidence
+    assert culprit.source.startswith("test_habits.py")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_new_constant_is_not_blamed_for_a_cut_that_is_meant():
+    model = Fn(lambda x: torch.tensor(0.5) * torch.tensor(torch.ones(8)) * x * x.detach())
+    (finding,) = compare(model, randn(4, 8), "cpu/float32").findings
+    assert finding.severity == "warning" and "`x.detach()` cuts" in finding.evidence
