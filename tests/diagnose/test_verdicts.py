@@ -244,6 +244,17 @@ def test_a_rule_on_complex_tensors_needs_the_conjugate(sound, complex_input, dev
     assert not report.unjudged and all(step.tensors for step in report.steps)
 
 
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_wrong_term_is_found_though_a_later_norm_leaves_it_nothing_to_do(sound, device):
+    def rule(x, grad):
+        return grad - grad.mean(-1, keepdim=True) if sound or x.dtype == torch.float64 else grad
+
+    model = nn.Sequential(custom(lambda x: x - x.mean(-1, keepdim=True), rule), nn.LayerNorm(8))
+    report = compare(model, randn(64, 8), f"{device}/float32")
+    assert errors(report) == [("0", "backward", "wrong_backward")] * (not sound)
+    assert sound or "this batch's own hides the fault" in report.culprit.evidence
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("sound", [True, False])
 def test_complex_tensors_in_half_precision_are_judged(sound, device):

@@ -6,11 +6,11 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.seeds import private_generator
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, describe
-from gradlab.diagnose.decide.checks import CHECKS
+from gradlab.diagnose.decide.checks import CHECKS, OF_THE_GRADIENT, Check
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.decide.whole_run import crash_alarm
 from gradlab.diagnose.measure import distances
-from gradlab.diagnose.measure.arrays import is_finite, largest, noise, wide
+from gradlab.diagnose.measure.arrays import is_finite, noise, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
 from gradlab.kernels.layout import converted, laid_out_as
@@ -18,6 +18,7 @@ from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
+_HIDDEN = "That is with a random incoming gradient: this batch's own hides the fault."
 
 
 def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
@@ -28,15 +29,18 @@ def run_checks(facts: Facts) -> tuple[list[Alarm], Ruling]:
     if crash and run_crash and run_crash.phase == crash.phase == "backward":
         del ruling.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, ruling)], ruling
-    alarms = _behind_faults_too(facts, ruling) + _with_some_gradient(facts, ruling)
+    alarms = _behind_faults_too(facts, ruling) + _with_another_gradient(facts, ruling)
     _note_unexamined(
         facts, ruling, {alarm.finding.phase for alarm in alarms if alarm.finding.severity == "error"}
     )
     return alarms, ruling
 
 
-def _with_some_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
-    """Any rule gets a gradient of zero right. One of the user's is shown another too."""
+def _with_another_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
+    """A rule of the user's is shown noise too, since the run's gradient may spare a wrong term.
+
+    That gradient can be zero, or a later norm can have taken out of it the very part that the term is for.
+    """
     cotangents = facts.feed.cotangents
     if (
         facts.call.builtin
@@ -45,7 +49,7 @@ def _with_some_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
         or "backward" in ruling.unjudged
     ):
         return []
-    if not cotangents or any(largest(it) or not is_finite(it) for it in cotangents.values()):
+    if not cotangents or not all(map(is_finite, cotangents.values())):
         return []
     generator = private_generator(facts.sides.seed)
     invented = {
@@ -53,8 +57,12 @@ def _with_some_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
         for name, it in cotangents.items()
     }
     second = facts.with_feed(replace(facts.feed, cotangents=invented))
-    alarms = [] if second.obstacles else _each_check(second, Ruling())
-    return [it for it in alarms if (it.finding.phase, it.finding.cause) in _WRONG_RULE and not it.is_cut]
+    alarms = [] if second.obstacles else _each_check(second, Ruling(), OF_THE_GRADIENT)
+    return [
+        it.but(evidence=f"{it.finding.evidence} {_HIDDEN}")
+        for it in alarms
+        if (it.finding.phase, it.finding.cause) in _WRONG_RULE
+    ]
 
 
 def _note_unexamined(facts: Facts, ruling: Ruling, at_fault: set[Phase]) -> None:
@@ -112,9 +120,9 @@ def _behind_faults_too(facts: Facts, ruling: Ruling) -> list[Alarm]:
     return solid + [alarm for alarm in alarms if not alarm.numeric or alarm.finding.phase not in phases]
 
 
-def _each_check(facts: Facts, ruling: Ruling) -> list[Alarm]:
+def _each_check(facts: Facts, ruling: Ruling, checks: list[Check] = CHECKS) -> list[Alarm]:
     alarms: list[Alarm] = []
-    for check in CHECKS:
+    for check in checks:
         for alarm in check(facts, ruling):
             finding = alarm.finding
             # Wrong values need one explanation a phase. A slow or leaky layer may be wrong as well.

@@ -4,6 +4,9 @@ The ruling holds the phases of this layer that have an error already, so the ord
 no tolerance come first.
 """
 
+from collections.abc import Callable, Iterator
+
+from gradlab.diagnose.decide.alarm import Alarm
 from gradlab.diagnose.decide.checks import (
     backward_rule,
     ceiling,
@@ -26,8 +29,12 @@ from gradlab.diagnose.decide.checks import (
     underflow,
     wider,
 )
+from gradlab.diagnose.decide.ruling import Ruling
+from gradlab.diagnose.measure.facts import Facts
 
-CHECKS = [
+Check = Callable[[Facts, Ruling], Iterator[Alarm]]
+
+CHECKS: list[Check] = [
     module.check
     for module in (
         mutation,
@@ -52,3 +59,5 @@ CHECKS = [
         headroom,
     )
 ]
+# Those that judge a backward rule by the gradient that it is fed. Finite differences bring their own.
+OF_THE_GRADIENT: list[Check] = [reference_model.check, own_error.check, wider.check, slope.check]
