@@ -52,7 +52,8 @@ def _settles(facts: Facts, name: str) -> bool:
     rounding = limits(weight.dtype).roundoff * largest(weight)
     if facts.oracle is None or facts.replayed.overwritten[name].change > thresholds.LIMIT * rounding:
         return False
-    if first := facts.oracle(feed, guard=True, backward=False).overwritten.get(name):
-        feed = replace(feed, params=feed.params | {name: first.values})
+    if not (first := facts.oracle(feed, guard=True, backward=False).overwritten.get(name)):
+        return True
+    feed = replace(feed, params=feed.params | {name: first.values})
     second = facts.oracle(feed, guard=True, backward=False).overwritten.get(name)
     return not second or second.change <= thresholds.SETTLED * largest(weight)
