@@ -33,12 +33,13 @@ from gradlab.engines.reach import Reach
 from gradlab.engines.recording import Draws, Recorder
 from gradlab.engines.reference import RecordedReference, SkimmedReference
 from gradlab.engines.run import RecordedRun
-from gradlab.engines.task import Task
+from gradlab.engines.task import Task, with_counts_on_host
 from gradlab.engines.tree import arrays_in
 from gradlab.kernels.layout import converted
 
 LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
 _REFUSAL = re.compile("requires.grad|derivative for .* is not implemented")
+_WANTS_HOST = re.compile("CPU int64 tensor|to be on cpu")  # as of the lengths of packed sequences
 
 Exceptions = dict[str, Placement]
 Fallbacks = dict[str, tuple[Crash, str]]
@@ -199,6 +200,23 @@ class ModuleEngine:
     def _record(
         self, config: Config, keeper: Callable[[], Keeper], like: Draws | None = None, **options: Any
     ) -> Recorder:
+        """Moving the inputs to the device was our idea too, and some must stay on the host."""
+        recorder, task = self._record_once(config, keeper, like, **options), self._task
+        if not (recorder.crash and _WANTS_HOST.search(recorder.crash.summary)):
+            return recorder
+        for variant in with_counts_on_host(task):
+            self._task = variant
+            retry = self._record_once(config, keeper, like, **options)
+            if not (retry.crash and retry.crash.phase == "forward"):
+                recorder.instrument.release()
+                return retry
+            retry.instrument.release()
+        self._task = task
+        return recorder
+
+    def _record_once(
+        self, config: Config, keeper: Callable[[], Keeper], like: Draws | None = None, **options: Any
+    ) -> Recorder:
         """One run. It is made again if the model turns out to go round the run's own generators."""
         framework, device = self._framework, config.device
         before, began = global_state(framework, device), time.monotonic()
@@ -219,7 +237,7 @@ class ModuleEngine:
                 self._task = replace(self._task, borrows=True)
                 recorder.instrument.release()
                 del recorder, kept
-                return self._record(config, keeper, like, **options)
+                return self._record_once(config, keeper, like, **options)
         return recorder
 
     def _with_fallbacks(

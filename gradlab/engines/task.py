@@ -1,21 +1,23 @@
 """What the user handed over, in the one form that the engine takes. It is only ever read."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradlab.backend.devices import is_array
+from gradlab.backend.devices import device_of, is_array
 from gradlab.engines.framework import Form, Framework, Module
 from gradlab.engines.modules import ITSELF, walk, weights_of
 from gradlab.engines.protocol import Start
 from gradlab.engines.reach import Reach
-from gradlab.engines.tree import leaves, map_leaves
+from gradlab.engines.tree import arrays_in, leaves, map_leaves
 from gradlab.kernels.layout import copy_of
 
 _LABELS = ("label", "labels", "target", "targets")  # as transformers and torchvision name them
+_MOST_CHOICES = 15  # all that four lists give. Each takes a run
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,15 @@ def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, F
         return made[id(tensor)]
 
     return map_leaves(value, (np.ndarray, *(it.tensor_type for it in frameworks)), convert), forms
+
+
+def with_counts_on_host(task: Task) -> Iterator[Task]:
+    """The task with each choice of its lists of integers left where they came from, the fewest first."""
+    arrays = arrays_in((task.args, task.kwargs, task.target))
+    counts = [it for it in arrays if it.dtype.kind == "i" and it.ndim < 2 and device_of(it) == "cpu"]
+    choices = (it for size in range(len(counts)) for it in itertools.combinations(counts, size + 1))
+    for chosen in itertools.islice(choices, _MOST_CHOICES):
+        yield replace(task, forms={**task.forms, **dict.fromkeys(map(id, chosen), Form("cpu"))})
 
 
 def require_weights(framework: Framework, model: Module) -> None:

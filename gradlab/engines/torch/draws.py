@@ -35,6 +35,22 @@ class _DefaultGenerator:
         self._backend.set_rng_state(state, self._device)
 
 
+class _OwnGenerators(Generators):
+    """A layer may leave its run's device, as a GPU's kernel does in a reference on the CPU.
+
+    It then gets a spare generator, which is no part of the run's state: the tested run's draws are imposed.
+    """
+
+    def __init__(self, seed: int, device: str) -> None:
+        super().__init__(
+            {it.partition(":")[0]: torch.Generator(it).manual_seed(seed) for it in ("cpu", device)}
+        )
+        self._spare = cache(lambda kind: torch.Generator(kind).manual_seed(seed))
+
+    def __missing__(self, kind: str) -> torch.Generator:
+        return self._spare(kind)
+
+
 def _defaults(device: str) -> Generators:
     others = {} if device == "cpu" else {device.partition(":")[0]: _DefaultGenerator(device)}
     return {"cpu": torch.default_generator} | others
@@ -46,7 +62,7 @@ def generators(device: str) -> Generators:
 
 @contextmanager
 def seeded(seed: int, device: str, borrows: bool) -> Iterator[None]:
-    fresh = {it.partition(":")[0]: torch.Generator(it).manual_seed(seed) for it in ("cpu", device)}
+    fresh = _OwnGenerators(seed, device)
     if borrows:
         for kind, default in _defaults(device).items():
             default.set_state(fresh[kind].get_state())
@@ -63,7 +79,6 @@ def random_state(device: str) -> list[bytes]:
 
 
 def set_random_state(state: list[bytes], device: str) -> None:
-
     for generator, data in zip(generators(device).values(), state, strict=True):
         generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
 
@@ -72,9 +87,10 @@ def draw_privately(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a random op from the run's own generator."""
     tensors = (it for it in (*args, *kwargs.values()) if isinstance(it, torch.Tensor))
     device = torch.device(kwargs.get("device") or next((it.device for it in tensors), "cpu"))
-    own = (_own.get() or {}).get(device.type)
-    if own is None or any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
+    given = any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values()))
+    if (owned := _own.get()) is None or given or device.type == "meta":
         return func(*args, **kwargs)
+    own = owned[device.type]
     if (overload := _with_generator(func)) is not None:
         names = [it.name for it in overload._schema.arguments]
         return overload(*args[: names.index("generator")], **kwargs | {"generator": own})
