@@ -76,6 +76,7 @@ class OpHooks:
     failure: BaseException | None = None  # what that code raised
     private_draws: bool = False  # random ops are given the run's own generators
     drew_in_backward: bool = False
+    statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
 
     @property
     def needed(self) -> bool:

@@ -31,6 +31,21 @@ _SORTS = {"sort", "topk", "kthvalue", "median", "mode"}
 _DECOMPOSITIONS = {"linalg_eigh", "linalg_eig", "linalg_svd"}
 _IMPLICIT_GRADIENTS = {"standard_gamma_grad", "dirichlet_grad"}
 _KINKED = ("where", "relu", "clamp", "abs", "sign", "maximum", "minimum", "masked_scatter", "index_put")
+_STEPS = {
+    "round",
+    "floor",
+    "ceil",
+    "trunc",
+    "sgn",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+    "eq",
+    "argmax",
+    "argmin",
+    "bucketize",
+}
 
 
 class _Kinds:
@@ -70,6 +85,7 @@ class Op(_Kinds):
     view: bool = False  # its result shares memory with an operand
     host_read: str | None = None  # the device that it brought a value to the host from
     untracked: bool = False  # it detached a tracked value, or read one with gradients switched off
+    in_function: bool = False  # in the forward of a Function, which runs with gradients switched off
     format: str | None = (
         None  # the float8 type that it makes or takes. Its arrays hold such values in bfloat16
     )
@@ -120,6 +136,7 @@ class Survey:
     formats: dict[Phase, set[str]] = field(default_factory=dict)  # the float8 types in use
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
     pure: bool = False  # as in `Outcome`
+    own_rules: bool = False  # likewise
 
     def note(self, op: Op, keep_draws: bool) -> None:
         dtypes = tuple(result.dtype for result in op.results if is_float(result.dtype))
@@ -145,6 +162,11 @@ class Survey:
     @property
     def has_kinks(self) -> bool:
         return any(word in op.name for op in self.ops for word in _KINKED)
+
+    @property
+    def quantises(self) -> bool:
+        """Whether it rounds, clips or picks, which leaves a true gradient little to learn from."""
+        return self.has_kinks or any(op.name in _STEPS for op in self.ops)
 
     @property
     def switches(self) -> bool:

@@ -211,6 +211,7 @@ class Outcome:
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
     overwritten: dict[str, Overwrite] = field(default_factory=dict)
     pure: bool = False  # a guarded replay saw that its gradient is the library's work throughout
+    own_rules: bool = False  # it saw a backward rule of the user's in the graph
     crash: Crash | None = None
 
     @property

@@ -203,7 +203,9 @@ class Replay:
                 if module._buffers[key] is not None and name not in self.call.packed:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
-            self.outcome.pure = self.hooks.pure and framework.uses_only_library_rules([*self._ports.values()])
+            if self.setting.guard:
+                self.outcome.own_rules = not framework.uses_only_library_rules([*self._ports.values()])
+                self.outcome.pure = self.hooks.pure and not self.outcome.own_rules
 
     def _value_at(self, port: str, made: set[str]) -> Array:
         tensor, framework = self._ports[port], self.framework
@@ -295,7 +297,9 @@ class Replay:
         for name, array in zip(seeds, map(framework.array, seeds.values()), strict=True):
             before = converted(feed.cotangents[name], device_of(array), array.dtype)
             pairs[f"gradient of {name}"] = array, before
-        spare = self.context.spare
+        tensors = self._leaves | {name: tensor for name, (tensor, _) in self._handed.items()}
+        updated = {name for name, it in tensors.items() if any(it is one for one in self.hooks.statistics)}
+        spare = self.context.spare.keys() | updated
         for name in differing(
             {n: (a, b) for n, (a, b) in pairs.items() if n not in spare and a.shape == b.shape}
         ):

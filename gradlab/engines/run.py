@@ -160,7 +160,7 @@ class RecordedRun:
             call.feed.params[name] = fetched[name]
             if self._fetched:
                 self._fetched[1][name] = spare[name]
-        self._surveys[call], survey.pure = survey, outcome.pure
+        self._surveys[call], survey.pure, survey.own_rules = survey, outcome.pure, outcome.own_rules
         if call in self._awaited:
             self._input_grads[call] = outcome.input_grads
         return replace(call.feed, cotangents=cotangents), outcome

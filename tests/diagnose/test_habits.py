@@ -9,7 +9,7 @@ from torch import nn
 import gradlab as gl
 from tests.diagnose.cases import errors
 from tests.diagnose.test_torch_models import compare, randn
-from tests.diagnose.torch_faults import Fn
+from tests.diagnose.torch_faults import Fn, custom
 
 DTYPES = ["float32", "float16", "bfloat16"]
 
@@ -84,3 +84,70 @@ def test_a_new_constant_is_not_blamed_for_a_cut_that_is_meant():
     model = Fn(lambda x: torch.tensor(0.5) * torch.tensor(torch.ones(8)) * x * x.detach())
     (finding,) = compare(model, randn(4, 8), "cpu/float32").findings
     assert finding.severity == "warning" and "`x.detach()` cuts" in finding.evidence
+
+
+class FunctionalNorm(nn.Module):
+    def forward(self, x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+
+class HandsOnStatistics(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.norm = FunctionalNorm()
+        self.register_buffer("mean", torch.zeros(8))
+        self.register_buffer("variance", torch.ones(8))
+
+    def forward(self, x):
+        return self.norm(super().forward(x), self.mean, self.variance)
+
+
+class StatisticsForEachStep(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.mean, self.variance = (nn.Parameter(torch.ones(3, 8), requires_grad=False) for _ in range(2))
+
+    def forward(self, x):
+        return F.batch_norm(super().forward(x), self.mean[1], self.variance[1], training=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("model", [HandsOnStatistics, StatisticsForEachStep])
+def test_running_statistics_may_be_inputs_or_parameters(model, dtype, device):
+    report = compare(model(), randn(32, 8), f"{device}/{dtype}")
+    assert not (report.findings or report.unjudged), report.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("frozen", "training", "severity"),
+    [(True, True, "warning"), (True, False, "error"), (False, True, "error")],
+)
+def test_a_moving_average_may_be_a_frozen_parameter(frozen, training, severity, device):
+    model = Rewriting(lambda w: w.data.mul_(0.9)).train(training)
+    model.weight.requires_grad = not frozen
+    findings = compare(model, randn(8, 64), f"{device}/float32").findings
+    assert [(it.cause, it.severity) for it in findings] == [("mutation", severity)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "severity"),
+    [
+        (lambda x: x.round(), "warning"),
+        (lambda x: (x * 7 / x.abs().max()).round() * x.abs().max() / 7, "warning"),
+        (lambda x: (x > 0).to(x.dtype), "warning"),
+        (lambda x: x.flip(-1), "error"),
+        (lambda x: 2 * x, "error"),
+    ],
+)
+def test_only_a_quantiser_may_hand_its_gradient_straight_back(forward, severity, device):
+    model = nn.Sequential(nn.Linear(8, 8), custom(forward, lambda x, grad: grad))
+    (finding,) = compare(model, randn(16, 8), f"{device}/float32").findings
+    assert (finding.layer, finding.cause, finding.severity) == ("1", "wrong_backward", severity)
+    assert "in a Function whose backward computes nothing" in finding.evidence
+
+
+def test_a_function_under_no_grad_is_a_cut():
+    double = custom(lambda x: 2 * x, lambda x, grad: 2 * grad).function
+    model = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x + torch.no_grad()(double)(x)))
+    (finding,) = compare(model, randn(16, 8), "cpu/float32").findings
+    assert finding.severity == "warning" and "under `no_grad`" in finding.evidence

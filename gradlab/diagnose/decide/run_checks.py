@@ -6,7 +6,7 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.seeds import private_generator
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, describe
-from gradlab.diagnose.decide.checks import CHECKS, OF_THE_GRADIENT, Check
+from gradlab.diagnose.decide.checks import CHECKS, OF_THE_GRADIENT, Check, backward_rule
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.decide.whole_run import crash_alarm
 from gradlab.diagnose.measure import distances
@@ -40,6 +40,7 @@ def _with_another_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
     """A rule of the user's is shown noise too, since the run's gradient may spare a wrong term.
 
     That gradient can be zero, or a later norm can have taken out of it the very part that the term is for.
+    A sum hands back one value, broadcast. Finite differences kept that layout, so they are taken again.
     """
     cotangents = facts.feed.cotangents
     if (
@@ -52,17 +53,21 @@ def _with_another_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
     if not cotangents or not all(map(is_finite, cotangents.values())):
         return []
     generator = private_generator(facts.sides.seed)
-    invented = {
-        name: laid_out_as(it, converted(noise(it, generator) / 16, None, it.dtype))
-        for name, it in cotangents.items()
-    }
+    invented = {name: converted(noise(it, generator) / 16, None, it.dtype) for name, it in cotangents.items()}
+    whole = {name: it for name, it in cotangents.items() if not _is_broadcast(it)}
+    invented |= {name: laid_out_as(it, invented[name]) for name, it in whole.items()}
+    checks = [backward_rule.check] * (len(whole) < len(cotangents)) + OF_THE_GRADIENT
     second = facts.with_feed(replace(facts.feed, cotangents=invented))
-    alarms = [] if second.obstacles else _each_check(second, Ruling(), OF_THE_GRADIENT)
+    alarms = [] if second.obstacles else _each_check(second, Ruling(), checks)
     return [
         it.but(evidence=f"{it.finding.evidence} {_HIDDEN}")
         for it in alarms
-        if (it.finding.phase, it.finding.cause) in _WRONG_RULE
+        if (it.finding.phase, it.finding.cause) in _WRONG_RULE and it.finding.severity == "error"
     ]
+
+
+def _is_broadcast(array: Array) -> bool:
+    return any(length > 1 and not stride for length, stride in zip(array.shape, array.strides, strict=True))
 
 
 def _note_unexamined(facts: Facts, ruling: Ruling, at_fault: set[Phase]) -> None:

@@ -53,6 +53,9 @@ class OpMode(TorchDispatchMode):
         if not hooks.listeners:
             return self._run(func, name, args, kwargs)
 
+        if "batch_norm" in name:  # it updates them without a word to autograd
+            running = (it for key, it in zip(_parameters(func)[0], args, strict=False) if "running" in key)
+            hooks.statistics += [one for it in running if it is not None for one in (it, it._base)]
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
         show = outline_of if hooks.outlines and not random and name not in _READERS else array_of
         operands = _Shown(values, show).arrays
@@ -95,6 +98,7 @@ class OpMode(TorchDispatchMode):
             untracked=hooks.phase == "forward"
             and (name == "detach" or not torch.is_grad_enabled())
             and any(it.requires_grad for it in tensors),
+            in_function=not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()),
             format=_format_among(flat(result)) or _format_among(tensors),
             view=func.is_view or name == "unsafe_view",
         )

@@ -60,4 +60,4 @@ CHECKS: list[Check] = [
     )
 ]
 # Those that judge a backward rule by the gradient that it is fed. Finite differences bring their own.
-OF_THE_GRADIENT: list[Check] = [reference_model.check, own_error.check, wider.check, slope.check]
+OF_THE_GRADIENT: list[Check] = [it.check for it in (reference_model, nonfinite, own_error, wider, slope)]

@@ -60,6 +60,12 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     if facts.survey.differentiates_draws:  # a replay holds them still
         ruling.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
         return
+    if (
+        "forward" in ruling.explained
+        and call.differentiable & facts.feed.params.keys() & facts.replayed.overwritten.keys()
+    ):
+        ruling.unjudged["backward"] = "finite differences cannot follow a weight that it overwrites"
+        return
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
         return
@@ -73,7 +79,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         if proof and facts.survey.pure and _away_from_kinks(facts, probe):
             return
     if proof:
-        yield _wrong_backward(facts, proof.evidence).but(error=proof.error)
+        yield _wrong_backward(facts, proof).but(error=proof.error)
 
 
 class Proof(NamedTuple):
@@ -217,28 +223,34 @@ def _beyond_both_sides(probe: Probe) -> Proof | None:
     )
 
 
-def _wrong_backward(facts: Facts, evidence: str) -> Alarm:
-    trace, evidence = OpTrace(facts, "backward"), evidence[0].upper() + evidence[1:]
+def _wrong_backward(facts: Facts, proof: Proof) -> Alarm:
+    trace, evidence = OpTrace(facts, "backward"), proof.evidence[0].upper() + proof.evidence[1:]
     rule = next(
         (it for it in trace.all_ops if it.op.phase == "backward" and (it.written or not it.op.builtin)), None
     )
     cuts = [it for it in trace.all_ops if it.op.phase == "forward" and _cut_by(it)]
+    cuts.sort(key=lambda it: (it.op.in_function, _cut_by(it) in _MEANT))
+    fix, if_meant = ADVICE["wrong_backward"], None
     if rule or not cuts:
+        blamed = rule
         evidence += f" The rule is {rule.label}." if rule and not rule.op.builtin else ""
-        return alarm(
-            facts, "backward", "wrong_backward", evidence, ADVICE["wrong_backward"], numeric=False
-        ).at(trace, rule)
-    cut = next((it for it in cuts if _cut_by(it) not in _MEANT), cuts[0])
-    evidence += f" {cut.label} {_CUTS[_cut_by(cut) or 'data']}."
-    fix = (
-        "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
-        "If the cut is meant, accept this finding."
-    )
-    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False).at(trace, cut)
-    if _cut_by(cut) not in _MEANT:
+    elif (blamed := cuts[0]).op.in_function and facts.survey.own_rules:
+        evidence += f" {blamed.label} is in a Function whose backward computes nothing."
+        if facts.survey.quantises or not proof.claimed:
+            if_meant = ", as in a straight-through estimator. Otherwise correct the rule."
+    else:
+        evidence += f" {blamed.label} {_CUTS[_cut_by(blamed) or 'data']}."
+        fix = (
+            "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
+            "If the cut is meant, accept this finding."
+        )
+        if _cut_by(blamed) in _MEANT:
+            if_meant = ". Otherwise let the gradient through."
+    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False).at(trace, blamed)
+    if not (blamed and if_meant):
         return raised
-    fix = "Nothing is wrong if that is meant. Otherwise let the gradient through."
-    return replace(raised.but(severity="warning", fix=fix), group=f"cut at {cut.source}", is_cut=True)
+    raised = raised.but(severity="warning", fix=f"Nothing is wrong if that is meant{if_meant}")
+    return replace(raised, group=f"cut at {blamed.source}", is_cut=True)
 
 
 def _cut_by(traced: TracedOp) -> str | None:

@@ -25,7 +25,13 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             f"Whatever else uses that tensor, such as {others}, gets the changed values."
         )
         fix = "Write the result into a new array, or copy the tensor first."
-        yield alarm(facts, phase, "mutation", evidence, fix, numeric=False)
+        raised = alarm(facts, phase, "mutation", evidence, fix, numeric=False)
+        frozen = name in facts.feed.params and name not in facts.call.differentiable
+        if frozen and phase == "forward" and facts.call.training:
+            # As a moving average or a power iteration does, and people keep those in frozen parameters.
+            fix = "Nothing is wrong if it is state that training updates, though a buffer says so better."
+            raised = raised.but(severity="warning", fix=f"{fix} Otherwise copy it first.")
+        yield raised
 
     before, after = facts.feed.buffers, facts.replayed.buffers
     changed = differing({name: (before[name], after[name]) for name in after})
@@ -52,8 +58,9 @@ def _settles(facts: Facts, name: str) -> bool:
     rounding = limits(weight.dtype).roundoff * largest(weight)
     if facts.oracle is None or facts.replayed.overwritten[name].change > thresholds.LIMIT * rounding:
         return False
-    if not (first := facts.oracle(feed, guard=True, backward=False).overwritten.get(name)):
-        return True
-    feed = replace(feed, params=feed.params | {name: first.values})
-    second = facts.oracle(feed, guard=True, backward=False).overwritten.get(name)
-    return not second or second.change <= thresholds.SETTLED * largest(weight)
+    outcome = facts.oracle(feed, guard=True, backward=False)
+    if first := outcome.overwritten.get(name):
+        feed = replace(feed, params=feed.params | {name: first.values})
+        outcome = facts.oracle(feed, guard=True, backward=False)
+    last = outcome.overwritten.get(name)
+    return not outcome.crash and (not last or last.change <= thresholds.SETTLED * largest(weight))

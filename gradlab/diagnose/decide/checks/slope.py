@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from gradlab.backend.devices import Array, device_of
+from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, describe, explained_alarm
 from gradlab.diagnose.decide.causes import another_function
@@ -59,10 +59,8 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
                     f"{describe(phase, name)} is {1 + slope:.6g} times the exact value throughout",
                     hidden,
                 )
-                effect = (
-                    f"That is {abs(slope) / max(error, 1e-300):.0f} standard errors from 1; "
-                    "rounding has no such bias."
-                )
+                times = f"{abs(slope) / error:.0f}" if abs(slope) < 1000 * error else "over 1,000"
+                effect = f"That is {times} standard errors from 1; rounding has no such bias."
                 yield explained_alarm(trace, phase, name, why, effect)
 
 
@@ -70,6 +68,7 @@ def _fit(tested: Array, exact: Array) -> tuple[float, float]:
     """The slope of error on value, and its standard error.
 
     A row or a channel shares its rounded statistics, so the error is the largest over groupings by each axis.
+    Equal values share their rounding too, as all of a sum's gradient does, so they are one more grouping.
     """
     # Against the rounded value: data with few distinct values rounds with a bias.
     error = finite_part(wide(tested, device_of(exact)) - wide(converted(exact, None, tested.dtype)))
@@ -77,12 +76,16 @@ def _fit(tested: Array, exact: Array) -> tuple[float, float]:
     squares = float((exact * exact).sum())
     slope = float((error * exact).sum()) / squares
     residual = (error - slope * exact) * exact
-    axes = range(exact.ndim)
-    groupings = [residual] + [residual.sum(axis=axis) for axis in axes]
+    xp, axes = namespace(exact), range(exact.ndim)
+    _, kinds = xp.unique(exact.astype("float32").ravel(), return_inverse=True)
+    by_value = xp.bincount(kinds, residual.ravel())
+    if exact.size < thresholds.FEWEST_FOR_SLOPE or by_value.size < thresholds.FEWEST_GROUPS:
+        return slope, math.inf
+    groupings = [residual, by_value] + [residual.sum(axis=axis) for axis in axes]
     groupings += [residual.sum(axis=tuple(set(axes) - {axis})) for axis in axes]
     spreads = [
         float((it * it).sum()) * it.size / (it.size - 1)
         for it in groupings
         if it.size >= thresholds.FEWEST_GROUPS
     ]
-    return slope, math.sqrt(max(spreads)) / squares if exact.size >= thresholds.FEWEST_FOR_SLOPE else math.inf
+    return slope, math.sqrt(max(spreads)) / squares
