@@ -32,6 +32,7 @@ class CallState:
     forms: dict[str, Form] = field(default_factory=dict)  # of its tensors, by name
     homes: dict[str, list[Home]] = field(default_factory=dict)
     spare: Arrays = field(default_factory=dict)  # children's parameters, which a parent may use itself
+    rewritten: set[str] = field(default_factory=set)  # frozen weights that it writes to. Replays get copies
     result: Any = None
     result_names: list[str] = field(default_factory=list)
     in_place: dict[str, str] = field(default_factory=dict)  # a result that is a changed argument

@@ -1,5 +1,6 @@
 """The little that differs between frameworks. Recording and replay are written once, on top of this."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -277,3 +278,8 @@ class Framework(Live, Protocol):
         """Let ops run at full speed. A framework whose `watching` costs little need not."""
 
     def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool: ...
+
+
+def unpinned(framework: Framework, buffer: Tensor) -> Tensor:
+    """Memory that an array shares cannot grow. An observer's buffers do, from one value or none."""
+    return buffer if buffer.requires_grad or math.prod(buffer.shape) > 1 else framework.freeze(buffer)

@@ -36,6 +36,7 @@ _STEPS = {
     "floor",
     "ceil",
     "trunc",
+    "sign",
     "sgn",
     "gt",
     "ge",
@@ -164,9 +165,14 @@ class Survey:
         return any(word in op.name for op in self.ops for word in _KINKED)
 
     @property
+    def steps(self) -> bool:
+        """Whether its forward rounds or picks, which leaves no slope."""
+        return self.quantises or any(op.name in _STEPS for op in self.ops if op.phase == "forward")
+
+    @property
     def quantises(self) -> bool:
-        """Whether it rounds, clips or picks, which leaves a true gradient little to learn from."""
-        return self.has_kinks or any(op.name in _STEPS for op in self.ops)
+        """With the library's fake quantisation, whose rule is a straight-through estimator."""
+        return any(op.builtin and "fake_quant" in op.name for op in self.ops)
 
     @property
     def switches(self) -> bool:

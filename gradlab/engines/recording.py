@@ -11,7 +11,7 @@ from gradlab.engines.caches import Caches
 from gradlab.engines.call_state import CallState, Diverged, repeated_call
 from gradlab.engines.copying import AS_IT_IS
 from gradlab.engines.failures import reraise_unless_the_models
-from gradlab.engines.framework import Module, OpHooks, Tensor, paused
+from gradlab.engines.framework import Module, OpHooks, Tensor, paused, unpinned
 from gradlab.engines.gradients import Gradients
 from gradlab.engines.instrument import Instrument, Site
 from gradlab.engines.keeping import Keeper, Value
@@ -219,7 +219,7 @@ class Recorder:
         if context.site.module._modules:
             self._note_descendants(call)
         if not self._keeper.replayable and call in self._wanted:
-            buffers = {name: framework.array(it) for name, it in entries(context.site.module._buffers)}
+            buffers = {name: self._buffer(it) for name, it in entries(context.site.module._buffers)}
             self.buffers_after[call] = {
                 n: self._keeper.value(a, True) for n, a in buffers.items() if a is not None
             }
@@ -337,6 +337,9 @@ class Recorder:
             known = self._weights[id(tensor)] = tensor, version, self.framework.array(tensor)
         return known[2]
 
+    def _buffer(self, tensor: Tensor) -> Array:
+        return self.framework.array(unpinned(self.framework, tensor))
+
     def _note_state(
         self,
         call: Call,
@@ -352,7 +355,7 @@ class Recorder:
                 if descendant and frugality and frugality.is_unread(context.site.module, tensor):
                     continue  # a replay would have to fetch every weight below the layer
                 if id(tensor) not in names:
-                    array = self._weight(tensor) if table == "_parameters" else self.framework.array(tensor)
+                    array = self._weight(tensor) if table == "_parameters" else self._buffer(tensor)
                     name = join(prefix, key)
                     if (
                         array is None

@@ -8,7 +8,7 @@ from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.engines.call_state import CallState, Diverged, repeated_call
 from gradlab.engines.failures import reraise_if_fatal
-from gradlab.engines.framework import Modes, OpHooks, Tensor, paused
+from gradlab.engines.framework import Modes, OpHooks, Tensor, paused, unpinned
 from gradlab.engines.instrument import Instrument, Site
 from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import as_stored, plain_attributes
@@ -136,14 +136,15 @@ class Replay:
                         continue
                     # Weights are large and seldom written to. Only a first look checks that, on copies.
                     if name in feed.params:
-                        guarded = setting.guard and name not in context.spare
+                        guarded = (setting.guard and name not in context.spare) or name in context.rewritten
                     else:
                         guarded = self.may_write or name in feed.buffers
                     device = self._device_for(name, array)
                     array = converted(self._representable(name, array), device, setting.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
                     form = context.forms[name]._replace(device=device) if device else context.forms[name]
-                    self._leaves[name] = self.framework.leaf(array, wanted, form)
+                    leaf = self.framework.leaf(array, wanted, form)
+                    self._leaves[name] = unpinned(self.framework, leaf) if name in feed.buffers else leaf
                 tensors = self._leaves | {
                     name: self._hand_out(name) for name in feed.inputs if ":" not in name
                 }
@@ -306,6 +307,7 @@ class Replay:
             now, before = (converted(it, device_of(pairs[name][0]), float64) for it in pairs[name])
             change = pair_statistics(now, before).largest_error
             self.outcome.overwritten.setdefault(name, Overwrite(phase, change, now))
+        self.context.rewritten |= self.outcome.overwritten.keys() - self.call.differentiable
 
     def _restore_random_state(self, state: Any) -> None:
         if self.may_draw:

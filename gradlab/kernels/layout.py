@@ -23,6 +23,10 @@ Key = TypeVar("Key")
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead
 
 
+def is_broadcast(array: Array) -> bool:
+    return any(length > 1 and not stride for length, stride in zip(array.shape, array.strides, strict=True))
+
+
 def laid_out_as(model: Array, values: Array) -> Array:
     """A copy of `values` with the strides of `model`, gaps and broadcast axes included."""
     xp = namespace(values)

@@ -5,10 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao import quantization
 
 import gradlab as gl
 from tests.diagnose.cases import errors
-from tests.diagnose.test_torch_models import compare, randn
+from tests.diagnose.test_torch_models import compare, randn, wrong_tanh
 from tests.diagnose.torch_faults import Fn, custom
 
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -135,6 +136,7 @@ def test_a_moving_average_may_be_a_frozen_parameter(frozen, training, severity, 
         (lambda x: x.round(), "warning"),
         (lambda x: (x * 7 / x.abs().max()).round() * x.abs().max() / 7, "warning"),
         (lambda x: (x > 0).to(x.dtype), "warning"),
+        (lambda x: (9 * x).int().to(x.dtype), "warning"),
         (lambda x: x.flip(-1), "error"),
         (lambda x: 2 * x, "error"),
     ],
@@ -151,3 +153,43 @@ def test_a_function_under_no_grad_is_a_cut():
     model = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x + torch.no_grad()(double)(x)))
     (finding,) = compare(model, randn(16, 8), "cpu/float32").findings
     assert finding.severity == "warning" and "under `no_grad`" in finding.evidence
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_spike_may_have_a_surrogate_gradient(dtype, device):
+    spike = custom(lambda x: (x > 0).to(x.dtype), lambda x, grad: grad / (1 + x.abs()) ** 2)
+    (finding,) = compare(nn.Sequential(nn.Linear(8, 8), spike), randn(16, 8), f"{device}/{dtype}").findings
+    assert (finding.layer, finding.severity) == ("1", "warning") and "straight-through" in finding.fix
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(randn(16, 8), requires_grad=False)
+
+    def forward(self, x):
+        nearest = torch.cdist(x.float(), self.codes.float()).argmin(-1)
+        codes = self.codes[nearest]
+        self.codes.data.mul_(0.99).index_add_(0, nearest, 0.01 * x.detach())
+        return x + (codes - x).detach()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_codebook_may_follow_its_inputs(dtype):
+    report = compare(nn.Sequential(nn.Linear(8, 8), Codebook()), randn(256, 8), f"cpu/{dtype}")
+    assert report.ok, report.diagnosis
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("sound", [True, False])
+@pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
+def test_observers_may_grow_their_buffers(version, sound, device):
+    last = nn.Tanh() if sound else wrong_tanh()
+    model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 8), last)
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
+    model = quantization.prepare_qat(model)
+    report = compare(model, randn(16, 8), f"{device}/float32")
+    assert errors(report) == [("3", "backward", "wrong_backward")] * (not sound), report.diagnosis
+    assert model[0].weight_fake_quant.scale.shape == (1,)
+    model(randn(16, 8))
+    assert model[0].weight_fake_quant.scale.shape == (16,)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.diagnose.cases import errors
 from tests.diagnose.test_torch_models import compare, randn
-from tests.diagnose.torch_faults import custom
+from tests.diagnose.torch_faults import Fn, custom
 
 pytestmark = [
     pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"]),
@@ -41,3 +41,10 @@ def test_one_rounding_in_every_element_is_no_bias(loss, dtype, device):
     third = with_fast_path(lambda x: x / 3, lambda grad: grad / 3, lambda grad: grad * 0.7 / 2.1)
     report = compare(nn.Sequential(nn.Linear(8, 8), third), randn(32, 8), f"{device}/{dtype}", loss=loss)
     assert not (report.findings or report.unjudged), report.diagnosis
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(-1), Fn(lambda x: (2 * x).softmax(-1))])
+def test_the_gradient_of_a_constant_is_no_fault(last, loss, dtype, device):
+    report = compare(nn.Sequential(nn.Linear(8, 8), last), 4 * randn(32, 8), f"{device}/{dtype}", loss=loss)
+    assert report.ok, report.diagnosis
+    assert report.whole.gradients < 2 or "Does the loss depend on the weights?" in report.verdict

@@ -13,7 +13,7 @@ from gradlab.diagnose.measure import distances
 from gradlab.diagnose.measure.arrays import is_finite, noise, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
-from gradlab.kernels.layout import converted, laid_out_as
+from gradlab.kernels.layout import converted, is_broadcast, laid_out_as
 from gradlab.report.steps import Phase
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
@@ -54,7 +54,7 @@ def _with_another_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
         return []
     generator = private_generator(facts.sides.seed)
     invented = {name: converted(noise(it, generator) / 16, None, it.dtype) for name, it in cotangents.items()}
-    whole = {name: it for name, it in cotangents.items() if not _is_broadcast(it)}
+    whole = {name: it for name, it in cotangents.items() if not is_broadcast(it)}
     invented |= {name: laid_out_as(it, invented[name]) for name, it in whole.items()}
     checks = [backward_rule.check] * (len(whole) < len(cotangents)) + OF_THE_GRADIENT
     second = facts.with_feed(replace(facts.feed, cotangents=invented))
@@ -64,10 +64,6 @@ def _with_another_gradient(facts: Facts, ruling: Ruling) -> list[Alarm]:
         for it in alarms
         if (it.finding.phase, it.finding.cause) in _WRONG_RULE and it.finding.severity == "error"
     ]
-
-
-def _is_broadcast(array: Array) -> bool:
-    return any(length > 1 and not stride for length, stride in zip(array.shape, array.strides, strict=True))
 
 
 def _note_unexamined(facts: Facts, ruling: Ruling, at_fault: set[Phase]) -> None:

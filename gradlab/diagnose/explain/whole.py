@@ -35,7 +35,12 @@ def sum_up(output: float | None, shares: list[Share], steps: list[Step]) -> Whol
     layers = {layer: by_layer[layer] / total for layer in worst if by_layer[layer] > total / 100}
     reason = None
     if gradients and thresholds.LARGE_SHARE <= gradients < math.inf:
-        if sum(it.backward for it in shares if it.switches) > total / 2:
+        if gradients * thresholds.NEXT_TO_ZERO > 1 and (output or 0.0) < thresholds.LARGE_SHARE:
+            reason = (
+                "The reference's are next to zero, so that figure compares rounding noise alone. "
+                "Does the loss depend on the weights? The sum of a softmax or of a norm does not."
+            )
+        elif sum(it.backward for it in shares if it.switches) > total / 2:
             reason = (
                 "Rounding flips ReLUs and max pools whose inputs are near a tie, "
                 "and each flip sends a gradient another way."

@@ -11,7 +11,7 @@ from gradlab.backend.seeds import private_generator
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.measure.arrays import noise, rms, wide
 from gradlab.engines.protocol import Call, CallInputs, Survey
-from gradlab.kernels.layout import laid_out_as
+from gradlab.kernels.layout import is_broadcast, laid_out_as
 from gradlab.kernels.statistics import PairStatistics
 from gradlab.report.steps import Phase
 
@@ -71,17 +71,23 @@ def summing_roundoff(dtype: np.dtype, survey: Survey, phase: Phase, longest_axis
     )
 
 
-def perturb(array: Array, size: float, generator: np.random.Generator, floor: float = 0.0) -> Array:
-    """A float64 copy with relative noise. Zeros and ones stay: they are masks and flags, and are exact."""
+def perturb(array: Array, size: float, generator: np.random.Generator, gradient: bool = False) -> Array:
+    """A float64 copy with relative noise. Zeros and ones stay: they are masks and flags, and are exact.
+
+    A gradient has no flags. The ones that a sum broadcasts each move, or rounding would seem to cost nothing.
+    """
+    # Gradients often live among the subnormals, where a rounding is not relative.
+    floor = limits(array.dtype).smallest_subnormal / 2 if gradient else 0.0
     xp, flat = namespace(array), array.reshape(-1)
     perturbed = xp.empty(array.size)
     for start in range(0, array.size, _PIECE):
         values = wide(flat[start : start + _PIECE])
         step = size * values + xp.sign(values) * floor if floor else size * values
-        exact = (abs(values) == 1) | xp.isinf(values)
+        exact = xp.isinf(values) if gradient and array.size > 1 else (abs(values) == 1) | xp.isinf(values)
         perturbed[start : start + _PIECE] = xp.where(exact, values, values + step * noise(values, generator))
     perturbed = perturbed.reshape(array.shape)
-    return perturbed if array.flags.c_contiguous else laid_out_as(array, perturbed)
+    dense = array.flags.c_contiguous or (gradient and is_broadcast(array))
+    return perturbed if dense else laid_out_as(array, perturbed)
 
 
 def nudged(feed: CallInputs, names: set[str], seed: int) -> CallInputs:
@@ -105,9 +111,5 @@ def perturbed_feed(feed: CallInputs, size: float, seed: int, *, cotangents: bool
     forward = feed.map(lambda _, array: perturb(array, size, generator), cotangents=False)
     if not cotangents:
         return forward
-    # Gradients often live among the subnormals, where a rounding is not relative.
-    flowing = {
-        name: perturb(array, size, generator, limits(array.dtype).smallest_subnormal / 2)
-        for name, array in feed.cotangents.items()
-    }
+    flowing = {name: perturb(it, size, generator, gradient=True) for name, it in feed.cotangents.items()}
     return CallInputs(forward.inputs, forward.params, forward.buffers, flowing)

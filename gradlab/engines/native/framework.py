@@ -296,6 +296,7 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     leaves_gpu = (
         call.name == "to_device" and source != "cpu" and any(device_of(it) == "cpu" for it in results)
     )
+    op.untracked = call.name == "detach"
     op.host_read = source if leaves_gpu or call.name in ("item", "numpy") else None
     _tell(hooks, op)
     return result

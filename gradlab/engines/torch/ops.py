@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from gradlab.backend.devices import Array
 from gradlab.backend.torch_bridge import FLOAT8, array_of, outline_of, shares_memory, special_dtype, tensor_of
 from gradlab.engines.framework import OpHooks
 from gradlab.engines.protocol import Op
@@ -58,8 +59,9 @@ class OpMode(TorchDispatchMode):
             hooks.statistics += [one for it in running if it is not None for one in (it, it._base)]
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
         show = outline_of if hooks.outlines and not random and name not in _READERS else array_of
-        operands = _Shown(values, show).arrays
-        if _parameters(func)[1] and operands and show is array_of:
+        writes = _parameters(func)[1] and show is array_of
+        operands = _Shown(values, _unpinned_array if writes else show).arrays
+        if writes and operands:
             operands[0] = copy_of(operands[0])
         fused = random and "attention" in name
         state = generators(str(args[0].device))["cuda"].get_state() if fused and args[0].is_cuda else None
@@ -246,6 +248,11 @@ def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
     given |= dict(zip((it.name for it in schema), args, strict=False)) | kwargs
     switches = [given[key] for key in ("dropout_p", "dropout", "train", "training") if key in given]
     return all(switch is None or switch for switch in switches)
+
+
+def _unpinned_array(tensor: torch.Tensor) -> Array:
+    """The op may grow a placeholder, which it could not if an array shared its memory."""
+    return array_of(tensor.clone() if tensor.numel() <= 1 else tensor)
 
 
 def _format_among(values: list[Any]) -> str | None:

@@ -24,7 +24,7 @@ from gradlab.diagnose.measure.probe import Probe, Slopes, outputs_to_test
 from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
 
 _SPELLINGS = {
-    "host": r"\.(numpy|item|tolist)\b|\b(np|numpy)\.|\bfloat\(.+\)$",
+    "host": r"\.(numpy|item|tolist)\b|\b(np|numpy)\.|^float\(.+\)$",
     "data": r"\.data\b",
     "detach": "detach",
 }
@@ -36,6 +36,7 @@ _CUTS = {
     "no_grad": "cuts the gradient, since it runs under `no_grad`",
 }
 _MEANT = ("detach", "no_grad")  # people write these on purpose
+_ESTIMATOR = ", as in a straight-through estimator. Otherwise correct the rule."
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -59,12 +60,6 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         return
     if facts.survey.differentiates_draws:  # a replay holds them still
         ruling.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
-        return
-    if (
-        "forward" in ruling.explained
-        and call.differentiable & facts.feed.params.keys() & facts.replayed.overwritten.keys()
-    ):
-        ruling.unjudged["backward"] = "finite differences cannot follow a weight that it overwrites"
         return
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
@@ -230,32 +225,35 @@ def _wrong_backward(facts: Facts, proof: Proof) -> Alarm:
     )
     cuts = [it for it in trace.all_ops if it.op.phase == "forward" and _cut_by(it)]
     cuts.sort(key=lambda it: (it.op.in_function, _cut_by(it) in _MEANT))
+    # A step has no slope to learn from, so any gradient that it is given is a stand-in.
+    surrogate = not proof.measured and (facts.survey.steps or len(facts.call.differentiable) == 1)
     fix, if_meant = ADVICE["wrong_backward"], None
     if rule or not cuts:
-        blamed = rule
+        blamed, if_meant = rule, _ESTIMATOR if surrogate and (rule or facts.survey.quantises) else None
         evidence += f" The rule is {rule.label}." if rule and not rule.op.builtin else ""
     elif (blamed := cuts[0]).op.in_function and facts.survey.own_rules:
         evidence += f" {blamed.label} is in a Function whose backward computes nothing."
-        if facts.survey.quantises or not proof.claimed:
-            if_meant = ", as in a straight-through estimator. Otherwise correct the rule."
+        if surrogate or facts.survey.steps or facts.survey.has_kinks or not proof.claimed:
+            if_meant = _ESTIMATOR
     else:
         evidence += f" {blamed.label} {_CUTS[_cut_by(blamed) or 'data']}."
         fix = (
             "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
             "If the cut is meant, accept this finding."
         )
-        if _cut_by(blamed) in _MEANT:
-            if_meant = ". Otherwise let the gradient through."
+        if_meant = ". Otherwise let the gradient through." if _cut_by(blamed) in _MEANT else None
     raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False).at(trace, blamed)
-    if not (blamed and if_meant):
+    if not if_meant:
         return raised
     raised = raised.but(severity="warning", fix=f"Nothing is wrong if that is meant{if_meant}")
-    return replace(raised, group=f"cut at {blamed.source}", is_cut=True)
+    return replace(raised, group=f"cut at {blamed.source}" if blamed else "estimators", is_cut=True)
 
 
 def _cut_by(traced: TracedOp) -> str | None:
     """How an op leaves the graph. PyTorch detaches what it saves, too, so the code must say so."""
-    if traced.op.name == "detach" and traced.op.untracked and re.match(r"[\w.]*tensor\(", traced.code):
+    if traced.op.name == "detach" and not traced.op.untracked:  # it had no gradient to lose, or has lost it
+        return "host" if re.search(_SPELLINGS["host"], traced.code) else None
+    if traced.op.name == "detach" and re.match(r"[\w.]*tensor\(", traced.code):
         return "copy"
     if traced.op.name in ("detach", "numpy", "item"):
         return next((kind for kind, words in _SPELLINGS.items() if re.search(words, traced.code)), None)

@@ -18,7 +18,7 @@ GROUP = "gain"
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
-    if "forward" in ruling.explained or not facts.recorded:
+    if "forward" in ruling.explained or ruling.varies or not facts.recorded:
         return
     for name in facts.made:
         if facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS:

@@ -9,6 +9,7 @@ from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import largest, number, relative_error
 from gradlab.diagnose.measure.facts import Facts
+from gradlab.diagnose.measure.replays import PHASES
 from gradlab.kernels.layout import differing, same_bits
 
 
@@ -26,6 +27,9 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         )
         fix = "Write the result into a new array, or copy the tensor first."
         raised = alarm(facts, phase, "mutation", evidence, fix, numeric=False)
+        if phase == "forward" and name in facts.feed.params:
+            ruling.varies = True
+            ruling.unjudged |= dict.fromkeys(PHASES, "it overwrites weights that a replay would need")
         frozen = name in facts.feed.params and name not in facts.call.differentiable
         if frozen and phase == "forward" and facts.call.training:
             # As a moving average or a power iteration does, and people keep those in frozen parameters.

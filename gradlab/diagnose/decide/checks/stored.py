@@ -23,7 +23,7 @@ from gradlab.report.text import percent
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     feed = facts.feed
     narrow = {n: a for n, a in (feed.params | feed.buffers).items() if is_float(a.dtype) and a.itemsize < 4}
-    if not (narrow and facts.recorded and facts.oracle) or ruling.is_settled("forward"):
+    if not (narrow and facts.recorded and facts.oracle) or ruling.is_settled("forward") or ruling.varies:
         return
     if facts.taint.reaches("forward") or facts.call.packed or (facts.call.index and facts.call.training):
         return
