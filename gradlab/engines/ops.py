@@ -63,6 +63,10 @@ class _Kinds:
         return self.builtin and self.name in _DECOMPOSITIONS
 
     @property
+    def is_step(self) -> bool:
+        return self.name in _STEPS
+
+    @property
     def only_copies(self) -> bool:
         return self.name in _COPIES
 
@@ -167,7 +171,7 @@ class Survey:
     @property
     def steps(self) -> bool:
         """Whether its forward rounds or picks, which leaves no slope."""
-        return self.quantises or any(op.name in _STEPS for op in self.ops if op.phase == "forward")
+        return self.quantises or any(op.is_step for op in self.ops if op.phase == "forward")
 
     @property
     def quantises(self) -> bool:

@@ -156,9 +156,11 @@ def test_a_function_under_no_grad_is_a_cut():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_spike_may_have_a_surrogate_gradient(dtype, device):
-    spike = custom(lambda x: (x > 0).to(x.dtype), lambda x, grad: grad / (1 + x.abs()) ** 2)
-    (finding,) = compare(nn.Sequential(nn.Linear(8, 8), spike), randn(16, 8), f"{device}/{dtype}").findings
+@pytest.mark.parametrize("leak", [0, 0.9])
+def test_a_spike_may_have_a_surrogate_gradient(leak, dtype, device):
+    spike = custom(lambda x: (x > 0).to(x.dtype), lambda x, grad: grad / (1 + x.abs()) ** 2).function
+    model = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: leak * x - spike(x)))
+    (finding,) = compare(model, randn(16, 8), f"{device}/{dtype}").findings
     assert (finding.layer, finding.severity) == ("1", "warning") and "straight-through" in finding.fix
 
 
@@ -193,3 +195,19 @@ def test_observers_may_grow_their_buffers(version, sound, device):
     assert model[0].weight_fake_quant.scale.shape == (1,)
     model(randn(16, 8))
     assert model[0].weight_fake_quant.scale.shape == (16,)
+
+
+class Implicit(nn.Module):
+    """Its rule goes through a child that forward called with gradients off."""
+
+    def __init__(self):
+        super().__init__()
+        self.field = nn.Tanh()
+
+    def forward(self, x):
+        return custom(lambda x: x + self.field(x), lambda x, grad: grad * (2 - x.tanh() ** 2)).function(x)
+
+
+def test_a_rule_that_covers_a_child_is_not_judged(device):
+    report = compare(nn.Sequential(nn.Linear(8, 8), Implicit()), randn(16, 8), f"{device}/float32")
+    assert not report.findings and [(it.layer, it.phase) for it in report.unjudged] == [("1", "backward")]

@@ -2,15 +2,14 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from gradlab.backend.devices import namespace
 from gradlab.diagnose import thresholds
-from gradlab.diagnose.decide.alarm import ADVICE, Alarm, alarm, describe
+from gradlab.diagnose.decide.alarm import Alarm, describe
+from gradlab.diagnose.decide.rules import Proof, wrong_backward
 from gradlab.diagnose.decide.ruling import Ruling
 from gradlab.diagnose.measure.arrays import (
     finite_part,
@@ -21,22 +20,6 @@ from gradlab.diagnose.measure.arrays import (
 )
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.probe import Probe, Slopes, outputs_to_test
-from gradlab.diagnose.measure.tracing import OpTrace, TracedOp
-
-_SPELLINGS = {
-    "host": r"\.(numpy|item|tolist)\b|\b(np|numpy)\.|^float\(.+\)$",
-    "data": r"\.data\b",
-    "detach": "detach",
-}
-_CUTS = {
-    "host": "cuts the gradient on a trip through the host",
-    "data": "cuts the gradient",
-    "detach": "cuts the gradient",
-    "copy": "cuts the gradient, since a new tensor has no history",
-    "no_grad": "cuts the gradient, since it runs under `no_grad`",
-}
-_MEANT = ("detach", "no_grad")  # people write these on purpose
-_ESTIMATOR = ", as in a straight-through estimator. Otherwise correct the rule."
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
@@ -73,18 +56,11 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         # No tie explains what shows nearby too. That is the library's convention, as in its CTC loss.
         if proof and facts.survey.pure and _away_from_kinks(facts, probe):
             return
-    if proof:
-        yield _wrong_backward(facts, proof).but(error=proof.error)
-
-
-class Proof(NamedTuple):
-    evidence: str
-    claimed: float
-    measured: float
-
-    @property
-    def error(self) -> float:
-        return abs(self.claimed - self.measured) / max(abs(self.claimed), abs(self.measured))
+    if proof and facts.survey.own_rules and not all(it.tracked for it in call.children.values()):
+        # As an ODE solver's adjoint does. A replay holds its children's results still.
+        ruling.unjudged["backward"] = "finite differences cannot follow a rule that covers its children too"
+    elif proof:
+        yield wrong_backward(facts, proof)
 
 
 class Attempt(NamedTuple):
@@ -215,50 +191,4 @@ def _beyond_both_sides(probe: Probe) -> Proof | None:
         f"but between {number(float(low[index]))} and {number(float(high[index]))} on its two sides.",
         float(claimed[index]),
         float(claimed[index].clip(low[index], high[index])),
-    )
-
-
-def _wrong_backward(facts: Facts, proof: Proof) -> Alarm:
-    trace, evidence = OpTrace(facts, "backward"), proof.evidence[0].upper() + proof.evidence[1:]
-    rule = next(
-        (it for it in trace.all_ops if it.op.phase == "backward" and (it.written or not it.op.builtin)), None
-    )
-    cuts = [it for it in trace.all_ops if it.op.phase == "forward" and _cut_by(it)]
-    cuts.sort(key=lambda it: (it.op.in_function, _cut_by(it) in _MEANT))
-    # A step has no slope to learn from, so any gradient that it is given is a stand-in.
-    surrogate = not proof.measured and (facts.survey.steps or len(facts.call.differentiable) == 1)
-    fix, if_meant = ADVICE["wrong_backward"], None
-    if rule or not cuts:
-        blamed, if_meant = rule, _ESTIMATOR if surrogate and (rule or facts.survey.quantises) else None
-        evidence += f" The rule is {rule.label}." if rule and not rule.op.builtin else ""
-    elif (blamed := cuts[0]).op.in_function and facts.survey.own_rules:
-        evidence += f" {blamed.label} is in a Function whose backward computes nothing."
-        if surrogate or facts.survey.steps or facts.survey.has_kinks or not proof.claimed:
-            if_meant = _ESTIMATOR
-    else:
-        evidence += f" {blamed.label} {_CUTS[_cut_by(blamed) or 'data']}."
-        fix = (
-            "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
-            "If the cut is meant, accept this finding."
-        )
-        if_meant = ". Otherwise let the gradient through." if _cut_by(blamed) in _MEANT else None
-    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False).at(trace, blamed)
-    if not if_meant:
-        return raised
-    raised = raised.but(severity="warning", fix=f"Nothing is wrong if that is meant{if_meant}")
-    return replace(raised, group=f"cut at {blamed.source}" if blamed else "estimators", is_cut=True)
-
-
-def _cut_by(traced: TracedOp) -> str | None:
-    """How an op leaves the graph. PyTorch detaches what it saves, too, so the code must say so."""
-    if traced.op.name == "detach" and not traced.op.untracked:  # it had no gradient to lose, or has lost it
-        return "host" if re.search(_SPELLINGS["host"], traced.code) else None
-    if traced.op.name == "detach" and re.match(r"[\w.]*tensor\(", traced.code):
-        return "copy"
-    if traced.op.name in ("detach", "numpy", "item"):
-        return next((kind for kind, words in _SPELLINGS.items() if re.search(words, traced.code)), None)
-    return (
-        "no_grad"
-        if traced.op.untracked and traced.written and traced.op.results and not traced.op.view
-        else None
     )
