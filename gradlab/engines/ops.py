@@ -142,6 +142,7 @@ class Survey:
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
     pure: bool = False  # as in `Outcome`
     own_rules: bool = False  # likewise
+    rewrites: set[str] = field(default_factory=set)  # weights. Their gradient is that of their new values
 
     def note(self, op: Op, keep_draws: bool) -> None:
         dtypes = tuple(result.dtype for result in op.results if is_float(result.dtype))

@@ -161,6 +161,7 @@ class RecordedRun:
             if self._fetched:
                 self._fetched[1][name] = spare[name]
         self._surveys[call], survey.pure, survey.own_rules = survey, outcome.pure, outcome.own_rules
+        survey.rewrites = outcome.overwritten.keys() & feed.params.keys()
         if call in self._awaited:
             self._input_grads[call] = outcome.input_grads
         return replace(call.feed, cotangents=cotangents), outcome

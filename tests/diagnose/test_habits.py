@@ -29,6 +29,8 @@ class Rewriting(nn.Linear):
 CONSTRAINTS = {
     "largest norm": lambda w: w.data.renorm_(2, 0, 0.7),
     "unit norm": lambda w: w.data.copy_(F.normalize(w.data)),
+    "largest norm, by assignment": lambda w: setattr(w, "data", torch.renorm(w.data, 2, 0, 0.7)),
+    "clipping, by assignment": lambda w: setattr(w, "data", w.data.clamp(-1, 1)),
     "embedding": lambda w: F.embedding(torch.arange(32, device=w.device), w, max_norm=0.7),
     "mask": lambda w: w.data.tril_(),
 }
@@ -211,3 +213,24 @@ class Implicit(nn.Module):
 def test_a_rule_that_covers_a_child_is_not_judged(device):
     report = compare(nn.Sequential(nn.Linear(8, 8), Implicit()), randn(16, 8), f"{device}/float32")
     assert not report.findings and [(it.layer, it.phase) for it in report.unjudged] == [("1", "backward")]
+
+
+class ActNorm(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.scale, self.write = nn.Parameter(torch.ones(8)), write
+        self.register_buffer("ready", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.ready:
+            with torch.no_grad():
+                self.write(self.scale, 1 / x.std(0))
+                self.ready.fill_(True)
+        return x * self.scale
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, lambda weight, it: setattr(weight, "data", it)])
+def test_a_first_call_may_initialise_weights_from_its_data(write, dtype, device):
+    report = compare(nn.Sequential(nn.Linear(8, 8), ActNorm(write)), randn(32, 8), f"{device}/{dtype}")
+    assert report.ok, report.diagnosis

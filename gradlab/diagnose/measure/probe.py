@@ -39,7 +39,8 @@ class Probe:
         assert isinstance(facts.own, tuple)
         self.oracle, self.generator = facts.own[0], private_generator(facts.sides.seed)
         self.device = self.oracle.setting.device
-        self.names = [n for n, a in feed.arguments.items() if n in facts.call.differentiable and a.size]
+        movable = facts.call.differentiable - facts.survey.rewrites
+        self.names = [n for n, a in feed.arguments.items() if n in movable and a.size]
         # Not the run's own cotangents, which may be zero or NaN; but laid out like them.
         cotangents = {}
         for name in outputs_to_test(facts):

@@ -34,7 +34,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         ruling.varies
         or facts.taint.reaches("forward")
         or facts.own[1].crash
-        or not call.differentiable
+        or not call.differentiable - facts.survey.rewrites
         or not outputs_to_test(facts)
     ):
         return

@@ -1,22 +1,25 @@
 """A layer that writes into what it was given, behind autograd's back."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlab.backend.devices import device_of
 from gradlab.backend.dtypes import limits
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm, alarm, describe
 from gradlab.diagnose.decide.ruling import Ruling
-from gradlab.diagnose.measure.arrays import largest, number, relative_error
+from gradlab.diagnose.measure.arrays import largest, number, relative_error, wide
 from gradlab.diagnose.measure.facts import Facts
 from gradlab.diagnose.measure.replays import PHASES
-from gradlab.kernels.layout import differing, same_bits
+from gradlab.engines.protocol import CallInputs, Outcome, Setting
+from gradlab.kernels.layout import converted, differing, same_bits
 
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     for name, (phase, change, _) in facts.replayed.overwritten.items():
         if phase == "forward" and name in facts.feed.params and _settles(facts, name):
-            ruling.allow(phase, "a constraint on its weights")
+            ruling.allow(phase, "it sets its weights once")
             continue
         incoming = name.startswith("gradient of ")
         what = "its incoming gradient" if incoming else describe("forward", name)
@@ -54,17 +57,32 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
 
 
 def _settles(facts: Facts, name: str) -> bool:
-    """A constraint, such as a largest norm, holds once it is applied. Only rounding breaks it again.
+    """A constraint, such as a largest norm, or a first call's initialisation, holds once it is applied.
 
-    The feed has the weight as the run left it. A slow drift is as small as that, but goes on in float64.
+    Only rounding breaks it again. A slow drift is as small as that, but goes on in float64.
     """
-    feed, weight = facts.feed, facts.feed.params[name]
-    rounding = limits(weight.dtype).roundoff * largest(weight)
-    if facts.oracle is None or facts.replayed.overwritten[name].change > thresholds.LIMIT * rounding:
+    feed = _after(facts.feed, facts.replayed)
+    size = largest(feed.params[name])
+    again = facts.sides.tested.replay(facts.call, feed, Setting(guard=True, backward=False))
+    rounding = limits(facts.feed.params[name].dtype).roundoff * size
+    if facts.oracle is None or _change(again, name) > thresholds.LIMIT * rounding:
         return False
-    outcome = facts.oracle(feed, guard=True, backward=False)
-    if first := outcome.overwritten.get(name):
-        feed = replace(feed, params=feed.params | {name: first.values})
-        outcome = facts.oracle(feed, guard=True, backward=False)
-    last = outcome.overwritten.get(name)
-    return not outcome.crash and (not last or last.change <= thresholds.SETTLED * largest(weight))
+    if _change(exact := facts.oracle(feed, guard=True, backward=False), name) == 0:
+        return True
+    feed = _after(feed.map(lambda _, array: wide(array)), exact)
+    return _change(facts.oracle(feed, guard=True, backward=False), name) <= thresholds.SETTLED * size
+
+
+def _after(feed: CallInputs, outcome: Outcome) -> CallInputs:
+    """The feed of a second call."""
+    written = {
+        name: converted(outcome.overwritten[name].values, device_of(array), array.dtype)
+        for name, array in feed.params.items()
+        if name in outcome.overwritten
+    }
+    return replace(feed, params=feed.params | written, buffers=feed.buffers | outcome.buffers)
+
+
+def _change(outcome: Outcome, name: str) -> float:
+    written = outcome.overwritten.get(name)
+    return math.inf if outcome.crash else written.change if written else 0.0
