@@ -76,6 +76,7 @@ class OpHooks:
     paused: bool = False  # gradlab's own code is running
     failure: BaseException | None = None  # what that code raised
     private_draws: bool = False  # random ops are given the run's own generators
+    imposes: bool = False  # a listener replaces what they draw
     drew_in_backward: bool = False
     statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
 

@@ -35,7 +35,7 @@ class Recorder:
             like,
         )
         self.hooks = OpHooks(instrument.lifted, [self._impose] if like else [], stand_in_constants(set()))
-        self.hooks.poison = 0.0 if instrument.lifted else None
+        self.hooks.poison, self.hooks.imposes = 0.0 if instrument.lifted else None, bool(like)
         self.gradients = Gradients(self.framework, self.hooks, keeper)
         self.calls: list[Call] = []
         self.crash: Crash | None = None

@@ -49,9 +49,11 @@ class Replay:
         if setting.like and not self.as_it_ran:
             self.hooks.constants = self.hooks.constants | setting.like.stand_in_masks
         if setting.like and setting.like.draws:
-            self._draws = iter(setting.like.draws)
+            self._draws, self.hooks.imposes = iter(setting.like.draws), True
             self.hooks.listeners.insert(0, self._impose)
-        self.may_draw = call.random or (instrument.randomness.borrows and not call.builtin)
+        # Draws on another device than the run's leave no trace in its random state.
+        elsewhere = apart is not None and apart[0] != instrument.config.device
+        self.may_draw = call.random or elsewhere or (instrument.randomness.borrows and not call.builtin)
         meddled = setting.listener is not None and not setting.outlines
         self.may_write = self.context.writes or bool(call.children) or not call.builtin or meddled
         self.outcome = Outcome()

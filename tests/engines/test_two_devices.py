@@ -75,9 +75,13 @@ def test_a_gpu_kernel_that_draws_runs_in_a_reference_on_the_cpu(function):
     before = torch.cuda.get_rng_state()
     report = compare(model, randn(2, 2, 32, 16), "cuda/bfloat16")
     assert report.ok and torch.equal(before, torch.cuda.get_rng_state()), report.diagnosis
+    assert report.whole.output < 0.05, report.diagnosis
 
 
-def test_a_reference_on_the_gpu_leaves_its_generator_alone():
+@pytest.mark.parametrize("on", ["cpu/float32", "cuda/bfloat16"])
+@pytest.mark.parametrize("against", ["cuda/float64", "cuda/float32"])
+def test_a_reference_on_the_gpu_draws_alike_and_leaves_its_generator_alone(on, against):
     before = torch.cuda.get_rng_state()
-    report = compare(nn.Dropout(), randn(8, 16), "cpu/float32", against="cuda/float64")
+    report = compare(nn.Dropout(), randn(64, 128), on, against=against)
+    assert report.whole.output < 0.01, report.diagnosis
     assert report.ok and torch.equal(before, torch.cuda.get_rng_state()), report.diagnosis

@@ -75,7 +75,7 @@ class OpMode(TorchDispatchMode):
             self._tell("dropout_mask", [], _Shown([mask], array_of), random=True)
         elif random and name == "native_dropout":
             self._tell("dropout_mask", [], _Shown(result[1:], show), random=True)
-            if hooks.lifted or len(hooks.listeners) > 1:  # a listener may have replaced the mask
+            if hooks.imposes:  # the mask is another one now
                 result[0].copy_(torch.ops.aten.native_dropout_backward(args[0], result[1], _kept(args[1])))
                 results = _Shown(result, show)
         elif random:

@@ -18,7 +18,7 @@ from gradlab.report.steps import Phase
 
 def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     call, first = facts.call, facts.replayed
-    if not facts.recorded or first.crash:
+    if not facts.recorded or first.crash or ruling.varies:
         return
     unfaithful = _difference(facts, "forward", first.outputs, facts.tested("forward"))
     poisoned = any(facts.values("backward", name).nans for name in facts.tested("backward"))
