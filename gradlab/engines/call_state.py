@@ -1,12 +1,12 @@
-"""What is noted of a call so that it can be named, told from others and made again."""
+"""What is noted of a call so that it can be named and made again."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradlab.engines.framework import Form, Framework, Module, Tensor
+from gradlab.engines.framework import Form, Module
 from gradlab.engines.instrument import Site
-from gradlab.engines.protocol import Arrays, Call
-from gradlab.kernels.layout import same_bits
+from gradlab.engines.protocol import Arrays
 
 Home = tuple[Module, str, str]  # a module, "_parameters" or "_buffers", and a key
 
@@ -23,6 +23,8 @@ class CallState:
     keywords: list[str]
     random_state: Any
     random_state_after: Any = None
+    random_state_again: Any = None  # from which backward made the call again
+    remade: float = math.inf  # when it first did
     arguments: dict[str, Any] = field(default_factory=dict)
     argument_names: list[str] = field(default_factory=list)
     attributes: list[tuple[Module, dict[str, Any]]] = field(default_factory=list)
@@ -41,18 +43,3 @@ class CallState:
     flowing: set[str] = field(default_factory=set)  # results that take a gradient
     cotangents: Arrays = field(default_factory=dict)
     nodes: range = range(0)  # the numbers of the graph's nodes that it made
-
-
-def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict[str, Tensor]) -> Call | None:
-    """Which of a layer's calls gradient checkpointing is making again, told by their arguments."""
-    if len(earlier) < 2:
-        return next(iter(earlier), None)
-    arrays = {name: framework.array(tensor) for name, tensor in given.items()}
-
-    def agreement(call: Call) -> int:
-        before = earlier[call]
-        return sum(
-            name in before and a is not None and same_bits(a, before[name]) for name, a in arrays.items()
-        )
-
-    return max(earlier, key=agreement)

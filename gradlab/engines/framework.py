@@ -183,6 +183,9 @@ class Framework(Live, Protocol):
     def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
         """Do to `tensor` what an in-place layer with the result `value` did."""
 
+    def bridge(self, results: list[Tensor], sources: list[Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
+        """The results, made so that backward hands `grads` to `sources` when it has passed them."""
+
     def history(self, tensor: Tensor) -> object:
         """Something that changes when autograd is told of a change in place."""
 

@@ -29,6 +29,10 @@ class Gradients:
 
     def follow(self, tensor: Tensor, value: Value) -> list[Sink]:
         """One hook and one copy serve a layer and every parent that returns its result."""
+        if self._hooks.phase == "backward":  # a recomputed tensor. The hook of its first self may be spent
+            sinks: list[Sink] = []
+            self._framework.on_gradient(tensor, self._receiver(sinks))
+            return self._sinks.setdefault(id(sinks), sinks)
         if id(value) not in self._sinks:
             self._sinks[id(value)] = []
             self._framework.on_gradient(tensor, self._receiver(self._sinks[id(value)]))

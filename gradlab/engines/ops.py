@@ -87,6 +87,7 @@ class Op(_Kinds):
     node: object = None  # equal for a forward op and the ops of its backward rule
     builtin: bool = True  # False for a kernel of the user's, whose inside cannot be seen
     random: bool = False
+    recomputed: bool = False  # backward runs it with gradients on, as checkpointing does
     view: bool = False  # its result shares memory with an operand
     host_read: str | None = None  # the device that it brought a value to the host from
     untracked: bool = False  # it detached a tracked value, or read one with gradients switched off
@@ -140,6 +141,7 @@ class Survey:
     scalars: set[float] = field(default_factory=set)
     formats: dict[Phase, set[str]] = field(default_factory=dict)  # the float8 types in use
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
+    draws_again: bool = False  # backward recomputed an op that draws
     pure: bool = False  # as in `Outcome`
     own_rules: bool = False  # likewise
     rewrites: set[str] = field(default_factory=set)  # weights. Their gradient is that of their new values
@@ -152,6 +154,7 @@ class Survey:
         self.scalars.update(op.scalars)
         if op.format:
             self.formats.setdefault(op.phase, set()).add(op.format)
+        self.draws_again |= op.random and op.recomputed
         if op.random and keep_draws:
             self.draws += map(copy_of, op.results[:1])
             self.hidden_draws |= not op.results

@@ -112,6 +112,8 @@ class Call:
     differentiable: set[str] = field(default_factory=set)  # inputs and parameters that take a gradient
     children: dict[str, "Call"] = field(default_factory=dict)
     random: bool = False  # it drew random numbers
+    redrawn: bool = False  # backward made it again, from another random state
+    drift: float = 0.0  # backward made it again, on arguments that are so far off, relative to their size
     counts: bool = False  # it changed a number among its attributes, and no tensor
     is_loss: bool = False
     differentiated_twice: bool = False  # the loss took a gradient through it
@@ -184,6 +186,9 @@ class Setting:
     tf32: bool | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)  # set on the layer, such as `eps`
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
+    redraw: Phase | None = (
+        None  # forward starts from its recomputation's random state, or backward from forward's
+    )
     like: Survey | None = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
     compiled: bool = False  # code stays compiled, so the listener hears only the ops that it calls

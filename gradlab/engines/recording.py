@@ -8,7 +8,7 @@ from typing import Any
 
 from gradlab.backend.devices import Array
 from gradlab.engines.caches import Caches
-from gradlab.engines.call_state import CallState, Diverged, repeated_call
+from gradlab.engines.call_state import CallState, Diverged
 from gradlab.engines.copying import AS_IT_IS
 from gradlab.engines.failures import reraise_unless_the_models
 from gradlab.engines.framework import Module, OpHooks, Tensor, paused, unpinned
@@ -19,6 +19,7 @@ from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import entries, join, plain_attributes, walk
 from gradlab.engines.protocol import Arrays, Call, CallKey, Crash, Op, Survey
 from gradlab.engines.randomness import impose
+from gradlab.engines.recomputation import recomputed_call
 from gradlab.engines.tree import Placeholder, is_generator, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import differing
 
@@ -143,21 +144,26 @@ class Recorder:
 
     def _handle_again(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under gradient checkpointing. The reentrant kind builds a layer's graph only now."""
-        calls, call = self._calls_at[site], None
+        calls = self._calls_at[site]
+        call = calls[0] if len(calls) == 1 else None
+        tracked = self.framework.modes(self.instrument.config.device).grad
         with paused(self.hooks):
             given = leaves(named_arguments(args, kwargs), self.framework.tensor_type)
-            if self._keeper.replayable or len(calls) == 1:
-                call = repeated_call(self.framework, {it: it.feed.inputs for it in calls}, given)
+            if self._keeper.replayable and calls:
+                state = self.instrument.randomness.state()
+                call = recomputed_call(self.framework, calls, given, state, tracked)
         if call is None:
             if any(it.random or not it.tracked for it in calls):
                 raise Diverged("only whole tensors tell which of the layer's calls is being made again")
             return site.placed(*args, **kwargs)
+        call.context.remade = min(call.context.remade, next(self._clock))
         result = self._make(call, args, kwargs)
-        if not call.context.flowing:
+        if not (call.tracked and call.context.flowing):
             with paused(self.hooks):
                 call.differentiable |= {name for name, tensor in given.items() if tensor.requires_grad}
-                call.tracked = self.framework.modes(self.instrument.config.device).grad
+                call.tracked = tracked
                 self._await_gradients(call, result)
+                call.is_identity &= call.context.flowing <= call.passes.keys()
         return result
 
     def _enter(self, site: Site, arguments: dict[str, Any], keywords: list[str], parent: Call | None) -> Call:

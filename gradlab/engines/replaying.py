@@ -1,12 +1,13 @@
 """Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float64, is_float
-from gradlab.engines.call_state import CallState, Diverged, repeated_call
+from gradlab.engines.call_state import CallState, Diverged
 from gradlab.engines.failures import reraise_if_fatal
 from gradlab.engines.framework import Modes, OpHooks, Tensor, paused, unpinned
 from gradlab.engines.instrument import Instrument, Site
@@ -14,6 +15,7 @@ from gradlab.engines.lifting import stand_in_constants
 from gradlab.engines.modules import as_stored, plain_attributes
 from gradlab.engines.protocol import Arrays, Call, CallInputs, Crash, Op, Outcome, Overwrite, Setting
 from gradlab.engines.randomness import impose
+from gradlab.engines.recomputation import repeated_call
 from gradlab.engines.tree import Placeholder, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of, differing
 from gradlab.kernels.statistics import pair_statistics
@@ -60,6 +62,8 @@ class Replay:
         self._pending = iter(call.children.items())
         self._ports: dict[str, Tensor] = {}
         self._routed: dict[str, str] = {}  # ports that share the memory of an input
+        self._remade: Counter[Call] = Counter()
+        self._waiting: set[str] = set()  # ports that forward left outside the graph
         self._leaves: dict[str, Tensor] = {}
         self._handed: dict[str, tuple[Tensor, object]] = {}
         self._names: dict[int, str] = {}  # of those tensors, by id
@@ -186,7 +190,8 @@ class Replay:
         context, framework = self.context, self.framework
         values = list(self._rebuild(context.arguments, tensors.__getitem__).values())
         split = len(values) - len(context.keywords)
-        self._restore_random_state(context.random_state_after if self.setting.again else context.random_state)
+        state = context.random_state_after if self.setting.again else context.random_state
+        self._restore_random_state(context.random_state_again if self.setting.redraw == "forward" else state)
         function = context.site.placed if self.as_it_ran else context.site.plain
         with framework.in_modes(
             Modes(self.call.tracked, self.call.autocast if self.as_it_ran else None), self.device
@@ -224,17 +229,10 @@ class Replay:
 
     def _backward(self) -> None:
         self.hooks.phase = "backward"
-        outputs = self.outcome.outputs
-        cotangents = {
-            name: converted(
-                self._representable(name, array),
-                device_of(outputs[name]),
-                outputs[name].dtype,
-                copy=self.may_write,
-            )
-            for name, array in self.feed.cotangents.items()
-            if name in self.outcome.connected and array.shape == outputs[name].shape
-        }
+        if self.setting.redraw == "backward":
+            self._restore_random_state(self.context.random_state)
+        cotangents = self._cotangents(self.outcome.connected)
+        self._waiting = self.outcome.outputs.keys() - self.outcome.connected
         wanted = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad}
         if not (cotangents and wanted):
             return
@@ -257,6 +255,19 @@ class Replay:
                 into[name] = grad
         with paused(self.hooks):
             self._note_overwritten("backward", seeds)
+
+    def _cotangents(self, names: Container[str]) -> Arrays:
+        outputs = self.outcome.outputs
+        return {
+            name: converted(
+                self._representable(name, array),
+                device_of(outputs[name]),
+                outputs[name].dtype,
+                copy=self.may_write,
+            )
+            for name, array in self.feed.cotangents.items()
+            if name in names and array.shape == outputs[name].shape
+        }
 
     def _second_derivatives(
         self, ports: list[Tensor], seeds: dict[str, Tensor], wanted: dict[str, Tensor], along: Arrays
@@ -330,14 +341,7 @@ class Replay:
         with paused(self.hooks):
             given = leaves(arguments, framework.tensor_type)
             if self.hooks.phase == "backward":
-                outputs = self.outcome.outputs
-                earlier = {
-                    it: {name: outputs[port] for name in given if (port := f"{tag}:{name}") in outputs}
-                    for tag, it in self.call.children.items()
-                    if it.context.site is site
-                }
-                child = repeated_call(framework, earlier, given)
-                tag = next((tag for tag, it in self.call.children.items() if it is child), "")
+                tag, child = self._recomputed(site, given)
             else:
                 tag, child = next(self._pending, ("", None))
                 for name, tensor in given.items():
@@ -352,11 +356,43 @@ class Replay:
                 name: given[child.passes[name]] if name in child.passes else self._hand_out(f"{tag}:{name}")
                 for name in child.context.result_names
             }
+            if self.hooks.phase == "backward":
+                results |= self._bridged(
+                    tag, given, {n: it for n, it in results.items() if n not in child.passes}
+                )
             for name, argument in child.context.in_place.items():
                 if argument in given:
                     results[name] = framework.overwrite(given[argument], results[name])
             self._store(tag)
             return self._rebuild(child.context.result, results.__getitem__)
+
+    def _recomputed(self, site: Site, given: dict[str, Tensor]) -> tuple[str, Call | None]:
+        """The child that backward calls again. Where arguments do not tell, the recorded order does."""
+        outputs = self.outcome.outputs
+        tags = {it: tag for tag, it in self.call.children.items() if it.context.site is site}
+        earlier = {
+            it: {name: outputs[port] for name in given if (port := f"{tags[it]}:{name}") in outputs}
+            for it in sorted(tags, key=lambda it: (self._remade[it], it.context.remade))
+        }
+        if (child := repeated_call(self.framework, earlier, given)) is None:
+            return "", None
+        self._remade[child] += 1
+        return tags[child], child
+
+    def _bridged(self, tag: str, given: dict[str, Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Reentrant checkpointing builds the graph up to a child only now. Its gradients enter there."""
+        framework = self.framework
+        ports = {f"{tag}:{name}": it for name, it in given.items() if it.requires_grad}
+        ports = {name: it for name, it in ports.items() if name in self._waiting}
+        flowing = {name: it for name, it in results.items() if it.requires_grad}
+        if not flowing:
+            return {}
+        self.outcome.connected |= ports.keys()
+        if not (cotangents := self._cotangents(ports)):
+            return {}
+        grads = [framework.leaf(it, False, framework.form_of(ports[name])) for name, it in cotangents.items()]
+        bridged = framework.bridge(list(flowing.values()), [ports[name] for name in cotangents], grads)
+        return dict(zip(flowing, bridged, strict=True))
 
     def _store(self, tag: str) -> None:
         """Do to the layer's attributes what hooks did while this child ran."""

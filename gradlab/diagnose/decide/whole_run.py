@@ -11,7 +11,7 @@ from gradlab.backend.dtypes import is_float, limits
 from gradlab.diagnose import thresholds
 from gradlab.diagnose.decide.alarm import Alarm
 from gradlab.diagnose.decide.causes import BY_ROUNDING
-from gradlab.diagnose.decide.checks import gain, underflow
+from gradlab.diagnose.decide.checks import gain, recomputation, underflow
 from gradlab.diagnose.measure.sides import Sides
 from gradlab.diagnose.measure.tracing import is_users, source_label
 from gradlab.engines.protocol import Call, Crash, Reference, Run
@@ -262,6 +262,7 @@ def weigh(alarms: list[Alarm]) -> Iterator[Alarm]:
             follows
             or (alarm.may_be_inherited and errors_so_far)
             or (alarm.group == gain.GROUP and "saturation" in causes)
+            or (alarm.group == recomputation.DRIFTED and recomputation.REDRAWN in groups)
         ):
             continue
         if (key := (finding.layer, finding.call, finding.phase, finding.cause)) in seen:

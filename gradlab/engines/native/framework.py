@@ -66,6 +66,21 @@ class _Activation(Builtin):
         return grad
 
 
+class _Bridge(Builtin):
+    """An identity on its first tensors. The others get the given gradients."""
+
+    name = "identity"
+
+    @staticmethod
+    def forward(ctx: Any, *arrays: Array, grads: list[Array]) -> tuple[Array, ...]:
+        ctx.grads = grads
+        return arrays[: -len(grads)]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
+        return *grads, *ctx.grads
+
+
 class Native(NativeLive):
     name = "gradlab"
     module_type: type = nn.Module
@@ -141,6 +156,9 @@ class Native(NativeLive):
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
         return tensor._update(value)
+
+    def bridge(self, results: list[Tensor], sources: list[Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
+        return _Bridge.apply(*results, *sources, grads=[it.data for it in grads])
 
     def history(self, tensor: Tensor) -> object:
         return tensor._slot or object()  # outside the graph, writing in place is ordinary

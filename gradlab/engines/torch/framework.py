@@ -26,6 +26,7 @@ from gradlab.backend.torch_bridge import (
 from gradlab.engines.framework import Form, Frugality, Modes, OpHooks
 from gradlab.engines.torch import draws, packed, switches
 from gradlab.engines.torch.audit import AuditMode
+from gradlab.engines.torch.backward import Activation, Bridge, gradients_of
 from gradlab.engines.torch.devices import TorchDevices, backend_of
 from gradlab.engines.torch.frugality import ON_DISK, STORED, TorchFrugality
 from gradlab.engines.torch.graph import TorchGraph, graph_nodes
@@ -33,19 +34,6 @@ from gradlab.engines.torch.live import TorchLive
 from gradlab.engines.torch.modules import TorchModules
 from gradlab.engines.torch.ops import mode_for
 from gradlab.engines.tree import leaves as leaves_of
-
-
-class _Activation(torch.autograd.Function):
-    """An identity whose result is no leaf and no view, so it may be changed in place."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return leaf.data if values is None else tensor_of(values, leaf.device, special_dtype(leaf))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad, None
 
 
 class Torch(TorchDevices, TorchModules, TorchLive):
@@ -136,13 +124,18 @@ class Torch(TorchDevices, TorchModules, TorchLive):
         return retyped or (device is not None and as_device(tensor.device) != device)
 
     def writable(self, leaf: torch.Tensor, values: Array = None) -> torch.Tensor:
-        return _Activation.apply(leaf, values)
+        return Activation.apply(leaf, values)
 
     def freeze(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
     def overwrite(self, tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return tensor.copy_(value)
+
+    def bridge(
+        self, results: list[torch.Tensor], sources: list[torch.Tensor], grads: list[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        return Bridge.apply(grads, *results, *sources)
 
     def history(self, tensor: torch.Tensor) -> object:
         return tensor.grad_fn if tensor.requires_grad else self.version_of(tensor)
@@ -167,7 +160,7 @@ class Torch(TorchDevices, TorchModules, TorchLive):
     def gradients(
         self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
     ) -> list[Array | None]:
-        grads = _gradients(outputs, cotangents, leaves)
+        grads = gradients_of(outputs, cotangents, leaves)
         return [
             None if it is None else array_of(it if it.layout is torch.strided else it.to_dense())
             for it in grads
@@ -189,7 +182,7 @@ class Torch(TorchDevices, TorchModules, TorchLive):
                 if isinstance(leaf, torch.nn.Parameter):
                     hooks.callback(leaf.register_hook(_nothing_like).remove)
                     hooks.callback(leaf.register_post_accumulate_grad_hook(_drop_gradient).remove)
-            _gradients(outputs, cotangents, leaves)
+            gradients_of(outputs, cotangents, leaves)
 
     def on_gradient(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
         def hand_over(grad: torch.Tensor) -> None:
@@ -200,7 +193,7 @@ class Torch(TorchDevices, TorchModules, TorchLive):
 
     def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
         custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
-        return all(type(node).__name__ == "_ActivationBackward" for node in custom)
+        return all(type(node).__name__ == "ActivationBackward" for node in custom)
 
     def optimizer(self, name: str, parameters: list[torch.Tensor], rate: float) -> Any:
         return getattr(torch.optim, name)(parameters, lr=rate)
@@ -263,24 +256,6 @@ class Torch(TorchDevices, TorchModules, TorchLive):
 
 def _is_widest(dtype: np.dtype | None) -> bool:
     return dtype is not None and dtype == float64  # to NumPy, None is float64 too
-
-
-def _gradients(
-    outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
-) -> Sequence[torch.Tensor | None]:
-    seeds = [
-        it if isinstance(it, torch.Tensor) else tensor_of(it, output.device, special_dtype(output))
-        for output, it in zip(outputs, cotangents, strict=True)
-    ]
-    with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
-        # Reentrant checkpointing refuses autograd.grad.
-        if not any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(outputs)):
-            return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
-        torch.autograd.backward(outputs, seeds)
-    grads = [leaf.grad for leaf in leaves]
-    for leaf in leaves:
-        leaf.grad = None
-    return grads
 
 
 def _nothing_like(grad: torch.Tensor | None) -> torch.Tensor | None:

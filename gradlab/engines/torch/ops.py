@@ -143,6 +143,7 @@ class OpMode(TorchDispatchMode):
         # Autograd numbers an op's node just before the op runs.
         node = running._sequence_nr() if running else torch._C._autograd._get_sequence_nr() - 1
         op = Op(name, self.hooks.phase, operands, results.arrays, list(scalars), node, **details)
+        op.recomputed = op.phase == "backward" and torch.is_grad_enabled()
         for listener in self.hooks.listeners:
             listener(op)
         if not op.view:

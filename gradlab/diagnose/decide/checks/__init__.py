@@ -19,6 +19,7 @@ from gradlab.diagnose.decide.checks import (
     mutation,
     nonfinite,
     own_error,
+    recomputation,
     reference_model,
     repeat,
     saturation,
@@ -39,6 +40,7 @@ CHECKS: list[Check] = [
     for module in (
         mutation,
         repeat,
+        recomputation,
         leak,
         reference_model,
         backward_rule,

@@ -56,7 +56,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
         # No tie explains what shows nearby too. That is the library's convention, as in its CTC loss.
         if proof and facts.survey.pure and _away_from_kinks(facts, probe):
             return
-    if proof and facts.survey.own_rules and not all(it.tracked for it in call.children.values()):
+    if proof and facts.survey.own_rules and any(it.drift or not it.tracked for it in call.children.values()):
         # As an ODE solver's adjoint does. A replay holds its children's results still.
         ruling.unjudged["backward"] = "finite differences cannot follow a rule that covers its children too"
     elif proof:

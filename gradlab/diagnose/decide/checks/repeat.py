@@ -20,14 +20,14 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     call, first = facts.call, facts.replayed
     if not facts.recorded or first.crash or ruling.varies:
         return
-    unfaithful = _difference(facts, "forward", first.outputs, facts.tested("forward"))
+    unfaithful = difference(facts, "forward", first.outputs, facts.tested("forward"))
     poisoned = any(facts.values("backward", name).nans for name in facts.tested("backward"))
     trusted = (call.builtin or facts.survey.pure) and not (unfaithful or poisoned)
     # Without the NaNs that the first replay wrote into fresh memory.
     second = first if trusted else facts.rerun(poison=0.0)
     for phase in () if trusted else PHASES:
         if phase in ruling.explained or not (
-            found := _difference(facts, phase, first.of(phase), second.of(phase))
+            found := difference(facts, phase, first.of(phase), second.of(phase))
         ):
             continue
         name, how = found
@@ -57,7 +57,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
     evaluating = not call.training or not (facts.sides.tested.training or call.is_loss)
     if evaluating and (call.random or call.counts):
         later = facts.rerun(again=True, backward=False)
-        if found := _difference(facts, "forward", later.outputs, second.outputs):
+        if found := difference(facts, "forward", later.outputs, second.outputs):
             name, how = found
             why = "draws random numbers" if call.random else "keeps state between calls"
             evidence = (
@@ -67,7 +67,7 @@ def check(facts: Facts, ruling: Ruling) -> Iterator[Alarm]:
             yield alarm(facts, "forward", "nondeterminism", evidence, fix, name, numeric=False)
 
 
-def _difference(facts: Facts, phase: Phase, first: Arrays, second: Arrays) -> tuple[str, str] | None:
+def difference(facts: Facts, phase: Phase, first: Arrays, second: Arrays) -> tuple[str, str] | None:
     """The first tensor that differs by more than rounding: atomic sums differ by less, and are no fault."""
     names = [name for name in facts.tested(phase) if name in first and name in second]
     for name in differing({name: (first[name], second[name]) for name in names}):
