@@ -186,9 +186,8 @@ class Setting:
     tf32: bool | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)  # set on the layer, such as `eps`
     again: bool = False  # as a second call would run: later random state, and attributes as they were left
-    redraw: Phase | None = (
-        None  # forward starts from its recomputation's random state, or backward from forward's
-    )
+    # Forward starts from the random state of its recomputation, or backward from that of forward.
+    redraw: Phase | None = None
     like: Survey | None = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
     compiled: bool = False  # code stays compiled, so the listener hears only the ops that it calls

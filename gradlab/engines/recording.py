@@ -43,6 +43,7 @@ class Recorder:
         self.buffers_after: dict[Call, Arrays] = {}  # only of calls that cannot be replayed
         self._failed: tuple[Exception, Call] | None = None
         self._stack: list[tuple[Call, Iterator[Array], Counter[str]]] = []
+        self._imposed: list[tuple[Any, Array]] = []  # each draw, by the random state that it left
         self._calls_at: dict[Site, list[Call]] = defaultdict(list)
         self._wanted: set[Call] = set()
         self._caches: dict[Call | None, Caches] = defaultdict(lambda: Caches(instrument.framework))
@@ -97,8 +98,13 @@ class Recorder:
         return list(origins.values())
 
     def _impose(self, op: Op) -> None:
-        if op.random and self._stack:
-            impose(self._stack[-1][1], op)
+        if not op.random:
+            return
+        state = self.instrument.randomness.state()
+        if not self._stack:  # checkpointing makes a layer's own draw again, from the same state
+            impose((draw for then, draw in self._imposed if then == state), op)
+        elif (draw := next(self._stack[-1][1], None)) is not None and impose(iter([draw]), op):
+            self._imposed.append((state, draw))
 
     # One call
 

@@ -70,6 +70,9 @@ BODIES = {
     "after a child": lambda it, x: it.activation(it.linear(x)),
     "in a residual": lambda it, x: x + it.drop(it.linear(it.activation(x))),
     "before a child in place": lambda it, x: it.linear(it.relu(it.activation(x) * 2)),
+    # Another dtype draws other numbers from the same state, as another device does.
+    "a mask of its own": lambda it, x: it.linear(it.activation(x) * (torch.rand_like(x) > 0.3)),
+    "noise of its own": lambda it, x: it.activation(it.linear(x + torch.rand_like(x))),
     "one dropout twice": lambda it, x: it.linear(it.drop(y := it.activation(x)) * it.drop(y)),
 }
 DROPOUTS = {
