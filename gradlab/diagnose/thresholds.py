@@ -106,6 +106,6 @@ HARMLESS_FORMULA = 0.02  # roundings. Another formula that is so close cannot ch
 OFF_KINKS = 0.01  # of a difference between two rules. If less is left at a nudged input, it lay at kinks
 VARIES = 0.1  # of a perturbation's effect. An exact result that varies so much would widen its own budget
 SETTLED = 1e-10  # of a weight, in each call. Above float64's rounding, and 1% only after 100 million steps
-DRIFT = 0.05  # of a recomputed input. A reversible block in bfloat16 works its own out to about 1%
+DRIFT = 0.05  # of a recomputed input. In bfloat16, 6 sound reversible blocks drift by 0.6%, and 48 by 3%
 MANY_READS = 16  # by the host, or elements in one read. A flag or two is ordinary
 LIBRARY_SUM = 0.25  # PyTorch's CPU kernels sum some weight gradients in half, and training bears that much
