@@ -20,7 +20,7 @@ import torch
 import gradlab as gl
 from benchmarks.mutants import FORWARD, Kernel, random_mutant
 from benchmarks.random_chains import Case, healthy_chain
-from gradlab.engines import engine
+from gradlab.replay import engine
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation", "cancellation")

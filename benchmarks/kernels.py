@@ -22,9 +22,9 @@ import gradlab as gl
 from gradlab import fused
 from gradlab.backend.devices import require_device
 from gradlab.fused.streams import alongside, as_array, as_tensor
-from gradlab.kernels.examination import examine
-from gradlab.kernels.statistics import pair_statistics
-from gradlab.kernels.statistics_gpu import pair_rows
+from gradlab.stats.array_stats import examine
+from gradlab.stats.statistics import pair_statistics
+from gradlab.stats.statistics_gpu import pair_rows
 
 PARTS = ("main", "odd", "statistics", "host")
 REPLAYS = 25

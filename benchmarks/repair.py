@@ -19,7 +19,7 @@ import torch.nn.functional as F
 
 import gradlab as gl
 from benchmarks import pretrained, real_size
-from tests.diagnose import cases
+from tests.compare import cases
 
 
 def enlarged(name):

@@ -20,7 +20,7 @@ import torch
 
 import gradlab as gl
 from benchmarks.architectures import ARCHITECTURES, HELD_OUT
-from gradlab.engines.tree import leaves, map_leaves
+from gradlab.frameworks.tree import leaves, map_leaves
 
 ROUNDOFF = {"float32": 2.0**-24, "autocast": 2.0**-8, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import Any
 
 from gradlab import autograd, examples, nn, optim
-from gradlab.api import assert_close, compare
 from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
 from gradlab.backend.devices import gpu_count
+from gradlab.compare import assert_close, compare
 from gradlab.diff import diff, record
 from gradlab.repair import plan_precision, shrink, with_precision
 from gradlab.report import Finding, Report, Step

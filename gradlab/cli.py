@@ -18,10 +18,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from gradlab import examples
-from gradlab.api import compare
 from gradlab.backend import Config
+from gradlab.compare.api import compare
 from gradlab.diff import diff
-from gradlab.engines.native import Native
+from gradlab.frameworks.native import Native
 from gradlab.report import Report, text
 from gradlab.report.atomic import require_writable, write_atomically
 from gradlab.report.file import to_bytes

@@ -12,8 +12,9 @@ import pytest
 import gradlab
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "report", "recording", "engines"]
-ORDER += ["diagnose", "diff", "api", "watch", "repair", "examples", "ui", "cli", "__main__"]
+ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "stats", "report", "trace", "frameworks"]
+ORDER += ["capture", "replay", "judge", "explain", "diff", "compare", "watch", "repair", "examples", "ui"]
+ORDER += ["cli", "__main__"]
 PARTS = sorted(it.stem for it in (ROOT / "gradlab").iterdir() if it.suffix == ".py" or any(it.glob("*.py")))
 PARTS.remove("__init__")
 
@@ -49,20 +50,20 @@ def modules_of(package):
     return {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
 
 
-def test_diagnose_sees_only_the_engines_protocol():
-    used = {name for path in modules_of("diagnose").values() for name in imports(path) if ".engines" in name}
-    assert {name for name in used if ".engines.protocol." not in name} == {"gradlab.engines.engine_for"}
+def test_measuring_knows_nothing_of_the_checks():
+    used = {name for path in modules_of("judge/measure").values() for name in imports(path)}
+    inside = {name.split(".")[2] for name in used if name.startswith("gradlab.judge.")}
+    assert inside == {"measure", "thresholds"}
+
+
+def test_no_test_module_imports_another():
+    used = {name for path in ROOT.glob("tests/**/*.py") for name in imports(path)}
+    assert not [name for name in used if name.startswith("tests.") and ".test_" in name]
 
 
 @pytest.mark.parametrize(
-    ("stage", "later"), [("measure", (".decide", ".explain")), ("decide", (".explain",))]
+    "package", ["kernels", "stats", "report", "trace", "capture", "replay", "judge", "compare"]
 )
-def test_the_stages_run_one_way(stage, later):
-    used = {name for path in modules_of(f"diagnose/{stage}").values() for name in imports(path)}
-    assert used and not [name for name in used if name.removeprefix("gradlab.diagnose").startswith(later)]
-
-
-@pytest.mark.parametrize("package", ["kernels", "report", "engines", "diagnose"])
 def test_no_import_cycle(package):
     modules = modules_of(package)
     graph = {

@@ -152,3 +152,12 @@ def test_the_recordings_are_those_in_use_and_are_small_and_labelled():
         report = gl.load(path)
         assert "a recording, made on NVIDIA" in report.diagnosis and report.on.device == "cuda"
         assert path.stat().st_size < 100_000 and 'File \\"/' not in report.to_json()
+
+
+def test_the_repair_notebook(run):
+    claims = (
+        "assert step > 200 and reproducer.inputs.size == 1 and plan.layers == {'1': "
+        "'float64'} and final_loss < 0.5"
+    )
+    reports = run("repair", afterwards=claims)
+    assert verdicts(reports) == {"caught": [("1", "backward", "overflow")], "planned_report": []}

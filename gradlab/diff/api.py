@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.devices import to_numpy
+from gradlab.capture.live import LiveRecorder
 from gradlab.diff.parting import parting
-from gradlab.engines import framework_for, frameworks
-from gradlab.engines.onlooker import Onlooker
-from gradlab.recording import Recording, file
+from gradlab.frameworks import framework_for, frameworks
 from gradlab.report import Report
 from gradlab.report.atomic import StrPath, require_writable
+from gradlab.trace import Recording, file
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def record(model: Any, path: StrPath | None = None, *, whole: bool = False) -> I
     """
     target = None if path is None else require_writable(path)
     recording = Recording("")
-    with _onlooker(model, recording, whole).attached(model):
+    with _recorder(model, recording, whole).attached(model):
         yield recording
     if not any(call.outputs for call in recording.calls):
         raise ValueError(
@@ -46,15 +46,15 @@ def record(model: Any, path: StrPath | None = None, *, whole: bool = False) -> I
         file.save(recording, target)
 
 
-def _onlooker(model: Any, recording: Recording, whole: bool) -> Any:
+def _recorder(model: Any, recording: Recording, whole: bool) -> Any:
     if any(base.__module__.startswith("flax.") for base in type(model).__mro__):
-        from gradlab.engines.flax import FlaxOnlooker
+        from gradlab.frameworks.flax import FlaxRecorder
 
-        return FlaxOnlooker(recording, whole)
+        return FlaxRecorder(recording, whole)
     framework = framework_for(model)
     if not isinstance(model, framework.module_type):
         raise TypeError("gl.record needs the module itself. Call your function inside the block.")
-    return Onlooker(framework, recording, whole)
+    return LiveRecorder(framework, recording, whole)
 
 
 def diff(tested: Any, reference: Any, *, names: Mapping[str, str] | None = None) -> Report:

@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff import likeness
 from gradlab.diff.figures import stats_of
-from gradlab.diff.ledger import Ledger, Sheet
+from gradlab.diff.ledger import DiffState, Sheet
 from gradlab.diff.matching import Match, distance
 from gradlab.diff.tracks import Node, Track
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
 from gradlab.report.steps import LARGE_SHARE
 from gradlab.report.text import percent
@@ -19,7 +19,7 @@ from gradlab.report.text import percent
 _FLIPPING = re.compile("relu|pool", re.IGNORECASE)
 
 
-def judge_backward(ledger: Ledger) -> None:
+def judge_backward(ledger: DiffState) -> None:
     mine, theirs = ledger.mine.recording, ledger.theirs.recording
     if not (mine.gradients and theirs.gradients):
         ledger.notes += ["Only one run has gradients, so backward was not compared."] * bool(
@@ -68,7 +68,7 @@ def judge_backward(ledger: Ledger) -> None:
     _weight_gradients(ledger, distances, rounding, parted)
 
 
-def _is_a_branch(ledger: Ledger, gradients: Match, allowed: float) -> bool:
+def _is_a_branch(ledger: DiffState, gradients: Match, allowed: float) -> bool:
     """`x.float()` is `x` on one side and a copy on the other, with a share of the gradient."""
     if gradients.distance <= allowed:
         return False
@@ -80,7 +80,7 @@ def _is_a_branch(ledger: Ledger, gradients: Match, allowed: float) -> bool:
     return any(it and it.distance <= allowed for it in sources)
 
 
-def _is_noise(ledger: Ledger, node: Node, gradients: Match) -> bool:
+def _is_noise(ledger: DiffState, node: Node, gradients: Match) -> bool:
     """As for a weight that is divided by itself: each side has only its own rounding of what came in."""
     incoming = max((it.gradient.values[0].rms for it in node.outputs.values() if it.gradient), default=0.0)
     sides = ((ledger.mine, gradients.mine), (ledger.theirs, gradients.theirs))
@@ -89,7 +89,9 @@ def _is_noise(ledger: Ledger, node: Node, gradients: Match) -> bool:
     )
 
 
-def _weight_gradients(ledger: Ledger, distances: dict[Track, float], rounding: float, parted: bool) -> None:
+def _weight_gradients(
+    ledger: DiffState, distances: dict[Track, float], rounding: float, parted: bool
+) -> None:
     mine, theirs = ledger.mine.recording, ledger.theirs.recording
     largest = max(
         (mine.values[mine.gradients[n]].rms for n in mine.weights.values() if n in mine.gradients),

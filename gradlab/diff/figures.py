@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradlab.diagnose.measure.summaries import map_of, summary_of
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff.matching import Match
-from gradlab.kernels.examination import examine
-from gradlab.kernels.statistics import value_statistics
-from gradlab.recording import Recording
+from gradlab.judge.measure.summaries import map_of, summary_of
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import Element, Role, Summary, TensorStats
+from gradlab.stats.array_stats import examine
+from gradlab.stats.statistics import value_statistics
+from gradlab.trace import Recording
 
 Place = tuple[Recording, int]
 

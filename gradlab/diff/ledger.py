@@ -8,19 +8,19 @@ import numpy as np
 
 from gradlab.backend.dtypes import limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
-from gradlab.diagnose.decide.alarm import describe
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff import likeness
 from gradlab.diff.figures import located, stats_of
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
 from gradlab.diff.pairing import pair_up, within
 from gradlab.diff.routing import Routing
 from gradlab.diff.tracks import Node, Tracks
-from gradlab.recording import Recording
+from gradlab.judge.alarm import describe
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase, Role, TensorStats
 from gradlab.report.text import percent
+from gradlab.trace import Recording
 
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
 GIVEN = Node(("", 0), "input", None)
@@ -35,7 +35,7 @@ class Sheet:
     twin: str | None = None
 
 
-class Ledger:
+class DiffState:
     def __init__(self, tested: Recording, reference: Recording, names: dict[str, str]) -> None:
         self.mine, self.theirs = Tracks(tested), Tracks(reference)
         for side, layers in ((self.mine, names), (self.theirs, names.values())):

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from gradlab.backend.dtypes import limits
-from gradlab.diagnose.measure.arrays import number
 from gradlab.diff.matching import Match, distance, nearest_rows
-from gradlab.recording import Recording
-from gradlab.recording.summaries import sample_of
+from gradlab.stats.arrays import number
+from gradlab.trace import Recording
+from gradlab.trace.summaries import sample_of
 
 _EXPLAINED = 1 / 8  # of the difference may be left over
 

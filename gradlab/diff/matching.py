@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from gradlab.diff.tracks import Track, Tracks
-from gradlab.recording.summaries import CHUNK
+from gradlab.trace.summaries import CHUNK
 
 RECOGNISABLE = 0.5  # two unrelated tensors are about 1.4 apart
 _NEAR = 48  # reference tensors on each side of the last match that are tried

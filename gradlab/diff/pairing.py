@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from gradlab.backend.dtypes import limits
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
 from gradlab.diff.tracks import Track, Tracks
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import LARGE_SHARE
 
 Matches = dict[Track, Match]

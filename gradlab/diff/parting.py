@@ -6,26 +6,26 @@ from dataclasses import replace
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import FLOATS
-from gradlab.diagnose.decide.alarm import describe
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff import likeness
 from gradlab.diff.backward import judge_backward
-from gradlab.diff.ledger import GIVEN, Ledger, Sheet
+from gradlab.diff.ledger import GIVEN, DiffState, Sheet
 from gradlab.diff.matching import forget_rows
 from gradlab.diff.pairing import rounding_of
 from gradlab.diff.tokens import Fork, fork_of
 from gradlab.diff.tracks import Node, Track
-from gradlab.recording import Recording
+from gradlab.judge.alarm import describe
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding, Report, Step
 from gradlab.report.findings import Whole
 from gradlab.report.steps import LARGE_SHARE
+from gradlab.trace import Recording
 
 
 def parting(tested: Recording, reference: Recording, names: dict[str, str]) -> Report:
     if fork := fork_of(tested, reference):
         tested, reference = fork.before(tested), fork.before(reference)
     try:
-        ledger = Ledger(tested, reference, names)
+        ledger = DiffState(tested, reference, names)
         _forward(ledger)
         _weights(ledger)
         if fork:
@@ -36,7 +36,7 @@ def parting(tested: Recording, reference: Recording, names: dict[str, str]) -> R
     return _report(ledger)
 
 
-def _forward(ledger: Ledger) -> None:
+def _forward(ledger: DiffState) -> None:
     rounding, inherited = 0.0, dict[Track, float]()
     made_in = defaultdict[Node | None, float](float)  # the largest distance inside each parent so far
     for track in ledger.mine.all:
@@ -68,7 +68,7 @@ def _forward(ledger: Ledger) -> None:
         del ledger.sheets["forward", GIVEN]
 
 
-def _weights(ledger: Ledger) -> None:
+def _weights(ledger: DiffState) -> None:
     """Other weights explain a parting, and show a second fault behind the first."""
     mine, theirs = ledger.mine.recording, ledger.theirs.recording
     parted = bool(ledger.findings)
@@ -95,7 +95,7 @@ def _weights(ledger: Ledger) -> None:
             ledger.findings.append(Finding(layer, "forward", "error", "mismatch", words, fix))
 
 
-def _tokens(ledger: Ledger, fork: Fork) -> None:
+def _tokens(ledger: DiffState, fork: Fork) -> None:
     layer = next(it.layer for it in ledger.mine.recording.calls if it.run == fork.run - 1)
     root = ledger.mine.nodes[layer, 0]
     given = f"pass {fork.run + 1} is given other tokens in the two runs"
@@ -107,7 +107,7 @@ def _tokens(ledger: Ledger, fork: Fork) -> None:
     ledger.sheets["forward", root].unjudged = f"{given}{tie}, so only the passes before it are compared"
 
 
-def _report(ledger: Ledger) -> Report:
+def _report(ledger: DiffState) -> Report:
     mine, theirs = ledger.mine.recording, ledger.theirs.recording
     used = {match.theirs for match in ledger.matches.values()}
     if rest := [it.maker.key[0] or "the model" for it in ledger.theirs.all if it.maker and it not in used]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradlab.backend.dtypes import limits
-from gradlab.diagnose.thresholds import LIMIT
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, distance, nearest_places, nearest_rows
 from gradlab.diff.pairing import Matches, rounding_of
 from gradlab.diff.tracks import Node, Track, Tracks
+from gradlab.judge.thresholds import LIMIT
 
 _MOST_PICKS = 16  # experts for one position
 _CHANCE = 1 / 20  # that rows which differ for another reason all have a near tie too

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from gradlab.recording import RecordedCall, Recording
+from gradlab.trace import RecordedCall, Recording
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from gradlab.backend.dtypes import FLOATS, limits
-from gradlab.recording import Recording, Value
-from gradlab.recording.summaries import rows_of, sketch_rows
+from gradlab.trace import Recording, Value
+from gradlab.trace.summaries import rows_of, sketch_rows
 
 Key = tuple[str, int]  # a layer, and which of its calls within a pass
 HEADS = 99  # in place of an axis: (batch, heads, positions, features), with the heads side by side

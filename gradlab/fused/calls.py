@@ -7,7 +7,7 @@ All others go to the array functions, which make the copies, name what is wrong,
 import torch
 from torch import Tensor
 
-from gradlab.fused.launchers import Spec, for_activation, for_norm, for_softmax, form_of, norm_of
+from gradlab.fused.launchers import Spec, for_activation, for_norm, for_softmax, meta_of, norm_of
 from gradlab.fused.streams import alongside, as_array, as_tensor, room, run
 from gradlab.kernels import activations, norms
 from gradlab.kernels import softmax as softmaxes
@@ -18,7 +18,7 @@ from gradlab.kernels.norms import Stats
 def activate(x: Tensor, dy: Tensor | None, activation: Activation) -> Tensor:
     """The value, or with `dy` the gradient."""
     if x.is_cuda and (
-        launcher := for_activation(form_of(x), form_of(dy), activation.name, activation.parameter)
+        launcher := for_activation(meta_of(x), meta_of(dy), activation.name, activation.parameter)
     ):
         out = torch.empty_like(x)
         run(launcher, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
@@ -31,7 +31,7 @@ def activate(x: Tensor, dy: Tensor | None, activation: Activation) -> Tensor:
 
 def softmax(x: Tensor, dy: Tensor | None, axis: int, log: bool) -> Tensor:
     """The value, or the gradient if `x` is the output and there is a `dy`."""
-    if x.is_cuda and (launcher := for_softmax(form_of(x), form_of(dy), axis, log)):
+    if x.is_cuda and (launcher := for_softmax(meta_of(x), meta_of(dy), axis, log)):
         out = torch.empty_like(x)
         run(launcher, out.data_ptr(), x.data_ptr(), 0 if dy is None else dy.data_ptr())
         return out
@@ -52,11 +52,11 @@ def normalize(
     """With the moments: the means stacked on the variances. With no momentum, those are `running`."""
     fixed = running is not None and momentum is None
     found = x.is_cuda and for_norm(
-        form_of(x),
+        meta_of(x),
         None,
-        form_of(weight),
-        form_of(bias),
-        running and tuple(map(form_of, running)),
+        meta_of(weight),
+        meta_of(bias),
+        running and tuple(map(meta_of, running)),
         spec,
         fixed,
     )
@@ -88,7 +88,7 @@ def normalize_backward(
     spec: Spec,
     fixed: bool,
 ) -> tuple[Tensor | None, ...]:
-    found = x.is_cuda and for_norm(form_of(x), form_of(dy), form_of(weight), form_of(bias), None, spec, fixed)
+    found = x.is_cuda and for_norm(meta_of(x), meta_of(dy), meta_of(weight), meta_of(bias), None, spec, fixed)
     if not found:
         with alongside(dy):
             mean, var = (as_array(it.clone()) for it in moments)  # a view may be unaligned

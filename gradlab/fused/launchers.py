@@ -19,7 +19,7 @@ from gradlab.kernels.routines import Routine
 from gradlab.kernels.softmax import softmax_routine
 
 # Shape, strides, dtype, the GPU's index or -1, and the bytes past a boundary. A plain tuple is quickest.
-Form = tuple[torch.Size, tuple[int, ...], torch.dtype, int, int]
+TensorMeta = tuple[torch.Size, tuple[int, ...], torch.dtype, int, int]
 Spec = tuple[Any, float, int, str, float]  # a Norm's kind, eps, size and activation, quicker to make and hash
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in FLOATS}
@@ -38,7 +38,7 @@ def norm_of(spec: Spec) -> Norm:
     return Norm(*spec[:3], Activation(*spec[3:]))
 
 
-def form_of(tensor: Tensor | None) -> Form | None:
+def meta_of(tensor: Tensor | None) -> TensorMeta | None:
     if tensor is None:
         return None
     return (
@@ -51,7 +51,7 @@ def form_of(tensor: Tensor | None) -> Form | None:
 
 
 @lru_cache(maxsize=4096)
-def for_activation(x: Form, dy: Form | None, name: str, parameter: float) -> Launcher | None:
+def for_activation(x: TensorMeta, dy: TensorMeta | None, name: str, parameter: float) -> Launcher | None:
     if _format(x, dy) is None:
         return None
     activation = Activation(name, parameter)
@@ -61,7 +61,7 @@ def for_activation(x: Form, dy: Form | None, name: str, parameter: float) -> Lau
 
 
 @lru_cache(maxsize=4096)
-def for_softmax(x: Form, dy: Form | None, axis: int, log: bool) -> Launcher | None:
+def for_softmax(x: TensorMeta, dy: TensorMeta | None, axis: int, log: bool) -> Launcher | None:
     if _format(x, dy) is not _ROW_MAJOR or not x[0] or axis not in (-1, len(x[0]) - 1):
         return None
     return _loaded(x, "out x dy", lambda card: softmax_routine(x[0], _DTYPES[x[2]], card, log, bool(dy)))
@@ -69,11 +69,11 @@ def for_softmax(x: Form, dy: Form | None, axis: int, log: bool) -> Launcher | No
 
 @lru_cache(maxsize=4096)
 def for_norm(
-    x: Form,
-    dy: Form | None,
-    weight: Form | None,
-    bias: Form | None,
-    running: tuple[Form, Form] | None,
+    x: TensorMeta,
+    dy: TensorMeta | None,
+    weight: TensorMeta | None,
+    bias: TensorMeta | None,
+    running: tuple[TensorMeta, TensorMeta] | None,
     spec: Spec,
     fixed: bool,
 ) -> NormLaunch | None:
@@ -108,13 +108,15 @@ def for_norm(
     return NormLaunch(launcher, moments, math.prod(sets) * wide.itemsize, elements)
 
 
-def _loaded(x: Form, names: str, routine: Callable[[cuda.Card], Routine], doubles: str = "") -> Launcher:
+def _loaded(
+    x: TensorMeta, names: str, routine: Callable[[cuda.Card], Routine], doubles: str = ""
+) -> Launcher:
     require_device(device := f"cuda:{x[3]}")
     with on_device(device):
         return Launcher(routine(cuda.current_card()), names, doubles)
 
 
-def _format(x: Form, dy: Form | None) -> torch.memory_format | None:
+def _format(x: TensorMeta, dy: TensorMeta | None) -> torch.memory_format | None:
     """The order in which both are packed on one GPU, if there is one."""
     shape, _, dtype, *_ = x
     forms = (_ROW_MAJOR, _CHANNELS_LAST.get(len(shape), _ROW_MAJOR)) if shape.numel() else ()
@@ -122,8 +124,8 @@ def _format(x: Form, dy: Form | None) -> torch.memory_format | None:
 
 
 def _are_packed(
-    forms: tuple[Form | None, ...],
-    beside: Form,
+    forms: tuple[TensorMeta | None, ...],
+    beside: TensorMeta,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     order: torch.memory_format = _ROW_MAJOR,

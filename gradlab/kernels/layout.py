@@ -17,7 +17,7 @@ from gradlab.backend.devices import (
 )
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
-from gradlab.kernels.statistics_gpu import bits_differ
+from gradlab.kernels.differ import bits_differ
 
 Key = TypeVar("Key")
 _WIDEST_SPAN = 4  # times the array's size: a thin slice of a large tensor is packed instead

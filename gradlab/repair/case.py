@@ -9,12 +9,12 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float, widened
-from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.request import Request
-from gradlab.engines.protocol import LOSS
-from gradlab.engines.tree import arrays_in, map_arrays
+from gradlab.compare.comparer import Comparer
+from gradlab.compare.request import Request
+from gradlab.frameworks.tree import arrays_in, map_arrays
 from gradlab.kernels.layout import converted
 from gradlab.report import Finding
+from gradlab.trace.call import LOSS
 
 
 def weighted_sum(output: Any, cotangent: Any) -> Any:

@@ -7,19 +7,19 @@ from typing import Any
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import as_dtype
-from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.explain.fixes import BY_PRECISION
-from gradlab.diagnose.pipeline import Progress
-from gradlab.diagnose.progress import progress_bar
-from gradlab.diagnose.request import Request, takes_a_request
-from gradlab.diagnose.selection import Selection
-from gradlab.engines import framework_for
-from gradlab.engines.modules import walk
-from gradlab.engines.precision import copy_with_precision
-from gradlab.engines.protocol import LOSS
-from gradlab.engines.task import is_numbers
+from gradlab.compare.comparer import Comparer
+from gradlab.compare.pipeline import Progress
+from gradlab.compare.progress import progress_bar
+from gradlab.compare.request import Request, takes_a_request
+from gradlab.compare.selection import Selection
+from gradlab.explain.fixes import BY_PRECISION
+from gradlab.frameworks import framework_for
+from gradlab.frameworks.modules import walk
 from gradlab.repair.source import config_code
+from gradlab.replay.precision import copy_with_precision
+from gradlab.replay.task import is_numbers
 from gradlab.report import Finding, Report
+from gradlab.trace.call import LOSS
 
 _WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _MOST_ROUNDS = 64

@@ -15,8 +15,8 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import memory_order
 from gradlab.backend.dtypes import is_float, widened
-from gradlab.engines import framework_for
-from gradlab.engines.randomness import Randomness
+from gradlab.frameworks import framework_for
+from gradlab.frameworks.randomness import Randomness
 from gradlab.kernels.layout import converted
 from gradlab.repair.case import Case, weighted_sum
 from gradlab.repair.definitions import UNPICKLE, Definitions, UnwritableError

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import is_float
-from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.pipeline import Progress
-from gradlab.diagnose.progress import progress_bar
-from gradlab.diagnose.request import Request, takes_a_request
+from gradlab.compare.comparer import Comparer
+from gradlab.compare.pipeline import Progress
+from gradlab.compare.progress import progress_bar
+from gradlab.compare.request import Request, takes_a_request
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test
 from gradlab.report import Finding

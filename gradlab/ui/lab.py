@@ -11,10 +11,11 @@ from IPython.display import display
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import require_device
-from gradlab.diagnose.selection import Accept, Patterns, Selection
-from gradlab.engines import engine_for, framework_for
+from gradlab.compare.selection import Accept, Patterns, Selection
 from gradlab.examples import Example
+from gradlab.frameworks import framework_for
 from gradlab.nn.arguments import whole
+from gradlab.replay.engine import engine_for
 from gradlab.report import Report, Step
 from gradlab.report.report import Values
 from gradlab.ui.drawing.verdict import verdict

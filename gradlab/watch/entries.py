@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from gradlab.engines.framework import Framework, Module
-from gradlab.engines.intercept import Tap
-from gradlab.engines.modules import join
+from gradlab.frameworks.intercept import Tap
+from gradlab.frameworks.modules import join
+from gradlab.frameworks.protocols import Framework, Module
 
 Begin = Callable[[str, Module, tuple[Any, ...], dict[str, Any]], Any]  # returns None to let a call pass
 

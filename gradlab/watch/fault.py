@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import float64, is_float
-from gradlab.engines.framework import Framework
-from gradlab.engines.tree import leaves, named_arguments
+from gradlab.frameworks.protocols import Framework
+from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted
 from gradlab.report import Report
 from gradlab.report.text import percent
-from gradlab.watch.moment import Moment
+from gradlab.watch.moment import StepSnapshot
 from gradlab.watch.saved_step import SavedStep
 
 _OUTLYING = 10  # times the median row
@@ -65,7 +65,7 @@ def save(report: Report, step: SavedStep | None, folder: Path, stem: str) -> Pat
     return path
 
 
-def explain_spike(framework: Framework, report: Report, moment: Moment) -> str:
+def explain_spike(framework: Framework, report: Report, moment: StepSnapshot) -> str:
     sizes = {
         f"{step.layer}.{name}".lstrip("."): it.tested.rms**2 * math.prod(it.shape)
         for step in report.steps

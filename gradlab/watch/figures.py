@@ -10,15 +10,15 @@ import numpy as np
 
 from gradlab.backend.devices import memory_order, to_numpy
 from gradlab.backend.dtypes import is_float, limits
-from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.intercept import Tap
-from gradlab.engines.modules import walk
-from gradlab.engines.tree import leaves
+from gradlab.frameworks.intercept import Tap
+from gradlab.frameworks.modules import walk
+from gradlab.frameworks.protocols import Framework, Module, Tensor
+from gradlab.frameworks.tree import leaves
 from gradlab.kernels.gpu import on_gpu
-from gradlab.kernels.statistics import EXPONENT_BIAS, value_statistics
-from gradlab.kernels.summarising import Figures, SummaryQueue
 from gradlab.report import Report
 from gradlab.report.steps import Summary
+from gradlab.stats.statistics import EXPONENT_BIAS, value_statistics
+from gradlab.stats.summary_queue import Figures, SummaryQueue
 
 
 @dataclass(frozen=True)

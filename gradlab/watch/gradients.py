@@ -8,12 +8,12 @@ import numpy as np
 
 from gradlab.backend.devices import Array, to_numpy
 from gradlab.backend.dtypes import float64
-from gradlab.diagnose.measure.arrays import number
-from gradlab.engines.framework import Framework, Tensor
-from gradlab.engines.live import sample_index
+from gradlab.frameworks.protocols import Framework, Tensor
+from gradlab.frameworks.training import sample_index
 from gradlab.kernels.cast import cast
 from gradlab.report import Finding
 from gradlab.report.text import percent
+from gradlab.stats.arrays import number
 from gradlab.watch.update_check import finding
 
 _FOLLOWED, _SAMPLE = 4, 1024  # weights, and elements of each

@@ -7,19 +7,19 @@ from functools import partial
 from typing import Any
 
 from gradlab.backend import Config
-from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.request import Request
-from gradlab.engines.framework import Framework, Module, Tensor
-from gradlab.engines.live import Reading
-from gradlab.engines.modules import join
-from gradlab.engines.protocol import LOSS, Start
-from gradlab.engines.task import Arguments
-from gradlab.engines.tree import leaves, map_leaves
+from gradlab.compare.comparer import Comparer
+from gradlab.compare.request import Request
+from gradlab.frameworks.modules import join
+from gradlab.frameworks.protocols import Framework, Module, Tensor
+from gradlab.frameworks.training import Reading
+from gradlab.frameworks.tree import leaves, map_leaves
+from gradlab.replay.task import Arguments
 from gradlab.report import Report
+from gradlab.trace.call import LOSS, Start
 
 
 @dataclass
-class Moment:
+class StepSnapshot:
     """The weights are not kept: it is diagnosed before the optimizer changes them."""
 
     step: int

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gradlab.backend.devices import as_device
-from gradlab.engines.framework import Framework, Module
-from gradlab.engines.live import Reading
-from gradlab.engines.modules import walk, weights_of
-from gradlab.engines.randomness import global_state
+from gradlab.frameworks.modules import walk, weights_of
+from gradlab.frameworks.protocols import Framework, Module
+from gradlab.frameworks.randomness import global_state
+from gradlab.frameworks.training import Reading
 from gradlab.watch.figures import Sample, Sampler
-from gradlab.watch.moment import Moment, detached_copy, float_results, loss_of_result
+from gradlab.watch.moment import StepSnapshot, detached_copy, float_results, loss_of_result
 
 _WARM_UP = 20  # steps before a spike can be told from the start of training
 _WINDOW = 100  # steps that a spike is measured against
@@ -30,7 +30,7 @@ class Trouble(IntEnum):
 
 class Suspect(NamedTuple):
     trouble: Trouble
-    moment: Moment
+    moment: StepSnapshot
     detail: str = ""
 
 
@@ -50,7 +50,7 @@ class Passes:
         self.pulses: deque[Pulse] = deque(maxlen=_WINDOW)
         self.listeners: list[Callable[[bool], None]] = []  # told of each step, and with True of the end
         self.step = -1
-        self.open: list[Moment] = []  # passes that have not been looked at yet
+        self.open: list[StepSnapshot] = []  # passes that have not been looked at yet
         self.spare_buffers: list[Any] | None = None
         self._framework, self._every, self._spike = framework, every, spike
         # Walking the model at every step would keep the GPU waiting.
@@ -87,7 +87,7 @@ class Passes:
     def gradient_norm(self) -> Any:
         return self._framework.norm([it.grad for it in self.weights.values() if it.grad is not None])
 
-    def _keep_cotangent(self, moment: Moment, name: str, gradient: Any) -> None:
+    def _keep_cotangent(self, moment: StepSnapshot, name: str, gradient: Any) -> None:
         if self._framework.keeps_own_gradients and not moment.cotangents:
             # Before the loop can clip them.
             self._framework.after_backward(lambda: setattr(moment, "norm", self.gradient_norm()))
@@ -98,7 +98,7 @@ class Passes:
             # A sharded model has no room for its whole gradients.
             self.open[-1].grads.append(self._framework.norm([grad]) if self._sharded else grad)
 
-    def begin(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moment:
+    def begin(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSnapshot:
         framework, modes = self._framework, self._framework.modes(self.device)
         self.step += not (name and self.open)  # a child that is called after another continues its pass
         state, arguments = global_state(framework, self.device), detached_copy(framework, (args, kwargs))
@@ -107,9 +107,9 @@ class Passes:
             self._sampler = self._sampler or Sampler(framework, self.step)
             for tap in self._sampler.tap(module, name):
                 self._taps.callback(tap.remove)
-        return Moment(self.step, name, module, self.device, modes.autocast, state, arguments, buffers)
+        return StepSnapshot(self.step, name, module, self.device, modes.autocast, state, arguments, buffers)
 
-    def end(self, moment: Moment, result: Any) -> None:
+    def end(self, moment: StepSnapshot, result: Any) -> None:
         self._taps.close()
         if result is not None:
             for name, tensor in float_results(self._framework, result).items():
@@ -118,7 +118,7 @@ class Passes:
             moment.given = result
             self.open.append(moment)
 
-    def ask(self, moment: Moment) -> Reading:
+    def ask(self, moment: StepSnapshot) -> Reading:
         """Start the one read from the device in an ordinary step."""
         if moment.reading is None:
             norm = self._framework.norm(moment.grads) if moment.norm is None else moment.norm
@@ -141,7 +141,7 @@ class Passes:
         largest = max(10 * max(self._norms, default=0), 3 * self._record)
         return min(max((self._spike or math.inf) * self._usual, largest), sys.float_info.max)
 
-    def _trouble(self, moment: Moment) -> tuple[Trouble, str]:
+    def _trouble(self, moment: StepSnapshot) -> tuple[Trouble, str]:
         usual, limit = self._usual, self.largest_sound_norm
         peak, norm = self.ask(moment).wait()
         self.pulses.append(Pulse(moment.step, peak, norm))

@@ -13,15 +13,15 @@ import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float, widened
-from gradlab.engines import framework_for
-from gradlab.engines.copying import AS_IT_IS, placed_copy
-from gradlab.engines.framework import Framework
-from gradlab.engines.modules import count_weights, entries, join, walk
-from gradlab.engines.task import Arguments
-from gradlab.engines.tree import leaves, named_arguments
+from gradlab.frameworks import framework_for
+from gradlab.frameworks.modules import count_weights, entries, join, walk
+from gradlab.frameworks.protocols import Framework
+from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted
+from gradlab.replay.copying import AS_IT_IS, placed_copy
+from gradlab.replay.task import Arguments
 from gradlab.report.atomic import write_atomically
-from gradlab.watch.moment import Moment
+from gradlab.watch.moment import StepSnapshot
 
 FORMAT, VERSION = "gradlab-step", 1
 _OUTLINE = "gradlab"  # the array that holds the JSON
@@ -37,7 +37,7 @@ class SavedStep:
     loss: Any = None  # a file has none
 
     @classmethod
-    def of(cls, framework: Framework, moment: Moment, on: Config) -> Self:
+    def of(cls, framework: Framework, moment: StepSnapshot, on: Config) -> Self:
         arrays: dict[str, np.ndarray] = {}
 
         def outline(name: str, value: Any) -> Any:
@@ -95,7 +95,7 @@ class SavedStep:
         for name, array in parts["state"].items():
             if name not in tensors:
                 raise ValueError(f"The step is of another model: this one has no `{name}`.")
-            outline, form = framework.outline(tensors[name]), framework.form_of(tensors[name])
+            outline, form = framework.outline(tensors[name]), framework.meta_of(tensors[name])
             values = converted(array, None, outline.dtype, copy=True)
             framework.restore(tensors[name], framework.leaf(values, False, form))
         args, kwargs, cotangents = parts["args"], parts["kwargs"], parts["cotangents"]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import float32, float64, limits
-from gradlab.diagnose.measure.arrays import number
-from gradlab.engines.framework import Framework
-from gradlab.engines.live import Update
+from gradlab.frameworks.protocols import Framework
+from gradlab.frameworks.training import Update
 from gradlab.report.findings import Cause, Finding, Remedy
 from gradlab.report.text import percent
+from gradlab.stats.arrays import number
 
 _LOST = 0.25  # of the update's length. Rounding to nearest loses less than that of any step that it can show
 _STUCK = 0.5  # of the elements of a running average that should have moved

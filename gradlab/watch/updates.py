@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from gradlab.engines.framework import Framework
+from gradlab.frameworks.protocols import Framework
 from gradlab.report import Finding
 from gradlab.watch.gradients import Sums, clipped_while_scaled
 from gradlab.watch.passes import Passes

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Self
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import float32
-from gradlab.engines import framework_for
-from gradlab.engines.live import Guard
-from gradlab.engines.modules import main_dtype
+from gradlab.frameworks import framework_for
+from gradlab.frameworks.modules import main_dtype
+from gradlab.frameworks.training import Guard
 from gradlab.report import Finding, Report
 from gradlab.watch.entries import Entries
 from gradlab.watch.fault import TrainingFault, explain_spike, save
-from gradlab.watch.moment import Moment
+from gradlab.watch.moment import StepSnapshot
 from gradlab.watch.passes import Passes, Suspect, Trouble
 from gradlab.watch.saved_step import SavedStep
 from gradlab.watch.updates import Updates
@@ -35,7 +35,7 @@ _TROUBLES = {
 class _Late(NamedTuple):
     """An update that was taken before its check, under a guard."""
 
-    moment: Moment
+    moment: StepSnapshot
     guard: Guard
     number: int
 
@@ -99,7 +99,9 @@ class Watch:
         """Wrap `loss(output, target)`, so that a diagnosis can look inside it too."""
         return self._passes.loss(function)
 
-    def _begin(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moment | None:
+    def _begin(
+        self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> StepSnapshot | None:
         if self.fault or not self._framework.modes(self._device).grad:
             self._catch_up()
             return None
@@ -108,7 +110,7 @@ class Watch:
             self._decide(updating=False)
         return self._passes.begin(name, module, args, kwargs)
 
-    def _end(self, moment: Moment, result: Any) -> None:
+    def _end(self, moment: StepSnapshot, result: Any) -> None:
         self._catch_up()
         self._passes.end(moment, result)
 
@@ -189,7 +191,7 @@ class Watch:
             message = f"Update {self.count_updates()} had {_TROUBLES[Trouble.BACKWARD]}, and was not applied."
             self._stop_with(TrainingFault(message, self.step, 0, None, None, None, self.count_updates()))
 
-    def _judge_update(self, optimizer: Any, latest: Moment | None) -> None:
+    def _judge_update(self, optimizer: Any, latest: StepSnapshot | None) -> None:
         findings = self._updates.judge(optimizer)
         error = next((it for it in findings if it.severity == "error"), None)
         troubles, rank = self._framework.share(int(bool(error)), self._device)
@@ -237,7 +239,12 @@ class Watch:
         self._finish(message, report, moment, origin, troubles)
 
     def _finish(
-        self, message: str, report: Report | None, moment: Moment | None, origin: int, troubles: list[int]
+        self,
+        message: str,
+        report: Report | None,
+        moment: StepSnapshot | None,
+        origin: int,
+        troubles: list[int],
     ) -> None:
         step, path, shared = moment.step if moment else self.step, None, len(troubles) > 1
         if moment and self._stop:

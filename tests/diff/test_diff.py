@@ -13,14 +13,14 @@ import safetensors.numpy
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 import gradlab as gl
 from gradlab import cli
-from gradlab.recording import summaries
-from tests.diagnose.cases import errors
-from tests.diagnose.torch_faults import Fn, custom
+from gradlab.trace import summaries
+from tests.compare.cases import errors
+from tests.compare.torch_faults import Fn, custom
+from tests.diff.runs import assert_clean, gpt2, run
 
 WORDS = torch.randint(1, 100, (2, 12), generator=torch.Generator().manual_seed(0))
 SAMPLE = Path(__file__).with_name("version1.gradrun")
@@ -30,29 +30,6 @@ SAMPLE = Path(__file__).with_name("version1.gradrun")
 def size(request, monkeypatch):
     if request.param == "summarised":
         monkeypatch.setattr(summaries, "LARGEST_WHOLE", 256)
-
-
-def gpt2(**options):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=100, n_embd=128, n_head=4, n_layer=2, initializer_range=0.1, **options
-    )
-    return transformers.GPT2LMHeadModel(config).eval()
-
-
-def run(model, *args, backward=False, path=None, **kwargs):
-    with gl.record(model, path) as recording:
-        result = model(*args, **kwargs)
-        if backward:
-            logits = getattr(result, "logits", result).flatten(0, -2).float()
-            F.cross_entropy(
-                logits, torch.arange(len(logits), device=logits.device) % logits.shape[1]
-            ).backward()
-    return recording
-
-
-def assert_clean(report):
-    assert not report.findings and len(report.unjudged) < len(report.steps), report.diagnosis
 
 
 class Block(nn.Module):

@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 import gradlab as gl
-from tests.diagnose.cases import errors
-from tests.diff.test_diff import assert_clean, gpt2, run
+from tests.compare.cases import errors
+from tests.diff.runs import assert_clean, gpt2, run
 
 WORDS = torch.randint(1, 100, (2, 48), generator=torch.Generator().manual_seed(0))
 

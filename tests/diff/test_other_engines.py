@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import gradlab as gl
-from tests.diagnose.cases import errors
+from tests.compare.cases import errors
 from tests.diff.old_version import WORDS, llama
-from tests.diff.test_diff import assert_clean, run
+from tests.diff.runs import assert_clean, run
 
 
 def bert():

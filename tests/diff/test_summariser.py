@@ -3,9 +3,10 @@ import pytest
 
 from gradlab.backend.devices import to_device
 from gradlab.backend.dtypes import FLOATS
-from gradlab.kernels import summarising
-from gradlab.recording import Recording, summariser
-from gradlab.recording.summaries import summarised
+from gradlab.capture import summariser
+from gradlab.stats import summary_queue
+from gradlab.trace import Recording
+from gradlab.trace.summaries import summarised
 
 TENSORS = [
     ((), -1),
@@ -23,7 +24,7 @@ TENSORS = [
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_gpu_keeps_what_the_host_would(dtype, whole, monkeypatch):
-    monkeypatch.setattr(summarising, "_TRAY", 1 << 17)  # so that it fills up, and some tensors exceed it
+    monkeypatch.setattr(summary_queue, "_TRAY", 1 << 17)  # so that it fills up, and some tensors exceed it
     recording, rng = Recording(""), np.random.default_rng(0)
     adder, wanted = summariser.Summariser(recording, whole), []
     for shape, axis in TENSORS:

@@ -9,11 +9,11 @@ import numpy as np
 from gradlab.backend.dtypes import bfloat16
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.cast import cast
-from gradlab.kernels.examination import examine
 from gradlab.kernels.norms import Norm, normalize, normalize_backward, update_running
 from gradlab.kernels.softmax import softmax, softmax_backward
-from gradlab.kernels.statistics import pair_statistics, value_statistics
-from gradlab.kernels.statistics_gpu import bits_differ
+from gradlab.stats.array_stats import examine
+from gradlab.stats.statistics import pair_statistics, value_statistics
+from gradlab.stats.statistics_gpu import bits_differ
 
 SILU = Activation("silu")
 CASES = [

@@ -11,12 +11,12 @@ import pytest
 import gradlab
 from gradlab.backend import cuda
 from gradlab.backend.dtypes import FLOATS, bfloat16, float32, widened
-from gradlab.kernels import summarising
 from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ELEMENTWISE, SOURCES
 from gradlab.kernels.planning import plan
-from gradlab.kernels.statistics_gpu import EXAMINE, SHAPE
 from gradlab.kernels.tiling import Job, Sets
+from gradlab.stats import summary_queue
+from gradlab.stats.statistics_gpu import EXAMINE, SHAPE
 
 pytest.importorskip("cuda.core")
 pytestmark = pytest.mark.nvrtc
@@ -67,7 +67,8 @@ def instantiations(card):
         "update_running": [{"RUNNING": C_TYPES[bfloat16], "MEASURED": C_TYPES[float32]}],
         "pair_statistics": (SHAPE | {"LEFT": kind, "RIGHT": "float", "PACKS": 2, "VEC": 2} for kind in TYPES),
         "summarise": (
-            summarising.SETTINGS | {"STORED": kind, "ALIGNED": index % 2} for index, kind in enumerate(TYPES)
+            summary_queue.SETTINGS | {"STORED": kind, "ALIGNED": index % 2}
+            for index, kind in enumerate(TYPES)
         ),
         "copy_unless": [{"THREADS": 256}],
         "differ": [{"THREADS": 512}],

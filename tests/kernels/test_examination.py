@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradlab.backend.dtypes import FLOATS, float32, float64
-from gradlab.kernels.error_map import grid_of
-from gradlab.kernels.examination import examine
-from gradlab.kernels.sketch import BUCKETS, estimate
+from gradlab.stats.array_stats import examine
+from gradlab.stats.error_map import grid_of
+from gradlab.stats.sketch import BUCKETS, estimate
 from tests.kernels.reference import draw, send
 
 SIZE = 1 << 20

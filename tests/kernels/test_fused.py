@@ -9,6 +9,7 @@ nn = torch.nn
 from gradlab import fused  # noqa: E402
 from gradlab.backend.devices import DeviceError  # noqa: E402
 from gradlab.fused import calls  # noqa: E402
+from tests.kernels.steps import step  # noqa: E402
 
 MODULES = [
     ("LayerNorm", ((5, 8),), {}, (3, 5, 8)),
@@ -29,14 +30,6 @@ MODULES = [
     ("LogSoftmax", (-1,), {}, (3, 8)),
     *((name, (), {}, (3, 8)) for name in ("ReLU", "GELU", "SiLU", "Mish", "Sigmoid", "Tanh")),
 ]
-
-
-def step(module, x, dy):
-    x = x.clone().requires_grad_()
-    module.zero_grad()
-    y = module(x * 1)
-    y.backward(dy)
-    return [y, x.grad, *(p.grad for p in module.parameters()), *module.buffers()]
 
 
 def test_the_table_has_every_drop_in():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gradlab.backend.dtypes import FLOATS, float64, limits
-from gradlab.kernels.examination import examine
-from gradlab.kernels.statistics import pair_statistics, value_statistics
-from gradlab.kernels.statistics_gpu import bits_differ
+from gradlab.kernels.differ import bits_differ
+from gradlab.stats.array_stats import examine
+from gradlab.stats.statistics import pair_statistics, value_statistics
 from tests.kernels.reference import draw, send
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from torch import nn
 
 import gradlab as gl
 from gradlab import fused
-from tests.kernels.test_fused import step
+from tests.kernels.steps import step
 
 
 class Residual(nn.Module):

@@ -11,8 +11,8 @@ import torch
 import gradlab as gl
 from gradlab import nn
 from gradlab.examples.faulty_layers import HandRMSNorm
-from tests.diagnose import cases
-from tests.diagnose.cases import ENGINES, EXPECTED
+from tests.compare import cases
+from tests.compare.cases import ENGINES, EXPECTED
 
 
 def shrink(example):

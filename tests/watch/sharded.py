@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradlab as gl
-from gradlab.engines import instrument
-from tests.diagnose.torch_faults import Fn
+from gradlab.frameworks import modules
+from tests.compare.torch_faults import Fn
 
 
 def plain():
@@ -53,9 +53,7 @@ def main(folder):
         model = sharded(way, mesh)
         optimizer = torch.optim.Adam(model.parameters())
         # As if it were heavy, so that its weights wait on disk.
-        on_disk = (
-            patch.multiple(instrument, HEAVY=0, _LARGE_WEIGHT=0) if phase == "backward" else nullcontext()
-        )
+        on_disk = patch.multiple(modules, HEAVY=0, LARGE_WEIGHT=0) if phase == "backward" else nullcontext()
         with (
             on_disk,
             pytest.raises(gl.TrainingFault),

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import gradlab as gl
-from gradlab.engines.torch import guard
-from tests.watch.test_watch import at_step, batches, naive_softplus, network, train, weights
+from gradlab.frameworks.torch import guard
+from tests.watch.loops import at_step, batches, naive_softplus, network, train, weights
 
 pytestmark = pytest.mark.gpu
 

@@ -18,8 +18,8 @@ import transformers
 from torch import nn
 
 import gradlab as gl
-from tests.diagnose.torch_faults import Fn
-from tests.watch.test_watch import at_step, batches, naive_softplus, network, train, weights
+from tests.compare.torch_faults import Fn
+from tests.watch.loops import at_step, batches, naive_softplus, network, train, weights
 
 
 def rooted():
@@ -379,7 +379,8 @@ def test_under_hugging_faces_trainer_with_lora(options, tmp_path):
 
 RANK = """
 import sys, torch, gradlab as gl
-from tests.watch.test_watch import *
+import torch.nn as nn, torch.nn.functional as F
+from tests.watch.loops import *
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 layers = nn.Linear(8, 8), naive_softplus(), nn.Linear(8, 3)

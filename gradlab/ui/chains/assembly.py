@@ -10,9 +10,9 @@ from gradlab import nn
 from gradlab.autograd import Tensor, no_grad, tensor
 from gradlab.autograd.random import using_generator
 from gradlab.backend.dtypes import float32, is_float
-from gradlab.engines import framework_for
-from gradlab.engines.copying import placed_copy
 from gradlab.examples import Example
+from gradlab.frameworks import framework_for
+from gradlab.replay.copying import placed_copy
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.data import Data, Made
 from gradlab.ui.chains.layers import EMPTY, Layer

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 
-from gradlab.engines.modules import join
+from gradlab.frameworks.modules import join
 from gradlab.ui.chains import palette
 from gradlab.ui.chains.assembly import Assembly
 from gradlab.ui.chains.layers import Layer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from gradlab import nn
-from gradlab.engines.modules import join
+from gradlab.frameworks.modules import join
 from gradlab.ui.chains import palette
 
 

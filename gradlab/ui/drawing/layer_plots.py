@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from gradlab.diagnose.comparer import Drift
-from gradlab.diagnose.thresholds import LIMIT
+from gradlab.compare.comparer import Drift
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Report, Step
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import MARKS

@@ -1,6 +1,6 @@
 """Where the user is in a report: a step, one of its tensors, and perhaps one of its ops."""
 
-from gradlab.diagnose.thresholds import LIMIT
+from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding, Report, Step
 from gradlab.report.steps import OpStats, TensorStats
 

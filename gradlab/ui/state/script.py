@@ -4,7 +4,7 @@ import secrets
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from gradlab.diagnose.selection import accepted_pairs
+from gradlab.compare.selection import accepted_pairs
 from gradlab.examples import Example
 from gradlab.repair.source import config_code
 from gradlab.ui.chains.code import chain_code

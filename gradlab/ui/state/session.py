@@ -12,8 +12,8 @@ from typing import Any, Literal
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device
-from gradlab.diagnose.comparer import Drift
-from gradlab.diagnose.pipeline import Progress
+from gradlab.compare.comparer import Drift
+from gradlab.compare.pipeline import Progress
 from gradlab.examples import Example
 from gradlab.report import Finding, Report, Step
 from gradlab.ui.chains.layers import renamer

@@ -8,9 +8,9 @@ from typing import Any
 from gradlab import repair
 from gradlab.backend import Config
 from gradlab.backend.devices import why_no_gpu
-from gradlab.diagnose.comparer import Comparer, Drift
-from gradlab.engines.task import is_numbers
+from gradlab.compare.comparer import Comparer, Drift
 from gradlab.nn.arguments import whole, within
+from gradlab.replay.task import is_numbers
 from gradlab.report import Finding
 from gradlab.ui.state import sharing
 from gradlab.ui.state.session import Notice, Session

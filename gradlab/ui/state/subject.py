@@ -8,12 +8,13 @@ from typing import Any
 from gradlab import nn
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device
-from gradlab.diagnose.comparer import Comparer
-from gradlab.diagnose.request import Request
-from gradlab.diagnose.selection import accepted_pairs
-from gradlab.engines import engine_for, framework_for, frameworks
-from gradlab.engines.copying import placed_copy
+from gradlab.compare.comparer import Comparer
+from gradlab.compare.request import Request
+from gradlab.compare.selection import accepted_pairs
 from gradlab.examples import Example
+from gradlab.frameworks import framework_for, frameworks
+from gradlab.replay.copying import placed_copy
+from gradlab.replay.engine import engine_for
 from gradlab.report.findings import Remedy
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe

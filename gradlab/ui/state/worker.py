@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
-from gradlab.diagnose.comparer import RUN_LOCK, Comparer
+from gradlab.compare.comparer import RUN_LOCK, Comparer
 
 _leaving = threading.Event()
 _recorded: weakref.WeakSet[Comparer] = weakref.WeakSet()

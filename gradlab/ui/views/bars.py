@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from gradlab import examples
 from gradlab.backend.devices import why_no_gpu
-from gradlab.diagnose.explain.fixes import BY_PRECISION
+from gradlab.explain.fixes import BY_PRECISION
 from gradlab.ui.drawing import verdict, words
 from gradlab.ui.state import stepping, studies, toggling
 from gradlab.ui.state.document import Document

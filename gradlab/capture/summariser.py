@@ -1,0 +1,40 @@
+"""Add a live run's tensors to a recording, without waiting for a GPU."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from gradlab.backend.devices import Array, namespace
+from gradlab.backend.dtypes import is_float, widened
+from gradlab.kernels.cast import cast
+from gradlab.kernels.gpu import on_gpu
+from gradlab.stats.summary_queue import Figures, SummaryQueue
+from gradlab.trace.recording import Recording
+from gradlab.trace.summaries import blank_value, sampled, summarised
+
+
+class Summariser:
+    def __init__(self, recording: Recording, whole: bool) -> None:
+        self._recording, self._whole, self._queue = recording, whole, SummaryQueue()
+        self.finish = self._queue.finish
+
+    def add(self, array: Array, axis: int | None) -> int:
+        """The value's number. Its figures and array may be missing until `finish`."""
+        if not (on_gpu(array) and is_float(array.dtype) and array.size):
+            return self._recording.add(*summarised(array, self._whole, axis))
+        value = blank_value(array, self._whole, axis)
+        number = self._recording.add(value, np.empty(0))
+        picks = None if value.kept == "rows" else (range if value.kept == "whole" else sampled)(array.size)
+        rows = array if value.axis == -1 else namespace(array).moveaxis(array, value.axis, -1)
+        self._queue.add(rows, partial(self._receive, number), picks)
+        return number
+
+    def _receive(self, number: int, figures: Figures, kept: np.ndarray) -> None:
+        value = self._recording.values[number]
+        value.rms, value.largest = math.sqrt(figures.squares / math.prod(value.shape)), figures.largest
+        value.nans, value.infs = int(figures.nans), int(figures.infs)
+        whole = value.kept == "whole"
+        self._recording.arrays[number] = (
+            kept.reshape(value.shape) if whole else cast(kept, widened(kept.dtype))
+        )

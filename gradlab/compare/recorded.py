@@ -1,0 +1,162 @@
+"""Compare a live model with a recording, or with a reference model whose layers have other names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlab.backend import Config
+from gradlab.backend.devices import device_of
+from gradlab.backend.dtypes import is_float, limits
+from gradlab.compare.comparer import Comparer
+from gradlab.diff.api import diff, record
+from gradlab.judge.alarm import describe
+from gradlab.judge.evidence import constant_factor, largest_gap
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.sides import Sides
+from gradlab.judge.thresholds import LIMIT
+from gradlab.kernels.layout import converted
+from gradlab.report import Finding, Report
+from gradlab.report.text import percent
+from gradlab.stats.arrays import compare_arrays, relative, with_masks_alike
+from gradlab.trace import RecordedCall, Recording
+from gradlab.trace.call import Arrays, Call, CallKey, Engine
+
+
+def recording_of(engine: Engine, config: Config, backward: bool) -> Recording:
+    return engine.run_inside(config, record, backward)
+
+
+def against_recording(comparer: Comparer, report: Report, recording: Recording) -> Report:
+    """Add to a comparison how its layers differ from the recording's, on the recorded input if possible."""
+    backward = bool(recording.gradients) and report.whole.gradients is not None
+    parted = diff(recording_of(comparer.engine, report.on, backward), recording)
+    sides = comparer.sides(report.on, report.against)
+    twins = _by_key(recording)
+    replayed = {
+        call.key: found
+        for call in sides.tested.calls
+        if call.made and comparer.selection.judges(call.layer)
+        if (found := _replayed(sides, call, recording, twins)) is not None
+    }
+    return merged(comparer, report, parted, replayed)
+
+
+def against_other_names(comparer: Comparer, report: Report) -> Report:
+    """The usual comparison could only set the two models side by side as wholes."""
+    tested, reference = (
+        recording_of(engine, config, backward=True)
+        for engine, config in ((comparer.engine, report.on), (comparer.reference_engine, report.against))
+    )
+    return merged(comparer, report, diff(tested, reference), {})
+
+
+def merged(
+    comparer: Comparer, report: Report, parted: Report, replayed: dict[CallKey, list[Finding]]
+) -> Report:
+    """A replay settles a layer's forward. The diff speaks for the rest."""
+    own = {(it.layer, it.call, it.phase) for it in report.findings if it.severity == "error"}
+    found = [it for findings in replayed.values() for it in findings]
+    found += [
+        it
+        for it in parted.findings
+        if it.phase == "backward" or (it.layer, it.call) not in replayed or "other inputs" in it.evidence
+    ]
+    found = [
+        comparer.selection.mark(it)
+        for it in found
+        if comparer.selection.judges(it.layer) and (it.layer, it.call, it.phase) not in own
+    ]
+    theirs = {(it.layer, it.call, it.phase): it for it in parted.steps}
+    steps = []
+    for step in report.steps:
+        other = theirs.pop((step.layer, step.call, step.phase), None)
+        settled = step.phase == "forward" and (step.layer, step.call) in replayed
+        reason = None if settled or other is None else other.unjudged
+        steps.append(replace(step, unjudged=step.unjudged or reason, twin=other.twin if other else None))
+    steps += [it for key, it in theirs.items() if key in {(f.layer, f.call, f.phase) for f in found}]
+    steps.sort(key=lambda step: step.phase == "backward")
+    places = {(it.layer, it.call, it.phase): place for place, it in enumerate(steps)}
+    findings = sorted([*report.findings, *found], key=lambda it: places.get((it.layer, it.call, it.phase), 0))
+    return replace(
+        report,
+        steps=steps,
+        findings=findings,
+        notes=report.notes + parted.notes,
+        whole=parted.whole,
+        against=parted.against,
+    )
+
+
+def _by_key(recording: Recording) -> dict[CallKey, RecordedCall]:
+    twins: dict[CallKey, RecordedCall] = {}
+    counts: dict[str, int] = {}
+    for call in recording.calls:
+        counts[call.layer] = counts.get(call.layer, -1) + 1
+        twins[call.layer, counts[call.layer]] = call
+    return twins
+
+
+def _recorded(call: Call, recording: Recording, twins: dict[CallKey, RecordedCall]) -> Iterator[Arrays]:
+    """What the call's twin took in, and what it gave out, as far as they were kept whole."""
+    twin = twins[call.key]
+    taken, given = dict(twin.inputs), dict(twin.outputs)
+    for tag, child in call.children.items():
+        if other := twins.get(child.key):
+            taken |= {f"{tag}:{name}": number for name, number in other.outputs.items()}
+            given |= {f"{tag}:{name}": number for name, number in other.inputs.items()}
+    for numbers in (taken, given):
+        yield {
+            name: recording.arrays[n] for name, n in numbers.items() if recording.values[n].kept == "whole"
+        }
+
+
+def _replayed(
+    sides: Sides, call: Call, recording: Recording, twins: dict[CallKey, RecordedCall]
+) -> list[Finding] | None:
+    """None if the recording does not have all that the call needs."""
+    if call.key not in twins or call.random:
+        return None
+    (inputs, outputs), mine = _recorded(call, recording, twins), call.feed.inputs
+    # What objects such as caches hold is not recorded, and stays as the live run had it.
+    needed = [
+        name
+        for name in mine
+        if name in inputs or (name in call.differentiable and "." not in name.rpartition(":")[2])
+    ]
+    if not all(
+        name in inputs
+        and inputs[name].shape == mine[name].shape
+        and is_float(inputs[name].dtype) == is_float(mine[name].dtype)
+        for name in needed
+    ):
+        return None
+    if not all(name in outputs and outputs[name].shape == call.outputs[name].shape for name in call.made):
+        return None
+    given = {name: converted(inputs[name], device_of(mine[name]), mine[name].dtype) for name in needed}
+    facts = Measurement.of(sides, call)
+    facts = facts.with_feed(replace(facts.feed, inputs=mine | given, cotangents={}))
+    for name in call.made:
+        if (exact := facts.exact.outputs.get(name)) is None:
+            return None
+        pair = compare_arrays(outputs[name], exact := with_masks_alike(outputs[name], exact, True))
+        roundoff = max(
+            facts.roundoff("forward"),
+            limits(outputs[name].dtype).roundoff,
+            2.0**-11 * (recording.environment.get("tf32") == "True"),
+        )
+        change = facts.change(facts.perturb(roundoff, 0, backward=False), "forward", name)
+        allowed = LIMIT * (
+            (roundoff + facts.summing("forward")) * pair.rms
+            + change
+            + limits(outputs[name].dtype).smallest_subnormal
+        )
+        if pair.disagreements or pair.error_rms > allowed:
+            gap = largest_gap(describe("forward", name), exact, outputs[name])
+            evidence = f"On the recorded input, {gap}, which was recorded."
+            if not pair.disagreements and pair.rms:
+                error, limit = percent(relative(pair)), percent(allowed / pair.rms)
+                evidence += f" All of it is {error} off, where rounding allows {limit}."
+            if factor := constant_factor(pair):
+                evidence += f" It is {1 / factor:.5g} times the recorded value throughout."
+            fix = "Compare this layer's weights, arguments and code with those of the recorded run."
+            return [Finding(call.layer, "forward", "error", "mismatch", evidence, fix, call.index)]
+    return []

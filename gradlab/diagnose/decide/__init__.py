@@ -1,1 +1,0 @@
-"""From facts to findings: which steps are at fault, and by which cause."""

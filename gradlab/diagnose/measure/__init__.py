@@ -1,1 +1,0 @@
-"""Facts about one call: its replays, its errors and what rounding allows. Nothing here judges."""

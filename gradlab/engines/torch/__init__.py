@@ -1,5 +1,0 @@
-"""PyTorch as a framework. Imported only when the user has imported PyTorch."""
-
-from gradlab.engines.torch.framework import Torch
-
-__all__ = ["Torch"]

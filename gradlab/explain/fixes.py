@@ -1,0 +1,153 @@
+"""Try on the guilty layer each fix that can be run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gradlab.backend.devices import Array
+from gradlab.backend.dtypes import float32, float64, is_float, limits
+from gradlab.backend.seeds import private_generator
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.thresholds import LIMIT
+from gradlab.kernels.activations import Activation, activate, activate_backward
+from gradlab.kernels.layout import converted
+from gradlab.kernels.norms import Norm, normalize, normalize_backward
+from gradlab.kernels.softmax import softmax, softmax_backward
+from gradlab.report.findings import Cause, Remedy
+from gradlab.report.steps import Phase
+from gradlab.stats.arrays import is_finite, noise, relative_error, wide
+from gradlab.trace.call import Outcome
+
+Builtin = Callable[[Array, Array | None, Array | None, Array | None], tuple[Array, Array | None]]
+
+BY_PRECISION = {
+    "overflow",
+    "underflow",
+    "cancellation",
+    "accumulation",
+    "saturation",
+    "precision_loss",
+    "unknown",
+}
+_ACTIVATIONS = {
+    "Mish()": "mish",
+    "Softplus()": "softplus",
+    "SiLU()": "silu",
+    "Sigmoid()": "sigmoid",
+    "Tanh()": "tanh",
+    "ELU()": "elu",
+    "GELU()": "gelu",
+    "GELU(approximate='tanh')": "gelu_tanh",
+}
+
+
+def find_remedies(facts: Measurement, phase: Phase, cause: Cause) -> tuple[Remedy, ...]:
+    """Each was run on this layer alone."""
+    remedies: list[Remedy | None] = []
+    if facts.oracle and cause in BY_PRECISION:
+        # A sigmoid that saturates does so whoever wrote it.
+        remedies += [_wider_dtype(facts, phase), None if cause == "saturation" else _stable_builtin(facts)]
+    if facts.oracle and cause in ("singularity", "underflow"):
+        remedies.append(_larger_epsilon(facts, phase))
+    return tuple(filter(None, remedies))
+
+
+def _wider_dtype(facts: Measurement, phase: Phase) -> Remedy | None:
+    failure = None
+    for dtype in (float32, float64):
+        if limits(dtype).roundoff >= limits(facts.dtype(phase)).roundoff:
+            continue
+        outcome = facts.rerun(dtype=dtype, like=facts.survey, backward=phase == "backward")
+        results = {name: it for name, it in outcome.of(phase).items() if name in facts.tested(phase)}
+        finite = all(is_finite(it) or facts.is_mask(phase, name) for name, it in results.items())
+        if finite and facts.budgets_of(outcome, phase) <= LIMIT:
+            return Remedy("dtype", dtype.name, True)
+        failure = Remedy("dtype", dtype.name, False)
+    return failure
+
+
+def epsilon_name(attributes: Mapping[str, Any]) -> str | None:
+    return next((key for key, it in attributes.items() if "eps" in key and isinstance(it, int | float)), None)
+
+
+def _larger_epsilon(facts: Measurement, phase: Phase) -> Remedy | None:
+    attributes = facts.sides.tested.attributes(facts.call)
+    if (key := epsilon_name(attributes)) is None:
+        return None
+    larger = [value for value in (1e-6, 1e-5, 1e-4, 1e-3) if value > attributes[key]]
+    for value in larger:
+        variant = facts.with_feed(facts.feed, **{key: value})
+        finite = all(map(is_finite, variant.tested(phase).values()))
+        if finite and variant.budgets_of(variant.replayed, phase) <= LIMIT:
+            return Remedy("epsilon", value, True)
+    return Remedy("epsilon", larger[-1], False) if larger else None
+
+
+def _stable_builtin(facts: Measurement) -> Remedy | None:
+    """A built-in layer that equals this one in float64, whatever this one is called."""
+    feed = facts.feed
+    x, y = feed.inputs.get("input"), facts.exact.outputs.get("output")
+    if facts.call.builtin or facts.call.children:
+        return None
+    if x is None or y is None or x.shape != y.shape or not is_float(x.dtype):
+        return None
+    affine = [array for array in feed.params.values() if array.shape == x.shape[-1:]]
+    if not (x.ndim and facts.oracle) or len(affine) != len(feed.params) or len(affine) > 2:
+        return None
+    weight, bias = [*affine, None, None][:2]
+    # On ordinary values: far out in their tails, many functions agree.
+    probe = 2 * noise(wide(x, facts.home), private_generator(facts.sides.seed))
+    exact = facts.oracle(replace(feed, inputs=feed.inputs | {"input": probe}), backward=False).outputs.get(
+        "output"
+    )
+    for name, builtin in (
+        _builtins(x.shape[-1], facts.survey.scalars, bool(affine)) if exact is not None else ()
+    ):
+        scale, shift = (None if array is None else wide(array, facts.home) for array in (weight, bias))
+        if relative_error(builtin(probe, scale, shift, None)[0], exact) > 1e-7:
+            continue
+        same = [
+            None if a is None else converted(a, None, x.dtype)
+            for a in (weight, bias, feed.cotangents.get("output"))
+        ]
+        y, dx = builtin(x, same[0], same[1], same[2])
+        outcome = Outcome(outputs={"output": y}, input_grads={} if dx is None else {"input": dx})
+        exact_dx = facts.exact.input_grads.get("input")
+        comparable = dx is not None and exact_dx is not None and is_finite(exact_dx)
+        if facts.budgets_of(outcome, "forward") <= LIMIT and (
+            not comparable or facts.budgets_of(outcome, "backward") <= LIMIT
+        ):
+            return Remedy("builtin", name, True)
+    return None
+
+
+def _builtins(width: int, scalars: set[float], affine: bool) -> Iterator[tuple[str, Builtin]]:
+    for eps in sorted({value for value in scalars if 0 < value <= 1e-2} | {0.0})[::-1]:
+        yield f"LayerNorm({width}, eps={eps:g})", partial(_norm, Norm("layer", eps))
+        yield f"RMSNorm({width}, eps={eps:g})", partial(_norm, Norm("rms", eps))
+    if not affine:
+        yield "Softmax(dim=-1)", partial(_softmax, False)
+        yield "LogSoftmax(dim=-1)", partial(_softmax, True)
+        for name, activation in _ACTIVATIONS.items():
+            yield name, partial(_activation, Activation(activation))
+
+
+def _norm(
+    norm: Norm, x: Array, weight: Array | None, bias: Array | None, dy: Array | None
+) -> tuple[Array, Array | None]:
+    y, stats = normalize(x, weight, bias, norm)
+    return y, None if dy is None else normalize_backward(x, dy, weight, bias, norm, stats)[0]
+
+
+def _softmax(
+    log: bool, x: Array, weight: object, bias: object, dy: Array | None
+) -> tuple[Array, Array | None]:
+    y = softmax(x, -1, log)
+    return y, None if dy is None else softmax_backward(y, dy, -1, log)
+
+
+def _activation(
+    kind: Activation, x: Array, weight: object, bias: object, dy: Array | None
+) -> tuple[Array, Array | None]:
+    return activate(x, kind), None if dy is None else activate_backward(x, dy, kind)

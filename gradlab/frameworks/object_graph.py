@@ -1,0 +1,213 @@
+"""All that a model holds or refers to: through attributes and containers, closures and globals."""
+
+import dis
+import enum
+import functools
+import logging
+import sys
+import sysconfig
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from gradlab.frameworks.intercept import without_taps
+from gradlab.frameworks.protocols import Framework, Module, Tensor
+from gradlab.frameworks.tree import is_generator, is_plain
+
+_SHARED = (type, types.ModuleType, enum.Enum, logging.Logger, np.dtype, np.generic, bytes, range)
+_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
+# What a function refers to may be a whole data set, or the notebook's shell. A model lies near the surface.
+_DEEPEST, _LONGEST = 5, 1000
+_IMMUTABLE = 1 << 8  # the flag of a class that is written in C
+
+Parts = dict[Any, Any]
+
+
+@cache
+def is_library(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    path = str(getattr(sys.modules.get(package), "__file__", None) or "")
+    installed = "-packages" in path or path.startswith(sysconfig.get_path("stdlib"))
+    known = package == "gradlab" or package in sys.stdlib_module_names
+    return package != "__main__" and (installed or known)
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+@lru_cache(4096)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    instructions = (it for inner in nested_code(code) for it in dis.get_instructions(inner))
+    return frozenset(it.argval for it in instructions if it.opname == "LOAD_GLOBAL")
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    scope = function.__globals__
+    return {name: scope[name] for name in sorted(_global_names(function.__code__)) if name in scope}
+
+
+class ObjectGraph:
+    """The graph of objects behind some roots.
+
+    What the roots hold is `owned`. What their functions only refer to stays shared with a copy, unless it
+    leads back to something owned. With `adopt`, modules, tensors and generators found that way are owned too.
+    """
+
+    def __init__(self, framework: Framework, roots: list[Any], adopt: bool = True) -> None:
+        self._framework = framework
+        self._is_shared: dict[type, bool] = {}
+        self._members: dict[type, Parts] = {}
+        self.objects: dict[int, Any] = {}
+        self.parts: dict[int, Parts] = {}  # what each holds
+        self.references: dict[int, Parts] = {}  # what each only refers to
+        self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # and under which key
+        self.owned: set[int] = set()
+        self.renewed: set[int] = set()  # functions whose copies get code of their own, which no cache knows
+        self.empty: dict[int, list[str]] = {}  # a module's attributes that are left out of its parts
+        held, referred = deque(roots), deque[tuple[Any, int]]()
+        while held or referred:
+            value, depth = (held.popleft(), 0) if held else referred.popleft()
+            key, is_function = id(value), type(value) is types.FunctionType
+            owned = not is_function and (not depth or (adopt and self._is_state(value, depth)))
+            if key in (self.owned if owned else self.objects):
+                continue
+            if key not in self.objects:
+                self._open(value)
+            if owned:
+                self.owned.add(key)
+                held.extend(it for it in self.parts[key].values() if self._is_node(it))
+            elif depth < _DEEPEST and len(self.parts[key]) <= _LONGEST:
+                referred.extend((it, depth + 1) for it in self.parts[key].values() if self._is_node(it))
+            if not isinstance(value, (weakref.ref, *_PROXIES)):
+                referred.extend((it, 1) for it in self.references[key].values() if self._is_node(it))
+
+    @functools.cached_property
+    def compiled(self) -> set[int]:
+        """The plain functions that are called through a compiler."""
+        functions = {key: it for key, it in self.objects.items() if type(it) is types.FunctionType}
+        return {id(self._framework.eager_function(it)) for it in functions.values()} & functions.keys()
+
+    @functools.cached_property
+    def copied(self) -> set[int]:
+        """What is owned, and all that leads to it."""
+        found = self.owned | self.renewed
+        pending = list(found)
+        while pending:
+            for holder, _ in self.holders.get(pending.pop(), ()):
+                if id(holder) not in found:
+                    found.add(id(holder))
+                    pending.append(id(holder))
+        return found
+
+    def of_type(self, kind: type) -> list[Any]:
+        return [it for key, it in self.objects.items() if key in self.owned and issubclass(type(it), kind)]
+
+    def name_of(self, value: Module | Tensor) -> str:
+        """The variable, attribute or key that it was first found under."""
+        holder, key = self.holders[id(value)][0]
+        return self.name_of(holder) if isinstance(holder, types.CellType) else str(key).replace(".", "_")
+
+    def _is_state(self, value: Any, depth: int) -> bool:
+        if issubclass(type(value), self._framework.tensor_type):
+            named = depth == 1 or type(self.holders[id(value)][0][0]) is types.CellType
+            return named or self._framework.is_weight(value)
+        return issubclass(type(value), self._framework.module_type) or is_generator(value)
+
+    def _is_node(self, value: Any) -> bool:
+        if (kind := type(value)) not in self._is_shared:
+            self._is_shared[kind] = issubclass(kind, _SHARED) or self._framework.is_shared(value)
+        return not (self._is_shared[kind] or is_plain(value))
+
+    def _open(self, value: Any) -> None:
+        key = id(value)
+        self.objects[key], self.parts[key] = value, self._parts(value)
+        if (references := _references(value)) is None:
+            if (kind := type(value)) not in self._members:
+                self._members[kind] = _members(kind)
+            references = self._members[kind]
+        self.references[key] = references
+        for parts in (self.parts[key], self.references[key]):
+            for name, part in parts.items():
+                if not is_plain(part):
+                    self.holders[id(part)].append((value, name))
+
+    def _parts(self, value: Any) -> Parts:
+        kind: Any = type(value)
+        if issubclass(kind, dict):
+            return dict(dict.items(value))
+        if issubclass(kind, list | tuple | deque | set | frozenset):
+            return dict(enumerate(value))
+        if issubclass(kind, self._framework.module_type):
+            state = without_taps(self._framework.state_of(value))
+            # Most of the time would go into each module's dozen empty tables of hooks.
+            self.empty[id(value)] = [
+                key for key, it in state.items() if type(it) is OrderedDict and not it and "hooks" in key
+            ]
+            for key in self.empty[id(value)]:
+                del state[key]
+            return state
+        if kind is types.CellType:
+            return {"contents": value.cell_contents} if value != types.CellType() else {}
+        if kind is types.MethodType:
+            return {"function": value.__func__, "self": value.__self__}
+        if kind is types.BuiltinMethodType:
+            return {"self": value.__self__}
+        if kind is functools.partial:
+            return {
+                "function": value.func,
+                "args": value.args,
+                "keywords": value.keywords,
+                "vars": vars(value),
+            }
+        return attributes_of(value) if is_open(kind) and not is_generator(value) else {}
+
+
+@cache
+def is_open(kind: type) -> bool:
+    """Whether an object of this class is no more than its attributes, and a copy cannot close its files."""
+    made_in_python = all(base is object or not base.__flags__ & _IMMUTABLE for base in kind.__mro__)
+    plain = kind is types.SimpleNamespace or (made_in_python and kind.__new__ is object.__new__)
+    return plain and not (hasattr(kind, "__del__") or hasattr(kind, "__deepcopy__"))
+
+
+def attributes_of(value: Any) -> Parts:
+    state: Any = object.__getstate__(value) or {}
+    return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state)
+
+
+def _references(value: Any) -> Parts | None:
+    kind = type(value)
+    if kind is weakref.ref:
+        return {"target": value()}
+    if kind in _PROXIES:
+        return {"target": value.__repr__.__self__}
+    if kind is types.FunctionType:
+        # No variable's name has a space.
+        found = {
+            " defaults": value.__defaults__,
+            " keywords": value.__kwdefaults__,
+            " vars": vars(value) or None,
+        }
+        found |= dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+        return found if is_library(value.__globals__.get("__name__", "")) else globals_of(value) | found
+    return None
+
+
+def _members(kind: type) -> Parts:
+    """A method of the user's own class may name a module too."""
+    bases = [base for base in kind.__mro__[::-1] if not is_library(base.__module__)]
+    members = {name: it for base in bases for name, it in vars(base).items() if not name.startswith("__")}
+    return {
+        name: it
+        for name, it in members.items()
+        if type(it) is types.FunctionType or not hasattr(it, "__get__")
+    }

@@ -1,0 +1,289 @@
+"""The little that differs between frameworks. Recording and replay are written once, on top of this."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.devices import Array
+from gradlab.frameworks.training import Live
+from gradlab.report.steps import Phase
+from gradlab.trace.call import Listener
+
+Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
+Tensor: TypeAlias = Any
+Edge: TypeAlias = tuple[Any, int]  # where a tensor's gradient goes: a node and its input, or a leaf and 0
+
+
+class Use(NamedTuple):
+    """One of the terms of a tensor's gradient."""
+
+    number: int  # nodes are numbered as forward makes them
+    node: Any  # None for a cotangent that backward starts from
+    part: Any  # which of the node's gradients; or that cotangent
+
+
+class Graph(Protocol):
+    """The autograd graph, between forward and backward."""
+
+    uses: dict[Edge, list[Use]]
+
+    def __init__(self, outputs: Sequence[Tensor], cotangents: Sequence[Array]) -> None: ...
+
+    @staticmethod
+    def next_node() -> int: ...
+
+    @staticmethod
+    def edges(tensor: Tensor) -> list[Edge]:
+        """Its own, and then that of the tensor that it views."""
+
+    def edges_into(self, nodes: range) -> set[Edge]: ...
+
+    @staticmethod
+    def add_up(uses: list[Use], receive: Callable[[Array], None]) -> None:
+        """Hand over the sum of these terms, once backward has made them all."""
+
+
+class TensorMeta(NamedTuple):
+    """What its array does not tell of a tensor."""
+
+    device: Any
+    special: Any = None  # its dtype, if the array has another
+    is_complex: bool = False
+
+
+class Modes(NamedTuple):
+    grad: bool = True
+    autocast: np.dtype | None = None
+
+
+@dataclass
+class OpHooks:
+    """What to do with each op. The run changes these fields as it goes."""
+
+    lifted: bool = False
+    listeners: list[Listener] = field(default_factory=list)
+    constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
+    poison: float | None = None  # fills uninitialised memory
+    pure: bool = False  # if set, the framework clears it when a tracked value leaves the graph
+    outlines: bool = False  # as in `ReplayOptions`
+    met_narrow: bool = False  # the framework sets it when lifting changes an op
+    phase: Phase = "forward"
+    paused: bool = False  # gradlab's own code is running
+    failure: BaseException | None = None  # what that code raised
+    private_draws: bool = False  # random ops are given the run's own generators
+    imposes: bool = False  # a listener replaces what they draw
+    drew_in_backward: bool = False
+    statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
+
+    @property
+    def needed(self) -> bool:
+        return self.lifted or bool(self.listeners) or self.poison is not None or self.private_draws
+
+
+class paused:
+    """Round gradlab's own work in the middle of a run. A class, since it is entered for every tensor."""
+
+    def __init__(self, hooks: OpHooks) -> None:
+        self._hooks = hooks
+
+    def __enter__(self) -> None:
+        self._before, self._hooks.paused = self._hooks.paused, True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._hooks.paused, self._hooks.failure = self._before, error or self._hooks.failure
+
+
+class WeightOffload(Protocol):
+    """Runs a heavy model in a wide type within little more than its own memory."""
+
+    def placed(self, weight: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor:
+        """A stand-in, which becomes a converted copy whenever a layer reads it."""
+
+    def prepare(self, copy: Module) -> None: ...
+
+    def fetched(self, weight: Tensor) -> Tensor | None:
+        """That copy, if the weight is a stand-in."""
+
+    def is_unread(self, module: Module, weight: Tensor) -> bool:
+        """Whether it is a stand-in that the layer's own code has not read."""
+
+    def call(
+        self, module: Module, function: Callable[..., Any], randomness: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Make a layer's call. Backward may make it again, in place of keeping its activations."""
+
+
+class Framework(Live, Protocol):
+    name: str
+    version: str
+    module_type: type
+    tensor_type: type
+    draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
+
+    @property
+    def graph(self) -> type[Graph] | None: ...
+
+    def offload(self, model: Module, recomputes: bool) -> WeightOffload | None: ...
+
+    def is_on_disk(self, weight: Tensor) -> bool: ...
+
+    # Devices
+
+    def require_device(self, config: Config) -> None: ...
+
+    def best_device(self, model: Module) -> str: ...
+
+    def device_name(self, device: str) -> str: ...
+
+    def sharing_memory(self, device: str) -> AbstractContextManager[Any]:
+        """Arrays take their memory from the framework's pool. Two pools would each hoard their peak."""
+
+    # Tensors
+
+    def array(self, tensor: Tensor) -> Array:
+        """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
+
+    def why_unfit(self, tensor: Tensor) -> str | None:
+        """What it is, if it has no array, and what to do."""
+
+    def why_empty(self, tensor: Tensor) -> str | None:
+        """Why a weight has no values, and what to do."""
+
+    def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
+        """The tensors that stay on the host on any device. With `alone`, only if `inputs` is their holder."""
+
+    def unpacked(self, weight: Tensor) -> tuple[Array, float] | None:
+        """A quantised weight's values, and its format's step as a share of the largest."""
+
+    def outline(self, tensor: Tensor) -> Array:
+        """Something with the shape and dtype of its array, or None."""
+
+    def meta_of(self, tensor: Tensor) -> TensorMeta: ...
+
+    def is_weight(self, tensor: Tensor) -> bool: ...
+
+    def leaf(self, array: Array, requires_grad: bool, form: TensorMeta) -> Tensor: ...
+
+    def placed(
+        self, tensor: Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
+    ) -> Tensor:
+        """A copy with no history. With `share`, it takes no memory until one of the two is written to."""
+
+    def writable(self, leaf: Tensor, values: Array = None) -> Tensor:
+        """The leaf as an activation, which a layer may change in place, over `values` or its own memory."""
+
+    def freeze(self, tensor: Tensor) -> Tensor:
+        """The tensor's present value and history, safe from later changes in place."""
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """Do to `tensor` what an in-place layer with the result `value` did."""
+
+    def bridge(self, results: list[Tensor], sources: list[Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
+        """The results, made so that backward hands `grads` to `sources` when it has passed them."""
+
+    def history(self, tensor: Tensor) -> object:
+        """Something that changes when autograd is told of a change in place."""
+
+    def convert(self, tensor: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor: ...
+
+    def relocate(self, value: Any, device: str) -> Any:
+        """A device object becomes `device`; other values stay."""
+
+    def gradients(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
+    ) -> list[Array | None]:
+        """A cotangent may be an array or a tensor."""
+
+    def differentiable_gradients(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]: ...
+
+    def backward(
+        self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
+    ) -> None:
+        """`gradients`, for its hooks alone. Each gradient is dropped as it arrives."""
+
+    def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None: ...
+
+    def version_of(self, tensor: Tensor) -> int:
+        """Counts the changes in place that autograd was told of."""
+
+    # Modules
+
+    def is_shared(self, value: Any) -> bool:
+        """Whether it is the framework's machinery, which a copy of a model shares."""
+
+    def eager_function(self, function: Any) -> Any:
+        """The function that a compiled one was made from. None for any other."""
+
+    def state_of(self, module: Module) -> dict[str, Any]: ...
+
+    def shell_of(self, module: Module) -> Module:
+        """A module of its class, to be given a state."""
+
+    def set_state(self, shell: Module, state: dict[str, Any]) -> None: ...
+
+    def refusing_others(self, ours: set[int], model: Module) -> AbstractContextManager[Any]:
+        """Raise `Refusal` before a module with weights runs that is not among these, by id."""
+
+    def is_tracing(self) -> bool: ...
+
+    def has_hooks(self, module: Module) -> bool:
+        """Whether code of the user's looks on at its calls."""
+
+    def is_opaque(self, module: Module) -> bool:
+        """Whether its children's calls cannot be intercepted."""
+
+    def as_module(self, function: Callable[..., Any]) -> Module: ...
+
+    def kind(self, module: Module) -> str: ...
+
+    def is_builtin(self, module: Module) -> bool: ...
+
+    def is_compiled(self, module: Module) -> bool: ...
+
+    def compile_like(self, copy: Module, original: Module, runs: bool, afresh: bool) -> None:
+        """Mark the copy of a module that was compiled in place, and compile it if it `runs`.
+
+        `afresh`, it uses none of the graphs that were made for the original.
+        """
+
+    def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
+
+    def set_grad(self, parameter: Tensor, grad: Array | None) -> None: ...
+
+    def modes(self, device: str) -> Modes: ...
+
+    def in_modes(self, modes: Modes, device: str) -> AbstractContextManager[Any]: ...
+
+    def running(self, device: str, tf32: bool | None, eager: bool) -> AbstractContextManager[Any]: ...
+
+    def guarding_switches(self) -> AbstractContextManager[Any]:
+        """Afterwards, this thread's modes and the process's switches are as they were, come what may."""
+
+    def seeded(self, seed: int, device: str, borrows: bool) -> AbstractContextManager[Any]:
+        """Draw from fresh generators. If it `borrows` the process's, the caller puts their state back."""
+
+    def random_state(self, device: str) -> Any:
+        """A value that can be compared with ==."""
+
+    def set_random_state(self, state: Any, device: str) -> None: ...
+
+    # For ops
+
+    def watching(self, hooks: OpHooks) -> AbstractContextManager[Any]: ...
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        """Let ops run at full speed. A framework whose `watching` costs little need not."""
+
+    def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool: ...
+
+
+def unpinned(framework: Framework, buffer: Tensor) -> Tensor:
+    """Memory that an array shares cannot grow. An observer's buffers do, from one value or none."""
+    return buffer if buffer.requires_grad or math.prod(buffer.shape) > 1 else framework.freeze(buffer)

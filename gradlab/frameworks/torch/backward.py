@@ -1,0 +1,67 @@
+"""Take gradients through any PyTorch graph, and the identities that a replay adds to one."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from gradlab.backend.devices import Array
+from gradlab.backend.torch_bridge import special_dtype, tensor_of
+from gradlab.frameworks.torch.graph import graph_nodes
+
+
+class Activation(torch.autograd.Function):
+    """An identity whose result is no leaf and no view, so it may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.data if values is None else tensor_of(values, leaf.device, special_dtype(leaf))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
+
+
+class Bridge(torch.autograd.Function):
+    """An identity on its first tensors. The others get the given gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[torch.Tensor], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.grads = grads
+        return tuple(it.data for it in tensors[: -len(grads)])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *grads, *ctx.grads
+
+
+def gradients_of(
+    outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    seeds = [
+        it if isinstance(it, torch.Tensor) else tensor_of(it, output.device, special_dtype(output))
+        for output, it in zip(outputs, cotangents, strict=True)
+    ]
+    with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
+        if any(map(_refuses_grad, graph_nodes(outputs))):
+            torch.autograd.backward(outputs, seeds)
+            grads: list[torch.Tensor | None] = [None] * len(leaves)
+        else:
+            grads = list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))
+    # A rule that calls backward itself, as a reversible block's does, leaves its part in `.grad`.
+    for index, (leaf, grad) in enumerate(zip(leaves, grads, strict=True)):
+        if leaf.is_leaf and leaf.grad is not None:
+            grads[index], leaf.grad = leaf.grad if grad is None else grad + leaf.grad, None
+    return grads
+
+
+def _refuses_grad(node: Any) -> bool:
+    """Reentrant checkpointing and its copies ask whether they run under `autograd.grad`, and raise if so."""
+    if not isinstance(node, BackwardCFunction):
+        return False
+    code = getattr(inspect.unwrap(node._forward_cls.backward), "__code__", None)  # type: ignore[attr-defined]
+    return code is not None and "_is_checkpoint_valid" in code.co_names

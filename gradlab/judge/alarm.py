@@ -1,0 +1,90 @@
+"""What a check reports: a finding, and what it takes to weigh it against those of other layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradlab.judge.causes import Explanation
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.tracing import OpTrace, TracedOp
+from gradlab.report import Finding
+from gradlab.report.findings import Cause
+from gradlab.report.steps import Phase
+
+ADVICE: dict[Cause, str] = {
+    "overflow": "Scale the values down before that op, or rewrite it so that they stay small.",
+    "underflow": "Scale the values up before that op, or compute it in a wider type.",
+    "cancellation": "Subtract first and square afterwards, or use a form that avoids the subtraction.",
+    "accumulation": "Add the terms in float32 and round once at the end.",
+    "saturation": "Keep the logits: use a loss that takes them, such as binary_cross_entropy_with_logits.",
+    "singularity": (
+        "Keep that op away from its singular point: add an epsilon, or mask its input, not its result."
+    ),
+    "precision_loss": "Keep that value in a wider type.",
+    "wrong_backward": "Correct the backward rule. If the gradient is meant to differ, accept this finding.",
+    "mismatch": "Make the two compute the same function. If the difference is meant, accept this finding.",
+    "unknown": "Look at where the error lies, and at the ops of this step.",
+}
+
+
+@dataclass(frozen=True)
+class Alarm:
+    finding: Finding
+    time: int  # when it happened in forward; backward runs the other way
+    may_be_inherited: bool = False  # it stands only if no error came before it
+    numeric: bool = True  # a wrong value, which a fault earlier in the same layer would explain
+    group: str | None = None  # a report shows only the first of a group
+    is_cut: bool = False  # a gradient is cut, by the look of it on purpose
+    is_faint: bool = False  # the spoiled value is no larger than the rounding of the layer's inputs
+    tensor: str = ""  # in which it shows
+    epsilon: str | None = None  # the name of the layer's
+    # For the explanation, which drops them: they hold tensors.
+    trace: OpTrace | None = None
+    guilty: TracedOp | None = None
+    fixable: bool = False  # fixes are worth trying
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        backward = self.finding.phase == "backward"
+        return backward, -self.time if backward else self.time
+
+    def but(self, **changes: Any) -> "Alarm":
+        """This alarm with changes to its finding."""
+        return replace(self, finding=replace(self.finding, **changes))
+
+    def at(self, trace: OpTrace, guilty: TracedOp | None) -> "Alarm":
+        """This alarm, pointing at one of the layer's ops."""
+        named = self.but(op=guilty.op.name, source=guilty.source or None) if guilty else self
+        return replace(named, trace=trace, guilty=guilty)
+
+
+def alarm(
+    facts: Measurement, phase: Phase, cause: Cause, evidence: str, fix: str, name: str = "", **weight: Any
+) -> Alarm:
+    """An error at the call's layer; `name` is the tensor in which it shows."""
+    call = facts.call
+    finding = Finding(call.layer, phase, "error", cause, evidence, fix, call.index)
+    return Alarm(
+        finding, call.times.get(name, call.ended) if call.children else call.ended, tensor=name, **weight
+    )
+
+
+def explained_alarm(
+    trace: OpTrace, phase: Phase, name: str, why: Explanation, effect: str, **weight: Any
+) -> Alarm:
+    """An error whose cause was found inside the layer."""
+    evidence = f"{why.sentence[0].upper()}{why.sentence[1:]}. {effect}"
+    raised = alarm(trace.facts, phase, why.cause, evidence, ADVICE[why.cause], name, fixable=True, **weight)
+    return raised.at(trace, why.op)
+
+
+def describe(phase: Phase, name: str) -> str:
+    """A tensor of a step, in words."""
+    child, _, port = name.rpartition(":")
+    what = (
+        f"the {port} of `{child}`"
+        if child
+        else f"the {name}"
+        if name.startswith(("input", "output"))
+        else f"`{name}`"
+    )
+    return what if phase == "forward" else f"the gradient of {what}"

@@ -1,0 +1,188 @@
+"""A backward rule that is wrong on both sides, caught by finite differences in float64."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from gradlab.backend.devices import namespace
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.probe import Probe, Slopes, outputs_to_test
+from gradlab.judge.rules import Proof, wrong_backward
+from gradlab.stats.arrays import finite_part, noise, number, position, rms
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    call = facts.call
+    if (
+        call.builtin
+        or "backward" in state.explained
+        or not (call.tracked and call.made and isinstance(facts.own, tuple))
+    ):
+        return
+    if (
+        state.varies
+        or facts.taint.reaches("forward")
+        or facts.own[1].crash
+        or not call.differentiable - facts.survey.rewrites
+        or not outputs_to_test(facts)
+    ):
+        return
+    # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
+    if facts.survey.pure and not facts.survey.has_kinks:
+        return
+    if facts.survey.differentiates_draws:  # a replay holds them still
+        state.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
+        return
+    probe = Probe(facts, facts.nudged_feed)
+    if probe.centre.crash:
+        return
+    proof = None if facts.survey.pure else _away_from_kinks(facts, probe)
+    if not proof and probe.oracle.precise:
+        here = Probe(facts, facts.feed)
+        # At a pole, rules clamp the gradient on purpose.
+        if not (here.centre.crash or here.steepness > thresholds.POLE * probe.steepness > 0):
+            proof = _at_the_input(here)
+        # No tie explains what shows nearby too. That is the library's convention, as in its CTC loss.
+        if proof and facts.survey.pure and _away_from_kinks(facts, probe):
+            return
+    if proof and facts.survey.own_rules and any(it.drift or not it.tracked for it in call.children.values()):
+        # As an ODE solver's adjoint does. A replay holds its children's results still.
+        state.unjudged["backward"] = "finite differences cannot follow a rule that covers its children too"
+    elif proof:
+        yield wrong_backward(facts, proof)
+
+
+class Attempt(NamedTuple):
+    disproof: Slopes | None = None
+    doubtful: bool = False
+
+
+def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
+    """Slopes prove the rule wrong if two step sizes agree with each other, and not with the rule."""
+
+    def steady(tries: list[Slopes]) -> Slopes | None:
+        return next(
+            (
+                b
+                for a, b in itertools.pairwise(tries)
+                if abs(a.measured - b.measured) < thresholds.STEADY * b.gap
+            ),
+            None,
+        )
+
+    fine: list[Slopes] = []
+    for step in thresholds.FINE_STEPS if precise else ():
+        fine.append(slopes_at(step))
+        if not fine[-1].gap > thresholds.FINE_TOLERANCE * fine[-1].scale and math.isfinite(fine[-1].measured):
+            return Attempt()
+    if (found := steady(fine)) and found.measured:
+        return Attempt(found)
+    coarse = [slopes_at(step) for step in thresholds.COARSE_STEPS]
+    if any(it.gap <= thresholds.COARSE_TOLERANCE * it.scale for it in coarse):
+        return Attempt(doubtful=all(it.gap > thresholds.DOUBTFUL * it.scale for it in coarse))
+    return Attempt(found or steady(coarse))
+
+
+def _disproof(attempts: Iterator[Attempt]) -> Slopes | None:
+    """Two directions, because a kink next to the point can fool one.
+
+    A direction may also lie nearly square to the rule's error. After a doubt, half of several must prove it.
+    """
+    tried: list[Attempt] = []
+    for attempt in itertools.islice(attempts, thresholds.DIRECTIONS):
+        tried.append(attempt)
+        proofs = [it.disproof for it in tried if it.disproof]
+        if len(proofs) == len(tried) == 2 or 2 * len(proofs) >= thresholds.DIRECTIONS:
+            return proofs[0]
+        if not (attempt.disproof or any(it.doubtful for it in tried)):
+            break
+    return None
+
+
+def _away_from_kinks(facts: Measurement, probe: Probe) -> Proof | None:
+    def attempt(names: list[str]) -> Attempt:
+        direction = probe.random_direction(names, facts.feed)
+        return _attempt(lambda step: probe.slopes(direction, step, step), probe.oracle.precise)
+
+    if not (found := _disproof(attempt(probe.names) for _ in itertools.count())):
+        return None
+    wrong = next(((name, it) for name in probe.names[:16] if (it := attempt([name]).disproof)), None)
+    name, found = wrong or ("", found)
+    proof = partial(Proof, claimed=found.claimed, measured=found.measured)
+    what = describe("backward", name) if name else "its gradient"
+    if name and name not in probe.centre.grads:
+        return proof(
+            f"{what} is missing, though the output depends on it: "
+            f"finite differences give a slope of {number(found.measured)}."
+        )
+    again = attempt([name] if name else probe.names).disproof
+    ratios = [it.claimed / it.measured for it in (found, again) if it and it.measured]
+    if len(ratios) == 2 and ratios[0] and abs(ratios[0] - ratios[1]) < abs(ratios[0] - 1) / 1000:
+        dtype = probe.oracle.options.dtype
+        return proof(f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give, throughout.")
+    return proof(
+        f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
+        f"and finite differences in {probe.oracle.options.dtype} give {found.measured:.6g}."
+    )
+
+
+def _at_the_input(probe: Probe) -> Proof | None:
+    """Ties, zeros and bounds, which the nudge stepped over."""
+    kinked = False
+    for zeros_move in (True, False):
+        for attempt in range(2):
+            direction, step = probe.tie_keeping_direction(zeros_move), thresholds.FINE_STEPS[1] / 3**attempt
+            ahead = probe.slopes(direction, 0, step)
+            if ahead.gap <= thresholds.ONE_SIDED_TOLERANCE * ahead.scale and kinked is False:
+                return None
+            behind = probe.slopes(direction, step, 0)
+            smooth = (
+                abs(ahead.measured - behind.measured) < thresholds.BOTH_SIDES * ahead.gap
+                and ahead.gap > thresholds.KINK_TOLERANCE * ahead.scale
+            )
+            if not (smooth and ahead.measured):
+                kinked = True
+                break
+        else:
+            return Proof(
+                f"at ties or kinks of this very input, the rule gives a slope of {ahead.claimed:.6g} where "
+                "both sides give "
+                f"{ahead.measured:.6g}. Tied elements must share a gradient, not each get all of it.",
+                ahead.claimed,
+                ahead.measured,
+            )
+    return _beyond_both_sides(probe)
+
+
+def _beyond_both_sides(probe: Probe) -> Proof | None:
+    """At a kink of an elementwise function, any blend of the two sides is right, and nothing else."""
+    name = probe.names[0]
+    x, claimed = probe.feed.arguments[name], probe.centre.grads.get(name)
+    if claimed is None or any(array.shape != x.shape for array in probe.feed.cotangents.values()):
+        return None
+    xp, bounds, steps = namespace(x), [], (-thresholds.KINK_STEP, thresholds.KINK_STEP)
+    for _ in range(4):
+        direction = {name: noise(x, probe.generator) * (abs(finite_part(x)) + (x == 0))}
+        sides = [probe.oracle(probe.moved(direction, step)).grads.get(name) for step in steps]
+        if sides[0] is None or sides[1] is None:
+            return None
+        bounds.append(xp.stack([xp.minimum(*sides), xp.maximum(*sides)]))
+    slack = thresholds.KINK_TOLERANCE * (abs(bounds[0]).max(axis=0) + rms(claimed))
+    if not all(bool((abs(other - bounds[0]) <= slack).all()) for other in bounds):
+        return None  # not elementwise: each direction has other sides
+    low, high = bounds[0]
+    excess = finite_part(xp.maximum(low - claimed, claimed - high) - slack)
+    if float(excess.max()) <= 0:
+        return None
+    index = position(excess)
+    return Proof(
+        f"at an input of {number(float(x[index]))} the gradient is {number(float(claimed[index]))}, "
+        f"but between {number(float(low[index]))} and {number(float(high[index]))} on its two sides.",
+        float(claimed[index]),
+        float(claimed[index].clip(low[index], high[index])),
+    )

@@ -1,0 +1,48 @@
+"""A cast to float8 is meant to round. It is a fault where the values lie outside the format's range."""
+
+import math
+from collections.abc import Iterator
+
+from gradlab.backend.dtypes import format_limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.tracing import OpTrace, TracedOp
+from gradlab.report.findings import Cause
+from gradlab.report.text import percent
+from gradlab.stats.arrays import compare_arrays, is_finite, largest, number
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    for phase in facts.survey.formats:
+        if state.is_settled(phase) or facts.taint.reaches(phase):
+            continue
+        trace = OpTrace(facts, phase)
+        casts = (it for it in trace.ops if it.op.phase == phase and it.op.format and it.op.name == "cast")
+        for cast in casts:
+            if found := _out_of_range(cast):
+                fix = "Scale the tensor to fill the format's range, and undo that afterwards."
+                yield alarm(facts, phase, found[0], found[1][0].upper() + found[1][1:], fix).at(trace, cast)
+                break
+
+
+def _out_of_range(cast: TracedOp) -> tuple[Cause, str] | None:
+    if cast.result is None or not cast.operands or not is_finite(given := cast.operands[0]):
+        return None
+    bounds, pair, peak = format_limits(cast.op.format), compare_arrays(cast.result, given), largest(given)
+    spoiled = (
+        pair.error_rms > 2 * bounds.roundoff * pair.rms
+    )  # a value in range is off by one rounding at most
+    if peak > bounds.largest and (pair.disagreements or spoiled):
+        return (
+            "overflow",
+            f"{cast.label} is given {number(peak)}, above {cast.op.format}'s {number(bounds.largest)}.",
+        )
+    if not (spoiled and pair.error_rms > thresholds.LARGE_SHARE * pair.rms and math.isfinite(pair.rms)):
+        return None
+    return "underflow", (
+        f"{cast.label} is given values of a typical size of {number(pair.rms)}, and {cast.op.format}'s "
+        f"smallest number is {number(bounds.smallest_subnormal)}: "
+        f"they come out {percent(pair.error_rms / pair.rms)} off."
+    )

@@ -1,0 +1,36 @@
+"""A healthy layer that is close to overflowing."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.dtypes import limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.stats.arrays import number
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    for phase in PHASES if facts.recorded and not state.explained else ():
+        for name, array in facts.tested(phase).items():
+            ceiling, values = limits(array.dtype).largest, facts.values(phase, name)
+            if (
+                values.largest * thresholds.LITTLE_HEADROOM < ceiling
+                or values.infs
+                or facts.is_mask(phase, name)
+            ):
+                continue
+            evidence = (
+                f"In {array.dtype}, {describe(phase, name)} reaches {number(values.largest)}: "
+                f"{values.largest / ceiling:.0%} of the largest number, {number(ceiling)}."
+            )
+            fix = (
+                "Nothing is wrong yet. A larger input would overflow: scale it down, "
+                "or use bfloat16 or float32 here."
+            )
+            raised = alarm(
+                facts, phase, "overflow", evidence, fix, name, may_be_inherited=True, group="headroom"
+            )
+            yield raised.but(severity="warning")
+            return

@@ -1,0 +1,46 @@
+"""Reads of the GPU's memory from the host, each of which makes the host wait."""
+
+from collections.abc import Iterator
+
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.judge.measure.tracing import OpTrace
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    for phase in PHASES if facts.recorded and not facts.call.builtin else ():
+        reads = [op for op in facts.survey.ops if op.phase == phase and op.host_read]
+        from_gpu = [op for op in reads if op.host_read != "cpu"]
+        copies = [op for op in from_gpu if op.terms >= thresholds.MANY_READS]
+        if len(from_gpu) >= thresholds.MANY_READS:
+            severity, evidence = (
+                "error",
+                f"Its {phase} reads the GPU's memory from the host {len(from_gpu):,} times, piece by piece.",
+            )
+        elif copies:
+            severity, evidence = (
+                "warning",
+                f"Its {phase} copies {sum(op.terms for op in copies):,} elements from the GPU to the host.",
+            )
+        elif len(reads) >= thresholds.MANY_READS and facts.device == "cpu":
+            severity, evidence = (
+                "warning",
+                f"Its {phase} reads {len(reads):,} values into Python one by one. "
+                "On a GPU each read would wait for the card.",
+            )
+        else:
+            continue
+        fix = "Do the work with whole-array ops, on the device that holds the data."
+        read = next(
+            (
+                it
+                for it in OpTrace(facts, phase).all_ops
+                if it.op.phase == phase and it.op.name == reads[-1].name
+            ),
+            None,
+        )
+        raised = alarm(facts, phase, "host_transfer", evidence, fix, numeric=False).but(severity=severity)
+        yield raised.but(op=read.op.name, source=read.source or None) if read else raised

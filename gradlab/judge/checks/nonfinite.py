@@ -1,0 +1,124 @@
+"""NaN and Inf, blamed on the step that made them and not on those that pass them on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.dtypes import limits
+from gradlab.judge.alarm import Alarm, alarm, describe, explained_alarm
+from gradlab.judge.causes import Explanation, explain_error, explain_nonfinite
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.judge.measure.tracing import OpTrace
+from gradlab.report.steps import Phase
+from gradlab.stats.arrays import has_nan, is_finite, largest, number, wide
+
+_MASKING = ("cast", "add", "mul")
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    for phase in PHASES:
+        for name, array in facts.tested(phase).items():
+            if state.is_settled(phase) or not (
+                facts.values(phase, name).nans or facts.values(phase, name).infs
+            ):
+                continue
+            if raised := _blame(facts, phase, name, array):
+                yield raised
+
+
+def _count(array: Array) -> str:
+    xp, values = namespace(array), wide(array)
+    counts = {"NaN": int(xp.isnan(values).sum()), "Inf": int(xp.isinf(values).sum())}
+    if array.size == 1:
+        return number(float(values.reshape(())))
+    found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return f"{found} among {array.size:,}"
+
+
+def _blame(facts: Measurement, phase: Phase, name: str, array: Array) -> Alarm | None:
+    sources = facts.taint.sources(phase, name)
+    if spoiled := facts.taint.spoiling(phase, name):
+        return _arrived(facts, phase, name, spoiled[0])
+
+    exact = facts.counterpart(facts.exact, phase, name)
+    if exact is not None and _only_in_the_test(array, exact):
+        trace = OpTrace(facts, phase)
+        found = explain_error(trace, phase, name)
+        why = explain_nonfinite(trace) if isinstance(found, str) else found
+    elif sources and not has_nan(array):
+        return None  # a mask passing through
+    else:
+        trace = OpTrace(facts, phase)
+        why = explain_nonfinite(trace)
+        if not has_nan(array) and phase == "forward" and (why is None or _harmless(facts, array, why)):
+            return None
+        why = _handed_a_pole(facts, phase, name, why) or why
+    why = why or Explanation("unknown", "no op that can be seen makes it")
+    effect = f"So {describe(phase, name)} holds {_count(array)}"
+    effect += ", in float64 too." if exact is not None and has_nan(exact) else "."
+    return explained_alarm(trace, phase, name, why, effect, may_be_inherited=bool(sources))
+
+
+def _only_in_the_test(tested: Array, exact: Array) -> bool:
+    """Whether the exact result is finite in some place where the tested one is not."""
+    xp = namespace(exact)
+    return bool((xp.isfinite(exact) & ~xp.isfinite(wide(tested, device_of(exact)))).any())
+
+
+def _arrived(facts: Measurement, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
+    """Stands only if no earlier step is to blame: the weights or the data were bad from the start."""
+    values, theirs = facts.taint.arrays[source], facts.reference_feed.arguments.get(source[1])
+    what, state = describe(*source), source[1] in facts.feed.params | facts.feed.buffers
+    if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
+        evidence = (
+            f"The cast to {values.dtype} overflows {what}: it reaches {number(largest(theirs))}, "
+            f"above {number(limits(values.dtype).largest)}."
+        )
+        fix = "Scale those values down, or use bfloat16, which has float32's range."
+        return alarm(facts, phase, "overflow", evidence, fix, name, may_be_inherited=not state)
+    evidence = f"Before this layer runs, {what} holds {_count(values)}."
+    fix = "Check the data and the weights, and any layer before this one that was left out."
+    inherited = not state or facts.call.index > 0
+    raised = alarm(facts, phase, "unknown", evidence, fix, name, may_be_inherited=inherited)
+    # A parent's weight has no time of its own. Its gradient comes after the child's that spoils it.
+    handed_back = source[0] == "backward" and facts.call.children
+    arrival = facts.call.times.get(source[1], raised.time) if handed_back else raised.time
+    return replace(raised, time=min(raised.time, arrival))
+
+
+def _harmless(facts: Measurement, array: Array, why: Explanation) -> bool:
+    """log(0) is one way to write a mask, and letting one overflow in a cast or a sum is another."""
+    final = facts.sides.tested.calls[-1].outputs
+    ends_finite = not facts.sides.tested.crash and all(
+        is_finite(a) for name, a in final.items() if ":" not in name
+    )
+    masking = why.op is not None and why.op.op.name in _MASKING and _only_falls(why.op.result)
+    return (why.cause == "singularity" or masking) and ends_finite and _only_falls(array)
+
+
+def _only_falls(array: Array) -> bool:
+    return not bool((wide(array) == float("inf")).any())
+
+
+def _handed_a_pole(
+    facts: Measurement, phase: Phase, name: str, why: Explanation | None
+) -> Explanation | None:
+    """The layer is singular only because its input was rounded to exactly 0 or 1."""
+    reference = facts.counterpart(facts.reference, phase, name)
+    if why is None or why.cause != "singularity" or reference is None or not is_finite(reference):
+        return None
+    for source, mine in facts.feed.inputs.items():
+        theirs = facts.reference_feed.inputs.get(source)
+        if theirs is None or theirs.shape != mine.shape or source not in facts.call.differentiable:
+            continue
+        mine, theirs = wide(mine, "cpu"), wide(theirs, "cpu")
+        for cause, pole in (("saturation", 1), ("underflow", 0)):
+            if (rounded := (mine == pole) & (theirs != pole)).any():
+                sentence = (
+                    f"{describe('forward', source)} was rounded from {theirs[rounded][0]:.10g} to exactly "
+                    f"{pole}, so {why.sentence}"
+                )
+                return Explanation(cause, sentence, why.op)  # type: ignore[arg-type]
+    return None

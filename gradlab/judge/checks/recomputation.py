@@ -1,0 +1,65 @@
+"""Backward runs a layer again, as under gradient checkpointing, but not as forward ran it."""
+
+import math
+from collections.abc import Iterator
+
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.checks.repeat import difference
+from gradlab.judge.measure.facts import Measurement
+from gradlab.report.steps import Phase
+from gradlab.report.text import percent
+from gradlab.stats.arrays import relative_error
+
+REDRAWN, DRIFTED = "redrawn", "drifted"
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    call = facts.call
+    if not facts.recorded or facts.replayed.crash or state.varies or not facts.tested("backward"):
+        return
+    suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.survey.draws_again}
+    for phase in (it for it, suspect in suspects.items() if suspect):
+        # A faithful recomputation gives the same gradient from either random state.
+        first, other = facts.replayed.grads, facts.rerun(redraw=phase).grads
+        if found := difference(facts, "backward", first, other):
+            name = found[0]
+            error = relative_error(
+                *((other[name], first[name]) if call.redrawn else (first[name], other[name]))
+            )
+            yield _redrawn(facts, name, error)
+            return
+    if call.drift > thresholds.DRIFT:
+        state.unjudged.setdefault("backward", "backward ran it again on another input than forward's")
+        yield _drifted(facts)
+
+
+def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
+    evidence = (
+        "Backward computes it again, as gradient checkpointing does, but draws other random numbers than "
+        f"forward did. That makes {describe('backward', name)} {_off(error)}."
+    )
+    fix = (
+        "Save the random state in forward, and restore it before computing again. "
+        "With `torch.utils.checkpoint`, leave `preserve_rng_state` on."
+    )
+    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, name, numeric=False, group=REDRAWN)
+    return raised.but(error=error)
+
+
+def _drifted(facts: Measurement) -> Alarm:
+    evidence = (
+        f"Backward runs it again, on an input that is {_off(facts.call.drift)} from the one that it had in "
+        "forward, and takes the gradient there."
+    )
+    fix = (
+        "Nothing is wrong if that is meant, as in an ODE solver's adjoint. In a reversible or checkpointed "
+        "block, correct how the input is worked out again, or do that in a wider type."
+    )
+    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False, group=DRIFTED)
+    return raised.but(severity="warning")
+
+
+def _off(error: float) -> str:
+    return f"{percent(error)} off" if math.isfinite(error) else "far off"

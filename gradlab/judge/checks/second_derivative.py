@@ -1,0 +1,54 @@
+"""A backward rule whose own derivative is wrong, where the loss takes a gradient through it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.probe import Probe, outputs_to_test
+from gradlab.report.text import percent
+from gradlab.stats.arrays import compare_arrays, relative, relative_error, rms, wide
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    call = facts.call
+    if not call.differentiated_twice or call.builtin or facts.survey.pure or state.is_settled("backward"):
+        return
+    if (
+        not (isinstance(facts.own, tuple) and call.made and outputs_to_test(facts))
+        or "backward" in state.unjudged
+    ):
+        return
+    probe = Probe(facts, facts.nudged_feed)
+    names = [name for name in probe.names if name in probe.centre.grads]
+    direction = probe.random_direction(names, facts.feed)
+    second = probe.oracle(probe.feed, along=direction)
+    if second.crash or not probe.oracle.precise:
+        state.unjudged["backward"] = "its second derivative cannot be taken in float64"
+        return
+    # The Hessian is symmetric, so its product with a direction is how the gradient changes along that.
+    steps = thresholds.COARSE_STEPS[0], thresholds.FINE_STEPS[0]
+    sides = [[probe.oracle(probe.moved(direction, sign * step)) for sign in (1, -1)] for step in steps]
+    claims = [("backward", name, second.grads.get(name)) for name in names]
+    claims += [("forward", name, second.cotangent_grads.get(name)) for name in probe.feed.cotangents]
+    for phase, name, claimed in claims:
+        pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]  # type: ignore[arg-type]
+        if any(it is None for pair in pairs for it in pair):
+            continue
+        coarse, fine = ((wide(a) - wide(b)) / (2 * step) for (a, b), step in zip(pairs, steps, strict=True))
+        error = relative(compare_arrays(0 * fine if claimed is None else claimed, fine))
+        steady = relative_error(coarse, fine) < thresholds.STEADY * error and rms(
+            fine
+        ) > thresholds.LEAST_CURVATURE * rms(pairs[0][0])
+        if steady and error > thresholds.SECOND_TOLERANCE:
+            what = describe("forward", name) if phase == "backward" else "the incoming gradient"
+            evidence = (
+                f"Its first derivative is right, but the loss differentiates that again. "
+                f"With respect to {what}, the second derivative is {percent(error)} off "
+                "finite differences in float64."
+            )
+            fix = "Write the backward rule with differentiable ops, from saved inputs and outputs only."
+            yield replace(alarm(facts, "backward", "wrong_backward", evidence, fix), numeric=False)
+            return

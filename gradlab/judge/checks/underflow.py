@@ -1,0 +1,72 @@
+"""Values that become zero because the type cannot hold them. No layer errs: each only rounds."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.dtypes import limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.measure import distances
+from gradlab.judge.measure.budget import perturbed_feed
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.report.steps import Phase
+from gradlab.stats.arrays import number, relative_error, rms
+
+GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
+_FIXES: dict[Phase, str] = {
+    "forward": "Scale the values up, or keep them in bfloat16 or float32 until a later layer does.",
+    "backward": "Scale the loss up before backward, and the gradients down after it.",
+}
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    for phase in PHASES if facts.recorded else ():
+        for name, tested in facts.tested(phase).items():
+            if state.is_settled(phase):
+                break
+            # Only a zero can have been lost.
+            if name in facts.replayed.buffers or not facts.values(phase, name).exponents[0]:
+                continue
+            least, distance = limits(tested.dtype).smallest_subnormal, distances.total(facts, phase, name)
+            if distance is None or not _floor(facts, phase) <= distance.rms < thresholds.NEAR_LEAST * least:
+                continue
+            pair, inherited = (
+                distances.true_total(facts, phase, name),
+                distances.inherited(facts, phase, name),
+            )
+            if pair is None or inherited is None or not pair.squares:
+                continue
+            lost = pair.flushed_squares / pair.squares
+            if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name, pair.rms):
+                continue
+            handed = facts.feed.cotangents.values() if phase == "backward" else ()
+            if handed and not any(map(rms, handed)):
+                continue  # it was lost before it came here
+            evidence = (
+                f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
+                f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
+            )
+            weight = {"may_be_inherited": True, "group": GROUPS[phase]}
+            raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
+            raised = raised.but(error=lost**0.5)
+            grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < thresholds.DROWNED * pair.rms
+            yield raised if grave else raised.but(severity="warning")
+
+
+def _floor(facts: Measurement, phase: Phase) -> float:
+    return thresholds.FLOAT64_NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
+
+
+def _is_zero_anyway(facts: Measurement, phase: Phase, name: str, size: float) -> bool:
+    """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
+    feed, reference = facts.reference_feed, facts.reference
+    incoming = max(map(rms, feed.cotangents.values()), default=0.0)
+    if facts.oracle is None or (phase == "backward" and size < thresholds.VANISHED * incoming):
+        return True
+    perturbed = (
+        facts.oracle(perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed))
+        .of(phase)
+        .get(name)
+    )
+    return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > thresholds.REPLACED

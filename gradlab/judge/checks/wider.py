@@ -1,0 +1,91 @@
+"""A fast path that is another function than the float64 path, by less than half precision can show.
+
+Such a path usually takes float32 too, and there the difference stands out.
+"""
+
+from collections.abc import Iterator
+
+from gradlab.backend.devices import Array, device_of
+from gradlab.backend.dtypes import float32, limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, describe, explained_alarm
+from gradlab.judge.causes import another_function
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.checks import empty_rows
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.judge.measure.tracing import OpTrace
+from gradlab.kernels.layout import converted
+from gradlab.report.steps import Phase
+from gradlab.stats.arrays import compare_arrays, finite_part, in_place_of, position, rms, wide
+from gradlab.trace.call import CallInputs, Outcome, ReplayOptions
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    oracle = facts.oracle
+    if facts.call.builtin or facts.dtype("backward").itemsize > 2 or not (oracle and oracle.precise):
+        return
+    if "forward" in state.explained or facts.taint.reaches("backward"):
+        return
+    single = _in_float32(facts, facts.feed)
+    for phase in PHASES:
+        for name, tested in facts.tested(phase).items():
+            if state.is_settled(phase) or phase in state.unjudged or facts.dtype(phase).itemsize > 2:
+                break
+            if (gap := _gap(facts, single, facts.exact, phase, name)) is None:
+                continue
+            exact = wide(facts.counterpart(facts.exact, phase, name))
+            error = finite_part(wide(tested, device_of(exact)) - exact)
+            if not abs(float((error * gap).sum() / (gap * gap).sum()) - 1) < thresholds.SHARED_GAP:
+                continue  # the tested run does not share it
+            if empty_rows.marked_outputs(facts):
+                return
+            # One value at a kink can fall on the other side in float32. That does not happen twice.
+            nearby = _nearby(facts)
+            if _gap(facts, _in_float32(facts, nearby), oracle(nearby), phase, name) is None:
+                continue
+            index, trace = position(abs(gap)), OpTrace(facts, phase)
+            hidden = next((it for it in trace.ops if not it.op.builtin and it.op.phase == phase), None)
+            # A layer that widens by itself shares float32's rounding. That is the same function still.
+            rounding = (
+                facts.change(facts.perturbed, phase, name) * limits(float32).roundoff / facts.roundoff(phase)
+            )
+            if not (hidden or trace.takes_another_branch) or rms(gap) < thresholds.WIDER_LIMIT * rounding:
+                continue
+            why = (
+                f"Run in float32 on {facts.device}, it differs from its exact result just as it does in "
+                f"{tested.dtype}"
+            )
+            effect = (
+                f"There {describe(phase, name)} at {list(index)} is "
+                f"{in_place_of(exact[index] + gap[index], exact[index])}, far more than float32 rounds."
+            )
+            yield explained_alarm(trace, phase, name, another_function(phase, why, hidden), effect)
+
+
+def _nearby(facts: Measurement) -> CallInputs:
+    """The nudged feed in float32, each part on the device that it came from."""
+    parts = facts.feed.arguments | facts.feed.cotangents
+    return facts.nudged_feed.map(lambda name, array: converted(array, device_of(parts[name]), float32))
+
+
+def _in_float32(facts: Measurement, feed: CallInputs) -> Outcome:
+    options = ReplayOptions(dtype=float32, like=facts.survey, tf32=False, attributes=facts.attributes)
+    return facts.sides.tested.replay(facts.call, feed, options)
+
+
+def _gap(facts: Measurement, single: Outcome, exact: Outcome, phase: Phase, name: str) -> Array | None:
+    """The float32 result less the exact one, if that is a fair share of the half type's budget."""
+    a, b = (facts.counterpart(outcome, phase, name) for outcome in (single, exact))
+    score = facts.score(phase, name)
+    # A layer may cast to its child's dtype, which this replay leaves narrow.
+    if a is None or b is None or score is None or single.of(phase)[name].itemsize < 4:
+        return None
+    pair = compare_arrays(a, b)
+    # A result that is zero in exact arithmetic has a budget of next to nothing.
+    if score.budget > pair.rms or (
+        pair.error_rms < thresholds.LEAST_GAP * score.budget
+        and pair.largest_error < thresholds.LEAST_ELEMENT_GAP * score.budget
+    ):
+        return None
+    return finite_part(wide(a, device_of(b)) - wide(b))

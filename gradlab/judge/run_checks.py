@@ -1,0 +1,165 @@
+"""Run the checks on one call."""
+
+from dataclasses import replace
+
+from gradlab.backend.devices import Array, device_of, namespace
+from gradlab.backend.seeds import private_generator
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.checks import CHECKS, OF_THE_GRADIENT, Check, backward_rule
+from gradlab.judge.measure import distances
+from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.replays import PHASES
+from gradlab.judge.whole_run import crash_alarm
+from gradlab.kernels.layout import converted, is_broadcast, laid_out_as
+from gradlab.report.steps import Phase
+from gradlab.stats.arrays import is_finite, noise, wide
+
+_ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
+_WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
+_HIDDEN = "That is with a random incoming gradient: this batch's own hides the fault."
+
+
+def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
+    state = CheckState(unjudged=dict(facts.obstacles))
+    if facts.attributes:
+        state.remarks.append("it is judged with its dropout off, since a fused op hides the masks")
+    crash, run_crash = facts.replayed.crash, facts.sides.tested.crash
+    if crash and run_crash and run_crash.phase == crash.phase == "backward":
+        del state.unjudged["backward"]
+        return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, state)], state
+    alarms = _behind_faults_too(facts, state) + _with_another_gradient(facts, state)
+    _note_unexamined(
+        facts, state, {alarm.finding.phase for alarm in alarms if alarm.finding.severity == "error"}
+    )
+    return alarms, state
+
+
+def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]:
+    """A rule of the user's is shown noise too, since the run's gradient may spare a wrong term.
+
+    That gradient can be zero, or a later norm can have taken out of it the very part that the term is for.
+    A sum hands back one value, broadcast. Finite differences kept that layout, so they are taken again.
+    """
+    cotangents = facts.feed.cotangents
+    if (
+        facts.call.builtin
+        or facts.survey.pure
+        or state.is_settled("backward")
+        or "backward" in state.unjudged
+    ):
+        return []
+    if not cotangents or not all(map(is_finite, cotangents.values())):
+        return []
+    generator = private_generator(facts.sides.seed)
+    invented = {name: converted(noise(it, generator) / 16, None, it.dtype) for name, it in cotangents.items()}
+    whole = {name: it for name, it in cotangents.items() if not is_broadcast(it)}
+    invented |= {name: laid_out_as(it, invented[name]) for name, it in whole.items()}
+    checks = [backward_rule.check] * (len(whole) < len(cotangents)) + OF_THE_GRADIENT
+    second = facts.with_feed(replace(facts.feed, cotangents=invented))
+    alarms = [] if second.obstacles else _each_check(second, CheckState(), checks)
+    return [
+        it.but(evidence=f"{it.finding.evidence} {_HIDDEN}")
+        for it in alarms
+        if (it.finding.phase, it.finding.cause) in _WRONG_RULE and it.finding.severity == "error"
+    ]
+
+
+def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]) -> None:
+    for phase in PHASES:
+        reasons = [
+            f"{kind}, which cannot be examined" for kind in filter(None, [facts.call.unseen.get(phase)])
+        ]
+        for name in facts.tested(phase):
+            values = facts.values(phase, name)
+            if (values.nans or values.infs) and facts.taint.reaches(phase, name):
+                reasons.append("it was handed NaN or Inf")
+            elif phase not in at_fault and facts.score(phase, name) is None:
+                reasons.append(f"{describe(phase, name)} has no exact value to compare with")
+        if reasons:
+            state.unjudged.setdefault(phase, reasons[0])
+
+
+def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
+    """A layer behind a fault is checked on the reference run's feed too, so that a second fault shows."""
+    alarms = _each_check(facts, state)
+    handed_nan = facts.taint.reaches("forward")
+    own = [
+        it.finding for it in alarms if it.numeric and not (it.may_be_inherited and (handed_nan or it.group))
+    ]
+    if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
+        state.unjudged.setdefault("backward", "its forward is at fault")
+    errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
+    forward, backward = (distances.handed_error(facts, phase) for phase in PHASES)
+    spoiled = forward > thresholds.USELESS or any(facts.taint.reaches(phase) for phase in PHASES)
+    spoiled |= backward > thresholds.USELESS and (bool(errors) or backward >= 1)
+    if not spoiled or state.varies:
+        return alarms
+
+    alarms = [
+        replace(alarm, may_be_inherited=True) if any(alarm is it for it in errors) else alarm
+        for alarm in alarms
+    ]
+    second = _on_reference_feed(facts)
+    invented = second.taint.reaches("forward")
+    if invented:
+        second = _with_finite_inputs(second)
+        for phase in PHASES if not facts.call.children else ():
+            state.unjudged.setdefault(phase, "it was handed NaN or Inf")
+    invented |= (
+        distances.handed_error(second, "forward") > thresholds.USELESS
+    )  # the tested type cannot hold the true input
+    solid = [] if second.replayed.crash else _each_check(second, CheckState(unjudged=dict(second.obstacles)))
+    # Invented values can show a wrong rule, but say nothing of range or rounding.
+    solid = [
+        it
+        for it in solid
+        if it.finding.severity == "error" and (not invented or it.finding.cause in _ANY_INPUT)
+    ]
+    phases = {alarm.finding.phase for alarm in solid}
+    return solid + [alarm for alarm in alarms if not alarm.numeric or alarm.finding.phase not in phases]
+
+
+def _each_check(facts: Measurement, state: CheckState, checks: list[Check] = CHECKS) -> list[Alarm]:
+    alarms: list[Alarm] = []
+    for check in checks:
+        for alarm in check(facts, state):
+            finding = alarm.finding
+            # Wrong values need one explanation a phase. A slow or leaky layer may be wrong as well.
+            incidental = finding.severity == "warning" or finding.cause in ("host_transfer", "dtype_leak")
+            if incidental or finding.phase not in state.explained:
+                alarms.append(alarm)
+            if not incidental:
+                state.explained.add(finding.phase)
+            state.varies |= finding.cause == "nondeterminism"
+    return alarms
+
+
+def _on_reference_feed(facts: Measurement) -> Measurement:
+    theirs, generator = facts.reference_feed, private_generator(facts.sides.seed)
+
+    def rounded(value: Array | None, like: Array) -> Array:
+        if value is None or value.shape != like.shape:
+            return like
+        return laid_out_as(like, converted(value, device_of(like), like.dtype))
+
+    inputs = {name: rounded(theirs.inputs.get(name), array) for name, array in facts.feed.inputs.items()}
+    cotangents = {}
+    for name, array in facts.feed.cotangents.items():
+        value = rounded(theirs.cotangents.get(name), array)
+        cotangents[name] = value if is_finite(value) else rounded(noise(array, generator) / 16, array)
+    return facts.with_feed(replace(facts.feed, inputs=inputs, cotangents=cotangents))
+
+
+def _with_finite_inputs(facts: Measurement) -> Measurement:
+    generator, inputs = private_generator(facts.sides.seed), dict(facts.feed.inputs)
+    for _, name in facts.taint.spoiling("forward"):
+        if name in inputs:
+            array, values = inputs[name], wide(inputs[name])
+            # Between 0 and 1, where nearly every function is defined.
+            values = namespace(array).where(
+                namespace(array).isfinite(values), values, 0.5 + noise(array, generator) / 4
+            )
+            inputs[name] = laid_out_as(array, converted(values, None, array.dtype))
+    return facts.with_feed(replace(facts.feed, inputs=inputs))

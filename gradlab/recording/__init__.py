@@ -1,5 +1,0 @@
-"""A run as plain data, and its file. It holds no live module."""
-
-from gradlab.recording.data import RecordedCall, Recording, Value
-
-__all__ = ["RecordedCall", "Recording", "Value"]

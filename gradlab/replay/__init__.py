@@ -1,0 +1,1 @@
+"""A private copy of the model, and replays of its recorded calls."""

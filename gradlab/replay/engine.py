@@ -1,0 +1,344 @@
+"""The engine protocol, for any framework whose models are trees of modules."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradlab.backend import Config
+from gradlab.backend.devices import array_device
+from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
+from gradlab.capture.policy import CapturePolicy, Copies, Summaries
+from gradlab.frameworks import framework_for, frameworks
+from gradlab.frameworks.modules import count_weights, is_from, is_heavy, layers_of, main_dtype, weights_of
+from gradlab.frameworks.object_graph import ObjectGraph
+from gradlab.frameworks.protocols import Module, OpHooks, Tensor
+from gradlab.frameworks.randomness import (
+    global_state,
+    moved_by_this_thread,
+    names_global_generators,
+    set_global_state,
+)
+from gradlab.frameworks.tree import arrays_in, leaves
+from gradlab.kernels.layout import converted
+from gradlab.replay.copying import Copier, Placement
+from gradlab.replay.instrument import Instrument
+from gradlab.replay.precision import planned_layers
+from gradlab.replay.recorder import Draws, Recorder
+from gradlab.replay.reference import RecordedReference, SkimmedReference
+from gradlab.replay.run import RecordedRun
+from gradlab.replay.task import (
+    Arguments,
+    Task,
+    as_arguments,
+    as_arrays,
+    as_module,
+    is_numbers,
+    labels_among,
+    require_weights,
+    with_counts_on_host,
+)
+from gradlab.trace.call import LOSS, Arrays, Call, Crash, Diverged, Engine, Reference, Run, Start, StepHook
+
+LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
+_REFUSAL = re.compile("requires.grad|derivative for .* is not implemented")
+_WANTS_HOST = re.compile("CPU int64 tensor|to be on cpu")  # as of the lengths of packed sequences
+
+Exceptions = dict[str, Placement]
+Fallbacks = dict[str, tuple[Crash, str]]
+
+
+class ModuleEngine:
+    def __init__(self, task: Task) -> None:
+        framework = self._framework = task.framework
+        self.name, self.version, self.kind = framework.name, framework.version, framework.kind(task.model)
+        self._layers = layers_of(framework, task.model)
+        self._weights, self._heavy, self._loss = count_weights(task.model), is_heavy(task.model), task.loss
+        reach = ObjectGraph(framework, [it for it in (task.model, task.loss) if it is not None])
+        compiled = any(map(framework.is_compiled, self._layers.values()))
+        self._compiles = bool(reach.compiled)
+        model, loss = self._snapshot(task, reach)
+        borrows = compiled or names_global_generators(reach)
+        streams = not compiled and any(map(framework.is_on_disk, weights_of(task.model).values()))
+        self._task = replace(task, model=model, loss=loss, borrows=borrows, streams=streams)
+
+    def _snapshot(self, task: Task, reach: ObjectGraph) -> tuple[Module, Module]:
+        """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
+        framework, heavy = task.framework, self._heavy
+        earlier = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
+
+        def place(tensor: Tensor) -> Tensor:
+            tensor = earlier.get(id(tensor), tensor)
+            return tensor if heavy else framework.placed(tensor, None, None)
+
+        copier = Copier(framework, reach, place)
+        copier.compile_alike(runs=False)
+        return copier(task.model), copier(task.loss)
+
+    def with_attributes(self, layer: str, attributes: Mapping[str, Any]) -> "ModuleEngine":
+        other = ModuleEngine(self._task)
+        modules = layers_of(self._framework, other._task.model) | {LOSS: other._task.loss}
+        vars(modules[layer]).update(attributes)
+        return other
+
+    @property
+    def dtype(self) -> np.dtype:
+        task = self._task
+        if root := planned_layers(task.model).get(""):
+            return root.outside or root.inside
+        given = (array.dtype for array in arrays_in((task.args, task.kwargs)) if is_float(array.dtype))
+        return main_dtype(task.framework, task.model) or next(given, float32)
+
+    @property
+    def best_device(self) -> str:
+        return self._framework.best_device(self._task.model)
+
+    def require(self, config: Config) -> None:
+        self._framework.require_device(config)
+
+    def device_name(self, device: str) -> str:
+        return self._framework.device_name(device)
+
+    @contextmanager
+    def guarded(self, devices: set[str]) -> Iterator[None]:
+        framework = self._framework
+        states = {device: global_state(framework, device) for device in devices}
+        try:
+            with framework.guarding_switches(), framework.sharing_memory(max(map(array_device, devices))):
+                yield
+        except KeyboardInterrupt:
+            for device, state in states.items() if self._task.borrows else ():
+                set_global_state(framework, device, state)
+            raise
+
+    def layer_names(self) -> list[str]:
+        return [*self._layers] + [LOSS] * (self._task.loss is not None)
+
+    def paired_layers(self) -> set[str]:
+        return {name for name, it in self._layers.items() if getattr(it, "is_paired", False) is True}
+
+    def layer(self, call: Call) -> Any:
+        module: Any = self._loss if call.is_loss else self._layers.get(call.layer)
+        return module.function if is_from("gradlab.frameworks", type(module)) else module
+
+    def with_plan(self, config: Config) -> Config:
+        planned = {name: it for name, it in planned_layers(self._task.model).items() if not it.is_default}
+        wider = {
+            name: it
+            for name, it in planned.items()
+            if it.inside.itemsize > as_dtype(config.autocast or config.dtype).itemsize
+        }
+        layers = {name: casts.inside.name for name, casts in wider.items()} | dict(config.layers)
+        kept = {name for name, casts in wider.items() if casts.outside is None} | set(config.keep_wide)
+        return replace(config, layers=layers, keep_wide=tuple(kept))
+
+    def record(self, config: Config, only: set[str] | None = None) -> Run:
+        recorder = self._record(config, Copies, only=only)
+        drew = [call for call in recorder.calls if call.random and (call.compiled or not call.builtin)]
+        if not self._task.recompiles and any(call.compiled or self._compiles for call in drew):
+            self._task = replace(self._task, recompiles=True)
+            recorder.instrument.release()
+            return self.record(config, only)
+        crash = recorder.crash
+        if crash and not (self._task.tracked_inputs or self._task.refusal) and _REFUSAL.search(crash.summary):
+            # Asking for the inputs' gradients was our idea, and some models refuse it.
+            self._task = replace(self._task, refusal=crash.summary)
+            retry = self._record(config, Copies, only=only)
+            self._task = replace(self._task, refusal=None if retry.crash else crash.summary)
+            recorder = recorder if retry.crash else retry
+        return RecordedRun(recorder)
+
+    def run_inside(
+        self, config: Config, block: Callable[[Any], AbstractContextManager[Any]], backward: bool
+    ) -> Any:
+        instrument = Instrument(self._task, config)
+        running = instrument.running(
+            OpHooks(), device=config.device, tf32=config.tf32, eager=False, seed=self._task.seed
+        )
+        with running, block(instrument.model) as result:
+            args, kwargs, target, sources = instrument.begin()
+            outputs, cotangents = instrument.starting_points(instrument.forward(args, kwargs, target))
+            if backward and outputs:
+                self._framework.backward(outputs, cotangents, [*sources, *instrument.parameters().values()])
+        instrument.release()
+        return result
+
+    def skim(self, config: Config, scale: float) -> Reference | None:
+        return self._skim(config, scale, None, {})
+
+    def reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Reference:
+        self._task = replace(self._task, refusal=tested.refusal)  # which another model may have met
+        surveys = {call.key: tested.survey(call) for call in tested.calls if call.random}
+        like = {key: survey for key, survey in surveys.items() if survey.draws}
+        scale = tested.config.loss_scale / config.loss_scale
+        if only is None and not tested.crash and (skimmed := self._skim(config, scale, tested, like)):
+            return skimmed
+        record = partial(self._record, config, Copies, like, only=only)
+        recorder, _, fallbacks = self._with_fallbacks(record, config, tested)
+        return RecordedReference(RecordedRun(recorder, like), fallbacks, not (like or fallbacks))
+
+    def _skim(self, config: Config, scale: float, tested: Run | None, like: Draws) -> Reference | None:
+        task = self._task
+        size = self._weights + sum(array.size for array in arrays_in((task.args, task.kwargs)))
+        if self._framework.graph is None or config.autocast or size <= LARGE:
+            return None
+        for frugal in dict.fromkeys((self._heavy, False)):
+            record = partial(self._record, config, like=like, frugal=frugal)
+            first = partial(record, partial(Summaries, scale))
+            recorder, exceptions, fallbacks = self._with_fallbacks(first, config, tested, frugal)
+            if tested is None and (recorder.crash or any(call.random for call in recorder.calls)):
+                return None
+            if not (recorder.gradients.complete or self._heavy):
+                return None
+            if not recorder.crash:
+
+                def again(
+                    policy: CapturePolicy, record: Any = record, exceptions: Exceptions = exceptions
+                ) -> Recorder:
+                    return record(lambda: policy, exceptions=exceptions)
+
+                return SkimmedReference(recorder, scale, again, fallbacks, not (like or fallbacks))
+        return None
+
+    def _record(
+        self, config: Config, policy: Callable[[], CapturePolicy], like: Draws | None = None, **options: Any
+    ) -> Recorder:
+        """Moving the inputs to the device was our idea too, and some must stay on the host."""
+        recorder, task = self._record_once(config, policy, like, **options), self._task
+        if not (recorder.crash and _WANTS_HOST.search(recorder.crash.summary)):
+            return recorder
+        for variant in with_counts_on_host(task):
+            self._task = variant
+            retry = self._record_once(config, policy, like, **options)
+            if not (retry.crash and retry.crash.phase == "forward"):
+                recorder.instrument.release()
+                return retry
+            retry.instrument.release()
+        self._task = task
+        return recorder
+
+    def _record_once(
+        self, config: Config, policy: Callable[[], CapturePolicy], like: Draws | None = None, **options: Any
+    ) -> Recorder:
+        """One run. It is made again if the model turns out to go round the run's own generators."""
+        framework, device = self._framework, config.device
+        before, began = global_state(framework, device), time.monotonic()
+        lifted = like is not None and config.dtype == "float64"
+        instrument = Instrument(self._task, config, lifted=lifted, streams=self._task.streams, **options)
+        recorder = Recorder(instrument, kept := policy(), like)
+        try:
+            # A recorded reference's replays give its weights' gradients.
+            recorder.run(weights=like is None or isinstance(kept, Summaries))
+        finally:
+            if not kept.replayable:
+                recorder.instrument.release()
+        if not self._task.borrows:
+            strayed = moved_by_this_thread(framework, device, before, time.monotonic() - began)
+            if strayed:
+                set_global_state(framework, device, before)
+            if strayed or (like is None and recorder.hooks.drew_in_backward):
+                self._task = replace(self._task, borrows=True)
+                recorder.instrument.release()
+                del recorder, kept
+                return self._record_once(config, policy, like, **options)
+        return recorder
+
+    def _with_fallbacks(
+        self, record: Callable[..., Recorder], config: Config, tested: Run | None, frugal: bool = False
+    ) -> tuple[Recorder, Exceptions, Fallbacks]:
+        """A layer that cannot run under `config` steps down, by dtype and by device, to how it was tested."""
+        home, there = (
+            (it.device, as_dtype(it.dtype)) for it in (config, tested.config if tested else config)
+        )
+        places = ((device, dtype) for dtype in (home[1], float32, there[1]) for device in (home[0], there[0]))
+        ladder = [place for place in dict.fromkeys(places) if place != home and tested]
+        failed = tested and tested.crash and tested.crash.call
+        exceptions: Exceptions = {}
+        rungs: dict[str, int] = {}
+        reasons: dict[str, Crash] = {}
+        while True:
+            recorder = record(exceptions=dict(exceptions))
+            crash, stuck = recorder.crash, recorder.crash and recorder.crash.call
+            if (
+                not (crash and stuck and tested)
+                or (failed and failed.layer == stuck.layer)
+                or rungs.get(stuck.layer, 0) == len(ladder)
+                or isinstance(crash.error, Diverged)
+                or (frugal and crash.phase == "backward")
+            ):
+                departures = recorder.instrument.departures
+                return recorder, exceptions, {name: (it, departures[name]) for name, it in reasons.items()}
+            # Layers of one class share their kernels, so trying them one by one would only take longer.
+            alike = {call.layer for call in tested.calls if call.kind == stuck.kind != "Lambda"}
+            reasons.setdefault(stuck.layer, Crash(crash.phase, crash.error.with_traceback(None)))
+            rung = rungs.get(stuck.layer, 0)
+            for name in alike | {stuck.layer}:
+                exceptions[name], rungs[name] = ladder[rung], rung + 1
+
+    def train(
+        self, config: Config, optimizer: str, rate: float, tested: bool, before_step: StepHook | None = None
+    ) -> Iterator[tuple[float, Arrays]]:
+        lifted = not tested and config.dtype == "float64"
+        instrument = Instrument(self._task, config, only=set(config.layers), lifted=lifted)
+        framework, parameters = instrument.framework, instrument.parameters()
+        if not parameters:
+            raise ValueError("This model has no parameters to train. Add a layer that has weights.")
+        stepper = framework.optimizer(optimizer, list(parameters.values()), rate)
+        for seed in itertools.count(self._task.seed):
+            hooks = OpHooks(lifted=lifted)
+            with instrument.running(
+                hooks, device=config.device, tf32=config.tf32, eager=not tested, seed=seed
+            ):
+                outputs, cotangents = instrument.starting_points(instrument.forward(*instrument.inputs()[:3]))
+                if len(outputs) != 1 or cotangents[0].size != 1:
+                    raise ValueError("Training needs a loss that is one number. Pass `loss` and `target`.")
+                grads = framework.gradients(outputs, cotangents, list(parameters.values()))
+                for parameter, grad in zip(parameters.values(), grads, strict=True):
+                    if grad is not None and config.loss_scale != 1:
+                        grad = converted(converted(grad, None, float64) / config.loss_scale, None, grad.dtype)
+                    framework.set_grad(parameter, grad)
+                loss = float(converted(framework.array(outputs[0]), "cpu", float64).sum())
+            yield loss, {name: framework.array(parameter) for name, parameter in parameters.items()}
+            if before_step:
+                before_step(framework, stepper, parameters)
+            stepper.step()
+
+
+def engine_for(
+    model: Any, inputs: Any, loss: Any, target: Any, seed: int, start: Start | None = None, name: str = ""
+) -> Engine:
+    """`name` picks the framework for a plain function whose inputs are arrays."""
+    framework = framework_for(model, inputs)
+    if not isinstance(model, framework.module_type):
+        framework = next((it for it in frameworks() if it.name == name), framework)
+    if loss is None and target is not None:
+        raise ValueError("A target was given without a loss. Pass `loss` too, such as nn.cross_entropy.")
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise TypeError(f"`loss` must be a function loss(output, target) or a loss object, not {loss!r}.")
+    given_whole, model = isinstance(model, framework.module_type), as_module(framework, model)
+    if framework.is_sharded(model):
+        if not given_whole:
+            raise TypeError("This function calls a sharded model. Pass that module itself, on every rank.")
+        model = framework.gathered(model)
+    require_weights(framework, model)
+    given, target = (
+        as_arguments(framework, model, inputs),
+        np.asarray(target) if is_numbers(target) else target,
+    )
+    (args, kwargs, target), forms = as_arrays(frameworks(), (*given, target))
+
+    def tracked(value: Any) -> bool:
+        return any(it.requires_grad for it in leaves(value, framework.tensor_type).values())
+
+    theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
+    labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
+    loss = as_module(framework, loss, model)
+    return ModuleEngine(
+        Task(framework, model, args, kwargs, loss, target, seed, start, forms, labels, tracked([*given]))
+    )
