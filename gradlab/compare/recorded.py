@@ -18,7 +18,7 @@ from gradlab.report import Finding, Report
 from gradlab.report.text import percent
 from gradlab.stats.arrays import compare_arrays, relative, with_masks_alike
 from gradlab.trace import RecordedCall, Recording
-from gradlab.trace.call import Arrays, Call, CallKey, Engine
+from gradlab.trace.call import Arrays, Call, CallKey, Engine, Port
 
 
 def recording_of(engine: Engine, config: Config, backward: bool) -> Recording:
@@ -101,8 +101,8 @@ def _recorded(call: Call, recording: Recording, twins: dict[CallKey, RecordedCal
     taken, given = dict(twin.inputs), dict(twin.outputs)
     for tag, child in call.children.items():
         if other := twins.get(child.key):
-            taken |= {f"{tag}:{name}": number for name, number in other.outputs.items()}
-            given |= {f"{tag}:{name}": number for name, number in other.inputs.items()}
+            taken |= {Port(tag, name): number for name, number in other.outputs.items()}
+            given |= {Port(tag, name): number for name, number in other.inputs.items()}
     for numbers in (taken, given):
         yield {
             name: recording.arrays[n] for name, n in numbers.items() if recording.values[n].kept == "whole"
@@ -120,7 +120,7 @@ def _replayed(
     needed = [
         name
         for name in mine
-        if name in inputs or (name in call.differentiable and "." not in name.rpartition(":")[2])
+        if name in inputs or (name in call.differentiable and "." not in getattr(name, "name", name))
     ]
     if not all(
         name in inputs

@@ -79,7 +79,7 @@ def _larger_epsilon(facts: Measurement, phase: Phase) -> Remedy | None:
     for value in larger:
         variant = facts.with_feed(facts.feed, **{key: value})
         finite = all(map(is_finite, variant.tested(phase).values()))
-        if finite and variant.budgets_of(variant.replayed, phase) <= LIMIT:
+        if finite and variant.budgets_of(variant.actual, phase) <= LIMIT:
             return Remedy("epsilon", value, True)
     return Remedy("epsilon", larger[-1], False) if larger else None
 

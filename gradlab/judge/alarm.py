@@ -9,6 +9,7 @@ from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.report import Finding
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
+from gradlab.trace.call import Port
 
 ADVICE: dict[Cause, str] = {
     "overflow": "Scale the values down before that op, or rewrite it so that they stay small.",
@@ -79,10 +80,9 @@ def explained_alarm(
 
 def describe(phase: Phase, name: str) -> str:
     """A tensor of a step, in words."""
-    child, _, port = name.rpartition(":")
     what = (
-        f"the {port} of `{child}`"
-        if child
+        f"the {name.name} of `{name.child}`"
+        if isinstance(name, Port)
         else f"the {name}"
         if name.startswith(("input", "output"))
         else f"`{name}`"

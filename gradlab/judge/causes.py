@@ -43,7 +43,7 @@ def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Expl
 def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
     """Why a tensor differs from its exact value. If it is rounding after all, the name of that allowance."""
     facts = trace.facts
-    if facts.call.builtin and name in facts.replayed.buffers and _only_momentum_rounds(facts, name):
+    if facts.call.builtin and name in facts.actual.buffers and _only_momentum_rounds(facts, name):
         return "the rounding of a momentum"
     if persistent := _persists_when_wide(facts, phase):
         return another_function(phase, persistent, next((it for it in trace.ops if not it.op.builtin), None))
@@ -139,7 +139,7 @@ def _persists_when_wide(facts: Measurement, phase: Phase) -> str | None:
     assert facts.oracle is not None
     if not facts.oracle.foreign and facts.oracle.options.device == facts.device:
         return None
-    tested = facts.budgets_of(facts.replayed, phase)
+    tested = facts.budgets_of(facts.actual, phase)
     for dtype in (float64, float32):
         if limits(dtype).roundoff >= facts.roundoff(phase) and dtype != float64:
             break
@@ -277,8 +277,8 @@ def _by_experiment(facts: Measurement, phase: Phase, op: TracedOp | None) -> Exp
             if name in facts.call.differentiable and array.size
         }
         variant = facts.with_feed(replace(facts.feed, inputs=facts.feed.inputs | changed))
-        sound = variant.oracle and variant.budgets_of(variant.replayed, phase) <= LIMIT / 2
-        if sound and facts.budgets_of(facts.replayed, phase) > LIMIT:
+        sound = variant.oracle and variant.budgets_of(variant.actual, phase) <= LIMIT / 2
+        if sound and facts.budgets_of(facts.actual, phase) > LIMIT:
             return Explanation(cause, f"{what} {sentence}", op)
     if facts.oracle and facts.oracle.foreign and not isinstance(facts.own, tuple):
         return another_function(phase, f"{what} differs from the reference model's layer", op)

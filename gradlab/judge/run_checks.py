@@ -25,7 +25,7 @@ def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
     state = CheckState(unjudged=dict(facts.obstacles))
     if facts.attributes:
         state.remarks.append("it is judged with its dropout off, since a fused op hides the masks")
-    crash, run_crash = facts.replayed.crash, facts.sides.tested.crash
+    crash, run_crash = facts.actual.crash, facts.sides.tested.crash
     if crash and run_crash and run_crash.phase == crash.phase == "backward":
         del state.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, state)], state
@@ -110,7 +110,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     invented |= (
         distances.handed_error(second, "forward") > thresholds.USELESS
     )  # the tested type cannot hold the true input
-    solid = [] if second.replayed.crash else _each_check(second, CheckState(unjudged=dict(second.obstacles)))
+    solid = [] if second.actual.crash else _each_check(second, CheckState(unjudged=dict(second.obstacles)))
     # Invented values can show a wrong rule, but say nothing of range or rounding.
     solid = [
         it

@@ -340,5 +340,5 @@ def engine_for(
     labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
     loss = as_module(framework, loss, model)
     return ModuleEngine(
-        Task(framework, model, args, kwargs, loss, target, seed, start, forms, labels, tracked([*given]))
+        Task(framework, model, args, kwargs, loss, target, seed, start, {}, forms, labels, tracked([*given]))
     )

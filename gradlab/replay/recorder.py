@@ -21,7 +21,7 @@ from gradlab.replay.failures import reraise_unless_the_models
 from gradlab.replay.instrument import Instrument, Site
 from gradlab.replay.lifting import stand_in_constants
 from gradlab.replay.recomputation import recomputed_call
-from gradlab.trace.call import Arrays, Call, CallKey, Crash, Diverged, Op, OpSummary
+from gradlab.trace.call import Arrays, Call, CallKey, Crash, Diverged, Op, OpSummary, Port
 
 Draws = dict[CallKey, OpSummary]
 
@@ -83,7 +83,7 @@ class Recorder:
                 hooks.listeners.clear()
         for call in self.calls:
             for tag, child in call.children.items():
-                call.differentiable |= {f"{tag}:{name}" for name in child.context.flowing}
+                call.differentiable |= {Port(tag, name) for name in child.context.flowing}
 
     def _origins_of_gradient(self) -> list[Tensor]:
         """The weights without which backward would not reach every call."""
@@ -135,7 +135,7 @@ class Recorder:
             call.changed = [name for name in call.changed if name not in cached]
             if parent:
                 tag = self._report_to(parent, call)
-                parent.carried |= {f"{tag}:{name}" for name in carried}
+                parent.carried |= {Port(tag, name) for name in carried}
                 if held is not None:
                     self._note_stored(parent, tag, held)
         return result
@@ -279,12 +279,12 @@ class Recorder:
         counts[name] += 1
         parent.children[tag] = child
         for name in child.context.argument_names:
-            parent.outputs[f"{tag}:{name}"] = child.feed.inputs[name]
-            parent.times[f"{tag}:{name}"] = child.started
+            parent.outputs[Port(tag, name)] = child.feed.inputs[name]
+            parent.times[Port(tag, name)] = child.started
         for name in child.context.result_names:
-            parent.feed.inputs[f"{tag}:{name}"] = child.outputs[name]
-            parent.times[f"{tag}:{name}"] = child.ended
-            parent.context.forms[f"{tag}:{name}"] = child.context.forms[name]
+            parent.feed.inputs[Port(tag, name)] = child.outputs[name]
+            parent.times[Port(tag, name)] = child.ended
+            parent.context.forms[Port(tag, name)] = child.context.forms[name]
         return tag
 
     def _held_by(self, call: Call) -> dict[str, Tensor]:
@@ -296,7 +296,7 @@ class Recorder:
         keep = self._filer(parent, parent.feed.inputs, {})
 
         def note(path: str, tensor: Tensor) -> Any:
-            return keep(f"{tag}:{path}", tensor) if path in fresh else Placeholder(path)
+            return keep(Port(tag, path), tensor) if path in fresh else Placeholder(path)
 
         keys = {path.split(".")[1] for path in fresh}
         changed = {key: it for key, it in vars(parent.context.site.module).items() if key in keys}

@@ -10,7 +10,18 @@ from gradlab.backend.dtypes import as_dtype
 from gradlab.capture.policy import CapturePolicy, Outline, Window, scaled
 from gradlab.replay.recorder import Recorder
 from gradlab.replay.run import RecordedRun
-from gradlab.trace.call import Arrays, Call, CallInputs, CallKey, Crash, Figures, Outcome, ReplayOptions, Run
+from gradlab.trace.call import (
+    Arrays,
+    Call,
+    CallInputs,
+    CallKey,
+    Crash,
+    Figures,
+    Outcome,
+    Port,
+    ReplayOptions,
+    Run,
+)
 
 SMALLEST_WINDOW = 1 << 28  # bytes
 _WINDOW_SHARE = 1 / 5  # of the memory that the tested run's weights and tensors take
@@ -119,8 +130,8 @@ def _tensors_of(recorder: Recorder, call: Call) -> list[dict[str, Any]]:
     shares = recorder.gradients.shares
     cotangents, gradients = dict(call.context.cotangents), dict(shares.get(call, {}))
     for tag, child in call.children.items():
-        cotangents |= {f"{tag}:{name}": it for name, it in shares.get(child, {}).items()}
+        cotangents |= {Port(tag, name): it for name, it in shares.get(child, {}).items()}
         if call in shares:
-            gradients |= {f"{tag}:{name}": it for name, it in child.context.cotangents.items()}
+            gradients |= {Port(tag, name): it for name, it in child.context.cotangents.items()}
     parts = call.feed.inputs, cotangents, call.outputs | recorder.buffers_after.get(call, {}), gradients
     return [{name: it for name, it in part.items() if not isinstance(it, Outline)} for part in parts]

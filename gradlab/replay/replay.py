@@ -28,6 +28,7 @@ from gradlab.trace.call import (
     Op,
     Outcome,
     Overwrite,
+    Port,
     ReplayOptions,
 )
 
@@ -140,7 +141,7 @@ class Replay:
         context, feed, options = self.context, self.feed, self.options
         modules = [module for module, _ in context.attributes]
         modules += [home[0] for name in feed.params | feed.buffers for home in context.homes[name]]
-        passed = {f"{tag}:{name}" for tag, child in self.call.children.items() for name in child.passes}
+        passed = {Port(tag, name) for tag, child in self.call.children.items() for name in child.passes}
         saved = {id(module): (module, dict(vars(module))) for module in modules}
         tables = [it for module, _ in saved.values() for it in (module._parameters, module._buffers)]
         contents = list(map(as_stored, tables))
@@ -162,7 +163,7 @@ class Replay:
                     leaf = self.framework.leaf(array, wanted, form)
                     self._leaves[name] = unpinned(self.framework, leaf) if name in feed.buffers else leaf
                 tensors = self._leaves | {
-                    name: self._hand_out(name) for name in feed.inputs if ":" not in name
+                    name: self._hand_out(name) for name in feed.inputs if not isinstance(name, Port)
                 }
                 for name in (feed.params | feed.buffers).keys() & tensors.keys():
                     for module, table, key in context.homes[name]:
@@ -355,7 +356,7 @@ class Replay:
             else:
                 tag, child = next(self._pending, ("", None))
                 for name, tensor in given.items():
-                    self._open_port(f"{tag}:{name}", tensor)
+                    self._open_port(Port(tag, name), tensor)
             if child is None or child.context.site is not site:
                 raise Diverged("it calls other layers when it is run again")
             if child.context.random_state_after is not child.context.random_state and not self.options.again:
@@ -363,7 +364,7 @@ class Replay:
             if not given.keys() >= set(child.passes.values()):
                 raise Diverged("it gives a layer other arguments when it is run again")
             results = {
-                name: given[child.passes[name]] if name in child.passes else self._hand_out(f"{tag}:{name}")
+                name: given[child.passes[name]] if name in child.passes else self._hand_out(Port(tag, name))
                 for name in child.context.result_names
             }
             if self.hooks.phase == "backward":
@@ -381,7 +382,7 @@ class Replay:
         outputs = self.outcome.outputs
         tags = {it: tag for tag, it in self.call.children.items() if it.context.site is site}
         earlier = {
-            it: {name: outputs[port] for name in given if (port := f"{tags[it]}:{name}") in outputs}
+            it: {name: outputs[port] for name in given if (port := Port(tags[it], name)) in outputs}
             for it in sorted(tags, key=lambda it: (self._remade[it], it.context.remade))
         }
         if (child := repeated_call(self.framework, earlier, given)) is None:
@@ -392,7 +393,7 @@ class Replay:
     def _bridged(self, tag: str, given: dict[str, Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
         """Reentrant checkpointing builds the graph up to a child only now. Its gradients enter there."""
         framework = self.framework
-        ports = {f"{tag}:{name}": it for name, it in given.items() if it.requires_grad}
+        ports: dict[str, Tensor] = {Port(tag, name): it for name, it in given.items() if it.requires_grad}
         ports = {name: it for name, it in ports.items() if name in self._waiting}
         flowing = {name: it for name, it in results.items() if it.requires_grad}
         if not flowing:

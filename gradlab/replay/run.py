@@ -15,7 +15,7 @@ from gradlab.frameworks.tree import Placeholder, map_leaves
 from gradlab.replay.recorder import Draws, Recorder
 from gradlab.replay.replay import Replay, passed_through
 from gradlab.stats.statistics import pair_statistics
-from gradlab.trace.call import Arrays, Call, CallInputs, CallKey, OpSummary, Outcome, ReplayOptions
+from gradlab.trace.call import Arrays, Call, CallInputs, CallKey, OpSummary, Outcome, Port, ReplayOptions
 
 
 def _feeding_back(call: Call, of_arguments: bool) -> dict[str, tuple[Call, list[str]]]:
@@ -125,7 +125,7 @@ class RecordedRun:
         cotangents = dict(call.context.cotangents)
         for tag, (child, names) in _feeding_back(call, of_arguments).items():
             grads = self._handed_back(child)
-            cotangents |= {f"{tag}:{name}": grads[name] for name in names if name in grads}
+            cotangents |= {Port(tag, name): grads[name] for name in names if name in grads}
         exits = set(call.exits)
         return {name: array for name, array in cotangents.items() if name in exits}
 

@@ -30,6 +30,7 @@ class Task:
     target: Any
     seed: int
     start: Start | None = None
+    hooks: Mapping[str, Any] = field(default_factory=dict)  # those on its parameters, by their names
     forms: Mapping[int, TensorMeta] = field(
         default_factory=dict
     )  # of the inputs, by id. Without a device, they move

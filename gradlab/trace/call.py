@@ -31,6 +31,21 @@ CallKey = tuple[str, int]
 LOSS = "loss"
 
 
+class Port(str):
+    """The name of a tensor that passes between a parent and its child. Reports show it as "child:name"."""
+
+    child: str
+    name: str
+
+    def __new__(cls, child: str, name: str) -> "Port":
+        port = super().__new__(cls, f"{child}:{name}")
+        port.child, port.name = child, name
+        return port
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.child, self.name
+
+
 class Diverged(Exception):
     """A call that was made again did not do what it did the first time."""
 
@@ -150,7 +165,7 @@ class Call:
         """The outputs that a gradient comes back through. A value that is only passed on counts once."""
         idle = set() if self.is_identity else set(self.passes)
         for tag, child in self.children.items():
-            idle |= {f"{tag}:{name}" for name in child.feed.inputs} if child.is_identity else set()
+            idle |= {Port(tag, name) for name in child.feed.inputs} if child.is_identity else set()
         return [name for name in self.outputs if name not in idle]
 
     @property

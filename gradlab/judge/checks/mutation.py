@@ -17,7 +17,7 @@ from gradlab.trace.call import CallInputs, Outcome, ReplayOptions
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    for name, (phase, change, _) in facts.replayed.overwritten.items():
+    for name, (phase, change, _) in facts.actual.overwritten.items():
         if phase == "forward" and name in facts.feed.params and _settles(facts, name):
             state.allow(phase, "it sets its weights once")
             continue
@@ -40,12 +40,12 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             raised = raised.but(severity="warning", fix=f"{fix} Otherwise copy it first.")
         yield raised
 
-    before, after = facts.feed.buffers, facts.replayed.buffers
+    before, after = facts.feed.buffers, facts.actual.buffers
     changed = differing({name: (before[name], after[name]) for name in after})
     if facts.call.training or not changed:
         return
     # A cache fills once. Running statistics keep moving.
-    again = facts.with_feed(replace(facts.feed, buffers=before | after)).replayed.buffers
+    again = facts.with_feed(replace(facts.feed, buffers=before | after)).actual.buffers
     for name in changed:
         if name in again and name in facts.tested("forward") and not same_bits(after[name], again[name]):
             size = (
@@ -61,7 +61,7 @@ def _settles(facts: Measurement, name: str) -> bool:
 
     Only rounding breaks it again. A slow drift is as small as that, but goes on in float64.
     """
-    feed = _after(facts.feed, facts.replayed)
+    feed = _after(facts.feed, facts.actual)
     size = largest(feed.params[name])
     again = facts.sides.tested.replay(facts.call, feed, ReplayOptions(guard=True, backward=False))
     rounding = limits(facts.feed.params[name].dtype).roundoff * size

@@ -13,6 +13,7 @@ from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import has_nan, is_finite, largest, number, wide
+from gradlab.trace.call import Port
 
 _MASKING = ("cast", "add", "mul")
 
@@ -92,7 +93,7 @@ def _harmless(facts: Measurement, array: Array, why: Explanation) -> bool:
     """log(0) is one way to write a mask, and letting one overflow in a cast or a sum is another."""
     final = facts.sides.tested.calls[-1].outputs
     ends_finite = not facts.sides.tested.crash and all(
-        is_finite(a) for name, a in final.items() if ":" not in name
+        is_finite(a) for name, a in final.items() if not isinstance(name, Port)
     )
     masking = why.op is not None and why.op.op.name in _MASKING and _only_falls(why.op.result)
     return (why.cause == "singularity" or masking) and ends_finite and _only_falls(array)

@@ -77,7 +77,7 @@ def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
     slope = (excess.phase, why.cause) == ("backward", "saturation")
     if slope and is_stock and relative(excess.score.pair) < thresholds.HARMLESS_GRADIENT:
         return replace(raised.but(severity="warning"), group="slight saturation")
-    librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.replayed.param_grads
+    librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.actual.param_grads
     mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
     return replace(raised.but(severity="warning"), group="library sums") if mild else raised
 

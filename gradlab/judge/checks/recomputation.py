@@ -17,12 +17,12 @@ REDRAWN, DRIFTED = "redrawn", "drifted"
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
-    if not facts.recorded or facts.replayed.crash or state.varies or not facts.tested("backward"):
+    if not facts.recorded or facts.actual.crash or state.varies or not facts.tested("backward"):
         return
     suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.survey.draws_again}
     for phase in (it for it, suspect in suspects.items() if suspect):
         # A faithful recomputation gives the same gradient from either random state.
-        first, other = facts.replayed.grads, facts.rerun(redraw=phase).grads
+        first, other = facts.actual.grads, facts.rerun(redraw=phase).grads
         if found := difference(facts, "backward", first, other):
             name = found[0]
             error = relative_error(

@@ -17,7 +17,7 @@ from gradlab.trace.call import Arrays
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    call, first = facts.call, facts.replayed
+    call, first = facts.call, facts.actual
     if not facts.recorded or first.crash or state.varies:
         return
     unfaithful = difference(facts, "forward", first.outputs, facts.tested("forward"))

@@ -39,7 +39,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         or not any(op.name in SQUASHING for op in facts.survey.ops)
     ):
         return
-    mine = _flow(facts.feed, facts.tested("forward"), facts.replayed)
+    mine = _flow(facts.feed, facts.tested("forward"), facts.actual)
     if not (mine and _stops_at_one(facts, *mine)):
         return
     feed, reference = facts.reference_feed, facts.reference

@@ -26,7 +26,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             if state.is_settled(phase):
                 break
             # Only a zero can have been lost.
-            if name in facts.replayed.buffers or not facts.values(phase, name).exponents[0]:
+            if name in facts.actual.buffers or not facts.values(phase, name).exponents[0]:
                 continue
             least, distance = limits(tested.dtype).smallest_subnormal, distances.total(facts, phase, name)
             if distance is None or not _floor(facts, phase) <= distance.rms < thresholds.NEAR_LEAST * least:

@@ -66,7 +66,7 @@ class Measurement(Replays):
         roundoff, summing = self.roundoff(phase), self.summing(phase)
         # A sum's error follows its terms, and not its result: where those have both signs, as in a weight's
         # gradient, and where a stock norm subtracts its mean.
-        if name in self.replayed.param_grads or self.call.builtin:
+        if name in self.actual.param_grads or self.call.builtin:
             change *= 1 + summing / roundoff
         floor = max(
             limits(it).smallest_subnormal for it in (self.dtype(phase), self.tested(phase)[name].dtype)

@@ -12,7 +12,7 @@ from gradlab.judge.measure.facts import Measurement
 from gradlab.kernels.layout import converted, laid_out_as
 from gradlab.stats.arrays import finite_part, is_finite, largest, noise, rms, wide
 from gradlab.stats.sketch import MASK_VALUE, mask_level
-from gradlab.trace.call import Arrays, CallInputs, Op
+from gradlab.trace.call import Arrays, CallInputs, Op, Port
 
 
 class Slopes(NamedTuple):
@@ -120,14 +120,14 @@ def _soften_results(op: Op) -> None:
 
 def outputs_to_test(facts: Measurement) -> list[str]:
     """Those with a gradient, and those that should have one. A detached extra result is the user's choice."""
-    call, connected = facts.call, facts.replayed.connected
-    results = [name for name in call.outputs if ":" not in name]
+    call, connected = facts.call, facts.actual.connected
+    results = [name for name in call.outputs if not isinstance(name, Port)]
     cut = call.made if trips_through_host(facts) else [] if connected & set(results) else results
     names = [name for name in call.outputs if name in connected or (name in cut and name in call.made)]
     return [
         name
         for name in names
-        if name in facts.replayed.outputs and is_float(call.outputs[name].dtype) and call.outputs[name].size
+        if name in facts.actual.outputs and is_float(call.outputs[name].dtype) and call.outputs[name].size
     ]
 
 

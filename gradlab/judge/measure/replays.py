@@ -28,7 +28,7 @@ class Replays:
     sides: Sides
     call: Call
     feed: CallInputs
-    replayed: Outcome  # in the configuration under test
+    actual: Outcome  # in the configuration under test
     recorded: bool = True  # the feed is the one that the run gave it
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -73,10 +73,10 @@ class Replays:
 
     @cached_property
     def _tested(self) -> dict[Phase, Arrays]:
-        outputs = self.call.outputs if self.recorded else self.replayed.outputs
-        made = {name: outputs[name] for name in self.call.made if name in (self.replayed.outputs or outputs)}
-        buffers = {name: array for name, array in self.replayed.buffers.items() if is_float(array.dtype)}
-        return {"forward": made | buffers, "backward": self.replayed.grads}
+        outputs = self.call.outputs if self.recorded else self.actual.outputs
+        made = {name: outputs[name] for name in self.call.made if name in (self.actual.outputs or outputs)}
+        buffers = {name: array for name, array in self.actual.buffers.items() if is_float(array.dtype)}
+        return {"forward": made | buffers, "backward": self.actual.grads}
 
     @property
     def made(self) -> list[str]:
@@ -230,7 +230,7 @@ class Replays:
     @cached_property
     def obstacles(self) -> dict[Phase, str]:
         """Why a phase has no exact result."""
-        if crash := self.replayed.crash:
+        if crash := self.actual.crash:
             reason = f"a replay of it fails ({crash.summary})"
             return dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
         if self.survey.hidden_draws:

@@ -11,6 +11,7 @@ from gradlab.report.steps import Step
 from gradlab.stats.array_stats import examine
 from gradlab.stats.arrays import compare_arrays, has_nan, relative, with_masks_alike
 from gradlab.stats.sketch import estimate
+from gradlab.trace.call import Port
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def share_of(facts: Measurement, steps: list[Step]) -> Share:
                 total, own = min(tensor.total or 0.0, 1.0), min(tensor.own or 0.0, 1.0)
                 growth[step.phase] = max(growth[step.phase], total**2 - min(handed, 1.0) ** 2, own**2)
     squares = errors = 0.0
-    for name, array in facts.replayed.param_grads.items():
+    for name, array in facts.actual.param_grads.items():
         if distance := distances.total(facts, "backward", name):
             spoiled = distance.disagreements or facts.values("backward", name).nans
             squares += distance.rms * distance.rms * array.size
@@ -49,7 +50,11 @@ def share_of(facts: Measurement, steps: list[Step]) -> Share:
 def output_error(sides: Sides) -> float | None:
     """Of the model's first result that is more than a number, or else of its first."""
     root = next((call for call in reversed(sides.tested.calls) if not call.layer and not call.is_loss), None)
-    outputs = {n: a for n, a in root.outputs.items() if ":" not in n and is_float(a.dtype)} if root else {}
+    outputs = (
+        {n: a for n, a in root.outputs.items() if not isinstance(n, Port) and is_float(a.dtype)}
+        if root
+        else {}
+    )
     if root is None or not outputs:
         return None
     name = min(outputs, key=lambda it: outputs[it].size <= 1)

@@ -26,8 +26,8 @@ def summarise(facts: Measurement, phase: Phase) -> Step:
 
 def _role(facts: Measurement, phase: Phase, name: str) -> Role:
     if phase == "forward":
-        return "buffer" if name in facts.replayed.buffers else "output"
-    return "param_grad" if name in facts.replayed.param_grads else "input_grad"
+        return "buffer" if name in facts.actual.buffers else "output"
+    return "param_grad" if name in facts.actual.param_grads else "input_grad"
 
 
 def _tensor(facts: Measurement, phase: Phase, name: str) -> TensorStats:

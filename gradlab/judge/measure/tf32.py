@@ -41,7 +41,7 @@ def _own_errors(facts: Replays) -> Iterator[tuple[Phase, float]]:
 def _changes_without_it(facts: Replays) -> Iterator[tuple[Phase, float]]:
     strict = facts.rerun(tf32=False)
     for phase in PHASES:
-        for name, array in facts.replayed.of(phase).items():
+        for name, array in facts.actual.of(phase).items():
             if is_float(array.dtype):
                 yield phase, relative_error(array, strict.of(phase).get(name, array))
 
