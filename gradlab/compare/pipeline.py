@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from gradlab.backend.heap import trim_heap
 from gradlab.compare.selection import Selection
 from gradlab.explain.call import explain
-from gradlab.explain.whole import gradient_norm, sum_up
-from gradlab.judge import whole_run
+from gradlab.explain.whole import sum_up
 from gradlab.judge.alarm import Alarm
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
@@ -15,6 +14,7 @@ from gradlab.judge.measure.shares import Share, output_error, share_of
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.summaries import summarise
 from gradlab.judge.run_checks import run_checks
+from gradlab.judge.whole_run import judge_run
 from gradlab.report import Step
 from gradlab.report.findings import Whole
 from gradlab.trace.call import Call
@@ -46,7 +46,8 @@ def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: 
     progress(len(calls), len(calls))
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
     results.steps = forward + backward[::-1]
-    _weigh(results, sides)
+    results.alarms, notes = judge_run(results.alarms, results.steps, results.shares, sides)
+    results.notes += notes
     results.whole = sum_up(output_error(sides), results.shares, results.steps)
     results.left_out = len(
         {it.layer for it in sides.tested.calls if not (it.only_routes or selection.judges(it.layer))}
@@ -77,19 +78,3 @@ def _add_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> No
     ]
     results.steps += steps
     results.shares.append(share_of(facts, steps))
-
-
-def _weigh(results: Results, sides: Sides) -> None:
-    """Decide what shows only in the runs as a whole."""
-    steps, alarms, notes = results.steps, results.alarms, results.notes
-    alarms += whole_run.crashes(sides, located=any(alarm.finding.cause == "crash" for alarm in alarms))
-    notes += whole_run.fallback_notes(sides)
-    if parting := whole_run.parting(sides):
-        alarms.append(parting)
-        notes.append(parting.finding.evidence)
-    alarms = [whole_run.weigh_cut(whole_run.weigh_underflow(it, steps), steps, sides) for it in alarms]
-    alarms = [whole_run.weigh_faint(it, steps, sides) for it in alarms]
-    norm = gradient_norm(results.shares)
-    weighed = whole_run.weigh([whole_run.weigh_small_gradient(it, steps, norm) for it in alarms])
-    results.alarms = [replace(it, finding=whole_run.weigh_overflow(it.finding, steps)) for it in weighed]
-    whole_run.add_missing_steps(steps, [alarm.finding for alarm in results.alarms], sides)

@@ -12,12 +12,35 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm
 from gradlab.judge.causes import BY_ROUNDING
 from gradlab.judge.checks import gain, recomputation, underflow
+from gradlab.judge.measure.shares import Share
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.tracing import is_users, source_label
 from gradlab.report import Finding, Step
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import percent
 from gradlab.trace.call import Call, Crash, Reference, Run
+
+
+def judge_run(
+    alarms: list[Alarm], steps: list[Step], shares: list[Share], sides: Sides
+) -> tuple[list[Alarm], list[str]]:
+    """Turn the alarms of all calls into the report's final alarms, and notes on the run.
+
+    `steps` holds the forward steps, then the backward steps, in running order. A step is inserted for each
+    finding that has none.
+    """
+    located = any(alarm.finding.cause == "crash" for alarm in alarms)
+    alarms = [*alarms, *crashes(sides, located)]
+    notes = list(fallback_notes(sides))
+    if divergence := parting(sides):
+        alarms.append(divergence)
+        notes.append(divergence.finding.evidence)
+    norm = math.sqrt(sum(share.gradient_squares for share in shares))
+    alarms = [weigh_cut(weigh_underflow(alarm, steps), steps, sides) for alarm in alarms]
+    alarms = [weigh_small_gradient(weigh_faint(alarm, steps, sides), steps, norm) for alarm in alarms]
+    alarms = [replace(alarm, finding=weigh_overflow(alarm.finding, steps)) for alarm in weigh(alarms)]
+    add_missing_steps(steps, [alarm.finding for alarm in alarms], sides)
+    return alarms, notes
 
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:
