@@ -1,6 +1,6 @@
 """False alarms on healthy random chains, and faults found in mutated ones, beside PyTorch's own tools.
 
-python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED] [--skim]
+python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED] [--skim] [--stateful]
 """
 
 import argparse
@@ -10,17 +10,26 @@ import sys
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import gradlab as gl
-from benchmarks.mutants import FORWARD, Kernel, random_mutant
+from benchmarks.mutants import (
+    FORWARD,
+    Kernel,
+    copy_with_hooks,
+    random_mutant,
+    random_positions,
+    random_stateful,
+)
 from benchmarks.random_chains import Case, healthy_chain
-from gradlab.replay import engine
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 RANGE_CAUSES = ("overflow", "underflow", "precision_loss", "saturation", "cancellation")
@@ -37,6 +46,21 @@ class Result:
     found: dict[str, bool] = field(default_factory=dict)
     miss: str = ""
     healthy: bool = True
+    warned: bool = False  # the healthy chain's report has a warning
+    unjudged: bool = False  # it has a step marked `?`
+
+
+@dataclass
+class Twins:
+    """A chain with a sound kernel, and the same chain with its mutant."""
+
+    healthy: Any
+    mutated: Any
+    mutation: str
+    description: str
+    culprits: list[str]  # the values of `finding.layer` that are right
+    is_visible: Callable[[], bool]
+    needs_reference: bool = False
 
 
 @torch.enable_grad()
@@ -45,7 +69,7 @@ def step(case: Case, model, device: str, dtype: str, inputs=None, cotangent=None
     native = isinstance(model, gl.nn.Module)
     ops, dtype = (gl, dtype) if native else (torch, getattr(torch, dtype))
     model, inputs = (
-        copy.deepcopy(model).to(device=device, dtype=dtype),
+        copy_with_hooks(model).to(device=device, dtype=dtype),
         case.inputs if inputs is None else inputs,
     )
 
@@ -125,14 +149,57 @@ def exceeds_rounding(case: Case, position: int, mutant: Kernel) -> bool:
     )
 
 
-def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
-    engine = ("gradlab", "torch")[seed % 2]
-    case, rng = healthy_chain(engine, seed), np.random.default_rng([seed, 1])
+def moves_gradients(case: Case, healthy, mutated, device: str) -> bool:
+    """Whether plain steps differ in a gradient by more than twice what rounding costs the healthy chain."""
+    runs = [(mutated, case.dtype), (healthy, case.dtype), (healthy, "float64")]
+    gradients = [step(case, model, device, dtype)[1:] for model, dtype in runs]
+    for faulty, sound, exact in zip(*gradients, strict=True):
+        if exact is None or not sound.isfinite().all():
+            continue
+        if not faulty.isfinite().all():
+            return True
+        rounding = (sound - exact).norm() + ROUNDOFF[case.dtype] * exact.norm()
+        if exact.norm() > 1e-9 and (faulty.double() - sound).norm() > 2 * rounding:
+            return True
+    return False
+
+
+def stateless_twins(case: Case, engine: str, rng) -> Twins:
     mutant = random_mutant(rng)
     position = int(rng.integers(case.inputs.dtype.kind != "f", len(case.model) + 1))
     healthy, mutated = copy.deepcopy(case.model), copy.deepcopy(case.model)
     healthy.insert(position, Kernel(mutant.kind).layer(engine))
     mutated.insert(position, mutant.layer(engine))
+    return Twins(
+        healthy,
+        mutated,
+        mutant.mutation,
+        f"{mutant} at {position}",
+        [str(position)],
+        partial(exceeds_rounding, case, position, mutant),
+        # Another function that is consistent with itself can be told only from a reference.
+        needs_reference=mutant.mutation in FORWARD and not mutant.narrow_only,
+    )
+
+
+def stateful_twins(case: Case, engine: str, rng, device: str) -> Twins:
+    mutant, positions = random_stateful(rng), random_positions(rng, case)
+    healthy, mutated = mutant.twin().plant(case, engine, positions), mutant.plant(case, engine, positions)
+    return Twins(
+        healthy,
+        mutated,
+        mutant.mutation,
+        f"{mutant} at {positions}",
+        mutant.culprits(positions),
+        partial(moves_gradients, case, healthy, mutated, device),
+    )
+
+
+def run(seed: int, device: str = "cpu", peers: bool = True, stateful: bool = False) -> Result:
+    engine = ("gradlab", "torch")[seed % 2]
+    case, rng = healthy_chain(engine, seed), np.random.default_rng([seed, 1])
+    twins = stateful_twins(case, engine, rng, device) if stateful else stateless_twins(case, engine, rng)
+    healthy, mutated = twins.healthy, twins.mutated
 
     compare = partial(
         gl.compare, on=f"{device}/{case.dtype}", loss=case.loss, target=case.target, progress=False
@@ -142,8 +209,10 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
         seed,
         {"gradlab": not report.ok},
         report.verdict,
-        mutant.mutation,
-        exceeds_rounding(case, position, mutant),
+        twins.mutation,
+        twins.is_visible(),
+        warned=any(finding.severity == "warning" for finding in report.findings),
+        unjudged=bool(report.unjudged),
     )
     if report.culprit and report.culprit.cause in RANGE_CAUSES and really_fails(case, healthy, device):
         result.alarms["gradlab"] = result.healthy = result.visible = False
@@ -153,11 +222,9 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
         result.alarms["gradcheck"] = gradcheck_fails(case, healthy)
     if not result.visible:
         return result
-    # Another function that is consistent with itself can be told only from a reference.
-    needs_reference = mutant.mutation in FORWARD and not mutant.narrow_only
-    report = compare(mutated, case.inputs, reference_model=healthy if needs_reference else None)
-    result.found["gradlab"] = not report.ok and report.culprit.layer == str(position)
-    result.miss = f"{engine} {case.dtype} {mutant} at {position}: {report.verdict}"
+    report = compare(mutated, case.inputs, reference_model=healthy if twins.needs_reference else None)
+    result.found["gradlab"] = report.culprit is not None and report.culprit.layer in twins.culprits
+    result.miss = f"{engine} {case.dtype} {twins.description}: {report.verdict}"
     if peers:
         result.found["assert_close"] = assert_close_fails(case, mutated, healthy, device)
         result.found["gradcheck"] = gradcheck_fails(case, mutated)
@@ -165,10 +232,9 @@ def run(seed: int, device: str = "cpu", peers: bool = True) -> Result:
 
 
 def _quiet_run(seed: int, skim: bool, **options) -> Result:
-    if skim:
-        engine.LARGE = 0
     torch.set_num_threads(1)
-    with warnings.catch_warnings(action="ignore"):
+    skimming = patch("gradlab.replay.engine.LARGE", 0) if skim else nullcontext()
+    with skimming, warnings.catch_warnings(action="ignore"):
         return run(seed, **options)
 
 
@@ -179,13 +245,20 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--skim", action="store_true", help="treat every model as a large one")
+    parser.add_argument("--stateful", action="store_true", help="plant shared state, tied weights and hooks")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument(
         "--seconds", type=float, default=float("inf"), help="stop early, and score what is done"
     )
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    work = partial(_quiet_run, device=options.device, peers=not options.no_peers, skim=options.skim)
+    work = partial(
+        _quiet_run,
+        device=options.device,
+        peers=not options.no_peers,
+        skim=options.skim,
+        stateful=options.stateful,
+    )
     results = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         for result in pool.imap(work, range(options.first, options.first + options.chains)):
@@ -211,6 +284,12 @@ def main() -> None:
         alarms, found = sum(it.alarms[tool] for it in results), sum(it.found[tool] for it in visible)
         told_apart = sum(it.found[tool] and not it.alarms[tool] for it in visible)
         print(f"{tool:14}{alarms:>14}{found / len(visible):>14.1%}{told_apart / len(visible):>40.1%}")
+    warned, unjudged = sum(it.warned for it in results), sum(it.unjudged for it in results)
+    either = sum(result.warned or result.unjudged for result in results)
+    print(
+        f"healthy chains with a warning or a ? step: {either} ({either / len(results):.1%}); "
+        f"{warned} with a warning, {unjudged} with a ?"
+    )
     totals = Counter(result.mutation for result in visible)
     for mutation, total in sorted(totals.items()):
         print(

@@ -17,12 +17,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradlab as gl
 from benchmarks.architectures import ARCHITECTURES, HELD_OUT
-from gradlab.frameworks.tree import leaves, map_leaves
 
 ROUNDOFF = {"float32": 2.0**-24, "autocast": 2.0**-8, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+HEALTHY, DOUBTFUL = "healthy runs", "healthy runs with a warning or a ? step"
 
 
 def without_its_end(x):
@@ -62,8 +63,8 @@ def plain_step(model, inputs, device, precision):
     """The first output and all gradients."""
     dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
     model = copy.deepcopy(model).to(device, dtype)
-    inputs = map_leaves(
-        inputs, torch.Tensor, lambda _, x: x.to(device, dtype if x.is_floating_point() else None)
+    inputs = tree_map_only(
+        torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), inputs
     )
     with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         result = (
@@ -71,7 +72,7 @@ def plain_step(model, inputs, device, precision):
             if isinstance(inputs, dict)
             else model(*inputs if isinstance(inputs, tuple) else [inputs])
         )
-    output = next(it for it in leaves(result, torch.Tensor).values() if it.requires_grad)
+    output = next(leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.requires_grad)
     weights = (
         torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
         if output.ndim
@@ -121,6 +122,10 @@ def run(name, device, size, faults):
         report = compare(model, precision)
         tally.update(runs=1, steps=len(report.steps), unjudged=len(report.unjudged) * report.ok)
         tally.update(f"allowed for {it}" for step in report.steps for it in step.allowances)
+        healthy = report.ok or not really_fails(model, inputs, device, precision)
+        if healthy:
+            warned = any(finding.severity == "warning" for finding in report.findings)
+            tally.update({HEALTHY: 1, DOUBTFUL: int(warned or bool(report.unjudged))})
         if report.ok:
             sound[precision] = report
             notable = [
@@ -129,9 +134,9 @@ def run(name, device, size, faults):
             ]
             lines += [f"  {name} {precision}: {it}" for it in notable]
             continue
-        verdict = "confirmed" if really_fails(model, inputs, device, precision) else "false alarm"
+        verdict = "false alarm" if healthy else "confirmed" if report.culprit else "missed failure"
         tally[verdict] += 1
-        lines.append(f"{verdict.upper()} {name} {precision}: {report.culprit}")
+        lines.append(f"{verdict.upper()} {name} {precision}: {report.culprit or report.verdict}")
 
     for precision in rng.permutation(list(sound))[:faults].tolist():
         steps = [it for it in sound[precision].steps if it.layer and it.phase == "backward"]
@@ -146,7 +151,7 @@ def run(name, device, size, faults):
         plain_step(mutant, inputs, device, precision)
         if max(effects, default=0) > 2 * ROUNDOFF[precision]:
             report = compare(mutant, precision)
-            found = not report.ok and report.culprit.layer == layer
+            found = report.culprit is not None and report.culprit.layer == layer
             tally.update(planted=1, found=found)
             lines += [f"MISSED {name} {precision} {layer} {phase} {fault}: {report.verdict}"] * (not found)
     return tally, lines
@@ -187,6 +192,8 @@ def main():
             print("".join(f"{line[:700]}\n" for line in lines), end="", flush=True)
     for label, count in sorted(total.items()):
         print(f"{label:60}{count:8,}")
+    if total[HEALTHY]:
+        print(f"{'share of ' + DOUBTFUL:60}{total[DOUBTFUL] / total[HEALTHY]:8.1%}")
 
 
 if __name__ == "__main__":
