@@ -1,0 +1,136 @@
+"""PyTorch's tensors as arrays, and copies of them on other devices and in other dtypes."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from gradlab.backend.devices import Array, as_device
+from gradlab.backend.dtypes import float64
+from gradlab.backend.torch_bridge import (
+    FLOAT8,
+    array_of,
+    is_wrapper,
+    lazy_copy,
+    outline_of,
+    special_dtype,
+    tensor_of,
+    torch_dtype,
+)
+from gradlab.frameworks.protocols import TensorMeta
+from gradlab.frameworks.torch import packed
+from gradlab.frameworks.torch.backward import Activation, Bridge
+from gradlab.frameworks.torch.offload import STORED
+from gradlab.frameworks.tree import leaves as leaves_of
+
+
+class TorchTensors:
+    def array(self, tensor: torch.Tensor) -> Array:
+        return array_of(vars(tensor).get(STORED, tensor) if type(tensor) is torch.nn.Parameter else tensor)
+
+    def unpacked(self, weight: torch.Tensor) -> tuple[Array, float] | None:
+        values = packed.unpacked(weight) if is_wrapper(weight) else None
+        return None if values is None else (array_of(values), packed.relative_step(weight))
+
+    def why_unfit(self, tensor: torch.Tensor) -> str | None:
+        if tensor.is_meta:
+            return "a tensor on the meta device, which has no values. Give real data"
+        if tensor.is_nested:
+            return "a nested tensor. Pad it, and build the nested one inside the model"
+        if tensor.layout is not torch.strided:
+            return "a sparse tensor. Pass `.to_dense()`, and call `.to_sparse()` inside the model"
+        return None if type(tensor) is torch.Tensor else f"a {type(tensor).__name__}"
+
+    def why_empty(self, tensor: torch.Tensor) -> str | None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "it is a lazy module. Run the model once on a batch first."
+        return "it is on the meta device. Load its weights first." if tensor.is_meta else None
+
+    def host_parts(self, inputs: Any, alone: bool = False) -> list[torch.Tensor]:
+        found = [inputs] if alone else leaves_of(inputs, PackedSequence).values()
+        return [it.batch_sizes for it in found if isinstance(it, PackedSequence)]
+
+    def outline(self, tensor: torch.Tensor) -> Array:
+        return outline_of(
+            torch.empty((), dtype=tensor.dtype).expand(tensor.shape) if is_wrapper(tensor) else tensor
+        )
+
+    def meta_of(self, tensor: torch.Tensor) -> TensorMeta:
+        return TensorMeta(tensor.device, special_dtype(tensor), tensor.is_complex())
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+    def leaf(self, array: Array, requires_grad: bool, form: TensorMeta) -> torch.Tensor:
+        return tensor_of(array, form.device, form.special).requires_grad_(requires_grad)
+
+    def placed(
+        self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
+    ) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            if is_wrapper(tensor):
+                return self._placed_wrapper(tensor, device, dtype)
+            narrowest = tensor.dtype in FLOAT8 and not _is_widest(dtype)  # chosen by the model's author
+            copy = self.convert(tensor, device, None if narrowest else dtype)
+            if copy is tensor:
+                copy = lazy_copy(tensor) if share and not tensor.is_inference() else tensor.detach().clone()
+            if not self.is_weight(tensor):
+                return copy
+            weight = torch.nn.Parameter(copy, tensor.requires_grad)
+        if type(weight) is torch.nn.Parameter:
+            vars(weight).update(vars(tensor))
+        return weight
+
+    def _placed_wrapper(
+        self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None
+    ) -> torch.Tensor:
+        if _is_widest(dtype) and (values := packed.unpacked(tensor)) is not None:
+            return torch.nn.Parameter(self.convert(values, device, dtype), requires_grad=False)
+        moved = self.convert(tensor, device, dtype) if self._must_move(tensor, device, dtype) else tensor
+        try:
+            return deepcopy(tensor) if moved is tensor else moved
+        except Exception:  # a subclass that has no way to copy itself has none to write either
+            return tensor
+
+    def _must_move(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> bool:
+        retyped = dtype is not None and tensor.is_floating_point() and tensor.dtype != torch_dtype(dtype)
+        return retyped or (device is not None and as_device(tensor.device) != device)
+
+    def writable(self, leaf: torch.Tensor, values: Array = None) -> torch.Tensor:
+        return Activation.apply(leaf, values)
+
+    def freeze(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    def overwrite(self, tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return tensor.copy_(value)
+
+    def bridge(
+        self, results: list[torch.Tensor], sources: list[torch.Tensor], grads: list[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        return Bridge.apply(grads, *results, *sources)
+
+    def history(self, tensor: torch.Tensor) -> object:
+        return tensor.grad_fn if tensor.requires_grad else self.version_of(tensor)
+
+    def version_of(self, tensor: torch.Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def convert(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
+        if tensor.is_complex() and _is_widest(dtype):
+            return tensor.to(device=device).to(torch.complex128)
+        if dtype is None or not tensor.is_floating_point():
+            return tensor.to(device=device)
+        if _is_widest(dtype):  # the device that it leaves may have no float64
+            tensor = tensor.to(device=device)
+        return tensor.to(dtype=torch_dtype(dtype)).to(device=device)
+
+    def relocate(self, value: Any, device: str) -> Any:
+        return torch.device(device) if isinstance(value, torch.device) else value
+
+
+def _is_widest(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype == float64  # to NumPy, None is float64 too
