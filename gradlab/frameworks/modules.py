@@ -1,4 +1,4 @@
-"""Look into a tree of modules."""
+"""Walk a tree of modules, and list its layers and weights."""
 
 import math
 from collections import Counter
@@ -11,11 +11,11 @@ import numpy as np
 from gradlab.backend.dtypes import is_float
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 
-# Children whose layers go by the names that they have alone: the module that a function calls, and the one
+# Children that add nothing to their layers' names: the one module that a function calls, and the module
 # inside torch.compile's wrapper.
 ITSELF = "_itself"
 _TRANSPARENT = (ITSELF, "_orig_mod")
-HEAVY = 1 << 25  # weights. A heavier model's are shared with its copies, and widened only while in use
+HEAVY = 1 << 25  # a model with more weights shares them with its copies, and upcasts each only during use
 LARGE_WEIGHT = 1 << 16  # elements. Smaller weights are not worth sharing
 
 
@@ -52,17 +52,17 @@ def _stored_items(table: Any) -> Iterable[tuple[str, Tensor | None]]:
 
 
 def as_stored(table: Any) -> dict[str, Tensor | None]:
-    """A module's `_parameters` or `_buffers`, with no stand-in turned into its weight."""
+    """A module's `_parameters` or `_buffers`, without fetching offloaded weights."""
     return dict(_stored_items(table))
 
 
 def entries(table: Any) -> list[tuple[str, Tensor]]:
-    """The tensors among those."""
+    """The items of `as_stored(table)` that are not None."""
     return [(key, tensor) for key, tensor in _stored_items(table) if tensor is not None]
 
 
 def weights_of(model: Module) -> dict[str, Tensor]:
-    """A tied weight comes once."""
+    """The model's weights by name. A tied weight is listed once."""
     found = {
         id(tensor): (join(name, key), tensor)
         for name, module in walk(model)
@@ -84,19 +84,20 @@ def is_large(weight: Tensor) -> bool:
 
 
 def plain_attributes(module: Module) -> dict[str, Any]:
+    """A module's attributes, without those that the framework's base class sets."""
     kind: Any = type(module)
-    internal = _bookkeeping(kind)
+    internal = _base_attributes(kind)
     return {key: value for key, value in vars(module).items() if key not in internal}
 
 
 @cache
-def _bookkeeping(kind: type) -> frozenset[str]:
+def _base_attributes(kind: type) -> frozenset[str]:
     base = next(base for base in kind.__mro__[::-1] if "_call_impl" in base.__dict__)
     return frozenset(vars(base())) | {"_call_impl"}
 
 
 def is_from(package: str, function: Any) -> bool:
-    """Whether a function, or a layer's class, is a package's own."""
+    """Whether a function or a class is defined in this package."""
     function = getattr(function, "func", function)  # a partial
     return f"{getattr(function, '__module__', None)}.".startswith(f"{package}.")
 

@@ -5,6 +5,7 @@ import enum
 import logging
 import operator
 import random
+import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import numpy as np
 
 from gradlab.backend.devices import Array, is_array
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _SHARED = (enum.Enum, types.ModuleType, logging.Logger, str, bytes, int, float, np.ndarray)
 _ATOMS = {type(None), bool, int, float, str}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -22,18 +23,17 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 @dataclass(frozen=True)
 class Placeholder:
-    """Stands for a tensor in a recorded structure."""
+    """Marks the place of a tensor in a recorded structure."""
 
     name: str
 
 
 def is_generator(value: Any) -> bool:
-    kind = type(value)
-    return isinstance(value, _GENERATORS) or (kind.__name__ == "Generator" and kind.__module__ == "torch._C")
+    return isinstance(value, (*_GENERATORS, getattr(sys.modules.get("torch"), "Generator", ())))
 
 
 def is_plain(value: Any) -> bool:
-    """Most of a layer's attributes are numbers, or tuples of them."""
+    """Whether it is None, a number, a string or a tuple of those, as most of a layer's attributes are."""
     return type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value)))
 
 
@@ -46,11 +46,11 @@ def map_leaves(
     objects: bool = True,
     other: Callable[[Any], Any] = lambda value: value,
 ) -> Any:
-    """A copy of `value` with `change(path, leaf)` for each leaf of type `kind`, and `other(it)` for the rest.
+    """A copy of `value` with `change(path, leaf)` for each leaf of type `kind`, and `other(x)` for the rest.
 
     With `objects`, plain objects such as key-value caches are entered and copied too.
     """
-    if isinstance(value, kind):  # most results are
+    if isinstance(value, kind):  # the common case
         return change(path, value)
     return _Mapper(kind, change, objects, other).visit(value, path, 0)
 
@@ -68,7 +68,7 @@ class _Mapper:
     def visit(self, value: Any, path: str, depth: int) -> Any:
         if isinstance(value, self.kind):
             return self.change(path, value)
-        if value is None or isinstance(value, _SHARED) or callable(value) or depth > _DEEPEST:
+        if value is None or isinstance(value, _SHARED) or callable(value) or depth > _MAX_DEPTH:
             return value
         if id(value) in self.seen:
             return self.seen[id(value)]
@@ -82,7 +82,7 @@ class _Mapper:
             items = [inner(key, item) for key, item in enumerate(value)]
             if all(map(operator.is_, items, value)):
                 return value
-            # Not a named tuple's constructor, which may look into its items, as PackedSequence's does.
+            # `_make` skips a named tuple's constructor, which may validate its items (PackedSequence).
             return getattr(type(value), "_make", type(value))(items)
         if isinstance(value, (list, dict)):
             clone = self.seen[id(value)] = copy.copy(value)
@@ -93,9 +93,9 @@ class _Mapper:
         plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
         if self.objects and plain and hasattr(value, "__dict__"):
             kind: Any = type(value)
-            twin = self.seen[id(value)] = kind.__new__(kind)
-            vars(twin).update({key: inner(key, item) for key, item in vars(value).items()})
-            return twin
+            duplicate = self.seen[id(value)] = kind.__new__(kind)
+            vars(duplicate).update({key: inner(key, item) for key, item in vars(value).items()})
+            return duplicate
         return self.other(value)
 
 
@@ -121,6 +121,6 @@ def arrays_in(value: Any) -> list[Array]:
 
 
 def named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By position, not by parameter name, so that two implementations of a layer agree."""
+    """Name positional arguments by position, so that two implementations of a layer use the same names."""
     named = {f"input{position or ''}": arg for position, arg in enumerate(args)}
     return named | {f"{key}=" if key in named else key: arg for key, arg in kwargs.items()}

@@ -7,17 +7,17 @@ import torch
 
 from gradlab.backend.torch_bridge import FLOAT8, is_wrapper
 
-# A subclass implements only the ops that its layers need.
+# A subclass implements only the ops that its layers need, so these are tried in turn.
 _READERS: list[Callable[[torch.Tensor], torch.Tensor]] = [
-    lambda it: it.dequantize(),
-    lambda it: torch.zeros(it.shape, dtype=it.dtype, device=it.device) + it,
-    lambda it: torch.nn.functional.linear(torch.eye(it.shape[-1], dtype=it.dtype, device=it.device), it).T,
+    lambda w: w.dequantize(),
+    lambda w: torch.zeros(w.shape, dtype=w.dtype, device=w.device) + w,
+    lambda w: torch.nn.functional.linear(torch.eye(w.shape[-1], dtype=w.dtype, device=w.device), w).T,
 ]
 
 
 @torch.no_grad()
 def unpacked(weight: torch.Tensor) -> torch.Tensor | None:
-    """The values that it stands for, as a plain tensor."""
+    """The dequantised values as a plain tensor, or None if they cannot be read."""
     for read in _READERS:
         try:
             values = read(weight)
@@ -33,7 +33,9 @@ def unpacked(weight: torch.Tensor) -> torch.Tensor | None:
 @torch.no_grad()
 def relative_step(weight: torch.Tensor) -> float:
     """The largest gap between two neighbouring values of its format, as a share of its largest value."""
-    parts = [it for it in vars(weight).values() if isinstance(it, torch.Tensor) and not is_wrapper(it)]
+    parts = [
+        part for part in vars(weight).values() if isinstance(part, torch.Tensor) and not is_wrapper(part)
+    ]
     codes = max(parts, key=torch.numel, default=None)
     if codes is None or codes.is_floating_point():
         return torch.finfo(codes.dtype).eps if codes is not None and codes.dtype in FLOAT8 else 0.0

@@ -20,11 +20,12 @@ def is_shard(tensor: Any) -> bool:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's part."""
+    """This rank's shard."""
     return tensor.to_local() if is_shard(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def _is_machinery(code: Any) -> bool:
+def _is_sharding_hook(hook: Any) -> bool:
+    code = getattr(hook, "hook", hook)  # PyTorch wraps some hooks
     return is_from("torch.distributed", code) or is_from("gradlab.frameworks.torch.sharding", code)
 
 
@@ -32,25 +33,25 @@ def _is_fsdp(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def _kept(values: torch.Tensor, learns: bool, on_disk: bool) -> torch.nn.Parameter:
-    """A mapped file takes memory only while there is some to spare, and its name can go at once."""
+def _as_parameter(values: torch.Tensor, requires_grad: bool, on_disk: bool) -> torch.nn.Parameter:
+    """With `on_disk`, it is backed by a deleted temporary file, which the system pages in and out."""
     if on_disk and values.numel():
-        # With the disk full, it stays in memory: the other processes are waiting for this one.
+        # If the disk is full, keep it in memory. Raising would leave the other ranks waiting.
         with suppress(OSError), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             values.reshape(-1).view(torch.uint8).numpy().tofile(path := Path(folder, "weight"))
             mapped = torch.from_file(
                 str(path), shared=False, size=values.numel(), dtype=values.dtype, device="cpu"
             )
-            weight = torch.nn.Parameter(mapped.view(values.shape), learns)
+            weight = torch.nn.Parameter(mapped.view(values.shape), requires_grad)
             vars(weight)[ON_DISK] = True
             return weight
-    return torch.nn.Parameter(values, learns)
+    return torch.nn.Parameter(values, requires_grad)
 
 
 class TorchSharding:
     def is_sharded(self, model: torch.nn.Module) -> bool:
         return any(
-            _is_fsdp(type(module)) or any(is_shard(it) for _, it in entries(module._parameters))
+            _is_fsdp(type(module)) or any(is_shard(weight) for _, weight in entries(module._parameters))
             for _, module in walk(model)
         )
 
@@ -58,36 +59,35 @@ class TorchSharding:
         return tensor.detach().full_tensor() if is_shard(tensor) else tensor
 
     def gathered(self, model: torch.nn.Module, keep: bool = True) -> torch.nn.Module:
-        twins: dict[int, Any] = {}
+        copies: dict[int, Any] = {}
         heavy = is_heavy(model)
 
-        def weight(it: Any, dtype: torch.dtype | None) -> Any:
-            if it is not None and id(it) not in twins:
-                whole = self.whole(it).detach()
+        def gather(weight: Any, dtype: torch.dtype | None) -> Any:
+            if weight is not None and id(weight) not in copies:
+                whole = self.whole(weight).detach()
                 dtype = dtype if whole.is_floating_point() else None
-                twins[id(it)] = _kept(whole.to("cpu", dtype), it.requires_grad, heavy) if keep else None
-            return twins.get(id(it))
+                copies[id(weight)] = (
+                    _as_parameter(whole.to("cpu", dtype), weight.requires_grad, heavy) if keep else None
+                )
+            return copies.get(id(weight))
 
         def plain(module: Any, dtype: torch.dtype | None) -> Any:
-            if module is None or id(module) in twins:
-                return twins.get(id(module))
+            if module is None or id(module) in copies:
+                return copies.get(id(module))
             kinds = type(module).__mro__
-            twin: Any = object.__new__(next(it for it in kinds if not _is_fsdp(it)))
-            twins[id(module)] = twin
+            copy: Any = object.__new__(next(kind for kind in kinds if not _is_fsdp(kind)))
+            copies[id(module)] = copy
             if _is_fsdp(kinds[0]):
-                dtype = module._get_fsdp_state()._mp_policy.param_dtype  # the type that it computes in
-            state = vars(twin)
-            state |= {key: it for key, it in without_taps(vars(module)).items() if "composable" not in key}
-            for table in (
-                key for key, it in state.items() if key.endswith("_hooks") and isinstance(it, dict)
-            ):
-                hooks = state[table].items()
-                state[table] = OrderedDict(
-                    it for it in hooks if not _is_machinery(getattr(it[1], "hook", it[1]))
-                )
-            state["_parameters"] = {key: weight(it, dtype) for key, it in module._parameters.items()}
-            state["_modules"] = {key: plain(it, dtype) for key, it in module._modules.items()}
-            return twin
+                dtype = module._get_fsdp_state()._mp_policy.param_dtype  # the dtype that it computes in
+            state = vars(copy)
+            for key, value in without_taps(vars(module)).items():
+                if key.endswith("_hooks") and isinstance(value, dict):
+                    state[key] = OrderedDict(item for item in value.items() if not _is_sharding_hook(item[1]))
+                elif "composable" not in key:
+                    state[key] = value
+            state["_parameters"] = {key: gather(weight, dtype) for key, weight in module._parameters.items()}
+            state["_modules"] = {key: plain(child, dtype) for key, child in module._modules.items()}
+            return copy
 
         return plain(model, None)
 

@@ -1,4 +1,4 @@
-"""PyTorch's modes and switches. Where one is the whole process's, other threads are spared if possible."""
+"""PyTorch's modes and switches. A process-wide switch is changed for this thread only, where possible."""
 
 import gc
 import sys
@@ -21,8 +21,8 @@ GLOBAL_HOOKS: list[Any] = [
 ]
 
 
-class _EagerHere:
-    """Stands in for the compiler's stance, which is the process's: only this thread runs eagerly."""
+class _EagerInThisThread:
+    """Replaces the compiler's process-wide stance, so that only this thread runs eagerly."""
 
     def __init__(self, stance: Any) -> None:
         self.others, self._thread = stance, threading.get_ident()
@@ -30,9 +30,9 @@ class _EagerHere:
     def __getattr__(self, name: str) -> Any:
         if name != "stance" or threading.get_ident() != self._thread:
             return getattr(self.others, name)
-        # `torch.cond` and its like cannot do without the compiler's tracer.
+        # `torch.cond` and its like need the compiler's tracer.
         frame: Any = sys._getframe()
-        for _ in range(6):  # no generator: in PyTorch 2.6 the compiler is on here, and would take its frame
+        for _ in range(6):  # a plain loop, because PyTorch 2.6 would try to compile a generator's frame
             if frame.f_globals.get("__name__", "").startswith(_TRACED_OPS):
                 return self.others.stance
             frame = frame.f_back or frame
@@ -44,7 +44,7 @@ def _compiler() -> Any:
 
 
 def may_compile() -> bool:
-    return _compiler() is not None and not isinstance(_compiler()._stance, _EagerHere)
+    return _compiler() is not None and not isinstance(_compiler()._stance, _EagerInThisThread)
 
 
 @contextmanager
@@ -52,8 +52,8 @@ def eagerly() -> Iterator[None]:
     if (compiler := _compiler()) is None:
         yield
         return
-    compiler.skip_code(_EagerHere.__getattr__.__code__)
-    stance = compiler._stance = _EagerHere(compiler._stance)
+    compiler.skip_code(_EagerInThisThread.__getattr__.__code__)
+    stance = compiler._stance = _EagerInThisThread(compiler._stance)
     try:
         yield
     finally:
@@ -62,7 +62,7 @@ def eagerly() -> Iterator[None]:
 
 
 def drawing_as_eager() -> AbstractContextManager[Any]:
-    """Inductor has random numbers of its own, which no replay could repeat. This makes it call PyTorch's."""
+    """Make Inductor call PyTorch's random ops. A replay could not repeat Inductor's own random numbers."""
     settings: Any = sys.modules.get("torch._inductor.config")
     return settings.patch(fallback_random=True) if settings else nullcontext()
 
@@ -77,11 +77,14 @@ def _tf32_switches() -> list[Any]:
 def uses_tf32(convolves: bool) -> bool:
     if not (switches := _tf32_switches()):
         return _backends.cuda.matmul.allow_tf32 or (convolves and _backends.cudnn.allow_tf32)
-    return any(it.fp32_precision == "tf32" for it in (switches if convolves else switches[:1]))
+    return any(switch.fp32_precision == "tf32" for switch in (switches if convolves else switches[:1]))
 
 
 def _tf32_restorer() -> tuple[Callable[[], None], bool]:
-    """And whether the older switches are in use. Those cannot be read once the two kinds disagree."""
+    """A function that restores the TF32 settings, and whether the legacy switches are in use.
+
+    PyTorch refuses to read the legacy switches once they disagree with the newer ones.
+    """
     newer = [(switch, switch.fp32_precision) for switch in _tf32_switches()]
     try:
         older = torch.get_float32_matmul_precision(), torch._C._get_cudnn_allow_tf32()
@@ -115,9 +118,9 @@ def using_tf32(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def guarding_switches() -> Iterator[None]:
-    """An interrupt can fall between the line that sets a switch and the `try` that puts it back."""
+    """Restore every switch after Ctrl-C, which can arrive just before the `try` that would reset it."""
     dispatch, function = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-    repairs: list[Callable[[], object]] = [
+    restorers: list[Callable[[], object]] = [
         _tf32_restorer()[0],
         partial(torch._C._set_grad_enabled, torch.is_grad_enabled()),
         partial(torch._C._set_multithreading_enabled, torch._C._is_multithreading_enabled()),
@@ -125,8 +128,8 @@ def guarding_switches() -> Iterator[None]:
         *(partial(table.pop, "gradlab", None) for table in GLOBAL_HOOKS),
     ]
     for kind in ("cpu", "cuda", "mps", "xpu"):
-        repairs.append(partial(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind)))
-        repairs.append(partial(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind)))
+        restorers.append(partial(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind)))
+        restorers.append(partial(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind)))
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -137,8 +140,8 @@ def guarding_switches() -> Iterator[None]:
             torch._C._pop_torch_dispatch_stack(None)
         while torch._C._len_torch_function_stack() > function:
             torch._C._pop_torch_function_stack()
-        while isinstance(getattr(_compiler(), "_stance", None), _EagerHere):
+        while isinstance(getattr(_compiler(), "_stance", None), _EagerInThisThread):
             _compiler()._stance = _compiler()._stance.others
-        for repair in repairs:
-            repair()
+        for restore in restorers:
+            restore()
         raise
