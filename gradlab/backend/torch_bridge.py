@@ -1,6 +1,7 @@
 """PyTorch tensors as arrays and back, sharing their memory and strides.
 
 Where no array can reach a device's memory, the array is a copy on the host: see `devices.array_device`.
+An array does not stop its tensor from being resized, and must not be read after that.
 """
 
 from functools import cache, lru_cache
@@ -15,10 +16,14 @@ from gradlab.backend.dtypes import as_dtype, bfloat16
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 _C: Any = torch._C
-FLOAT8 = {it for name, it in vars(torch).items() if name.startswith(("float8_e4", "float8_e5"))}
+FLOAT8 = {dtype for name, dtype in vars(torch).items() if name.startswith(("float8_e4", "float8_e5"))}
 # What an array holds for other types: a complex number as a pair, a float8 as the same value in bfloat16.
-_STAND_INS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
-_STAND_INS |= dict.fromkeys(FLOAT8, torch.bfloat16)
+_ARRAY_DTYPES = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+_ARRAY_DTYPES |= dict.fromkeys(FLOAT8, torch.bfloat16)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -27,21 +32,30 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """None for tensors that no array can stand for: sparse, nested, packed or without memory."""
-    with torch._C.DisableTorchFunction():  # looking at a tensor is no op of the model's
-        if not _has_array(tensor):
+    """None for a tensor that is sparse, nested, packed, or has no memory."""
+    with torch._C.DisableTorchFunction():  # the model's modes must not see these calls
+        if not _has_array(tensor) or _lacks_memory(tensor):
             return None
-        if tensor.dtype in _STAND_INS:
+        if tensor.dtype in _ARRAY_DTYPES:
             with torch._C._DisableTorchDispatch():
                 plain = tensor.detach().resolve_conj()
                 tensor = torch.view_as_real(plain) if plain.is_complex() else plain.bfloat16()
-        if not shares_memory(tensor):
-            return _exported(tensor, to_host=True)
-        if type(tensor) not in PLAIN or tensor.is_neg() or not tensor.numel():
-            return _exported(tensor)
-        if tensor.is_cuda:
-            return _by_pointer(tensor) if on_one_stream(tensor.get_device()) else _exported(tensor)
-        return _by_pointer(tensor) if _C._is_cow_tensor(tensor) else _exported(tensor)
+        if type(tensor) not in PLAIN or tensor.is_neg() or not shares_memory(tensor):
+            with torch._C._DisableTorchDispatch():
+                tensor = tensor.detach().resolve_neg().to(tensor.device if shares_memory(tensor) else "cpu")
+        if tensor.is_cpu:
+            return _by_pointer(tensor) if tensor.numel() else np.empty(tensor.shape, _DTYPES[tensor.dtype])
+        by_pointer = tensor.numel() and on_one_stream(tensor.get_device())
+        return _by_pointer(tensor) if by_pointer else _by_dlpack(tensor)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether it has elements but no memory for them, as after `untyped_storage().resize_(0)`."""
+    return _has_array(tensor) and _lacks_memory(tensor)
+
+
+def _lacks_memory(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def shares_memory(tensor: torch.Tensor) -> bool:
@@ -55,7 +69,7 @@ def outline_of(tensor: torch.Tensor) -> Array:
         if not _has_array(tensor):
             return None
         return _zeros(
-            (*tensor.shape, *(2,) * tensor.is_complex()), _STAND_INS.get(tensor.dtype, tensor.dtype)
+            (*tensor.shape, *(2,) * tensor.is_complex()), _ARRAY_DTYPES.get(tensor.dtype, tensor.dtype)
         )
 
 
@@ -68,7 +82,9 @@ def _has_array(tensor: torch.Tensor) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_wrapper(tensor)
     return (
-        dense and (tensor.dtype in _DTYPES or tensor.dtype in _STAND_INS) and not (tensor.is_meta or wrapped)
+        dense
+        and (tensor.dtype in _DTYPES or tensor.dtype in _ARRAY_DTYPES)
+        and not (tensor.is_meta or wrapped)
     )
 
 
@@ -78,8 +94,8 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def special_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """Its dtype, if its array has another."""
-    return tensor.dtype if tensor.dtype in _STAND_INS else None
+    """The tensor's dtype if its array has a different one, or else None."""
+    return tensor.dtype if tensor.dtype in _ARRAY_DTYPES else None
 
 
 def on_one_stream(index: int) -> bool:
@@ -91,7 +107,7 @@ def on_one_stream(index: int) -> bool:
 def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with no history, which shares memory until one of the two is written to, if PyTorch can."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        # Memory that cannot be resized is also somebody else's, who would not see a write move it.
+        # A storage that cannot be resized is shared with NumPy, whose pointer a write would invalidate.
         if type(tensor) in PLAIN and _has_array(tensor) and tensor.untyped_storage().resizable():
             try:
                 return torch._lazy_clone(tensor.detach())
@@ -100,17 +116,17 @@ def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-class _HostSnapshot:
-    """Keeps alive, and shows to NumPy, memory that is shared until it is written to."""
+class _HostMemory:
+    """Shows a tensor's memory to NumPy, and keeps it alive. Unlike `.numpy()`, it leaves it resizable."""
 
-    def __init__(self, snapshot: torch.Tensor, address: int) -> None:
-        self.snapshot = snapshot
+    def __init__(self, tensor: torch.Tensor, address: int, lazy: bool) -> None:
+        self.storage, self.snapshot = tensor.untyped_storage(), tensor if lazy else None
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, True),
-            "shape": tuple(snapshot.shape),
-            "strides": tuple(step * snapshot.itemsize for step in snapshot.stride()),
-            "typestr": f"<u{snapshot.itemsize}",
+            "data": (address, lazy),  # a lazy copy's memory is also its original's, so it is read-only
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+            "typestr": f"<u{tensor.itemsize}",
         }
 
 
@@ -120,12 +136,12 @@ def _gpu_snapshot() -> type:
 
 
 def _by_pointer(tensor: torch.Tensor) -> Array:
-    """Quicker than DLPack. Unlike it, this does not make a lazy copy take memory of its own."""
+    """Faster than DLPack, which would also force a lazy copy to allocate its own memory."""
     lazy, dtype = _C._is_cow_tensor(tensor), _DTYPES[tensor.dtype]
     tensor = lazy_copy(tensor) if lazy else tensor
     address, offset = _C._data_address(tensor), tensor.storage_offset() * dtype.itemsize
     if tensor.is_cpu:
-        return np.asarray(_HostSnapshot(tensor, address + offset)).view(dtype)
+        return np.asarray(_HostMemory(tensor, address + offset, lazy)).view(dtype)
     cupy, storage = namespace_of("cuda"), tensor.untyped_storage()
     kind = _gpu_snapshot() if lazy else cupy.cuda.UnownedMemory
     memory = kind(address, storage.nbytes(), storage, tensor.get_device())
@@ -143,14 +159,12 @@ def _snapshot_behind(array: Array) -> torch.Tensor | None:
     return snapshot if snapshot is not None and snapshot.shape == array.shape else None
 
 
-def _exported(tensor: torch.Tensor, to_host: bool = False) -> Array:
+def _by_dlpack(tensor: torch.Tensor) -> Array:
+    """For a GPU tensor on another stream than CuPy's, which DLPack synchronises."""
     with torch._C._DisableTorchDispatch():
-        plain = tensor.detach().resolve_neg()
-        plain = plain.cpu() if to_host else plain
-        is_bfloat16 = plain.dtype == torch.bfloat16  # which NumPy has no bridge for
-        if is_bfloat16:
-            plain = plain.view(torch.int16)
-        array = plain.numpy() if plain.is_cpu else namespace_of("cuda").from_dlpack(plain)
+        is_bfloat16 = tensor.dtype == torch.bfloat16  # which CuPy's DLPack does not take
+        plain = tensor.detach().view(torch.int16) if is_bfloat16 else tensor.detach()
+        array = namespace_of("cuda").from_dlpack(plain)
     return array.view(bfloat16) if is_bfloat16 else array
 
 
