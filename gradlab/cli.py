@@ -133,8 +133,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _conclude(report: Report, exports: dict[str, Path], as_json: bool) -> int:
-    shown_clean = report.ok and len(report.unjudged) < len(report.steps)
-    return _deliver(report, exports, as_json) or (CLEAN if shown_clean else FAULT)
+    return _deliver(report, exports, as_json) or (CLEAN if report.ok else FAULT)
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -22,6 +22,11 @@ _grad_enabled = ContextVar("grad_enabled", default=True)
 _clock = count()
 
 
+def next_time() -> int:
+    """Later than every node so far, and earlier than every node to come."""
+    return next(_clock)
+
+
 def is_grad_enabled() -> bool:
     return _grad_enabled.get()
 
@@ -55,7 +60,8 @@ class Node:
     """One call of an op. `inputs` has a slot for each argument that needs a gradient, else None."""
 
     def __init__(self, inputs: Sequence[Slot | None]) -> None:
-        self.inputs, self.time = inputs, next(_clock)
+        self.inputs, self.time = inputs, next_time()
+        self.hooks: list[Callable[[Sequence[Array | None]], None]] = []  # given what `backward` returns
 
     def backward(self, gradients: dict[int, Array]) -> Sequence[Array | None]:
         """From the gradients of its results, by index, to those of its arguments."""
@@ -141,6 +147,8 @@ def _walk(pending: dict[Slot, Array], wanted: set[Slot] | None) -> Iterator[tupl
         yield from totals.items()
         if totals:
             gradients = node.backward({slot.index: total for slot, total in totals.items()})
+            for hook in node.hooks:
+                hook(gradients)
             for source, gradient in zip(node.inputs, gradients, strict=True):
                 if source is not None and gradient is not None:
                     _add(pending, source, gradient)

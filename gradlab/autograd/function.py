@@ -136,6 +136,7 @@ class _Call(Node):
     ) -> None:
         super().__init__(slots)
         self.function, self.name, self.ctx = function, name, ctx
+        vars(ctx)["_time"] = self.time  # tells an observer which node is running
         self.builtin = issubclass(function, Builtin)
         self.arguments = [_Spec.of(arg) if slot else None for slot, arg in zip(slots, args, strict=True)]
         self.results = [_Spec.of(result) for result in results]

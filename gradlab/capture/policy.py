@@ -1,17 +1,17 @@
-"""What a recording keeps of a tensor: a copy, a few figures, or only its outline."""
+"""How much a recording keeps of each tensor: a copy, its statistics, or only its shape and dtype."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 
-from gradlab.backend.devices import Array
+from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.kernels.layout import converted, copy_of, place_in_memory, same_bits
 from gradlab.stats.array_stats import examine
-from gradlab.trace.call import Call, CallKey
+from gradlab.trace.call import Call, CallKey, Value
 
-Value = Any  # has a shape and a dtype
+WEIGHT_GRADIENT_BYTES = 1 << 29  # that a run keeps whole. Beyond that, a large one leaves its statistics
+_SMALL = 1 << 16  # bytes. Statistics take as much
 
 
 @dataclass(eq=False)
@@ -20,28 +20,14 @@ class Outline:
     dtype: np.dtype
 
 
-class CapturePolicy(Protocol):
-    replayable: bool
-
-    def wants(self, call: Call, parent: Call | None) -> bool: ...
-
-    def value(self, array: Array, wanted: bool) -> Value: ...
-
-    def is_current(self, value: Value, array: Array, wanted: bool) -> bool:
-        """Whether what was kept of a tensor still stands for it. Autograd knows of no change to it."""
-
-    def buffer(self, array: Array) -> Value:
-        """As it is before a call. Only a replay has use for that."""
-
-    def gradient(self, array: Array) -> Value: ...
-
-
-class Copies:
-    """Every tensor, whole."""
+class CapturePolicy:
+    """Keeps every tensor whole, so that each call can be replayed."""
 
     replayable = True
 
-    def __init__(self) -> None:
+    def __init__(self, scale: float = 1.0) -> None:
+        """`scale` multiplies the gradients, to bring two runs to one loss scale."""
+        self._scale, self._room = scale, WEIGHT_GRADIENT_BYTES
         self._gradients: dict[object, Array] = {}
 
     def wants(self, call: Call, parent: Call | None) -> bool:
@@ -51,34 +37,46 @@ class Copies:
         return copy_of(array)
 
     def is_current(self, value: Value, array: Array, wanted: bool) -> bool:
+        """Whether what was kept still stands for the tensor. A kernel may have written to it unseen."""
         return same_bits(value, array)
 
     def buffer(self, array: Array) -> Value:
+        """As it is before a call."""
         return copy_of(array)
 
     def gradient(self, array: Array) -> Value:
-        place = place_in_memory(array)  # a sum hands the same gradient to each of its terms
+        if self._scale != 1:
+            return self._scaled(array)
+        place = place_in_memory(array)  # a sum gives the same gradient to each of its terms
         if place not in self._gradients or not same_bits(self._gradients[place], array):
             self._gradients[place] = copy_of(array)
         return self._gradients[place]
 
+    def weight_gradient(self, array: Array) -> Value:
+        if array.nbytes > max(self._room, _SMALL):
+            return examine(self._scaled(array), at_once=True)
+        self._room -= array.nbytes
+        return copy_of(self._scaled(array))
 
-@dataclass
-class Summaries:
-    """The figures of every float tensor. They stay on the device until they are read."""
+    def _scaled(self, array: Array) -> Array:
+        return (
+            array
+            if self._scale == 1
+            else namespace(array).asarray(converted(array, None, float64) * self._scale)
+        )
 
-    scale: float  # multiplies the gradients
+
+class StatsOnly(CapturePolicy):
+    """Keeps the statistics and the sketch of each float tensor.
+
+    They stay on the device until they are read.
+    """
+
     replayable = False
 
-    def wants(self, call: Call, parent: Call | None) -> bool:
-        return True
-
     def value(self, array: Array, wanted: bool) -> Value:
-        return (
-            examine(array, at_once=True)
-            if wanted and is_float(array.dtype)
-            else Outline(array.shape, array.dtype)
-        )
+        kept = wanted and is_float(array.dtype)
+        return examine(array, at_once=True) if kept else Outline(array.shape, array.dtype)
 
     def is_current(self, value: Value, array: Array, wanted: bool) -> bool:
         return not (wanted and isinstance(value, Outline) and is_float(value.dtype))
@@ -87,19 +85,20 @@ class Summaries:
         return Outline(array.shape, array.dtype)
 
     def gradient(self, array: Array) -> Value:
-        return examine(scaled(array, self.scale), at_once=True)
+        return examine(self._scaled(array), at_once=True)
+
+    weight_gradient = gradient
 
 
-@dataclass
-class Window:
-    """The tensors of some calls, whole. A parent's include those that pass between it and its children."""
+class Window(StatsOnly):
+    """Keeps the activations of some calls whole, with those that pass between a parent and its children."""
 
-    keys: set[CallKey]
-    scale: float
-    replayable = False
+    def __init__(self, keys: set[CallKey], scale: float) -> None:
+        super().__init__(scale)
+        self._keys = keys
 
     def wants(self, call: Call, parent: Call | None) -> bool:
-        return call.key in self.keys or (parent is not None and parent.key in self.keys)
+        return call.key in self._keys or (parent is not None and parent.key in self._keys)
 
     def value(self, array: Array, wanted: bool) -> Value:
         return copy_of(array) if wanted else Outline(array.shape, array.dtype)
@@ -111,8 +110,4 @@ class Window:
         return copy_of(array)
 
     def gradient(self, array: Array) -> Value:
-        return copy_of(array) if self.scale == 1 else scaled(array, self.scale)
-
-
-def scaled(array: Array, factor: float) -> Array:
-    return array if factor == 1 else converted(array, None, float64) * factor
+        return copy_of(self._scaled(array))

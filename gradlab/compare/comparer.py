@@ -3,7 +3,7 @@
 import copy
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -25,15 +25,17 @@ from gradlab.compare.pipeline import Progress, diagnose
 from gradlab.compare.request import Request
 from gradlab.compare.runs import Runs
 from gradlab.compare.selection import Selection
-from gradlab.explain import reruns
+from gradlab.explain import reruns, whole
+from gradlab.judge.alarm import Alarm
 from gradlab.judge.checks import underflow
 from gradlab.judge.measure.sides import Sides
-from gradlab.replay.engine import engine_for
-from gradlab.report import Report
+from gradlab.replay.engine import StepHook, engine_for
+from gradlab.report import Finding, Report
+from gradlab.report.builder import build_report
 from gradlab.stats import statistics_gpu
 from gradlab.stats.arrays import compare_arrays
 from gradlab.stats.readback import reading_in_batches
-from gradlab.trace.call import LOSS, Start, StepHook
+from gradlab.trace.call import LOSS, Start
 
 _MOST_CONFIRMED = 3  # findings. Each fix takes a comparison of its own
 
@@ -51,7 +53,6 @@ class Drift:
 
 class Comparer:
     def __init__(self, request: Request, start: Start | None = None, framework: str = "") -> None:
-        """The request's two configurations are left to each call."""
         if not isinstance(request.seed, int | np.integer) or request.seed < 0:
             raise ValueError(f"seed must be a whole number, 0 or more, not {request.seed!r}.")
         self.seed, self.separate_models = int(request.seed), request.reference_model is not None
@@ -94,8 +95,12 @@ class Comparer:
         *,
         try_fixes: bool = True,
         confirm_fixes: bool = True,
+        on_verdict: Callable[[Report], None] | None = None,
     ) -> Report:
-        """A fix is tried on its layer, and confirmed by comparing the whole model again."""
+        """A fix is tried on its layer, and confirmed by comparing the whole model again.
+
+        That takes longest, so `on_verdict` is given the report before it.
+        """
         on, against = self.configs(on, against)
         gpu = max(array_device(on.device), array_device(against.device))  # or the CPU, if both are there
         try:
@@ -107,9 +112,15 @@ class Comparer:
                 quick_compiles(gpu),
                 reading_in_batches(),
             ):
-                return self._report(
-                    on, against, progress or (lambda done, total: None), try_fixes, confirm_fixes
-                )
+                progress = progress or (lambda done, total: None)
+                report, alarms = self._judge(on, against, progress, try_fixes, try_fixes and confirm_fixes)
+                if on_verdict and try_fixes and any(map(_has_fix_to_try, alarms)):
+                    on_verdict(report)
+                if try_fixes:
+                    report = replace(
+                        report, findings=self._with_fixes(report, alarms, progress, confirm_fixes)
+                    )
+                return report
         except MemoryError as error:
             self.forget()
             raise MemoryError(
@@ -128,46 +139,55 @@ class Comparer:
                 ) from error
             raise
 
-    def _report(
-        self, on: Config, against: Config, progress: Progress, try_fixes: bool, confirm_fixes: bool
-    ) -> Report:
+    def _judge(
+        self, on: Config, against: Config, progress: Progress, try_fixes: bool, name_sources: bool
+    ) -> tuple[Report, list[Alarm]]:
         progress(0, 1)
         if array_device(on.device) != "cpu":
             statistics_gpu.prepare(as_dtype(on.autocast or on.dtype), current_card())
-        results = diagnose(self.sides(on, against), self.selection, progress, try_fixes)
-        rerun = partial(self._rerun, against, progress)
-        findings, before = [], [alarm.finding for alarm in results.alarms]
-        fixable = [it for it in results.alarms if it.finding.remedies and it.finding.cause != "tf32"]
-        confirmed = sorted(fixable, key=lambda it: it.finding.severity)[: _MOST_CONFIRMED * confirm_fixes]
-        for alarm in results.alarms:
-            finding = alarm.finding
-            if try_fixes and alarm.group == underflow.GROUPS["backward"] and finding.severity == "error":
-                finding = reruns.try_loss_scale(finding, results.steps, on, lambda it: rerun(it, {}))
-            elif alarm in fixable and try_fixes:
-                finding = reruns.confirm(alarm, before, on, rerun if alarm in confirmed else None)
-            elif alarm in fixable:
-                finding = replace(finding, remedies=())
-            findings.append(self.selection.mark(finding))
+        sides = self.sides(on, against)
+        results = diagnose(sides, self.selection, progress, try_fixes, partial(self._runs.record, on))
+        summary = whole.sum_up(sides, results.shares, results.steps, results.alarms)
+        if name_sources and not any(alarm.finding.severity == "error" for alarm in results.alarms):
+            summary = whole.with_sources(summary, sides, results.shares, self.engine.record_ends)
         environment = {
             "engine": f"{self.engine.name} {self.engine.version}",
             "python": platform.python_version(),
         }
         if gpus := [config.device for config in (on, against) if config.device != "cpu"]:
             environment["gpu"] = self.engine.device_name(gpus[0])
-        inspector = LiveInspector(lambda: self.sides(on, against))
-        return Report(
+        findings = [alarm.finding for alarm in results.alarms]
+        report = build_report(
             self.engine.kind,
             on,
             against,
             results.steps,
-            findings,
-            self.seed,
-            results.notes,
-            environment,
-            inspector,
-            whole=results.whole,
+            [self.selection.mark(f if f.cause == "tf32" else replace(f, remedies=())) for f in findings],
+            results.unexamined,
+            seed=self.seed,
+            notes=self.engine.notes + results.notes,
+            environment=environment,
+            inspector=LiveInspector(lambda: self.sides(on, against)),
+            whole=replace(summary, padded=sides.ends.padded),
             left_out=results.left_out,
         )
+        return report, results.alarms
+
+    def _with_fixes(
+        self, report: Report, alarms: list[Alarm], progress: Progress, confirm: bool
+    ) -> list[Finding]:
+        on, rerun = report.on, partial(self._rerun, report.against, progress)
+        findings, before = [], [alarm.finding for alarm in alarms]
+        fixable = [alarm for alarm in alarms if alarm.finding.remedies and alarm.finding.cause != "tf32"]
+        confirmed = sorted(fixable, key=lambda alarm: alarm.finding.severity)[: _MOST_CONFIRMED * confirm]
+        for alarm in alarms:
+            finding = alarm.finding
+            if _loses_gradients(alarm):
+                finding = reruns.try_loss_scale(finding, report.steps, on, lambda config: rerun(config, {}))
+            elif alarm in fixable:
+                finding = reruns.confirm(alarm, before, on, rerun if alarm in confirmed else None)
+            findings.append(self.selection.mark(finding))
+        return findings
 
     def _rerun(
         self, against: Config, progress: Progress, on: Config, attributes: dict[str, dict[str, Any]]
@@ -206,3 +226,14 @@ class Comparer:
             if step:
                 shares = {name: it / (gap or 1) for name, it in gaps.items()}
                 yield Drift(loss, true_loss, math.sqrt(gap / (size or 1)), shares)
+
+
+def _loses_gradients(alarm: Alarm) -> bool:
+    return alarm.group == underflow.GROUPS["backward"] and alarm.finding.severity == "error"
+
+
+def _has_fix_to_try(alarm: Alarm) -> bool:
+    tried_on_model = (
+        remedy.worked and remedy.kind in ("dtype", "epsilon") for remedy in alarm.finding.remedies
+    )
+    return _loses_gradients(alarm) or any(tried_on_model)

@@ -64,11 +64,8 @@ class _Search:
     def differs(self, module: Any, inputs: Any, compiler: Compiler) -> bool:
         # Past its limit of variants, the compiler would quietly run a part eagerly.
         with sys.modules["torch._dynamo"].config.patch(cache_size_limit=256):
-            return (
-                not self._comparer(compiler(module), inputs)
-                .report(self._on, self._against, try_fixes=False)
-                .ok
-            )
+            comparer = self._comparer(compiler(module), inputs)
+            return comparer.report(self._on, self._against, try_fixes=False).culprit is not None
 
     def smallest(self, names: list[str], module: Any, inputs: Any) -> tuple[list[str], Any, Any]:
         for inner, part, given in self._parts(module, inputs):

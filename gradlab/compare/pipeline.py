@@ -1,26 +1,30 @@
-"""Take each call of the tested run through the three stages: measure, decide, explain."""
+"""From two recorded runs to findings: measure and judge each call, and then the run's ends."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from gradlab.backend.dtypes import limits
 from gradlab.backend.heap import trim_heap
 from gradlab.compare.selection import Selection
 from gradlab.explain.call import explain
-from gradlab.explain.whole import sum_up
+from gradlab.judge import ends
 from gradlab.judge.alarm import Alarm
+from gradlab.judge.double_backward import nan_origin
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
-from gradlab.judge.measure.shares import Share, output_error, share_of
+from gradlab.judge.measure.shares import Share, share_of
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.summaries import summarise
 from gradlab.judge.run_checks import run_checks
-from gradlab.judge.whole_run import judge_run
+from gradlab.judge.whole_run import add_missing_steps, judge_run
+from gradlab.replay.run import Run
 from gradlab.report import Step
-from gradlab.report.findings import Whole
-from gradlab.trace.call import Call
+from gradlab.trace.call import Call, Listener
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
 _MANY_WEIGHTS = 1 << 20
+_HARMLESS = ("host_transfer", "dtype_leak", "tf32")  # causes that explain no difference in the results
 
 
 @dataclass
@@ -31,40 +35,55 @@ class Results:
     alarms: list[Alarm] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
-    whole: Whole = field(default_factory=Whole)
+    unexamined: list[str] = field(default_factory=list)
     left_out: int = 0
 
 
-def diagnose(sides: Sides, selection: Selection, progress: Progress, try_fixes: bool) -> Results:
-    calls = [call for call in sides.tested.calls if not call.only_routes and selection.judges(call.layer)]
-    results = Results()
+def diagnose(
+    sides: Sides, selection: Selection, progress: Progress, try_fixes: bool, record: Callable[[Listener], Run]
+) -> Results:
+    """`record` makes the tested run again, with a listener."""
+    run, results = sides.tested, Results()
+    every = [
+        call
+        for call in sorted(run.calls + run.hook_calls, key=lambda call: call.ended)
+        if not call.only_routes
+    ]
+    calls = [call for call in every if selection.judges(call.layer)]
     for done, call in enumerate(calls):
         progress(done, len(calls))
-        _add_call(results, sides, call, try_fixes)
-        if sides.against.device == "cpu" and sum(it.size for it in call.feed.params.values()) > _MANY_WEIGHTS:
+        _judge_call(results, sides, call, try_fixes)
+        if sides.against.device == "cpu" and sum(a.size for a in call.feed.params.values()) > _MANY_WEIGHTS:
             trim_heap()
     progress(len(calls), len(calls))
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
     results.steps = forward + backward[::-1]
-    results.alarms, notes = judge_run(results.alarms, results.steps, results.shares, sides)
+
+    alarms = results.alarms + [
+        alarm for alarm in ends.long_sums(sides) if selection.judges(alarm.finding.layer)
+    ]
+    spoiled = math.inf in sides.ends.errors.values() and any(call.differentiates for call in calls)
+    if spoiled and (origin := nan_origin(sides, record)):
+        alarms = [origin, *(alarm for alarm in alarms if not alarm.may_be_inherited)]
+    results.alarms, notes = judge_run(alarms, results.steps, results.shares, sides)
     results.notes += notes
-    results.whole = sum_up(output_error(sides), results.shares, results.steps)
-    results.left_out = len(
-        {it.layer for it in sides.tested.calls if not (it.only_routes or selection.judges(it.layer))}
-    )
+    results.left_out = len({call.layer for call in every} - {call.layer for call in calls})
     if results.left_out:
         results.notes.append(f"{results.left_out} layer(s) were left out by name, and are not judged.")
+    results.unexamined = list(ends.unexamined(sides))
+    if not (results.left_out or results.unexamined or sides.crashes):
+        _judge_ends(results, sides, calls)
     return results
 
 
-def _add_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> None:
+def _judge_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> None:
     facts = Measurement.of(sides, call)
     alarms, state = run_checks(facts)
-    alarms, ops = explain(alarms, try_fixes)
+    alarms, ops = explain(alarms, try_fixes and not call.is_hook)
     results.alarms += alarms
     results.notes += [f"{call.layer or 'The model'}: {remark}." for remark in state.remarks]
-    shown = {"forward", *call.unseen, *(it.finding.phase for it in alarms)}
-    if facts.feed.cotangents and call.differentiable and call.tracked and "backward" in facts.obstacles:
+    shown = {*call.unseen, *(alarm.finding.phase for alarm in alarms), *["forward"] * (not call.is_hook)}
+    if facts.feed.cotangents and call.differentiable and call.tracked and "backward" in state.unjudged:
         shown.add("backward")
     steps = [
         replace(
@@ -78,3 +97,27 @@ def _add_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> No
     ]
     results.steps += steps
     results.shares.append(share_of(facts, steps))
+
+
+def _judge_ends(results: Results, sides: Sides, calls: list[Call]) -> None:
+    """If every layer of one model was judged on its real tensors, a difference at the ends is their
+    rounding.
+    """
+    paths_agree = [
+        call.key for call in sorted(sides.tested.calls, key=lambda call: call.started)
+    ] == sides.reference.order
+    judged = not any(step.unjudged for step in results.steps)
+    finite = math.inf not in sides.ends.errors.values()
+    if judged and paths_agree and finite and not sides.separate_models:
+        if sides.ends.structure:
+            results.notes.append(f"Rounding changes what the model selects: its {sides.ends.structure}.")
+        return
+    findings = [alarm.finding for alarm in results.alarms]
+    explaining = [f for f in findings if f.cause not in _HARMLESS and f.evidence not in results.notes]
+    if explaining or any(call.packed for call in calls):
+        return
+    floor = limits(sides.tested.config.autocast or sides.tested.config.dtype).smallest_subnormal
+    roundoff = max([limits(sides.against.dtype).roundoff, *(share.roundoff for share in results.shares)])
+    if alarm := ends.unexplained(sides, results.steps, ends.Rounding(roundoff, floor / 2), sides.seed):
+        results.alarms.append(alarm)
+        add_missing_steps(results.steps, [alarm.finding], sides)

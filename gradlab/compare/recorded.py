@@ -14,11 +14,13 @@ from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.layout import converted
+from gradlab.replay.engine import Engine
 from gradlab.report import Finding, Report
 from gradlab.report.text import percent
-from gradlab.stats.arrays import compare_arrays, relative, with_masks_alike
+from gradlab.stats.arrays import compare_arrays, relative
+from gradlab.stats.masks import with_masks_alike
 from gradlab.trace import RecordedCall, Recording
-from gradlab.trace.call import Arrays, Call, CallKey, Engine, Port
+from gradlab.trace.call import Arrays, Call, CallKey, Port
 
 
 def recording_of(engine: Engine, config: Config, backward: bool) -> Recording:
@@ -27,7 +29,7 @@ def recording_of(engine: Engine, config: Config, backward: bool) -> Recording:
 
 def against_recording(comparer: Comparer, report: Report, recording: Recording) -> Report:
     """Add to a comparison how its layers differ from the recording's, on the recorded input if possible."""
-    backward = bool(recording.gradients) and report.whole.gradients is not None
+    backward = bool(recording.gradients) and any(step.param_grads for step in report.steps)
     parted = diff(recording_of(comparer.engine, report.on, backward), recording)
     sides = comparer.sides(report.on, report.against)
     twins = _by_key(recording)
@@ -82,6 +84,7 @@ def merged(
         findings=findings,
         notes=report.notes + parted.notes,
         whole=parted.whole,
+        unexamined=report.unexamined or parted.unexamined,
         against=parted.against,
     )
 

@@ -2,7 +2,10 @@
 
 from gradlab.backend import Config
 from gradlab.judge.measure.sides import Sides
-from gradlab.trace.call import Engine, Reference, Run
+from gradlab.replay.engine import Engine
+from gradlab.replay.reference import Reference
+from gradlab.replay.run import Run
+from gradlab.trace.call import Listener
 
 
 class Runs:
@@ -18,37 +21,37 @@ class Runs:
     def forget(self) -> None:
         self._tested: Run | None = None
         self._reference: Reference | None = None
-        self._scale = 1.0
 
     def sides(self, on: Config, against: Config) -> Sides:
-        self._drop_stale(on, against)
-        if not (self._tested or self._reference or self._separate):
-            self._reference = self._engine.skim(against, self._scale)
-        if not self._tested:
-            self._tested = self._engine.record(on, self._shared)
-            if self._tested.crash:
-                self._reference = None
-        if not self._reference:
-            self._reference = self._reference_engine.reference(against, self._tested, self._shared)
-        if self._separate and not self._line_up(self._tested, self._reference):
-            return self.sides(on, against)
-        return Sides(self._tested, self._reference, self._separate, self._seed)
-
-    def _drop_stale(self, on: Config, against: Config) -> None:
+        scale, reference = on.loss_scale / against.loss_scale, self._reference
         if self._tested and self._tested.config != on:
             self._tested = None
-        scale, reference = on.loss_scale / against.loss_scale, self._reference
         if reference and not (
-            reference.config == against
-            and (self._tested or reference.reusable)
-            and (reference.run or scale == self._scale)  # figures cannot be scaled afterwards
+            (reference.config, reference.scale) == (against, scale) and (self._tested or reference.reusable)
         ):
             self._reference = None
-        self._scale = scale
+        del reference
+        if not (self._tested or self._reference or self._separate):
+            self._reference = self._engine.reference(against, scale, None)
+        if not self._tested:
+            self._tested = self._engine.record(on, self._shared)
+            if self._tested.crash or (
+                self._reference and self._reference.run.refusal != self._tested.refusal
+            ):
+                self._reference = None
+        if not self._reference:
+            self._reference = self._reference_engine.reference(against, scale, self._tested, self._shared)
+        assert self._reference is not None
+        if self._separate and not self._line_up(self._tested, self._reference):
+            return self.sides(on, against)
+        return Sides(self._tested, self._reference, self._separate, self._seed, self._engine.real_positions)
+
+    def record(self, on: Config, listener: Listener) -> Run:
+        """The tested run once more."""
+        return self._engine.record(on, self._shared, listener)
 
     def _line_up(self, tested: Run, reference: Reference) -> bool:
         """Make two models' calls stand for the same code. False if that takes new runs."""
-        assert reference.run is not None
         called = [{call.layer for call in run.calls} for run in (tested, reference.run)]
         if called[0] != called[1] and not (tested.crash or reference.crash):
             self._shared = called[0] & called[1]  # a layer that only one calls counts as its parent's code

@@ -16,6 +16,7 @@ from gradlab.diff.tracks import Node, Track
 from gradlab.judge.alarm import describe
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding, Report, Step
+from gradlab.report.builder import build_report
 from gradlab.report.findings import Whole
 from gradlab.report.steps import LARGE_SHARE
 from gradlab.trace import Recording
@@ -133,15 +134,14 @@ def _report(ledger: DiffState) -> Report:
         last.place >= len(ledger.mine.all) - 2 or ledger.matches[last].theirs is ledger.theirs.all[-1]
     )
     whole = Whole(ledger.matches[last].distance if last and ends else None)
-    return Report(
+    return build_report(
         mine.model,
         _config(mine),
         _config(theirs),
         steps,
         ledger.findings,
-        0,
-        ledger.notes,
-        dict(mine.environment),
+        notes=ledger.notes,
+        environment=dict(mine.environment),
         whole=whole,
     )
 

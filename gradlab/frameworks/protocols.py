@@ -10,42 +10,13 @@ import numpy as np
 
 from gradlab.backend import Config
 from gradlab.backend.devices import Array
+from gradlab.frameworks.autograd import Autograd
 from gradlab.frameworks.training import Live
 from gradlab.report.steps import Phase
 from gradlab.trace.call import Listener
 
 Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
 Tensor: TypeAlias = Any
-Edge: TypeAlias = tuple[Any, int]  # where a tensor's gradient goes: a node and its input, or a leaf and 0
-
-
-class Use(NamedTuple):
-    """One of the terms of a tensor's gradient."""
-
-    number: int  # nodes are numbered as forward makes them
-    node: Any  # None for a cotangent that backward starts from
-    part: Any  # which of the node's gradients; or that cotangent
-
-
-class Graph(Protocol):
-    """The autograd graph, between forward and backward."""
-
-    uses: dict[Edge, list[Use]]
-
-    def __init__(self, outputs: Sequence[Tensor], cotangents: Sequence[Array]) -> None: ...
-
-    @staticmethod
-    def next_node() -> int: ...
-
-    @staticmethod
-    def edges(tensor: Tensor) -> list[Edge]:
-        """Its own, and then that of the tensor that it views."""
-
-    def edges_into(self, nodes: range) -> set[Edge]: ...
-
-    @staticmethod
-    def add_up(uses: list[Use], receive: Callable[[Array], None]) -> None:
-        """Hand over the sum of these terms, once backward has made them all."""
 
 
 class TensorMeta(NamedTuple):
@@ -70,7 +41,7 @@ class OpHooks:
     constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
     poison: float | None = None  # fills uninitialised memory
     pure: bool = False  # if set, the framework clears it when a tracked value leaves the graph
-    outlines: bool = False  # as in `ReplayOptions`
+    outlines: bool = False  # the listeners want only shapes and dtypes, but for draws and reads by the host
     met_narrow: bool = False  # the framework sets it when lifting changes an op
     phase: Phase = "forward"
     paused: bool = False  # gradlab's own code is running
@@ -126,7 +97,7 @@ class Framework(Live, Protocol):
     draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
 
     @property
-    def graph(self) -> type[Graph] | None: ...
+    def autograd(self) -> Autograd: ...
 
     def offload(self, model: Module, recomputes: bool) -> WeightOffload | None: ...
 
@@ -207,8 +178,6 @@ class Framework(Live, Protocol):
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
     ) -> None:
         """`gradients`, for its hooks alone. Each gradient is dropped as it arrives."""
-
-    def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None: ...
 
     def version_of(self, tensor: Tensor) -> int:
         """Counts the changes in place that autograd was told of."""

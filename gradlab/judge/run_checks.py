@@ -14,7 +14,7 @@ from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.whole_run import crash_alarm
 from gradlab.kernels.layout import converted, is_broadcast, laid_out_as
 from gradlab.report.steps import Phase
-from gradlab.stats.arrays import is_finite, noise, wide
+from gradlab.stats.arrays import is_finite, noise, rms, wide
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
@@ -23,8 +23,8 @@ _HIDDEN = "That is with a random incoming gradient: this batch's own hides the f
 
 def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
     state = CheckState(unjudged=dict(facts.obstacles))
-    if facts.attributes:
-        state.remarks.append("it is judged with its dropout off, since a fused op hides the masks")
+    if facts.call.differentiates:
+        return [], state
     crash, run_crash = facts.actual.crash, facts.sides.tested.crash
     if crash and run_crash and run_crash.phase == crash.phase == "backward":
         del state.unjudged["backward"]
@@ -77,6 +77,14 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
                 reasons.append("it was handed NaN or Inf")
             elif phase not in at_fault and facts.score(phase, name) is None:
                 reasons.append(f"{describe(phase, name)} has no exact value to compare with")
+        if phase == "backward" and facts.feed.cotangents:
+            reasons += filter(None, [facts.call.unread])
+            missing = facts.exact.grads.keys() - facts.tested(phase).keys()
+            reasons += [
+                f"{describe(phase, name)} could not be read off the backward pass"
+                for name in sorted(missing)
+                if name in facts.call.differentiable and rms(facts.exact.grads[name])
+            ]
         if reasons:
             state.unjudged.setdefault(phase, reasons[0])
 
@@ -92,9 +100,14 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
         state.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     forward, backward = (distances.handed_error(facts, phase) for phase in PHASES)
-    spoiled = forward > thresholds.USELESS or any(facts.taint.reaches(phase) for phase in PHASES)
-    spoiled |= backward > thresholds.USELESS and (bool(errors) or backward >= 1)
-    if not spoiled or state.varies:
+    spoiled = forward > thresholds.USELESS or (
+        backward > thresholds.USELESS and (bool(errors) or backward >= 1)
+    )
+    # A large model's reference would have to run again for every few layers, so it needs more of a reason.
+    spoiled &= (
+        facts.sides.reference.run.replayable or bool(errors)
+    ) and not facts.sides.outputs.broken_reference
+    if not (spoiled or any(facts.taint.reaches(phase) for phase in PHASES)) or state.varies:
         return alarms
 
     alarms = [

@@ -15,10 +15,12 @@ from gradlab.judge.checks import gain, recomputation, underflow
 from gradlab.judge.measure.shares import Share
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.tracing import is_users, source_label
+from gradlab.replay.reference import Reference
+from gradlab.replay.run import Run
 from gradlab.report import Finding, Step
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import percent
-from gradlab.trace.call import Call, Crash, Reference, Run
+from gradlab.trace.call import Call, Crash
 
 
 def judge_run(

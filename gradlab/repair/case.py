@@ -45,9 +45,7 @@ class Case:
 
     def finding(self, try_fixes: bool = False) -> Finding | None:
         """The same cause in the same op, if this case has it. Any other finding is another bug."""
-        request = Request(
-            self.layer, self.inputs, self.on, self.against, self.loss, self.target, self.reference, self.seed
-        )
+        request = Request(self.layer, self.inputs, self.loss, self.target, self.reference, self.seed)
         comparer = Comparer(request, framework=self.framework)
         findings = comparer.report(self.on, self.against, try_fixes=try_fixes).findings
         return next(
@@ -67,7 +65,8 @@ def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> 
     sides = comparer.sides(on, against)
     run, key = sides.tested, (fault.layer, fault.call)
     calls = [*run.calls, *([run.crash.call] if run.crash and run.crash.call else [])]
-    call = next(call for call in calls if call.key == key)
+    if (call := next((call for call in calls if call.key == key), None)) is None:  # a hook is no layer
+        return
     layer = comparer.engine.layer(call)
     reference = comparer.reference_engine.layer(call) if comparer.separate_models else None
     prefix = f"{fault.layer}." if fault.layer else ""
@@ -79,7 +78,7 @@ def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> 
 
     # A fault that hides behind another shows only on the reference run's inputs.
     finished = call in run.calls
-    for feed_of in (lambda it: run.observe(it)[0], lambda it: sides.reference.feed(it, run)):
+    for feed_of in (run.feed, lambda twin: sides.reference.feed(twin, run)):
         feed = feed_of(call) if finished else call.feed
         inputs = _plain(run.arguments(call, feed))
         case = Case(

@@ -10,8 +10,8 @@ from gradlab.backend.dtypes import as_dtype
 from gradlab.compare.comparer import Comparer
 from gradlab.compare.pipeline import Progress
 from gradlab.compare.progress import progress_bar
-from gradlab.compare.request import Request, takes_a_request
-from gradlab.compare.selection import Selection
+from gradlab.compare.request import Request
+from gradlab.compare.selection import Accept, Patterns, Selection
 from gradlab.explain.fixes import BY_PRECISION
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import walk
@@ -87,11 +87,36 @@ class Plan:
         return f"{comments}\n{self.code}"
 
 
-@takes_a_request
-def plan_precision(*args: Any, **options: Any) -> Plan:
-    """Take `compare`'s arguments. A list of inputs, with a list of targets, is several batches."""
-    request = Request(*args, **options)
-    inputs, target = request.inputs, request.target
+def plan_precision(
+    model: Any,
+    inputs: Any,
+    on: Config | str | None = None,
+    against: Config | str = "cpu/float64",
+    loss: Any = None,
+    target: Any = None,
+    reference_model: Any = None,
+    seed: int = 0,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    accept: Accept = None,
+    progress: bool | Progress = True,
+) -> Plan:
+    """Find the fewest layers that must run in a wider dtype, and the loss scale, for a model to have no
+    error.
+
+    The arguments are those of `compare`. A list of inputs, with a list of targets, stands for several
+    batches.
+
+    Returns:
+        A `Plan`. Print it for code to paste, or call `plan.apply(model)` for a copy that runs as planned.
+
+    Example:
+        >>> example = gl.examples.load("rmsnorm_overflow")
+        >>> gl.plan_precision(example.model, example.inputs, on="cpu/float16").layers
+        {'0': 'float32'}
+    """
+    request = Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept)
     batches = [(inputs, target)]
     if isinstance(inputs, list) and not is_numbers(inputs):
         targets = [None] * len(inputs) if target is None else target
@@ -101,9 +126,9 @@ def plan_precision(*args: Any, **options: Any) -> Plan:
             )
         batches = list(zip(inputs, targets, strict=True))
     comparers = [Comparer(replace(request, inputs=x, target=y)) for x, y in batches]
-    start, reference = comparers[0].configs(request.on, request.against)
-    with progress_bar(request.progress) as advance:
-        search = _Search(comparers, reference, advance)
+    start, reference = comparers[0].configs(on, against)
+    with progress_bar(progress) as bar:
+        search = _Search(comparers, reference, bar.advance)
         try:
             config = search.prune(search.widen(start), start)
         finally:

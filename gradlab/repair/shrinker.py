@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float
 from gradlab.compare.comparer import Comparer
 from gradlab.compare.pipeline import Progress
 from gradlab.compare.progress import progress_bar
-from gradlab.compare.request import Request, takes_a_request
+from gradlab.compare.request import Request
+from gradlab.compare.selection import Accept, Patterns
 from gradlab.repair.case import Case, cut_out
 from gradlab.repair.pytest_file import write_test
 from gradlab.report import Finding
@@ -45,14 +47,38 @@ class Reproducer:
         return f"{self.finding}\n  Shown by this layer alone, on {self.inputs!r}"
 
 
-@takes_a_request
-def shrink(*args: Any, finding: Finding | None = None, **options: Any) -> Reproducer:
-    """Take `compare`'s arguments. `finding` picks one of a report's findings; by default, the culprit."""
-    request = Request(*args, **options)
-    comparer = Comparer(request)
-    on, against = comparer.configs(request.on, request.against)
-    with progress_bar(request.progress) as advance:
-        fault = finding or comparer.report(on, against, advance, try_fixes=False).culprit
+def shrink(
+    model: Any,
+    inputs: Any,
+    on: Config | str | None = None,
+    against: Config | str = "cpu/float64",
+    loss: Any = None,
+    target: Any = None,
+    reference_model: Any = None,
+    seed: int = 0,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    accept: Accept = None,
+    progress: bool | Progress = True,
+    finding: Finding | None = None,
+) -> Reproducer:
+    """Cut a failure down to one layer and the smallest input that still shows it.
+
+    The arguments are those of `compare`. `finding` picks one of a report's findings; by default, the culprit.
+
+    Returns:
+        A `Reproducer`, whose `save(path)` writes a pytest file that fails until the layer is fixed.
+
+    Example:
+        >>> example = gl.examples.load("rmsnorm_overflow")
+        >>> gl.shrink(example.model, example.inputs, on="cpu/float16").finding.cause
+        'overflow'
+    """
+    comparer = Comparer(Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept))
+    on, against = comparer.configs(on, against)
+    with progress_bar(progress) as bar:
+        fault = finding or comparer.report(on, against, bar.advance, try_fixes=False).culprit
         if fault is None:
             raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
         comparer.selection.require_layers([fault.layer])
@@ -66,7 +92,7 @@ def shrink(*args: Any, finding: Finding | None = None, **options: Any) -> Reprod
                 "the fault needs the layers "
                 "around it. Share the whole report instead, with report.save."
             )
-        shrinker = _Shrinker(case, advance or (lambda done, total: None))
+        shrinker = _Shrinker(case, bar.advance)
         shrinker.cut()
         shrinker.rescale()
         shrinker.simplify()

@@ -1,4 +1,4 @@
-"""The engine protocol, for any framework whose models are trees of modules."""
+"""A model with its inputs and its loss, from which runs are recorded."""
 
 import itertools
 import re
@@ -14,9 +14,19 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import array_device
 from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
-from gradlab.capture.policy import CapturePolicy, Copies, Summaries
+from gradlab.capture.policy import CapturePolicy, StatsOnly, Window
 from gradlab.frameworks import framework_for, frameworks
-from gradlab.frameworks.modules import count_weights, is_from, is_heavy, layers_of, main_dtype, weights_of
+from gradlab.frameworks.modules import (
+    count_weights,
+    entries,
+    is_from,
+    is_heavy,
+    join,
+    layers_of,
+    main_dtype,
+    walk,
+    weights_of,
+)
 from gradlab.frameworks.object_graph import ObjectGraph
 from gradlab.frameworks.protocols import Module, OpHooks, Tensor
 from gradlab.frameworks.randomness import (
@@ -29,10 +39,11 @@ from gradlab.frameworks.tree import arrays_in, leaves
 from gradlab.kernels.layout import converted
 from gradlab.replay.copying import Copier, Placement
 from gradlab.replay.instrument import Instrument
+from gradlab.replay.padding import real_positions
 from gradlab.replay.precision import planned_layers
-from gradlab.replay.recorder import Draws, Recorder
-from gradlab.replay.reference import RecordedReference, SkimmedReference
-from gradlab.replay.run import RecordedRun
+from gradlab.replay.recorder import Draws, ReplayRecorder
+from gradlab.replay.reference import Reference
+from gradlab.replay.run import Run
 from gradlab.replay.task import (
     Arguments,
     Task,
@@ -44,31 +55,35 @@ from gradlab.replay.task import (
     require_weights,
     with_counts_on_host,
 )
-from gradlab.trace.call import LOSS, Arrays, Call, Crash, Diverged, Engine, Reference, Run, Start, StepHook
+from gradlab.trace.call import LOSS, Arrays, Call, Crash, Diverged, Listener, Start
 
 LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
 _REFUSAL = re.compile("requires.grad|derivative for .* is not implemented")
 _WANTS_HOST = re.compile("CPU int64 tensor|to be on cpu")  # as of the lengths of packed sequences
 
 Exceptions = dict[str, Placement]
+StepHook = Callable[[Any, Any, dict[str, Any]], None]  # given the framework, the optimizer and the weights
 Fallbacks = dict[str, tuple[Crash, str]]
 
 
-class ModuleEngine:
+class Engine:
     def __init__(self, task: Task) -> None:
         framework = self._framework = task.framework
         self.name, self.version, self.kind = framework.name, framework.version, framework.kind(task.model)
         self._layers = layers_of(framework, task.model)
         self._weights, self._heavy, self._loss = count_weights(task.model), is_heavy(task.model), task.loss
-        reach = ObjectGraph(framework, [it for it in (task.model, task.loss) if it is not None])
+        reach = ObjectGraph(
+            framework, [root for root in (task.model, task.loss, task.hooks) if root is not None]
+        )
         compiled = any(map(framework.is_compiled, self._layers.values()))
+        self.notes: list[str] = []  # how the copy differs from the model
         self._compiles = bool(reach.compiled)
-        model, loss = self._snapshot(task, reach)
+        model, loss, hooks = self._snapshot(task, reach)
         borrows = compiled or names_global_generators(reach)
         streams = not compiled and any(map(framework.is_on_disk, weights_of(task.model).values()))
-        self._task = replace(task, model=model, loss=loss, borrows=borrows, streams=streams)
+        self._task = replace(task, model=model, loss=loss, hooks=hooks, borrows=borrows, streams=streams)
 
-    def _snapshot(self, task: Task, reach: ObjectGraph) -> tuple[Module, Module]:
+    def _snapshot(self, task: Task, reach: ObjectGraph) -> tuple[Module, Module, Any]:
         """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
         framework, heavy = task.framework, self._heavy
         earlier = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
@@ -79,10 +94,10 @@ class ModuleEngine:
 
         copier = Copier(framework, reach, place)
         copier.compile_alike(runs=False)
-        return copier(task.model), copier(task.loss)
+        return copier(task.model), copier(task.loss), copier(task.hooks)
 
-    def with_attributes(self, layer: str, attributes: Mapping[str, Any]) -> "ModuleEngine":
-        other = ModuleEngine(self._task)
+    def with_attributes(self, layer: str, attributes: Mapping[str, Any]) -> "Engine":
+        other = Engine(self._task)
         modules = layers_of(self._framework, other._task.model) | {LOSS: other._task.loss}
         vars(modules[layer]).update(attributes)
         return other
@@ -118,7 +133,10 @@ class ModuleEngine:
             raise
 
     def layer_names(self) -> list[str]:
-        return [*self._layers] + [LOSS] * (self._task.loss is not None)
+        return [*self._layers, *self._task.hooks] + [LOSS] * (self._task.loss is not None)
+
+    def real_positions(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        return real_positions(self._task, shape)
 
     def paired_layers(self) -> set[str]:
         return {name for name, it in self._layers.items() if getattr(it, "is_paired", False) is True}
@@ -138,21 +156,40 @@ class ModuleEngine:
         kept = {name for name, casts in wider.items() if casts.outside is None} | set(config.keep_wide)
         return replace(config, layers=layers, keep_wide=tuple(kept))
 
-    def record(self, config: Config, only: set[str] | None = None) -> Run:
-        recorder = self._record(config, Copies, only=only)
-        drew = [call for call in recorder.calls if call.random and (call.compiled or not call.builtin)]
+    def record(self, config: Config, only: set[str] | None = None, listener: Listener | None = None) -> Run:
+        """Run under exactly `config`. Layers outside `only` count as their parent's code."""
+        record = partial(self._record, config, CapturePolicy, only=only, listener=listener)
+        run = record()
+        drew = [call for call in run.calls if call.random and (call.compiled or not call.builtin)]
         if not self._task.recompiles and any(call.compiled or self._compiles for call in drew):
             self._task = replace(self._task, recompiles=True)
-            recorder.instrument.release()
-            return self.record(config, only)
-        crash = recorder.crash
-        if crash and not (self._task.tracked_inputs or self._task.refusal) and _REFUSAL.search(crash.summary):
+            run.release()
+            return self.record(config, only, listener)
+        if hidden := {call.layer for call in run.calls if call.builtin and call.summary.hidden_draws}:
+            # cuDNN's recurrent layers keep their masks to themselves. The same kernels run without them.
+            layers = layers_of(self._framework, self._task.model)
+            if names := sorted(name for name in hidden & layers.keys() if vars(layers[name]).get("dropout")):
+                for name in names:
+                    layers[name].dropout = 0.0
+                    self.notes.append(
+                        f"{name or 'The model'} runs with its dropout off, since a fused op hides the masks."
+                    )
+                return self.record(config, only, listener)
+        if (
+            run.crash
+            and not (self._task.tracked_inputs or self._task.refusal)
+            and _REFUSAL.search(run.crash.summary)
+        ):
             # Asking for the inputs' gradients was our idea, and some models refuse it.
-            self._task = replace(self._task, refusal=crash.summary)
-            retry = self._record(config, Copies, only=only)
-            self._task = replace(self._task, refusal=None if retry.crash else crash.summary)
-            recorder = recorder if retry.crash else retry
-        return RecordedRun(recorder)
+            self._task = replace(self._task, refusal=run.crash.summary)
+            if not (retry := record()).crash:
+                return retry
+            self._task = replace(self._task, refusal=None)
+        return run
+
+    def record_ends(self, config: Config) -> Run:
+        """A run that keeps only its outputs and the sketches of its parameters' gradients."""
+        return self._record(config, partial(Window, set(), 1.0))
 
     def run_inside(
         self, config: Config, block: Callable[[Any], AbstractContextManager[Any]], backward: bool
@@ -169,92 +206,81 @@ class ModuleEngine:
         instrument.release()
         return result
 
-    def skim(self, config: Config, scale: float) -> Reference | None:
-        return self._skim(config, scale, None, {})
+    def reference(
+        self, config: Config, scale: float, tested: Run | None, only: set[str] | None = None
+    ) -> Reference | None:
+        """Run with the random numbers of `tested`, and each layer as close to `config` as it can go.
 
-    def reference(self, config: Config, tested: Run, only: set[str] | None = None) -> Reference:
-        self._task = replace(self._task, refusal=tested.refusal)  # which another model may have met
-        surveys = {call.key: tested.survey(call) for call in tested.calls if call.random}
-        like = {key: survey for key, survey in surveys.items() if survey.draws}
-        scale = tested.config.loss_scale / config.loss_scale
-        if only is None and not tested.crash and (skimmed := self._skim(config, scale, tested, like)):
-            return skimmed
-        record = partial(self._record, config, Copies, like, only=only)
-        recorder, _, fallbacks = self._with_fallbacks(record, config, tested)
-        return RecordedReference(RecordedRun(recorder, like), fallbacks, not (like or fallbacks))
-
-    def _skim(self, config: Config, scale: float, tested: Run | None, like: Draws) -> Reference | None:
-        task = self._task
+        A large model's reference can be made before the tested run takes memory. None if it needs that run.
+        """
+        task, like = self._task, Draws()
+        if tested:
+            self._task = replace(task, refusal=tested.refusal)  # which another model may have met
+            like = {call.key: call.summary for call in tested.calls + tested.hook_calls if call.summary.draws}
         size = self._weights + sum(array.size for array in arrays_in((task.args, task.kwargs)))
-        if self._framework.graph is None or config.autocast or size <= LARGE:
-            return None
-        for frugal in dict.fromkeys((self._heavy, False)):
-            record = partial(self._record, config, like=like, frugal=frugal)
-            first = partial(record, partial(Summaries, scale))
-            recorder, exceptions, fallbacks = self._with_fallbacks(first, config, tested, frugal)
-            if tested is None and (recorder.crash or any(call.random for call in recorder.calls)):
+        large = size > LARGE and only is None and not (config.autocast or (tested and tested.crash))
+        attempts = [(StatsOnly, frugal) for frugal in dict.fromkeys((self._heavy, False)) if large]
+        for policy, frugal in [*attempts, *[(CapturePolicy, False)] * bool(tested)]:
+            record = partial(self._record, config, like=like, only=only, frugal=frugal)
+            run, exceptions, fallbacks = self._with_fallbacks(
+                partial(record, partial(policy, scale)), config, tested, frugal
+            )
+            if tested is None and (run.crash or any(call.random for call in run.calls + run.hook_calls)):
                 return None
-            if not (recorder.gradients.complete or self._heavy):
-                return None
-            if not recorder.crash:
-
-                def again(
-                    policy: CapturePolicy, record: Any = record, exceptions: Exceptions = exceptions
-                ) -> Recorder:
-                    return record(lambda: policy, exceptions=exceptions)
-
-                return SkimmedReference(recorder, scale, again, fallbacks, not (like or fallbacks))
+            if run.replayable or not run.crash:
+                again = partial(_record_again, partial(record, exceptions=exceptions))
+                return Reference(run, scale, again, fallbacks)
         return None
 
-    def _record(
-        self, config: Config, policy: Callable[[], CapturePolicy], like: Draws | None = None, **options: Any
-    ) -> Recorder:
+    def _record(self, config: Config, policy: Callable[[], CapturePolicy], **options: Any) -> Run:
         """Moving the inputs to the device was our idea too, and some must stay on the host."""
-        recorder, task = self._record_once(config, policy, like, **options), self._task
-        if not (recorder.crash and _WANTS_HOST.search(recorder.crash.summary)):
-            return recorder
+        run, task = self._record_once(config, policy, **options), self._task
+        if not (run.crash and _WANTS_HOST.search(run.crash.summary)):
+            return run
         for variant in with_counts_on_host(task):
             self._task = variant
-            retry = self._record_once(config, policy, like, **options)
+            retry = self._record_once(config, policy, **options)
             if not (retry.crash and retry.crash.phase == "forward"):
-                recorder.instrument.release()
                 return retry
-            retry.instrument.release()
         self._task = task
-        return recorder
+        return run
 
     def _record_once(
-        self, config: Config, policy: Callable[[], CapturePolicy], like: Draws | None = None, **options: Any
-    ) -> Recorder:
+        self,
+        config: Config,
+        policy: Callable[[], CapturePolicy],
+        like: Draws | None = None,
+        listener: Listener | None = None,
+        **options: Any,
+    ) -> Run:
         """One run. It is made again if the model turns out to go round the run's own generators."""
         framework, device = self._framework, config.device
         before, began = global_state(framework, device), time.monotonic()
         lifted = like is not None and config.dtype == "float64"
         instrument = Instrument(self._task, config, lifted=lifted, streams=self._task.streams, **options)
-        recorder = Recorder(instrument, kept := policy(), like)
+        recorder = ReplayRecorder(instrument, policy(), like, listener)
         try:
-            # A recorded reference's replays give its weights' gradients.
-            recorder.run(weights=like is None or isinstance(kept, Summaries))
-        finally:
-            if not kept.replayable:
-                recorder.instrument.release()
+            recorder.run_model()
+        except BaseException:
+            instrument.release()
+            raise
         if not self._task.borrows:
             strayed = moved_by_this_thread(framework, device, before, time.monotonic() - began)
             if strayed:
                 set_global_state(framework, device, before)
             if strayed or (like is None and recorder.hooks.drew_in_backward):
                 self._task = replace(self._task, borrows=True)
-                recorder.instrument.release()
-                del recorder, kept
-                return self._record_once(config, policy, like, **options)
-        return recorder
+                instrument.release()
+                del recorder
+                return self._record_once(config, policy, like, listener, **options)
+        return Run(recorder)
 
     def _with_fallbacks(
-        self, record: Callable[..., Recorder], config: Config, tested: Run | None, frugal: bool = False
-    ) -> tuple[Recorder, Exceptions, Fallbacks]:
+        self, record: Callable[..., Run], config: Config, tested: Run | None, frugal: bool
+    ) -> tuple[Run, Exceptions, Fallbacks]:
         """A layer that cannot run under `config` steps down, by dtype and by device, to how it was tested."""
         home, there = (
-            (it.device, as_dtype(it.dtype)) for it in (config, tested.config if tested else config)
+            (side.device, as_dtype(side.dtype)) for side in (config, tested.config if tested else config)
         )
         places = ((device, dtype) for dtype in (home[1], float32, there[1]) for device in (home[0], there[0]))
         ladder = [place for place in dict.fromkeys(places) if place != home and tested]
@@ -263,8 +289,8 @@ class ModuleEngine:
         rungs: dict[str, int] = {}
         reasons: dict[str, Crash] = {}
         while True:
-            recorder = record(exceptions=dict(exceptions))
-            crash, stuck = recorder.crash, recorder.crash and recorder.crash.call
+            run = record(exceptions=dict(exceptions))
+            crash, stuck = run.crash, run.crash and run.crash.call
             if (
                 not (crash and stuck and tested)
                 or (failed and failed.layer == stuck.layer)
@@ -272,8 +298,7 @@ class ModuleEngine:
                 or isinstance(crash.error, Diverged)
                 or (frugal and crash.phase == "backward")
             ):
-                departures = recorder.instrument.departures
-                return recorder, exceptions, {name: (it, departures[name]) for name, it in reasons.items()}
+                return run, exceptions, {name: (why, run.departures[name]) for name, why in reasons.items()}
             # Layers of one class share their kernels, so trying them one by one would only take longer.
             alike = {call.layer for call in tested.calls if call.kind == stuck.kind != "Lambda"}
             reasons.setdefault(stuck.layer, Crash(crash.phase, crash.error.with_traceback(None)))
@@ -310,6 +335,10 @@ class ModuleEngine:
             stepper.step()
 
 
+def _record_again(record: Callable[..., Run], policy: CapturePolicy, listener: Listener | None) -> Run:
+    return record(lambda: policy, listener=listener)
+
+
 def engine_for(
     model: Any, inputs: Any, loss: Any, target: Any, seed: int, start: Start | None = None, name: str = ""
 ) -> Engine:
@@ -339,6 +368,14 @@ def engine_for(
     theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
     labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
     loss = as_module(framework, loss, model)
-    return ModuleEngine(
-        Task(framework, model, args, kwargs, loss, target, seed, start, {}, forms, labels, tracked([*given]))
+    hooks = {
+        join(name, key): found
+        for name, module in walk(model)
+        for key, weight in entries(module._parameters)
+        if (found := framework.autograd.parameter_hooks(weight))
+    }
+    return Engine(
+        Task(
+            framework, model, args, kwargs, loss, target, seed, start, hooks, forms, labels, tracked([*given])
+        )
     )

@@ -20,6 +20,7 @@ from gradlab.frameworks.randomness import Randomness
 from gradlab.frameworks.tree import is_generator, leaves, map_arrays
 from gradlab.kernels.layout import converted
 from gradlab.replay.copying import AS_IT_IS, Copier, Placement, placements
+from gradlab.replay.padding import real_positions
 from gradlab.replay.precision import Casts, nearest, planned_layers
 from gradlab.replay.task import Task, takes
 from gradlab.trace.call import LOSS
@@ -97,7 +98,9 @@ class Instrument:
             else {}
         )
         places |= placements(walk(task.model), lambda name: self.exception_for(name) or default)
-        reach = ObjectGraph(framework, [it for it in (task.model, task.loss) if it is not None])
+        reach = ObjectGraph(
+            framework, [root for root in (task.model, task.loss, task.hooks) if root is not None]
+        )
         reach.renewed = reach.compiled if task.recompiles else set()
         heavy = is_heavy(task.model)
         tables = {id(module._parameters) for _, module in walk(task.model)}
@@ -112,6 +115,7 @@ class Instrument:
 
         copier = Copier(framework, reach, place)
         self.model, self.loss = copier(task.model), copier(task.loss)
+        self.parameter_hooks = copier(task.hooks)
         self._modules = {id(twin) for twin in copier.twins.values()}
         self.variables = copier.variables()
         generators = [twin for twin in copier.twins.values() if is_generator(twin)]
@@ -257,6 +261,8 @@ class Instrument:
             if outline.size > 1 and self.loss is None:
                 values = generator.standard_normal(outline.shape, float32)
                 values *= min(1.0, _LARGEST_COTANGENT / outline.size**0.5)
+                if (real := real_positions(self.task, outline.shape)) is not None:
+                    values[~real] = 0  # as no loss reads padding
             else:
                 values = np.ones(outline.shape, float32)
             values *= self.config.loss_scale

@@ -9,10 +9,10 @@ from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.frameworks.modules import as_stored, plain_attributes
 from gradlab.frameworks.protocols import Modes, OpHooks, Tensor, paused, unpinned
-from gradlab.frameworks.randomness import impose
 from gradlab.frameworks.tree import Placeholder, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of, differing
 from gradlab.replay.call_state import CallState
+from gradlab.replay.draws import Imposer
 from gradlab.replay.failures import reraise_if_fatal
 from gradlab.replay.instrument import Instrument, Site
 from gradlab.replay.lifting import stand_in_constants
@@ -56,18 +56,18 @@ class Replay:
         self.device = options.device or (apart and apart[0]) or instrument.config.device
         self.hooks = OpHooks(lifted=options.lifted, listeners=[options.listener] if options.listener else [])
         self.hooks.poison = 0.0 if options.lifted else options.poison  # an exact result holds no garbage
-        self.hooks.outlines = options.outlines
-        self.hooks.pure = options.guard and bool(options.listener)
+        self.hooks.pure = options.audit
         self.hooks.constants = stand_in_constants(options.like.scalars if options.like else set())
         if options.like and not self.as_it_ran:
             self.hooks.constants = self.hooks.constants | options.like.stand_in_masks
         if options.like and options.like.draws:
             self._draws, self.hooks.imposes = iter(options.like.draws), True
+            self._imposer = Imposer(instrument.randomness)
             self.hooks.listeners.insert(0, self._impose)
         # Draws on another device than the run's leave no trace in its random state.
         elsewhere = apart is not None and apart[0] != instrument.config.device
         self.may_draw = call.random or elsewhere or (instrument.randomness.borrows and not call.builtin)
-        meddled = options.listener is not None and not options.outlines
+        meddled = options.listener is not None
         self.may_write = self.context.writes or bool(call.children) or not call.builtin or meddled
         self.outcome = Outcome()
         self._pending = iter(call.children.items())
@@ -75,6 +75,7 @@ class Replay:
         self._routed: dict[str, str] = {}  # ports that share the memory of an input
         self._remade: Counter[Call] = Counter()
         self._waiting: set[str] = set()  # ports that forward left outside the graph
+        self._passed: list[Tensor] = []  # to children
         self._leaves: dict[str, Tensor] = {}
         self._handed: dict[str, tuple[Tensor, object]] = {}
         self._names: dict[int, str] = {}  # of those tensors, by id
@@ -99,7 +100,9 @@ class Replay:
         return self.outcome
 
     def _impose(self, op: Op) -> None:
-        if op.random and not impose(self._draws, op):
+        if op.random and op.recomputed:
+            self._imposer.again(op)
+        elif op.random and not self._imposer.next(self._draws, op):
             raise Diverged("it draws other random numbers when it is run again")
 
     def _hand_out(self, name: str) -> Tensor:
@@ -117,14 +120,14 @@ class Replay:
 
     def _representable(self, name: str, array: Array) -> Array:
         """The array of a float8 tensor can hold other values too, if a check has made it up."""
-        form = self.context.forms.get(name)
+        form = self.context.metas.get(name)
         if form is None or form.special is None or form.is_complex or array.itemsize > 2:
             return array
         return self.framework.array(self.framework.leaf(array, False, form))
 
     def _device_for(self, name: str, array: Array) -> Any:
         """Integers that a run on a GPU kept on the host belong there, as a packed sequence's sizes do."""
-        recorded = self.context.forms[name].device
+        recorded = self.context.metas[name].device
         apart = str(recorded) == "cpu" and self.instrument.config.device != "cpu"
         return None if apart and not is_float(array.dtype) else self.options.device
 
@@ -151,15 +154,20 @@ class Replay:
                 for name, array in feed.arguments.items():
                     if name in passed or (name in self.call.packed and options.dtype is None):
                         continue
-                    # Weights are large and seldom written to. Only a first look checks that, on copies.
-                    if name in feed.params:
-                        guarded = (options.guard and name not in context.spare) or name in context.rewritten
-                    else:
-                        guarded = self.may_write or name in feed.buffers
+                    # Weights are large, and the framework's own layers do not write to them.
+                    is_weight = name in feed.params
+                    guarded = (
+                        (
+                            options.guard
+                            or (array is self.call.feed.params.get(name) and not self.call.builtin)
+                        )
+                        if is_weight
+                        else self.may_write or name in feed.buffers
+                    )
                     device = self._device_for(name, array)
                     array = converted(self._representable(name, array), device, options.dtype, copy=guarded)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
-                    form = context.forms[name]._replace(device=device) if device else context.forms[name]
+                    form = context.metas[name]._replace(device=device) if device else context.metas[name]
                     leaf = self.framework.leaf(array, wanted, form)
                     self._leaves[name] = unpinned(self.framework, leaf) if name in feed.buffers else leaf
                 tensors = self._leaves | {
@@ -222,16 +230,22 @@ class Replay:
                 if module._buffers[key] is not None and name not in self.call.packed:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
-            if self.options.guard:
-                self.outcome.own_rules = not framework.uses_only_library_rules([*self._ports.values()])
-                self.outcome.pure = self.hooks.pure and not self.outcome.own_rules
+            self.outcome.pure = self.hooks.pure and framework.uses_only_library_rules([*self._ports.values()])
+            # The hooks on a tensor that passes between layers are a call of their own.
+            for tensor in [
+                *self._ports.values(),
+                *self._passed,
+                *(tensor for tensor, _ in self._handed.values()),
+            ]:
+                if table := framework.autograd.hook_table(tensor):
+                    framework.autograd.take_hooks(table, None)
 
     def _value_at(self, port: str, made: set[str]) -> Array:
         tensor, framework = self._ports[port], self.framework
         source, history = self._handed.get(self._routed.get(port, ""), (None, None))
         if source is not None and (self.as_it_ran or framework.history(source) != history):
             return converted(self.feed.inputs[self._routed[port]], self.options.device, self.options.dtype)
-        own = port in made and port in self.context.result_names
+        own = port in made and port in self.call.results
         return self._read(tensor) if own else framework.array(tensor)
 
     def _read(self, tensor: Tensor) -> Array:
@@ -303,7 +317,8 @@ class Replay:
         hooks, like = self.hooks, self.options.like
         if not hooks.lifted or hooks.met_narrow or hooks.listeners:
             return False
-        return self.call.builtin or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
+        pure = self.outcome.pure or bool(like and like.pure and self.framework.uses_only_library_rules(ports))
+        return self.call.builtin or pure
 
     def _note_overwritten(self, phase: Phase, seeds: dict[str, Tensor]) -> None:
         if not self.options.guard:
@@ -324,14 +339,12 @@ class Replay:
             pairs[f"gradient of {name}"] = array, before
         tensors = self._leaves | {name: tensor for name, (tensor, _) in self._handed.items()}
         updated = {name for name, it in tensors.items() if any(it is one for one in self.hooks.statistics)}
-        spare = self.context.spare.keys() | updated
         for name in differing(
-            {n: (a, b) for n, (a, b) in pairs.items() if n not in spare and a.shape == b.shape}
+            {n: (a, b) for n, (a, b) in pairs.items() if n not in updated and a.shape == b.shape}
         ):
             now, before = (converted(it, device_of(pairs[name][0]), float64) for it in pairs[name])
             change = pair_statistics(now, before).largest_error
             self.outcome.overwritten.setdefault(name, Overwrite(phase, change, now))
-        self.context.rewritten |= self.outcome.overwritten.keys() - self.call.differentiable
 
     def _restore_random_state(self, state: Any) -> None:
         if self.may_draw:
@@ -341,6 +354,7 @@ class Replay:
     def _open_port(self, port: str, tensor: Tensor) -> None:
         """Keep what a child is handed. An input that is only handed on needs no copy: the feed has it."""
         name = self._names.get(id(tensor), "")
+        self._passed.append(tensor)
         source, history = self._handed.get(name, (None, None))
         if source is tensor and self.framework.history(source) == history:
             self._routed[port], self._ports[port] = name, self.framework.writable(tensor)
@@ -365,7 +379,7 @@ class Replay:
                 raise Diverged("it gives a layer other arguments when it is run again")
             results = {
                 name: given[child.passes[name]] if name in child.passes else self._hand_out(Port(tag, name))
-                for name in child.context.result_names
+                for name in child.results
             }
             if self.hooks.phase == "backward":
                 results |= self._bridged(

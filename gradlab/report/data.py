@@ -23,10 +23,12 @@ class ReportData:
     _: KW_ONLY
     whole: Whole = field(default_factory=Whole)
     left_out: int = 0  # layers that `include` or `exclude` kept from being judged
+    unexamined: list[str] = field(default_factory=list)  # why the outputs or gradients could not be examined
 
     @property
     def ok(self) -> bool:
-        return self.culprit is None
+        """Whether there is no error, and the outputs and gradients were examined."""
+        return self.culprit is None and not self.unexamined
 
     @property
     def culprit(self) -> Finding | None:

@@ -20,7 +20,8 @@ from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
 # Raise it when an older release would misread a file; it ignores keys that it does not know.
-VERSION = 2  # adds findings of the optimizer's update. A report without one is written as version 1
+# A report is written in the lowest version that can hold it.
+VERSION = 3  # 2 adds findings of the optimizer's update, and 3 adds `unexamined`
 MEMBER = "report.json"
 LARGEST = 128 * 2**20  # bytes, packed or unpacked
 
@@ -41,6 +42,7 @@ class Stored:
     steps: list[Step]
     whole: Whole = field(default_factory=Whole)
     left_out: int = 0
+    unexamined: list[str] = field(default_factory=list)
 
 
 class _RefusalError(Exception):
@@ -48,7 +50,7 @@ class _RefusalError(Exception):
 
 
 def to_json(report: ReportData) -> str:
-    version = VERSION if any(finding.phase == "update" for finding in report.findings) else 1
+    version = 3 if report.unexamined else 2 if any(f.phase == "update" for f in report.findings) else 1
     head = {"format": FORMAT, "version": version, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {it.name: getattr(report, it.name) for it in fields(Stored)}
     document = plain(head | {"culprit": report.culprit} | stored)

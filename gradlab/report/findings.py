@@ -78,4 +78,7 @@ class Whole:
     output: float | None = None
     gradients: float | None = None  # all parameters' together
     layers: dict[str, float] = field(default_factory=dict)  # those that add most error, with their shares
-    reason: str | None = None  # why sound layers add up to results that are far off
+    reason: str | None = (
+        None  # why correct layers add up to results that are far off, or why a figure is missing
+    )
+    padded: bool = False  # the output's figure leaves out the padding

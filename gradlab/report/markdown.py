@@ -13,12 +13,12 @@ MOST_STEPS = 30
 def summary(report: ReportData) -> str:
     findings = text.by_importance(report)
     parts = [f"### gradlab: {_escaped(text.title(report))}"]
-    if report.ok:
+    if not report.culprit:
         parts.append(f"{text.MARKS[text.status(report)]} {_prose(text.verdict(report))}")
     parts += [part for finding in findings[:MOST_FINDINGS] for part in _finding(report, finding)]
     if findings[MOST_FINDINGS:]:
         parts.append(f"{len(findings) - MOST_FINDINGS} more finding(s) are in the full report.")
-    if not report.ok and (overall := text.whole(report)):
+    if report.culprit and (overall := text.whole(report)):
         parts.append(_prose(overall))
     parts += [*map(_prose, text.caveats(report)), _steps(report), _escaped(text.provenance(report))]
     return "\n\n".join(parts) + "\n"

@@ -48,7 +48,7 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
     status = text.status(report)
     # The culprit's own card is the verdict, so it comes first.
     cards = [_finding(report, finding) for finding in text.by_importance(report)]
-    if report.ok:
+    if not report.culprit:
         cards.insert(
             0, _card(status, f'<p class="gl-verdict">{text.MARKS[status]} {_prose(text.verdict(report))}</p>')
         )
@@ -58,7 +58,7 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
         f"<p><b>{escape(text.title(report))}</b></p>",
         *shown,
         _folded(f"{len(more)} more finding(s)", "".join(more)) if more else "",
-        "" if report.ok else f"<p>{_prose(text.whole(report))}</p>",
+        "" if not report.culprit else f"<p>{_prose(text.whole(report))}</p>",
         *(f"<p>{_prose(line)}</p>" for line in text.caveats(report)),
         drawing,
         ""

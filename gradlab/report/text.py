@@ -9,6 +9,7 @@ from gradlab.report.findings import Finding
 from gradlab.report.steps import LARGE_SHARE, LIMIT, Step
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
+_SCOPE = "This covers numerical faults, on this batch."
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "allowed")
 
 
@@ -24,9 +25,9 @@ def provenance(report: ReportData) -> str:
 
 
 def status(report: ReportData) -> Status:
-    if report.findings:
-        return "warning" if report.ok else "error"
-    if adds_up(report):
+    if report.culprit or report.unexamined:
+        return "error" if report.culprit else "unjudged"
+    if report.findings or adds_up(report):
         return "warning"
     return "unjudged" if report.unjudged or not report.steps else "clean"
 
@@ -45,6 +46,10 @@ def percent(share: float) -> str:
     return f"{words.rstrip('0').rstrip('.') if digits else words}%"
 
 
+def off(error: float) -> str:
+    return f"{percent(error)} off" if math.isfinite(error) else "not finite"
+
+
 def _called(layer: str) -> str:
     return {"": "the model's own code", "loss": "the loss"}.get(layer, f"layer `{layer}`")
 
@@ -52,26 +57,20 @@ def _called(layer: str) -> str:
 def whole(report: ReportData) -> str:
     """How far the runs end up apart, or nothing if that was not measured."""
     figures, parts = report.whole, []
-    for subject, verb, error in (
-        ("output", "is", figures.output),
-        ("parameter gradients", "are", figures.gradients),
-    ):
-        if error is not None:
-            how = f"{verb} {percent(error)} off" if math.isfinite(error) else f"{verb} not finite"
-            parts.append(f"{subject} {how}")
-    if not parts:
-        return ""
-    sentence = f"Against the reference, the model's {' and its '.join(parts)}."
-    if figures.layers and (figures.output or figures.gradients):
+    if figures.output is not None:
+        parts.append(f"output is {off(figures.output)}" + ", not counting padding," * figures.padded)
+    if figures.gradients is not None:
+        parts.append(f"parameter gradients are {off(figures.gradients)}")
+    sentences = (
+        [f"Against the reference, the model's {' and its '.join(parts).rstrip(',')}."] if parts else []
+    )
+    if figures.layers and (figures.output or figures.gradients) and sum(figures.layers.values()) > 0.5:
         *others, last = map(_called, figures.layers)
         names = f"{', '.join(others)} and {last}" if others else last
-        most = sum(figures.layers.values()) > 0.5
-        sentence += (
-            f" Most of that arises in {names}."
-            if most
-            else f" That is spread over many layers, led by {names}."
-        )
-    return sentence
+        sentences.append(f"Most of that arises in {names}.")
+    if report.culprit and figures.gradients is None and figures.reason:
+        sentences.append(figures.reason)
+    return " ".join(sentences)
 
 
 def by_importance(report: ReportData) -> list[Finding]:
@@ -91,9 +90,10 @@ def verdict(report: ReportData) -> str:
     unjudged, steps = len(report.unjudged), len(report.steps)
     if culprit := report.culprit:
         parts = [headline(report, culprit), culprit.evidence]
-    elif unjudged == steps:
-        return "No verdict: no step could be judged." + (
-            f" {len(report.findings)} warning(s)." if report.findings else ""
+    elif report.unexamined or unjudged == steps:
+        why = " ".join(report.unexamined) or "No step could be judged."
+        return f"No verdict: {why[0].lower()}{why[1:]}" + f" {len(report.findings)} warning(s)." * bool(
+            report.findings
         )
     elif adds_up(report):
         gradients = report.whole.gradients or 0.0
@@ -102,18 +102,21 @@ def verdict(report: ReportData) -> str:
             if gradients >= LARGE_SHARE
             else ("output is", report.whole.output or 0.0)
         )
-        how = f"{percent(error)} off" if math.isfinite(error) else "not finite"
         parts = [
-            f"No {'judged ' * bool(unjudged or report.left_out)}layer is at fault, but the {what} {how}.",
+            f"No {'judged ' * bool(unjudged or report.left_out)}layer is at fault, but the {what} "
+            f"{off(error)}.",
             report.whole.reason or "",
         ]
     else:
-        parts = [f"No fault: every {'judged ' * bool(unjudged or report.left_out)}step is within rounding."]
+        parts = [
+            f"No fault: every {'judged ' * bool(unjudged or report.left_out)}step is within rounding.",
+            _SCOPE,
+        ]
     parts += [
         whole(report),
         f"{unjudged} of {steps} steps could not be judged." * bool(unjudged),
         f"{report.left_out} layer(s) were left out." * bool(report.left_out),
-        f"{len(report.findings)} warning(s)." * bool(report.findings and report.ok),
+        f"{len(report.findings)} warning(s)." * bool(report.findings and not report.culprit),
     ]
     return " ".join(filter(None, parts))
 
@@ -142,14 +145,18 @@ def allowances(report: ReportData) -> list[str]:
 
 
 def diagnosis(report: ReportData) -> str:
-    all_clear = [verdict(report)] if report.ok else []
-    overall = [] if report.ok else filter(None, [whole(report)])
+    all_clear = [] if report.culprit else [verdict(report)]
+    overall = filter(None, [whole(report), *report.unexamined]) if report.culprit else []
     return "\n".join([title(report), *all_clear, *map(str, report.findings), *overall, *caveats(report)])
 
 
 def for_terminal(report: ReportData) -> str:
-    """The diagnosis comes last, where it stays on the screen. A file's text cannot steer the terminal."""
-    words = f"{table(report)}\n\n{diagnosis(report)}"
+    """The diagnosis comes last, where it stays on the screen."""
+    return printable(f"{table(report)}\n\n{diagnosis(report)}")
+
+
+def printable(words: str) -> str:
+    """A layer's name or a file's text must not steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", words)
 
 

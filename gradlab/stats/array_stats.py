@@ -90,7 +90,7 @@ class _Launched:
     def values(self) -> ValueStatistics:
         return ValueStatistics(*self._figures.values)
 
-    @property
+    @cached_property
     def sketch(self) -> Sketch:
         return self._figures.sketch
 
@@ -98,7 +98,7 @@ class _Launched:
     def pair(self) -> PairStatistics:
         return PairStatistics(*self._figures.pair)
 
-    @property
+    @cached_property
     def other_sketch(self) -> Sketch:
         return self._figures.other_sketch
 

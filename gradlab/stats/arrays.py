@@ -11,8 +11,8 @@ from gradlab.backend.dtypes import float64, is_float
 from gradlab.backend.seeds import private_generator
 from gradlab.kernels.layout import converted
 from gradlab.stats.array_stats import ArrayStats, examine
-from gradlab.stats.sketch import MASK_VALUE, Estimate, mask_level
-from gradlab.stats.statistics import PairStatistics, ValueStatistics, pair_statistics, value_statistics
+from gradlab.stats.sketch import Estimate
+from gradlab.stats.statistics import PairStatistics, pair_statistics, value_statistics
 
 _PIECE = 1 << 20  # elements
 _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
@@ -20,6 +20,11 @@ _NOISE_LENGTH = 1_048_573  # a prime, so that it lines up with no axis
 
 def wide(array: Array, device: str | None = None) -> Array:
     return converted(array, device, float64)
+
+
+def total_of(arrays: list[Array]) -> Array:
+    """Their sum, in float64."""
+    return namespace(arrays[0]).asarray(sum(map(wide, arrays)))
 
 
 def pieces(array: Array) -> list[Any]:
@@ -89,31 +94,6 @@ def position(mask: Array) -> tuple[int, ...]:
 def finite_part(array: Array) -> Array:
     xp = namespace(array)
     return xp.where(xp.isfinite(array), array, 0.0)
-
-
-def may_be_mask(values: ValueStatistics, dtype: np.dtype) -> bool:
-    return values.infs > 0 or values.largest >= -mask_level(dtype)
-
-
-def holds_mask(array: Array) -> bool:
-    """Whether it has values like those of an additive mask: −inf, or nearly its type's lowest number."""
-    if not is_float(array.dtype) or not array.size:
-        return False
-    if device_of(array) != "cpu" and not may_be_mask(value_statistics(array), array.dtype):
-        return False
-    return bool((wide(array) <= mask_level(array.dtype)).any())
-
-
-def with_masks_alike(tested: Array, other: Array, given_mask: bool) -> Array:
-    """`other`, with the tested values wherever both stand for minus infinity.
-
-    Each dtype spells a mask in its own way. In float16, −40,000 may also be a plain number, so there it
-    counts only if `other` is beyond doubt, or the layer was given a mask.
-    """
-    lowest = mask_level(tested.dtype)
-    tested, other = wide(tested, device_of(other)), wide(other)
-    masked = (tested <= lowest) & (other <= (lowest if given_mask else MASK_VALUE))
-    return namespace(other).where(masked, tested, other)
 
 
 @cache

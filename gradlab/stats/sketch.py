@@ -33,6 +33,7 @@ class Estimate:
 
     rms: float
     error_rms: float
+    count: int  # of the elements that both cover
     disagreements: int = 0
 
 
@@ -48,7 +49,11 @@ def estimate(a: Sketch, b: Sketch) -> Estimate | None:
     gaps, count = a.sums - b.sums, max(b.count, 1)
     error = math.sqrt(float(np.dot(gaps, gaps)) / count)
     # Further digits mean nothing, and on a GPU they follow the order of the atomic sums.
-    return Estimate(math.sqrt(b.squares / count), float(f"{error:.3g}")) if math.isfinite(error) else None
+    return (
+        Estimate(math.sqrt(b.squares / count), float(f"{error:.3g}"), b.count)
+        if math.isfinite(error)
+        else None
+    )
 
 
 @np.errstate(all="ignore")

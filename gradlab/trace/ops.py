@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -85,6 +86,10 @@ class Op(_Kinds):
     results: list[Array]
     scalars: list[float]
     node: object = None  # equal for a forward op and the ops of its backward rule
+    number: int = -1  # of the graph node that is running, if one is
+    latest: int = -1  # the number of the newest node, for a framework with second derivatives
+    call: Any = None  # whose code is running, in a recorded run
+    writes: bool = False  # in place, or into memory that it does not initialise
     builtin: bool = True  # False for a kernel of the user's, whose inside cannot be seen
     random: bool = False
     recomputed: bool = False  # backward runs it with gradients on, as checkpointing does
@@ -134,7 +139,7 @@ class OpNote(_Kinds):
 
 @dataclass
 class OpSummary:
-    """What a call's ops did when it was replayed as it ran."""
+    """What a call's own ops did in the real run."""
 
     ops: list[OpNote] = field(default_factory=list)
     draws: list[Array] = field(default_factory=list)
@@ -143,10 +148,12 @@ class OpSummary:
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
     draws_again: bool = False  # backward recomputed an op that draws
     pure: bool = False  # as in `Outcome`
-    own_rules: bool = False  # likewise
+    own_rules: bool = False  # its graph has a backward rule of the user's
+    writes: bool = False  # as in `Op`
     rewrites: set[str] = field(default_factory=set)  # weights. Their gradient is that of their new values
 
     def note(self, op: Op, keep_draws: bool) -> None:
+        self.writes |= op.writes
         dtypes = tuple(result.dtype for result in op.results if is_float(result.dtype))
         read = op.host_read if op.operands else None
         terms = op.operands[0].size if read else op.longest_sum
@@ -154,7 +161,6 @@ class OpSummary:
         self.scalars.update(op.scalars)
         if op.format:
             self.formats.setdefault(op.phase, set()).add(op.format)
-        self.draws_again |= op.random and op.recomputed
         if op.random and keep_draws:
             self.draws += map(copy_of, op.results[:1])
             self.hidden_draws |= not op.results

@@ -16,6 +16,7 @@ from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import main_dtype
 from gradlab.frameworks.training import Guard
 from gradlab.report import Finding, Report
+from gradlab.report.builder import build_report
 from gradlab.watch.entries import Entries
 from gradlab.watch.fault import TrainingFault, explain_spike, save
 from gradlab.watch.moment import StepSnapshot
@@ -209,7 +210,7 @@ class Watch:
 
     def _report_of(self, finding: Finding) -> Report:
         dtype = main_dtype(self._framework, self._model) or float32
-        return Report(
+        return build_report(
             self._framework.kind(self._model),
             Config(self._device, dtype.name),
             Config("cpu", "float64"),

@@ -178,7 +178,7 @@ def test_a_selection_that_one_rounding_changes_is_not_called_a_fault():
         return x[1, order[scores > 0.985]]
 
     report = compare(Fn(best), torch.stack([4.2 + randn(4000) / 2, torch.randn(4000)]), "cpu/bfloat16")
-    assert report.ok and report.unjudged, report.diagnosis
+    assert not report.findings and report.verdict.startswith("No verdict"), report.diagnosis
 
 
 def test_a_pool_that_places_its_windows_in_half_precision_says_so():

@@ -1,7 +1,5 @@
 """Work that a trial spares itself must change no result."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -10,8 +8,7 @@ from torch import nn
 from gradlab.backend import Config
 from gradlab.backend.devices import to_device
 from gradlab.kernels.layout import differing
-from gradlab.replay.engine import engine_for
-from gradlab.trace.call import OpSummary, ReplayOptions
+from gradlab.replay.run import Run
 from tests.compare.cases import errors
 from tests.compare.models import HEALTHY, assert_clean, compare, randn
 from tests.compare.torch_faults import Fn
@@ -53,15 +50,18 @@ def test_an_idle_layer_shows_the_values_that_pass_through_it(idle, device):
         np.testing.assert_allclose(values.reference, factor * x.double().tanh(), rtol=1e-13)
 
 
-@pytest.mark.parametrize("name", HEALTHY)
-def test_outlines_give_the_same_survey_as_values(name, device):
-    run = engine_for(*HEALTHY[name](), None, None, 0).record(Config(device, "float32"))
-    for call in run.calls:
-        feed, surveys = run.observe(call)[0], {True: OpSummary(), False: OpSummary()}
-        for outlines, survey in surveys.items():
-            listener = partial(survey.note, keep_draws=False)
-            run.replay(call, feed, ReplayOptions(listener=listener, outlines=outlines))
-        assert surveys[True] == surveys[False]
+@pytest.mark.parametrize("name", ["language", "post-norm", "channels last", "recurrent"])
+def test_a_healthy_layer_of_autograds_own_ops_is_never_replayed_as_tested(name, device, monkeypatch):
+    dtypes, replay = set(), Run.replay
+
+    def counted(run, call, feed, options):
+        dtypes.add(options.dtype if call.builtin else np.dtype("float64"))
+        return replay(run, call, feed, options)
+
+    monkeypatch.setattr(Run, "replay", counted)
+    model, inputs = HEALTHY[name]()
+    assert_clean(compare(model, inputs, f"{device}/bfloat16"))
+    assert dtypes == {np.dtype("float64")}
 
 
 def test_differing_pairs_are_named_in_order(device):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradlab as gl
+from gradlab.capture import policy
 from gradlab.compare.comparer import Comparer
 from gradlab.compare.request import Request
 from gradlab.frameworks import modules
@@ -22,17 +23,21 @@ from tests.compare.torch_faults import Residual
 def recorded(request, monkeypatch):
     """Makes every model count as large. Lists the reference runs that kept whole tensors all the same."""
     runs = []
-    for kind, name in (
-        (reference.RecordedReference, "__init__"),
-        (reference.SkimmedReference, "_move_window"),
-    ):
-        original = getattr(kind, name)
-        monkeypatch.setattr(kind, name, lambda *args, run=original: runs.append(run(*args)))
+    record = engine.Engine._record
+
+    def counted(self, config, make_policy, **options):
+        if options.get("like") is not None and type(make_policy()) is not policy.StatsOnly:
+            runs.append(config)
+        return record(self, config, make_policy, **options)
+
+    monkeypatch.setattr(engine.Engine, "_record", counted)
     monkeypatch.setattr(engine, "LARGE", 0)
     if request.param == "heavy":
         monkeypatch.setattr(modules, "HEAVY", 0)
         monkeypatch.setattr(modules, "LARGE_WEIGHT", 0)
         monkeypatch.setattr(reference, "SMALLEST_WINDOW", 0)
+        monkeypatch.setattr(policy, "WEIGHT_GRADIENT_BYTES", 0)
+        monkeypatch.setattr(policy, "_SMALL", 0)
     return runs
 
 

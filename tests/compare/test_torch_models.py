@@ -66,7 +66,7 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     assert reasons.pop(("1.0", "backward")) == "its forward is at fault"
     assert set(reasons.values()) == {"it was handed NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence
-    assert report.culprit.source.startswith("test_torch_models.py:")
+    assert report.culprit.source.startswith("models.py:")
 
 
 def test_a_parent_is_not_blamed_for_its_child(device):
@@ -299,7 +299,8 @@ def test_paths_that_part_are_named():
             return self.last(self.a(x) if x.dtype == torch.float16 else self.b(x))
 
     report = compare(Branching(), randn(4, 8), "cpu/float16")
-    assert report.ok and "calls `a`, and the reference calls `b`" in report.notes[0]
+    assert "calls `a`, and the reference calls `b`" in report.notes[0]
+    assert report.culprit.cause == "mismatch" and "Rounding cannot explain that" in report.culprit.evidence
     totals = {step.layer: step.output.total for step in report.steps if step.phase == "forward"}
     assert totals["first"] < 0.01 and totals["a"] is None and totals["last"] > 0.1
 

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import gradlab as gl
-from gradlab.capture.policy import Copies
+from gradlab.capture.policy import CapturePolicy
 from gradlab.frameworks import modules
 from gradlab.replay import engine
 from tests.compare.cases import errors
@@ -201,7 +201,9 @@ def test_a_model_is_judged_and_unchanged_however_it_is_reached(name, dtype, devi
     model, subject = REACHED[name]()
     before, state = snapshot(model), torch.get_rng_state()
     report = compare(subject, torch.ones(16, 8).cumsum(0).sin() + torch.eye(16, 8), f"{device}/{dtype}")
-    assert_judged_and_clean(report)
+    # The gradient of a hook's own result does not come through the layer's output.
+    unjudged = [(step.layer, step.phase) for step in report.unjudged]
+    assert report.ok and unjudged == [("a", "backward")] * (name == "hooks that store"), report.diagnosis
     assert {step.dtype for step in report.steps} == {dtype}
     after = snapshot(model)
     torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
@@ -374,6 +376,6 @@ def test_a_dtype_object_is_a_configuration(on):
 
 @pytest.mark.parametrize("method", ["value", "gradient"])
 def test_a_failure_of_gradlabs_own_is_no_crash_of_the_model(method, monkeypatch):
-    monkeypatch.setattr(Copies, method, lambda *_: 1 / 0)
+    monkeypatch.setattr(CapturePolicy, method, lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match=r"gradlab itself failed.*ZeroDivisionError"):
         compare(Net(), torch.randn(16, 8), "cpu")

@@ -28,6 +28,7 @@ from gradlab.backend.dtypes import float64, is_float, limits
 from gradlab.backend.host_reads import counting_reads
 from gradlab.backend.tf32 import use_tf32
 from gradlab.frameworks.modules import function_name, is_from, plain_attributes
+from gradlab.frameworks.native.graph import NativeAutograd
 from gradlab.frameworks.native.training import NativeLive
 from gradlab.frameworks.protocols import Modes, OpHooks, TensorMeta
 from gradlab.kernels.layout import converted, copy_of
@@ -86,7 +87,7 @@ class Native(NativeLive):
     module_type: type = nn.Module
     tensor_type: type = Tensor
     draws_alike = True
-    graph = None
+    autograd = NativeAutograd()
 
     def __init__(self) -> None:
         self.version = _version()
@@ -183,9 +184,6 @@ class Native(NativeLive):
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
     ) -> None:
         engine.grad(outputs, leaves, cotangents)
-
-    def on_gradient(self, tensor: Tensor, receive: Callable[[Array], None]) -> None:
-        tensor.register_hook(receive)
 
     def as_module(self, function: Callable[..., Any]) -> nn.Module:
         return Lambda(function)
@@ -309,7 +307,8 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     results = [value for value in (result if isinstance(result, tuple) else (result,)) if is_array(value)]
     scalars = [float(value) for value in values if isinstance(value, int | float | np.floating)]
     view = call.builtin and any(_shares_memory(a, b) for a in results for b in operands)
-    op = Op(call.name, hooks.phase, operands, results, scalars, call.node, call.builtin, view=view)
+    op = Op(call.name, hooks.phase, operands, results, scalars, call.node, builtin=call.builtin, view=view)
+    op.number = getattr(call.node, "_time", -1) if call.phase == "backward" else -1
     source = device_of(operands[0]) if operands else "cpu"
     leaves_gpu = (
         call.name == "to_device" and source != "cpu" and any(device_of(it) == "cpu" for it in results)

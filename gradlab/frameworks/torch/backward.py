@@ -46,12 +46,11 @@ def gradients_of(
         it if isinstance(it, torch.Tensor) else tensor_of(it, output.device, special_dtype(output))
         for output, it in zip(outputs, cotangents, strict=True)
     ]
-    with torch.autograd.set_multithreading_enabled(False):  # handing over takes longer than a layer
-        if any(map(_refuses_grad, graph_nodes(outputs))):
-            torch.autograd.backward(outputs, seeds)
-            grads: list[torch.Tensor | None] = [None] * len(leaves)
-        else:
-            grads = list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))
+    if any(map(_refuses_grad, graph_nodes(outputs))):
+        torch.autograd.backward(outputs, seeds)
+        grads: list[torch.Tensor | None] = [None] * len(leaves)
+    else:
+        grads = list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))
     # A rule that calls backward itself, as a reversible block's does, leaves its part in `.grad`.
     for index, (leaf, grad) in enumerate(zip(leaves, grads, strict=True)):
         if leaf.is_leaf and leaf.grad is not None:

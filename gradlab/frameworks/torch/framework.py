@@ -1,11 +1,10 @@
 """PyTorch as a framework. Imported only when the user has imported PyTorch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _pop_mode, _pop_mode_temporarily, _push_mode
 
 from gradlab.backend.devices import Array, gpu_index
@@ -20,7 +19,7 @@ from gradlab.frameworks.torch import draws, switches
 from gradlab.frameworks.torch.audit import AuditMode
 from gradlab.frameworks.torch.backward import gradients_of
 from gradlab.frameworks.torch.devices import TorchDevices, backend_of
-from gradlab.frameworks.torch.graph import TorchGraph, graph_nodes
+from gradlab.frameworks.torch.graph import TorchAutograd, graph_nodes, is_custom
 from gradlab.frameworks.torch.modules import TorchModules
 from gradlab.frameworks.torch.offload import ON_DISK, TorchOffload
 from gradlab.frameworks.torch.ops import mode_for
@@ -34,7 +33,7 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
     module_type: type = torch.nn.Module
     tensor_type: type = torch.Tensor
     draws_alike = False
-    graph = TorchGraph
+    autograd = TorchAutograd()
 
     def offload(self, model: torch.nn.Module, recomputes: bool) -> WeightOffload:
         return TorchOffload(model, recomputes)
@@ -64,6 +63,17 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
     def backward(
         self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
     ) -> None:
+        # Leaves that forward made, as with `x.detach().requires_grad_()`, start graphs of their own.
+        made = (getattr(node, "variable", None) for node in graph_nodes(outputs))
+        known = set(map(id, leaves))
+        leaves = [
+            *leaves,
+            *(
+                leaf
+                for leaf in made
+                if type(leaf) is torch.Tensor and leaf.grad is None and id(leaf) not in known
+            ),
+        ]
         with ExitStack() as hooks:
             for leaf in leaves:
                 if isinstance(leaf, torch.nn.Parameter):
@@ -71,16 +81,8 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
                     hooks.callback(leaf.register_post_accumulate_grad_hook(_drop_gradient).remove)
             gradients_of(outputs, cotangents, leaves)
 
-    def on_gradient(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
-        def hand_over(grad: torch.Tensor) -> None:
-            if (array := array_of(grad)) is not None:
-                receive(array)
-
-        self.on_gradient_tensor(tensor, hand_over)
-
     def uses_only_library_rules(self, outputs: Sequence[torch.Tensor]) -> bool:
-        custom = (node for node in graph_nodes(outputs) if isinstance(node, BackwardCFunction))
-        return all(type(node).__name__ == "ActivationBackward" for node in custom)
+        return not any(map(is_custom, graph_nodes(outputs)))
 
     def optimizer(self, name: str, parameters: list[torch.Tensor], rate: float) -> Any:
         return getattr(torch.optim, name)(parameters, lr=rate)
@@ -111,6 +113,8 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.in_modes(Modes(), device))
+            # Nodes are numbered thread by thread, and handing over to a thread takes longer than a layer.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # TorchScript would fuse a graph after its second run, and round differently from then on.
             stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
             torch._C._set_graph_executor_optimize(False)

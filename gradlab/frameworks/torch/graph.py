@@ -1,81 +1,121 @@
-"""Tell the parts of a gradient apart by the nodes of PyTorch's graph that they come from."""
+"""Read PyTorch's autograd graph, and the hooks on its tensors."""
 
-import bisect
-from collections import defaultdict
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradlab.backend.devices import Array
-from gradlab.backend.torch_bridge import array_of, special_dtype, tensor_of
-from gradlab.frameworks.protocols import Edge, Use
+from gradlab.backend.torch_bridge import array_of
+from gradlab.frameworks.autograd import Edge, Hook, Node, View
+from gradlab.frameworks.modules import is_from
+
+_FUNCTIONS: Any = torch._C._functions
+_KINDS: dict[type, Any] = {_FUNCTIONS.ToCopyBackward0: "cast", _FUNCTIONS.CopySlices: "rewrite"}
 
 
-def graph_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
-    pending, seen = [output.grad_fn for output in outputs], set()
+def graph_nodes(outputs: Sequence[torch.Tensor], first: int = 0) -> Iterator[Any]:
+    """The nodes that lead to `outputs`, with those of the leaves, as far back as number `first`."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen:
+        if node is not None and node not in seen and node._sequence_nr() >= first:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
             yield node
 
 
-class TorchGraph:
-    def __init__(self, outputs: Sequence[torch.Tensor], cotangents: Sequence[Array]) -> None:
-        self._numbers = {node: node._sequence_nr() for node in graph_nodes(outputs)}
-        self.uses: dict[Edge, list[Use]] = defaultdict(list)
-        for output, cotangent in zip(outputs, cotangents, strict=True):
-            self.uses[self.edge(output)].append(
-                Use(-1, None, tensor_of(cotangent, output.device, special_dtype(output)))
-            )
-        for node, number in self._numbers.items():
-            for place, (target, slot) in enumerate(node.next_functions):
-                self.uses[getattr(target, "variable", target), slot].append(Use(number, node, place))
+def is_custom(node: Any) -> bool:
+    """Whether its backward rule is the user's."""
+    return isinstance(node, BackwardCFunction) and not is_from("gradlab.frameworks", node._forward_cls)  # type: ignore[attr-defined]
 
-    @staticmethod
-    def next_node() -> int:
+
+def _edge(node: Any, index: int) -> Edge:
+    return (
+        (-id(node.variable), 0) if type(node) is _FUNCTIONS.AccumulateGrad else (node._sequence_nr(), index)
+    )
+
+
+class TorchAutograd:
+    def next_node(self) -> int:
         return torch._C._autograd._get_sequence_nr()
 
-    @staticmethod
-    def edge(tensor: torch.Tensor) -> Edge:
-        return tensor.grad_fn or tensor, tensor.output_nr
+    def edge(self, tensor: torch.Tensor) -> Edge:
+        return (-id(tensor), 0) if tensor.grad_fn is None else _edge(tensor.grad_fn, tensor.output_nr)
 
-    @staticmethod
-    def edges(tensor: torch.Tensor) -> list[Edge]:
-        return [TorchGraph.edge(it) for it in (tensor, tensor._base) if it is not None]
+    def view(self, tensor: torch.Tensor) -> View | None:
+        if (base := tensor._base) is None or not base.requires_grad or base.dtype != tensor.dtype:
+            return None
+        place = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
+        return View(self.edge(base), partial(_select, base.stride(), place))
 
-    def edges_into(self, nodes: range) -> set[Edge]:
-        first, end = (
-            bisect.bisect_left(self._inner, it, key=self._number) for it in (nodes.start, nodes.stop)
+    def nodes(self, outputs: Sequence[torch.Tensor], first: int) -> Iterator[Node]:
+        for node in graph_nodes(outputs, first):
+            if type(node) is not _FUNCTIONS.AccumulateGrad:
+                inputs = [parent and _edge(parent, index) for parent, index in node.next_functions]
+                kind = "custom" if is_custom(node) else _KINDS.get(type(node), "library")
+                yield Node(node._sequence_nr(), inputs, kind, node)  # type: ignore[arg-type]
+
+    def on_term(self, node: Node, index: int, receive: Callable[[Any], None]) -> None:
+        node.handle.register_hook(lambda gradients, _: receive(gradients[index]))
+
+    def take_hooks(self, table: Any, keep: Hook | None) -> list[Hook]:
+        return [table.pop(key) for key, hook in list(table.items()) if hook is not keep]
+
+    def hook_table(self, tensor: torch.Tensor) -> Any:
+        return tensor._backward_hooks or None
+
+    def parameter_hooks(self, weight: torch.Tensor) -> list[Hook]:
+        before, after = (
+            [hook for hook in (table or {}).values() if not is_from("gradlab", hook)]  # gl.watch's only read
+            for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
         )
-        return set(self._inner[first:end])
+        hooks: list[Hook] = [partial(_cast_back, hook) for hook in before]
+        return hooks + [partial(_after_accumulation, hook, weight) for hook in after]
 
-    def _number(self, edge: Edge) -> int:
-        return self._numbers[edge[0]]
+    def array(self, gradient: torch.Tensor) -> Array:
+        if gradient.layout is not torch.strided:
+            with torch._C._DisableTorchDispatch():
+                gradient = gradient.to_dense()
+        return array_of(gradient)
 
-    @cached_property
-    def _inner(self) -> list[Edge]:
-        return sorted((edge for edge in self.uses if edge[0] in self._numbers), key=self._number)
 
-    @staticmethod
-    def add_up(uses: list[Use], receive: Callable[[Array], None]) -> None:
-        parts: list[torch.Tensor | None] = []
-        count = len(uses)  # a hook must not hold the nodes: no collector sees through them
+def _select(layout: tuple[int, ...], place: tuple[Any, ...], gradient: torch.Tensor) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        return gradient.new_empty_strided(gradient.shape, layout).copy_(gradient).as_strided(*place)
 
-        def add(part: torch.Tensor | None) -> None:
-            parts.append(part)
-            if len(parts) == count and (found := [it for it in parts if it is not None]):
-                with torch._C._DisableTorchDispatch():
-                    array = array_of(sum(found[1:], found[0]).to_dense())
-                parts.clear()
-                if array is not None:
-                    receive(array)
 
-        for use in uses:
-            if use.node is None:
-                add(use.part)
-            else:
-                use.node.register_hook(partial(lambda place, grads, _: add(grads[place]), use.part))
+def _cast_back(hook: Hook, gradient: torch.Tensor) -> torch.Tensor | None:
+    """A hook's own tensors, such as a pruning mask, keep their dtype when the model's copy is cast."""
+    result = hook(gradient)
+    return None if result is None else result.to(gradient)
+
+
+class _OptimizerStep(Exception):
+    """A hook steps an optimizer. The gradient is final by then, and no step may be taken."""
+
+
+def _after_accumulation(hook: Hook, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """Run a post-accumulate hook, which is given the parameter. Whatever it does to the weight is undone."""
+    thread = threading.get_ident()
+
+    def refuse(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            raise _OptimizerStep
+
+    values, earlier, weight.grad = weight.data, weight.grad, None
+    weight.data = values.to(gradient.device, gradient.dtype, copy=True)
+    weight.grad = given = gradient.clone()
+    try:
+        with register_optimizer_step_pre_hook(refuse), suppress(_OptimizerStep):
+            hook(weight)
+        return given if weight.grad is None else weight.grad
+    finally:
+        weight.grad = None
+        weight.data, weight.grad = values, earlier

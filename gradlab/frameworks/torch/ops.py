@@ -51,12 +51,12 @@ class OpMode(TorchDispatchMode):
             args = (*args[:3], torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps)
         if hooks.lifted:
             args, kwargs = self._lift(func, name, args, kwargs)
-        if not hooks.listeners:
-            return self._run(func, name, args, kwargs)
-
         if "batch_norm" in name:  # it updates them without a word to autograd
             running = (it for key, it in zip(_parameters(func)[0], args, strict=False) if "running" in key)
             hooks.statistics += [one for it in running if it is not None for one in (it, it._base)]
+        if not hooks.listeners:
+            return self._run(func, name, args, kwargs)
+
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
         show = outline_of if hooks.outlines and not random and name not in _READERS else array_of
         writes = _parameters(func)[1] and show is array_of
@@ -67,6 +67,8 @@ class OpMode(TorchDispatchMode):
         state = generators(str(args[0].device))["cuda"].get_state() if fused and args[0].is_cuda else None
         result = self._run(func, name, args, kwargs)
         if name in _ALLOCATORS:
+            if hooks.outlines:
+                self._tell(name, [], _Shown([], show), writes=True)
             return result
 
         results = _Shown(flat(result), show)
@@ -97,6 +99,7 @@ class OpMode(TorchDispatchMode):
             scalars,
             builtin=builtin,
             host_read=read,
+            writes=bool(_parameters(func)[1]),
             untracked=hooks.phase == "forward"
             and (name == "detach" or not torch.is_grad_enabled())
             and any(it.requires_grad for it in tensors),
@@ -141,8 +144,11 @@ class OpMode(TorchDispatchMode):
     def _tell(self, name: str, operands: Any, results: "_Shown", scalars: Any = (), **details: Any) -> None:
         running = torch._C._current_autograd_node()
         # Autograd numbers an op's node just before the op runs.
-        node = running._sequence_nr() if running else torch._C._autograd._get_sequence_nr() - 1
-        op = Op(name, self.hooks.phase, operands, results.arrays, list(scalars), node, **details)
+        latest, number = torch._C._autograd._get_sequence_nr() - 1, running._sequence_nr() if running else -1
+        node = number if running else latest
+        op = Op(
+            name, self.hooks.phase, operands, results.arrays, list(scalars), node, number, latest, **details
+        )
         op.recomputed = op.phase == "backward" and torch.is_grad_enabled()
         for listener in self.hooks.listeners:
             listener(op)

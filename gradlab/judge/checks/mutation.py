@@ -61,9 +61,9 @@ def _settles(facts: Measurement, name: str) -> bool:
 
     Only rounding breaks it again. A slow drift is as small as that, but goes on in float64.
     """
-    feed = _after(facts.feed, facts.actual)
+    feed = _after(facts.feed, facts.replayed)
     size = largest(feed.params[name])
-    again = facts.sides.tested.replay(facts.call, feed, ReplayOptions(guard=True, backward=False))
+    again = facts.sides.tested.replay(facts.call, feed, ReplayOptions(guard=True, backward=False, poison=0.0))
     rounding = limits(facts.feed.params[name].dtype).roundoff * size
     if facts.oracle is None or _change(again, name) > thresholds.LIMIT * rounding:
         return False

@@ -1,6 +1,5 @@
 """Backward runs a layer again, as under gradient checkpointing, but not as forward ran it."""
 
-import math
 from collections.abc import Iterator
 
 from gradlab.judge import thresholds
@@ -9,7 +8,7 @@ from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks.repeat import difference
 from gradlab.judge.measure.facts import Measurement
 from gradlab.report.steps import Phase
-from gradlab.report.text import percent
+from gradlab.report.text import off
 from gradlab.stats.arrays import relative_error
 
 REDRAWN, DRIFTED = "redrawn", "drifted"
@@ -22,7 +21,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.survey.draws_again}
     for phase in (it for it, suspect in suspects.items() if suspect):
         # A faithful recomputation gives the same gradient from either random state.
-        first, other = facts.actual.grads, facts.rerun(redraw=phase).grads
+        first, other = facts.replayed.grads, facts.rerun(redraw=phase).grads
         if found := difference(facts, "backward", first, other):
             name = found[0]
             error = relative_error(
@@ -38,7 +37,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
 def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
         "Backward computes it again, as gradient checkpointing does, but draws other random numbers than "
-        f"forward did. That makes {describe('backward', name)} {_off(error)}."
+        f"forward did. That makes {describe('backward', name)} {off(error)}."
     )
     fix = (
         "Save the random state in forward, and restore it before computing again. "
@@ -50,7 +49,7 @@ def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
 
 def _drifted(facts: Measurement) -> Alarm:
     evidence = (
-        f"Backward runs it again, on an input that is {_off(facts.call.drift)} from the one that it had in "
+        f"Backward runs it again, on an input that is {off(facts.call.drift)} from the one that it had in "
         "forward, and takes the gradient there."
     )
     fix = (
@@ -59,7 +58,3 @@ def _drifted(facts: Measurement) -> Alarm:
     )
     raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False, group=DRIFTED)
     return raised.but(severity="warning")
-
-
-def _off(error: float) -> str:
-    return f"{percent(error)} off" if math.isfinite(error) else "far off"

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from gradlab.backend.dtypes import float32, limits
+from gradlab.backend.devices import to_numpy
+from gradlab.backend.dtypes import float32, is_float, limits
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
@@ -12,8 +13,9 @@ from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import Phase
+from gradlab.report.text import off
 from gradlab.stats.arrays import compare_arrays, largest, number, position, relative_error, wide
-from gradlab.trace.call import Outcome
+from gradlab.trace.call import CallInputs, Outcome, Port
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
@@ -23,6 +25,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         state.remarks.append("the reference model has no layer that lines up with it")
         return
     yield from _weights(facts, state)
+    yield from _other_state(facts)
     if not (isinstance(facts.own, tuple) and facts.own[0].precise and facts.trusted[0].precise):
         return
     for phase in PHASES:
@@ -64,6 +67,49 @@ def _weights(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             evidence += f", where its format's step is {number(step)}." if step else "."
             fix = "Give both models the same weights: model.load_state_dict(reference_model.state_dict())."
             yield alarm(facts, "forward", "mismatch", evidence, fix, numeric=False)
+
+
+def _other_state(facts: Measurement) -> Iterator[Alarm]:
+    """Tensors in plain attributes, and integer buffers.
+
+    They may be counters or leftovers, so their effect decides.
+    """
+    assert facts.twin and facts.trusted
+    (oracle, exact), feed, theirs = facts.trusted, facts.feed, facts.twin.feed.arguments
+    held = {
+        name: a
+        for name, a in feed.inputs.items()
+        if name not in facts.call.arguments and not isinstance(name, Port)
+    }
+    held |= {name: a for name, a in (feed.params | feed.buffers).items() if not is_float(a.dtype)}
+    for name, mine in held.items() if facts.recorded and not facts.call.index else ():
+        if name not in theirs or theirs[name].shape != mine.shape:
+            continue
+        if not (count := int((to_numpy(mine).astype(float) != to_numpy(theirs[name]).astype(float)).sum())):
+            continue
+        swapped = CallInputs(*({name: theirs[name]},) * 3)
+        other = oracle(feed.updated(swapped), backward=False).outputs
+        effects = [
+            relative_error(exact.outputs[key].astype(float), value.astype(float))
+            if value.shape == exact.outputs[key].shape
+            else math.inf
+            for key, value in other.items()
+            if key in exact.outputs
+        ]
+        if (effect := max(effects, default=0.0)) > LIMIT * max(
+            limits(float32).roundoff, limits(mine.dtype).roundoff if is_float(mine.dtype) else 0
+        ):
+            evidence = (
+                f"`{name}` differs from the reference model's in {count:,} of {mine.size:,} elements, "
+                f"and that makes this layer's output {off(effect)}."
+            )
+            fix = "Give both models the same values."
+            if name in feed.inputs:
+                fix += (
+                    " A plain attribute is not in the state dict: register it as a buffer, so that it is "
+                    "saved."
+                )
+            yield alarm(facts, "forward", "mismatch", evidence, fix, numeric=False).but(error=effect)
 
 
 def _difference(facts: Measurement, own: Outcome, phase: Phase, name: str) -> Alarm | None:

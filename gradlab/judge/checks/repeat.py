@@ -17,12 +17,17 @@ from gradlab.trace.call import Arrays
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    call, first = facts.call, facts.actual
-    if not facts.recorded or first.crash or state.varies:
+    call = facts.call
+    evaluating = not call.training or not (facts.sides.tested.training or call.is_loss)
+    may_vary = evaluating and (call.random or call.counts) and not call.is_hook
+    if not facts.recorded or state.varies or call.differentiates or not (may_vary or facts.needs_replay):
+        return
+    if (first := facts.replayed).crash:
         return
     unfaithful = difference(facts, "forward", first.outputs, facts.tested("forward"))
-    poisoned = any(facts.values("backward", name).nans for name in facts.tested("backward"))
-    trusted = (call.builtin or facts.survey.pure) and not (unfaithful or poisoned)
+    trusted = (call.builtin or facts.survey.pure) and not (
+        unfaithful or any(map(has_nan, first.grads.values()))
+    )
     # Without the NaNs that the first replay wrote into fresh memory.
     second = first if trusted else facts.rerun(poison=0.0)
     for phase in () if trusted else PHASES:
@@ -54,8 +59,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             PHASES, "a replay does not reproduce it: it depends on state outside the layer"
         )
 
-    evaluating = not call.training or not (facts.sides.tested.training or call.is_loss)
-    if evaluating and (call.random or call.counts):
+    if may_vary:
         later = facts.rerun(again=True, backward=False)
         if found := difference(facts, "forward", later.outputs, second.outputs):
             name, how = found

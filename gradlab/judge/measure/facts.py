@@ -42,7 +42,11 @@ class Measurement(Replays):
         least = max(least, thresholds.QUANTISED if self.call.packed else 0.0)
         for phase in PHASES:
             least = max([least, *(format_limits(it).roundoff for it in self.survey.formats.get(phase, ()))])
-            found[phase] = max(limits(self.dtype(phase)).roundoff, least)
+            # A reversible block takes its gradients at inputs that it works out again.
+            drift = max(call.drift for call in (self.call, *self.call.children.values())) * (
+                phase == "backward"
+            )
+            found[phase] = max(limits(self.dtype(phase)).roundoff, least, drift * (drift <= thresholds.DRIFT))
         return found
 
     def summing(self, phase: Phase) -> float:
@@ -83,6 +87,24 @@ class Measurement(Replays):
                 budget = self.budget(phase, name, pair.rms, self.change(self.perturbed, phase, name))
             self.scores[phase, name] = Score(pair, budget)
         return self.scores[phase, name]
+
+    @cached_property
+    def needs_replay(self) -> bool:
+        """Whether the real results could be wrong for a reason that only a replay, as tested, can show."""
+        return not self.is_plain or any(
+            self._is_suspect(phase, name) for phase in PHASES for name in self.tested(phase)
+        )
+
+    def _is_suspect(self, phase: Phase, name: str) -> bool:
+        if (score := self.score(phase, name)) is None:
+            return True
+        return (
+            score.budgets > thresholds.LIMIT
+            or score.pair.largest_error
+            > thresholds.LIMIT
+            * thresholds.LIMIT
+            * max(score.budget, self.roundoff(phase) * self.values(phase, name).largest)
+        )
 
     def budgets_of(self, outcome: Outcome, phase: Phase) -> float:
         """The worst score of another outcome of this feed."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import float32, float64
-from gradlab.trace.call import Call, CallInputs, Crash, Outcome, ReplayOptions, Run
+from gradlab.replay.run import Run
+from gradlab.trace.call import Call, CallInputs, Crash, Outcome, ReplayOptions
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ def candidates(
             yield Oracle(run, call, options, foreign)
 
 
-def first_working(oracles: Iterator[Oracle], feed: CallInputs) -> tuple[Oracle, Outcome] | Crash | None:
+def first_working(
+    oracles: Iterator[Oracle], feed: CallInputs, audit: bool
+) -> tuple[Oracle, Outcome] | Crash | None:
     """The first oracle that gets through both phases, or else through forward, or else the first crash."""
     crash, partly = None, None
     for oracle in oracles:
-        outcome = oracle(feed)
+        outcome = oracle(feed, audit=audit)
         if outcome.crash is None:
             return oracle, outcome
         crash = crash or outcome.crash

@@ -1,24 +1,30 @@
-"""One call as it was tested, exactly, and in the reference run. Each replay is made when first needed."""
+"""One call as it really ran, exactly, and in the reference run.
 
+Each replay is made when it is first needed.
+"""
+
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
-from gradlab.backend.devices import Array
+from gradlab.backend.devices import Array, is_array, namespace
 from gradlab.backend.dtypes import as_dtype, is_float, limits
 from gradlab.judge.measure.budget import compute_dtype, nudged
 from gradlab.judge.measure.oracle import Oracle, candidates, first_working, lines_up
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.taint import Taint
 from gradlab.kernels.layout import converted
+from gradlab.replay.run import Run, outcome_of
 from gradlab.report.steps import Phase
 from gradlab.stats.array_stats import ArrayStats, examine
-from gradlab.stats.arrays import examined_together, holds_mask, is_finite, may_be_mask, wide, with_masks_alike
-from gradlab.stats.sketch import Estimate, Sketch
+from gradlab.stats.arrays import examined_together, is_finite, wide
+from gradlab.stats.masks import holds_mask, may_be_mask, with_masks_alike, without_masks
+from gradlab.stats.sketch import Estimate, estimate
 from gradlab.stats.statistics import PairStatistics, ValueStatistics
-from gradlab.trace.call import Arrays, Call, CallInputs, Crash, Figures, Outcome, ReplayOptions, Run
+from gradlab.trace.call import Arrays, Call, CallInputs, Crash, Outcome, ReplayOptions, Value
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 
@@ -28,34 +34,102 @@ class Replays:
     sides: Sides
     call: Call
     feed: CallInputs
-    actual: Outcome  # in the configuration under test
-    recorded: bool = True  # the feed is the one that the run gave it
+    recorded: bool = True  # these are the inputs that the run gave it
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.survey = self.sides.tested.survey(self.call)
+        self.survey = self.call.summary
         self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
-        self.estimates: dict[tuple[bool, Phase, str], Estimate | None] = {}  # the same, from sketches
         self.handed: dict[Phase, float] = {}
+        # Of weight gradients that were too large to keep: how far a replay's is from the real one's sketch.
+        self.sketch_gaps: dict[str, Estimate] = {}
         self._examined: dict[tuple[Phase, str], ArrayStats] = {}
         self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
         self.device, self.home = self.sides.tested.config.device, self.sides.against.device
 
     @classmethod
     def of(cls, sides: Sides, call: Call) -> Self:
-        facts = cls(sides, call, *sides.tested.observe(call))
-        if facts.survey.hidden_draws and call.builtin and sides.tested.attributes(call).get("dropout"):
-            # cuDNN's recurrent layers keep their masks to themselves. The same kernels run without them.
-            facts = facts.with_feed(facts.feed, dropout=0.0)
-            facts.survey = replace(facts.survey, hidden_draws=False, draws=[])
+        facts = cls(sides, call, sides.tested.feed(call))
+        if not call.builtin:
+            survey, own = facts.survey, facts.own
+            library = not survey.own_rules and all(op.builtin for op in survey.ops) and not call.compiled
+            facts.survey = replace(survey, pure=library and isinstance(own, tuple) and own[1].pure)
+            facts.survey.rewrites = facts.actual.overwritten.keys() & facts.feed.params.keys()
+            if isinstance(own, tuple):
+                facts.own = replace(own[0], options=replace(own[0].options, like=facts.survey)), own[1]
         return facts
 
     def with_feed(self, feed: CallInputs, **attributes: Any) -> Self:
-        attributes = self.attributes | attributes
-        replayed = self.sides.tested.replay(self.call, feed, ReplayOptions(attributes=attributes))
-        facts = type(self)(self.sides, self.call, feed, replayed, False, attributes)
+        facts = type(self)(self.sides, self.call, feed, False, self.attributes | attributes)
         facts.survey = self.survey
         return facts
+
+    # What the layer did
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its code is autograd's own ops, which write to nothing that they did not make."""
+        return self.call.builtin or (self.survey.pure and not self.survey.writes)
+
+    @cached_property
+    def replayed(self) -> Outcome:
+        """The layer alone, as it was tested.
+
+        Its writes are looked for, and fresh memory is filled with NaN.
+        """
+        guarded = self.recorded and not self.call.builtin
+        return self.rerun(guard=guarded, poison=math.nan if guarded else None)
+
+    @cached_property
+    def actual(self) -> Outcome:
+        """The results of the real run. A replay stands in only for what that run could not keep."""
+        call = self.call
+        if not self.recorded:
+            return self.replayed
+        real = outcome_of(call)
+        if call.differentiates:
+            return replace(real, input_grads=_whole(real.input_grads), param_grads=_whole(real.param_grads))
+        large = {
+            name: value for name, value in real.param_grads.items() if not (value is None or is_array(value))
+        }
+        crashed = self.sides.tested.crash and self.sides.tested.crash.phase == "backward"
+        replays = not self.is_plain or large or call.unread or call.bypassed or crashed
+        other = self.replayed if replays else self.own[1] if isinstance(self.own, tuple) else Outcome()
+        if call.unread:
+            return replace(other, outputs=real.outputs, buffers=real.buffers)
+
+        asked = self.survey.own_rules and math.isinf(call.context.remade)  # a nested pass may want only some
+        gradients = real.grads | {name: other.grads.get(name) for name in call.bypassed | large.keys()}
+        for name in [
+            name for name, value in gradients.items() if value is None and name in other.grads and asked
+        ]:
+            like = self.feed.arguments[name]  # its rule returned None, and alone it returns a gradient
+            gradients[name] = namespace(like).zeros(like.shape, like.dtype)
+        for name in large.keys() & other.grads.keys():
+            found = estimate(examine(other.grads[name]).sketch, large[name].sketch)
+            self.sketch_gaps[name] = found or Estimate(0.0, math.inf, 0, 1)
+        inputs, params = (
+            {name: gradients[name] for name in names if gradients.get(name) is not None}
+            for names in (self.feed.inputs, self.feed.params)
+        )
+        crash = other.crash if replays else None
+        return replace(
+            real,
+            input_grads=inputs,
+            param_grads=params,
+            connected=other.connected,
+            overwritten=other.overwritten,
+            crash=crash,
+        )
+
+    def recorded_value(self, phase: Phase, name: str) -> Value | None:
+        """A tested tensor as the run keeps it, which outlives this measurement."""
+        call = self.call
+        if not self.recorded or (phase == "backward" and call.unread):
+            return None
+        return (
+            call.gradients if phase == "backward" else call.buffers if name in call.buffers else call.outputs
+        ).get(name)
 
     def rerun(self, **changes: Any) -> Outcome:
         """The layer once more as it was tested, but for `changes` to the options."""
@@ -73,8 +147,8 @@ class Replays:
 
     @cached_property
     def _tested(self) -> dict[Phase, Arrays]:
-        outputs = self.call.outputs if self.recorded else self.actual.outputs
-        made = {name: outputs[name] for name in self.call.made if name in (self.actual.outputs or outputs)}
+        outputs = self.actual.outputs or self.call.outputs
+        made = {name: outputs[name] for name in self.call.made if name in outputs}
         buffers = {name: array for name, array in self.actual.buffers.items() if is_float(array.dtype)}
         return {"forward": made | buffers, "backward": self.actual.grads}
 
@@ -93,40 +167,33 @@ class Replays:
             (phase, name): array
             for phase, arrays in parts.items()
             for name, array in arrays.items()
-            if not (self._is_whole_in_sketch(array) or is_finite(array))
+            if not self._is_finite(array)
         }
         return Taint(self.call, self.feed, spoilt, partial(_arguments_of_twin, self.sides, self.call))
 
-    def _is_whole_in_sketch(self, array: Array) -> bool:
-        sketch = self.sketches.get(id(array))
-        return sketch is not None and sketch.count == array.size
+    def _is_finite(self, array: Array) -> bool:
+        sketched = id(array) in self._sketched and self.sides.distances.sketch(array).count == array.size
+        return sketched or is_finite(array)
 
     @cached_property
-    def sketches(self) -> dict[int, Sketch]:
-        """Of the feed's float inputs and cotangents, by id, if the reference run was skimmed."""
-        known, new = self.sides.sketches, self._unsketched
-        known |= {id(it): new[id(it)].sketch for it in self.call.feed.inputs.values() if id(it) in new}
-        return {key: new[key].sketch if key in new else known[key] for key in self._flowing}
+    def _sketched(self) -> set[int]:
+        """The float inputs and cotangents, by id, that will be compared with the reference run's by
+        their sketches.
+        """
+        if not self.recorded or self.sides.reference.run.replayable:
+            return set()
+        feed = self.call.feed
+        arrays = [
+            array for array in (*feed.inputs.values(), *feed.cotangents.values()) if is_float(array.dtype)
+        ]
+        for array in arrays:
+            self.sides.distances.prepare(array)
+        return set(map(id, arrays))
 
     @cached_property
-    def _flowing(self) -> dict[int, Array]:
-        arrays = [*self.feed.inputs.values(), *self.feed.cotangents.values()] if self.figures else []
-        return {id(array): array for array in arrays if is_float(array.dtype)}
-
-    @cached_property
-    def _unsketched(self) -> dict[int, ArrayStats]:
-        return {key: examine(it) for key, it in self._flowing.items() if key not in self.sides.sketches}
-
-    @property
     def twin(self) -> Call | None:
-        """The same call in the reference model's run."""
-        run = self.sides.reference.run
-        return run.find(self.call.key) if run else None
-
-    @property
-    def figures(self) -> Figures | None:
-        """Of the reference run's tensors, if that run kept no more."""
-        return self.sides.reference.figures(self.call.key)
+        """The same call in the reference run."""
+        return self.sides.reference.run.find(self.call.key)
 
     @cached_property
     def reference_feed(self) -> CallInputs:
@@ -142,8 +209,8 @@ class Replays:
         if other is None or other.shape != tested.shape or not is_float(other.dtype):
             return None
         return (
-            with_masks_alike(tested, other, self.taint.given_mask)
-            if self._may_be_mask(phase, name)
+            with_masks_alike(tested, other, self.taint.given_mask, self.sides.absorbs_masks)
+            if self.may_be_mask(phase, name)
             else other
         )
 
@@ -155,7 +222,7 @@ class Replays:
 
     def _examine(self) -> None:
         """All at once, so that the host waits for a GPU only once."""
-        _ = self._unsketched
+        _ = self._sketched
         for phase in PHASES:
             exacts = self.exact.of(phase)
             for name, tested in self.tested(phase).items():
@@ -163,19 +230,30 @@ class Replays:
                 fits = exact is not None and exact.shape == tested.shape and is_float(exact.dtype)
                 self._examined[phase, name] = examined_together(tested, exact) if fits else examine(tested)
         for name, tested in self.tested("forward").items():
-            masks = self._may_be_mask("forward", name)
-            if masks and (exact := self.counterpart(self.exact, "forward", name)) is not None:
-                self._examined["forward", name] = examined_together(tested, exact)
+            if (
+                self.may_be_mask("forward", name)
+                and self.counterpart(self.exact, "forward", name) is not None
+            ):
+                values, exact = self.values("forward", name), self.exact.of("forward")[name]
+                unmasked = examined_together(
+                    *without_masks(tested, exact, self.taint.given_mask, self.sides.absorbs_masks)
+                )
+                vars(unmasked).update(
+                    values=values,
+                    sketch=self._examined["forward", name].sketch,
+                    other_sketch=self._examined["forward", name].other_sketch,
+                )
+                self._examined["forward", name] = unmasked
 
     def values(self, phase: Phase, name: str) -> ValueStatistics:
         return self.examined(phase, name).values
 
-    def _may_be_mask(self, phase: Phase, name: str) -> bool:
+    def may_be_mask(self, phase: Phase, name: str) -> bool:
         return phase == "forward" and may_be_mask(self.values(phase, name), self.tested(phase)[name].dtype)
 
     def is_mask(self, phase: Phase, name: str) -> bool:
         """Whether a tensor holds values that stand for minus infinity."""
-        if not self._may_be_mask(phase, name) or not holds_mask(self.tested(phase)[name]):
+        if not self.may_be_mask(phase, name) or not holds_mask(self.tested(phase)[name]):
             return False
         exact = self.exact.outputs.get(name)
         # A parent may take that number from its children's dtype, which a replay leaves as it is.
@@ -200,21 +278,20 @@ class Replays:
         # Each device has its own way to order equal values, and none is wrong.
         devices = [self.device, self.home] if self.survey.sorts else [self.home, self.device]
         devices.append("cpu")  # not every device has float64
-        return first_working(candidates(run, call, base, devices, at_least), self.feed)
+        audit = self.recorded and at_least is None and not call.builtin
+        return first_working(candidates(run, call, base, devices, at_least), self.feed, audit)
 
     @cached_property
     def own(self) -> tuple[Oracle, Outcome] | Crash | None:
         """The tested model's layer in a wider type."""
-        return self._find_oracle(self.sides.tested, self.call, None)
+        return None if self.call.differentiates else self._find_oracle(self.sides.tested, self.call, None)
 
     @cached_property
     def trusted(self) -> tuple[Oracle, Outcome] | None:
         """The reference model's layer on this feed."""
-        if not (
-            self.sides.separate_models
-            and self.sides.reference.run
-            and self.twin
-            and lines_up(self.call, self.twin)
+        if (
+            not (self.sides.separate_models and self.twin and lines_up(self.call, self.twin))
+            or self.call.differentiates
         ):
             return None
         found = self._find_oracle(
@@ -230,6 +307,8 @@ class Replays:
     @cached_property
     def obstacles(self) -> dict[Phase, str]:
         """Why a phase has no exact result."""
+        if self.call.differentiates:
+            return dict.fromkeys(PHASES, "it takes a gradient through other layers, so it cannot run alone")
         if crash := self.actual.crash:
             reason = f"a replay of it fails ({crash.summary})"
             return dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
@@ -248,6 +327,10 @@ class Replays:
     @property
     def exact(self) -> Outcome:
         return self._best[1] if self._best else Outcome()
+
+
+def _whole(values: Arrays) -> Arrays:
+    return {name: value for name, value in values.items() if is_array(value)}
 
 
 def _arguments_of_twin(sides: Sides, call: Call) -> Arrays:

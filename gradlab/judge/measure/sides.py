@@ -1,10 +1,18 @@
 """The two runs of a comparison."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
 
 from gradlab.backend import Config
-from gradlab.stats.sketch import Sketch
-from gradlab.trace.call import Crash, Reference, Run
+from gradlab.judge import thresholds
+from gradlab.judge.measure.ends import Ends, compare_ends, compare_outputs
+from gradlab.replay.reference import Reference
+from gradlab.replay.run import Run
+from gradlab.stats.distance import Distances
+from gradlab.trace.call import Crash
 
 
 @dataclass(frozen=True)
@@ -13,10 +21,9 @@ class Sides:
     reference: Reference
     separate_models: bool
     seed: int
-    # Of the tested run's activations, by id: each is one call's output and the input of others.
-    sketches: dict[int, Sketch] = field(default_factory=dict)
-    # The kinds and shapes of builtin layers that were seen to use TF32.
-    in_tf32: set[object] = field(default_factory=set)
+    real_positions: Callable[[tuple[int, ...]], np.ndarray | None]  # of an output with this shape
+    distances: Distances = field(default_factory=Distances)  # between the tensors of the two runs
+    in_tf32: set[object] = field(default_factory=set)  # the kinds and shapes of layers seen to use TF32
 
     @property
     def against(self) -> Config:
@@ -25,3 +32,21 @@ class Sides:
     @property
     def crashes(self) -> list[Crash]:
         return [crash for crash in (self.tested.crash, self.reference.crash) if crash]
+
+    def ends_of(self, run: Run) -> Ends:
+        distances = self.distances if run is self.tested else Distances()
+        return compare_ends(run, self.reference.run, distances, self.real_positions)
+
+    @cached_property
+    def ends(self) -> Ends:
+        return self.ends_of(self.tested)
+
+    @cached_property
+    def outputs(self) -> Ends:
+        """The ends without the gradients, which are cheaper to compare after the layers'."""
+        return compare_outputs(self.tested, self.reference.run, self.real_positions)
+
+    @property
+    def absorbs_masks(self) -> bool:
+        """Whether the model's outputs agree. Huge negative numbers that differ on the way are then masks."""
+        return not self.crashes and max(self.outputs.outputs.values(), default=0) < thresholds.LARGE_SHARE

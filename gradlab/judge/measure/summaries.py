@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradlab.backend.devices import Array, device_of, memory_order, to_device, to_numpy
+from gradlab.backend.devices import Array, device_of, is_array, memory_order, to_device, to_numpy
 from gradlab.judge.measure import distances
 from gradlab.judge.measure.facts import Measurement
 from gradlab.report.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
@@ -80,8 +80,8 @@ def summary_of(size: int, dtype: str, values: ValueStatistics) -> Summary:
 def _locate(facts: Measurement, phase: Phase, name: str) -> tuple[ErrorMap | None, tuple[Element, ...]]:
     """The coarse map of the error, and the worst element of each of its worst cells."""
     tested, exact = facts.tested(phase)[name], facts.counterpart(facts.exact, phase, name)
-    skimming = facts.figures and exact is not None
-    reference = None if skimming else facts.counterpart(facts.reference, phase, name)
+    theirs = distances.kept(facts, phase, name)
+    reference = theirs if is_array(theirs) else None
     if not tested.size or (exact is None and reference is None):
         return None, ()
     worst = (examined_together(tested, reference) if exact is None else facts.examined(phase, name)).worst

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from gradlab.backend.devices import Array
 from gradlab.report.steps import Phase
-from gradlab.stats.arrays import compare_arrays, has_nan, holds_mask, wide, with_masks_alike
+from gradlab.stats.arrays import compare_arrays, has_nan, wide
+from gradlab.stats.masks import holds_mask, with_masks_alike
 from gradlab.trace.call import Arrays, Call, CallInputs
 
 Source = tuple[Phase, str]  # an argument, or in backward a cotangent

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from gradlab.backend.dtypes import float32, is_float
+from gradlab.backend.dtypes import float32
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.judge import thresholds
 from gradlab.judge.measure.replays import PHASES, Replays
@@ -41,9 +41,9 @@ def _own_errors(facts: Replays) -> Iterator[tuple[Phase, float]]:
 def _changes_without_it(facts: Replays) -> Iterator[tuple[Phase, float]]:
     strict = facts.rerun(tf32=False)
     for phase in PHASES:
-        for name, array in facts.actual.of(phase).items():
-            if is_float(array.dtype):
-                yield phase, relative_error(array, strict.of(phase).get(name, array))
+        for name, array in facts.tested(phase).items():
+            if name in strict.of(phase):
+                yield phase, relative_error(array, strict.of(phase)[name])
 
 
 def _like_tf32(errors: Iterable[tuple[Phase, float]]) -> dict[Phase, float]:

@@ -114,6 +114,12 @@ def cell(result: Report | str | None, coming: bool = True) -> tuple[str, str, st
     if isinstance(result, str):
         return "unjudged", "? did not run", result
     status, first = text.status(result), result.culprit or next(iter(result.findings), None)
-    label = f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}" if first else "no fault"
+    label = (
+        f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}"
+        if first
+        else "no verdict"
+        if result.unexamined
+        else "no fault"
+    )
     label += ", but far off" * (not first and text.adds_up(result))
     return status, f"{text.MARKS[status]} {label}", result.verdict

@@ -268,10 +268,17 @@ class Session:
                         self.prepared = prepared
                 if prepared.comparer:
                     worker.make_room_for(prepared.comparer)
-                    report = prepared.comparer.report(setup.on, setup.against, self.progress_of(job))
-                    report.notes += prepared.notes
-                    with self.publishing(job):
-                        self._show(report, setup)
+
+                    def show(report: Report) -> None:
+                        with self.publishing(job):
+                            self._show(replace(report, notes=[*report.notes, *prepared.notes]), setup)
+
+                    def show_early(report: Report) -> None:
+                        job.label = "Trying fixes"
+                        show(report)
+
+                    progress = self.progress_of(job)
+                    show(prepared.comparer.report(setup.on, setup.against, progress, on_verdict=show_early))
             except Exception as error:
                 with self.publishing(job):
                     self.failure = error

@@ -1,0 +1,51 @@
+"""A gradient that was wrong in the real run, though the layer gets it right when it runs alone."""
+
+from collections.abc import Iterator
+
+from gradlab.backend.dtypes import limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.check_state import CheckState
+from gradlab.judge.checks.repeat import difference
+from gradlab.judge.measure.facts import Measurement
+from gradlab.report.text import off
+from gradlab.stats.arrays import relative, relative_error
+
+_FIX = (
+    "Keep what backward needs for each call apart: save it with `ctx.save_for_backward`, and not in a shared "
+    "workspace, an attribute or a buffer. Copy any tensor that later code overwrites."
+)
+
+
+def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
+    call = facts.call
+    if any(child.drift > thresholds.DRIFT for child in call.children.values()):
+        state.unjudged.setdefault("backward", "backward ran its layers again on other inputs than forward's")
+    if not facts.recorded or state.is_settled("backward") or "backward" in state.unjudged or state.varies:
+        return
+    if not (facts.needs_replay or facts.sketch_gaps) or facts.replayed.crash:
+        return
+    real, alone = facts.tested("backward"), facts.replayed.grads
+    if found := difference(facts, "backward", real, alone):
+        name, error = found[0], relative_error(real[found[0]], alone[found[0]])
+    else:
+        limit = thresholds.LIMIT * (facts.roundoff("backward") + facts.summing("backward"))
+        gaps = {
+            name: relative(gap)
+            for name, gap in facts.sketch_gaps.items()
+            if gap.disagreements or gap.error_rms > limit * gap.rms + limits(real[name].dtype).smallest_normal
+        }
+        if not gaps:
+            return
+        name, error = next(iter(gaps.items()))
+    evidence = (
+        f"In the model's backward pass, {describe('backward', name)} is {off(error)}. Run alone on the same "
+        "inputs, the layer gives another result, so something that its backward reads changed after "
+        "its forward."
+    )
+    # The library's own rules keep no state, and a parent adds up what its children return.
+    victim = not facts.survey.own_rules and not call.is_hook
+    raised = alarm(
+        facts, "backward", "wrong_backward", evidence, _FIX, name, numeric=False, may_be_inherited=victim
+    )
+    yield raised.but(error=error)
