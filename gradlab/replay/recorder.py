@@ -382,7 +382,7 @@ class ReplayRecorder(Recorder):
             # In backward, an output's hooks run just before its layer, and a parameter's just after.
             owners = self._calls_at[layer if link.dtype is None else layer.rpartition(".")[0]] or self.calls
             maker = self.gradients.owner(link.edge[0])
-            call.started = call.ended = maker.call.ended if maker else owners[0].started
+            call.started = call.ended = maker.call.ended + 1 if maker else owners[0].started
 
             module = framework.as_module(partial(_through_hooks, framework, link.hooks))
             context = call.context = CallState(Site(layer, module, module.forward, module.forward), [], state)

@@ -24,7 +24,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     for name in call.computed if not facts.taint.reaches("forward") else ():
         mine = call.outputs[name]
         # A reference model may add a mask that this one keeps as booleans.
-        if is_float(mine.dtype) or is_float(facts.exact.outputs.get(name, mine).dtype):
+        if is_float(mine.dtype) or is_float((call.outputs | facts.exact.outputs)[name].dtype):
             continue
         if (wrong := _differing(mine, facts.exact, name)) is None:
             state.unjudged["forward"] = f"{describe('forward', name)} has no exact value to compare with"

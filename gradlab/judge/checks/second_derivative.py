@@ -34,7 +34,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     claims = [("backward", name, second.grads.get(name)) for name in names]
     claims += [("forward", name, second.cotangent_grads.get(name)) for name in probe.feed.cotangents]
     for phase, name, claimed in claims:
-        pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]
+        pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]  # type: ignore[arg-type]
         if any(it is None for pair in pairs for it in pair):
             continue
         coarse, fine = ((wide(a) - wide(b)) / (2 * step) for (a, b), step in zip(pairs, steps, strict=True))
