@@ -4,11 +4,13 @@ Where no array can reach a device's memory, the array is a copy on the host: see
 An array does not stop its tensor from being resized, and must not be read after that.
 """
 
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradlab.backend.devices import Array, array_device, namespace_of
 from gradlab.backend.dtypes import as_dtype, bfloat16
@@ -109,11 +111,20 @@ def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         # A storage that cannot be resized is shared with NumPy, whose pointer a write would invalidate.
         if type(tensor) in PLAIN and _has_array(tensor) and tensor.untyped_storage().resizable():
-            try:
+            if not _C._is_cow_tensor(tensor):
+                storage = tensor.untyped_storage()
+                vars(storage)["resize_"] = partial(_resize_shared, StorageWeakRef(storage))
+            with suppress(RuntimeError):  # not all allocators allow it
                 return torch._lazy_clone(tensor.detach())
-            except RuntimeError:  # not all allocators allow it
-                pass
     return tensor.detach().clone()
+
+
+def _resize_shared(reference: StorageWeakRef, size: int) -> torch.UntypedStorage:
+    """`resize_` for a storage that has had a lazy copy. PyTorch's own would make the next write fail."""
+    storage: Any = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    del storage.resize_
+    storage.data_ptr()  # asking for a writable pointer ends the sharing
+    return storage.resize_(size)
 
 
 class _HostMemory:

@@ -1,4 +1,4 @@
-"""All that a model holds or refers to: through attributes and containers, closures and globals."""
+"""Find all that a model holds or refers to, through attributes, containers, closures and globals."""
 
 import dis
 import enum
@@ -21,8 +21,8 @@ from gradlab.frameworks.tree import is_generator, is_plain
 
 _SHARED = (type, types.ModuleType, enum.Enum, logging.Logger, np.dtype, np.generic, bytes, range)
 _PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
-# What a function refers to may be a whole data set, or the notebook's shell. A model lies near the surface.
-_DEEPEST, _LONGEST = 5, 1000
+# A function may refer to a whole data set or to the notebook's shell, so the search from one is bounded.
+_MAX_DEPTH, _MAX_PARTS = 5, 1000
 _IMMUTABLE = 1 << 8  # the flag of a class that is written in C
 
 Parts = dict[Any, Any]
@@ -37,20 +37,20 @@ def is_library(module_name: str) -> bool:
     return package != "__main__" and (installed or known)
 
 
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
+            yield from _nested_code(constant)
 
 
 @lru_cache(4096)
 def _global_names(code: types.CodeType) -> frozenset[str]:
-    instructions = (it for inner in nested_code(code) for it in dis.get_instructions(inner))
-    return frozenset(it.argval for it in instructions if it.opname == "LOAD_GLOBAL")
+    instructions = (op for inner in _nested_code(code) for op in dis.get_instructions(inner))
+    return frozenset(op.argval for op in instructions if op.opname == "LOAD_GLOBAL")
 
 
-def globals_of(function: types.FunctionType) -> dict[str, Any]:
+def _globals_of(function: types.FunctionType) -> dict[str, Any]:
     scope = function.__globals__
     return {name: scope[name] for name in sorted(_global_names(function.__code__)) if name in scope}
 
@@ -69,10 +69,10 @@ class ObjectGraph:
         self.objects: dict[int, Any] = {}
         self.parts: dict[int, Parts] = {}  # what each holds
         self.references: dict[int, Parts] = {}  # what each only refers to
-        self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # and under which key
+        self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # who holds each, and by which key
         self.owned: set[int] = set()
-        self.renewed: set[int] = set()  # functions whose copies get code of their own, which no cache knows
-        self.empty: dict[int, list[str]] = {}  # a module's attributes that are left out of its parts
+        self.renewed: set[int] = set()  # functions whose copies must miss the compiler's cache
+        self.empty: dict[int, list[str]] = {}  # each module's empty hook tables, left out of its parts
         held, referred = deque(roots), deque[tuple[Any, int]]()
         while held or referred:
             value, depth = (held.popleft(), 0) if held else referred.popleft()
@@ -81,24 +81,24 @@ class ObjectGraph:
             if key in (self.owned if owned else self.objects):
                 continue
             if key not in self.objects:
-                self._open(value)
+                self._visit(value)
             if owned:
                 self.owned.add(key)
-                held.extend(it for it in self.parts[key].values() if self._is_node(it))
-            elif depth < _DEEPEST and len(self.parts[key]) <= _LONGEST:
-                referred.extend((it, depth + 1) for it in self.parts[key].values() if self._is_node(it))
+                held.extend(filter(self._is_node, self.parts[key].values()))
+            elif depth < _MAX_DEPTH and len(self.parts[key]) <= _MAX_PARTS:
+                referred.extend((part, depth + 1) for part in self.parts[key].values() if self._is_node(part))
             if not isinstance(value, (weakref.ref, *_PROXIES)):
-                referred.extend((it, 1) for it in self.references[key].values() if self._is_node(it))
+                referred.extend((part, 1) for part in self.references[key].values() if self._is_node(part))
 
     @functools.cached_property
     def compiled(self) -> set[int]:
         """The plain functions that are called through a compiler."""
-        functions = {key: it for key, it in self.objects.items() if type(it) is types.FunctionType}
-        return {id(self._framework.eager_function(it)) for it in functions.values()} & functions.keys()
+        functions = {key: obj for key, obj in self.objects.items() if type(obj) is types.FunctionType}
+        return {id(self._framework.eager_function(obj)) for obj in functions.values()} & functions.keys()
 
     @functools.cached_property
     def copied(self) -> set[int]:
-        """What is owned, and all that leads to it."""
+        """The ids of the objects that a copy duplicates: the owned ones, and all that lead to them."""
         found = self.owned | self.renewed
         pending = list(found)
         while pending:
@@ -109,7 +109,7 @@ class ObjectGraph:
         return found
 
     def of_type(self, kind: type) -> list[Any]:
-        return [it for key, it in self.objects.items() if key in self.owned and issubclass(type(it), kind)]
+        return [obj for key, obj in self.objects.items() if key in self.owned and issubclass(type(obj), kind)]
 
     def name_of(self, value: Module | Tensor) -> str:
         """The variable, attribute or key that it was first found under."""
@@ -127,7 +127,7 @@ class ObjectGraph:
             self._is_shared[kind] = issubclass(kind, _SHARED) or self._framework.is_shared(value)
         return not (self._is_shared[kind] or is_plain(value))
 
-    def _open(self, value: Any) -> None:
+    def _visit(self, value: Any) -> None:
         key = id(value)
         self.objects[key], self.parts[key] = value, self._parts(value)
         if (references := _references(value)) is None:
@@ -148,9 +148,11 @@ class ObjectGraph:
             return dict(enumerate(value))
         if issubclass(kind, self._framework.module_type):
             state = without_taps(self._framework.state_of(value))
-            # Most of the time would go into each module's dozen empty tables of hooks.
+            # Each module has a dozen empty hook tables, and visiting them would take most of the time.
             self.empty[id(value)] = [
-                key for key, it in state.items() if type(it) is OrderedDict and not it and "hooks" in key
+                key
+                for key, part in state.items()
+                if type(part) is OrderedDict and not part and "hooks" in key
             ]
             for key in self.empty[id(value)]:
                 del state[key]
@@ -168,18 +170,18 @@ class ObjectGraph:
                 "keywords": value.keywords,
                 "vars": vars(value),
             }
-        return attributes_of(value) if is_open(kind) and not is_generator(value) else {}
+        return _attributes_of(value) if is_open(kind) and not is_generator(value) else {}
 
 
 @cache
 def is_open(kind: type) -> bool:
-    """Whether an object of this class is no more than its attributes, and a copy cannot close its files."""
+    """Whether an instance can be copied by its attributes: no C state, `__del__` or `__deepcopy__`."""
     made_in_python = all(base is object or not base.__flags__ & _IMMUTABLE for base in kind.__mro__)
     plain = kind is types.SimpleNamespace or (made_in_python and kind.__new__ is object.__new__)
     return plain and not (hasattr(kind, "__del__") or hasattr(kind, "__deepcopy__"))
 
 
-def attributes_of(value: Any) -> Parts:
+def _attributes_of(value: Any) -> Parts:
     state: Any = object.__getstate__(value) or {}
     return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state)
 
@@ -191,23 +193,25 @@ def _references(value: Any) -> Parts | None:
     if kind in _PROXIES:
         return {"target": value.__repr__.__self__}
     if kind is types.FunctionType:
-        # No variable's name has a space.
+        # These keys start with a space, so that they cannot clash with a variable.
         found = {
             " defaults": value.__defaults__,
             " keywords": value.__kwdefaults__,
             " vars": vars(value) or None,
         }
         found |= dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-        return found if is_library(value.__globals__.get("__name__", "")) else globals_of(value) | found
+        return found if is_library(value.__globals__.get("__name__", "")) else _globals_of(value) | found
     return None
 
 
 def _members(kind: type) -> Parts:
-    """A method of the user's own class may name a module too."""
+    """The methods and class attributes that the user wrote, which may refer to modules too."""
     bases = [base for base in kind.__mro__[::-1] if not is_library(base.__module__)]
-    members = {name: it for base in bases for name, it in vars(base).items() if not name.startswith("__")}
+    members = {
+        name: value for base in bases for name, value in vars(base).items() if not name.startswith("__")
+    }
     return {
-        name: it
-        for name, it in members.items()
-        if type(it) is types.FunctionType or not hasattr(it, "__get__")
+        name: value
+        for name, value in members.items()
+        if type(value) is types.FunctionType or not hasattr(value, "__get__")
     }

@@ -1,6 +1,5 @@
-"""The little that differs between frameworks. Recording and replay are written once, on top of this."""
+"""What a framework must provide. Recording and replay are written once, on top of these protocols."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -20,10 +19,10 @@ Tensor: TypeAlias = Any
 
 
 class TensorMeta(NamedTuple):
-    """What its array does not tell of a tensor."""
+    """The properties of a tensor that its array lacks."""
 
     device: Any
-    special: Any = None  # its dtype, if the array has another
+    special: Any = None  # the tensor's dtype, if its array has a different one
     is_complex: bool = False
 
 
@@ -48,7 +47,6 @@ class OpHooks:
     failure: BaseException | None = None  # what that code raised
     private_draws: bool = False  # random ops are given the run's own generators
     imposes: bool = False  # a listener replaces what they draw
-    drew_in_backward: bool = False
     statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
 
     @property
@@ -57,7 +55,7 @@ class OpHooks:
 
 
 class paused:
-    """Round gradlab's own work in the middle of a run. A class, since it is entered for every tensor."""
+    """Suspends the hooks while gradlab's own code runs. A class is faster than `contextmanager`."""
 
     def __init__(self, hooks: OpHooks) -> None:
         self._hooks = hooks
@@ -70,23 +68,23 @@ class paused:
 
 
 class WeightOffload(Protocol):
-    """Runs a heavy model in a wide type within little more than its own memory."""
+    """Runs a large model in a wider dtype, using little more memory than its weights take."""
 
     def placed(self, weight: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor:
-        """A stand-in, which becomes a converted copy whenever a layer reads it."""
+        """A placeholder, which is replaced by a converted copy whenever a layer reads it."""
 
     def prepare(self, copy: Module) -> None: ...
 
     def fetched(self, weight: Tensor) -> Tensor | None:
-        """That copy, if the weight is a stand-in."""
+        """The converted copy, or None if the weight is not a placeholder."""
 
     def is_unread(self, module: Module, weight: Tensor) -> bool:
-        """Whether it is a stand-in that the layer's own code has not read."""
+        """Whether it is a placeholder that the layer's own code has not read."""
 
     def call(
         self, module: Module, function: Callable[..., Any], randomness: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Make a layer's call. Backward may make it again, in place of keeping its activations."""
+        """Call a layer. Backward may recompute the call instead of keeping its activations."""
 
 
 class Framework(Live, Protocol):
@@ -112,7 +110,7 @@ class Framework(Live, Protocol):
     def device_name(self, device: str) -> str: ...
 
     def sharing_memory(self, device: str) -> AbstractContextManager[Any]:
-        """Arrays take their memory from the framework's pool. Two pools would each hoard their peak."""
+        """Allocate arrays from the framework's memory pool. Two pools would each hold on to their peak."""
 
     # Tensors
 
@@ -120,19 +118,22 @@ class Framework(Live, Protocol):
         """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
 
     def why_unfit(self, tensor: Tensor) -> str | None:
-        """What it is, if it has no array, and what to do."""
+        """For an error message: what kind of tensor this is, if it has no array, and the remedy."""
 
     def why_empty(self, tensor: Tensor) -> str | None:
-        """Why a weight has no values, and what to do."""
+        """For an error message: why a weight has no values, and the remedy. None if it has values."""
 
     def host_parts(self, inputs: Any, alone: bool = False) -> list[Tensor]:
-        """The tensors that stay on the host on any device. With `alone`, only if `inputs` is their holder."""
+        """The inputs that must stay on the CPU. With `alone`, containers are not searched."""
 
     def unpacked(self, weight: Tensor) -> tuple[Array, float] | None:
-        """A quantised weight's values, and its format's step as a share of the largest."""
+        """A quantised weight's values, and its format's step relative to the largest value.
+
+        The values are None if the layer dequantises the weight itself.
+        """
 
     def outline(self, tensor: Tensor) -> Array:
-        """Something with the shape and dtype of its array, or None."""
+        """An array with the shape and dtype of `array(tensor)` that takes no memory, or None."""
 
     def meta_of(self, tensor: Tensor) -> TensorMeta: ...
 
@@ -146,19 +147,19 @@ class Framework(Live, Protocol):
         """A copy with no history. With `share`, it takes no memory until one of the two is written to."""
 
     def writable(self, leaf: Tensor, values: Array = None) -> Tensor:
-        """The leaf as an activation, which a layer may change in place, over `values` or its own memory."""
+        """A non-leaf alias that a layer may change in place. It uses the memory of `values`, if given."""
 
     def freeze(self, tensor: Tensor) -> Tensor:
         """The tensor's present value and history, safe from later changes in place."""
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
-        """Do to `tensor` what an in-place layer with the result `value` did."""
+        """Copy `value` into `tensor`, as an in-place layer would."""
 
     def bridge(self, results: list[Tensor], sources: list[Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
-        """The results, made so that backward hands `grads` to `sources` when it has passed them."""
+        """Aliases of `results`, whose backward also sends `grads` to `sources`."""
 
     def history(self, tensor: Tensor) -> object:
-        """Something that changes when autograd is told of a change in place."""
+        """A token that changes with every in-place op that autograd sees."""
 
     def convert(self, tensor: Tensor, device: str | None, dtype: np.dtype | None) -> Tensor: ...
 
@@ -177,15 +178,21 @@ class Framework(Live, Protocol):
     def backward(
         self, outputs: Sequence[Tensor], cotangents: Sequence[Array], leaves: Sequence[Tensor]
     ) -> None:
-        """`gradients`, for its hooks alone. Each gradient is dropped as it arrives."""
+        """Run backward only for its hooks. Each gradient is dropped as it arrives."""
 
     def version_of(self, tensor: Tensor) -> int:
-        """Counts the changes in place that autograd was told of."""
+        """The number of in-place ops on the tensor that autograd has seen."""
 
     # Modules
 
+    def needs_adapting(self, module: Module) -> bool:
+        """Whether another library manages this layer's weights, by offloading or quantising them."""
+
+    def adapt(self, copy: Module) -> None:
+        """Make such layers fit to be cast and moved, in a copy that shares the original's tensors."""
+
     def is_shared(self, value: Any) -> bool:
-        """Whether it is the framework's machinery, which a copy of a model shares."""
+        """Whether it is an internal object of the framework, which copies of a model share."""
 
     def eager_function(self, function: Any) -> Any:
         """The function that a compiled one was made from. None for any other."""
@@ -193,17 +200,17 @@ class Framework(Live, Protocol):
     def state_of(self, module: Module) -> dict[str, Any]: ...
 
     def shell_of(self, module: Module) -> Module:
-        """A module of its class, to be given a state."""
+        """An empty module of the same class, for `set_state` to fill."""
 
     def set_state(self, shell: Module, state: dict[str, Any]) -> None: ...
 
     def refusing_others(self, ours: set[int], model: Module) -> AbstractContextManager[Any]:
-        """Raise `Refusal` before a module with weights runs that is not among these, by id."""
+        """Raise `Refusal` before running a module that has weights, unless its id is in `ours`."""
 
     def is_tracing(self) -> bool: ...
 
     def has_hooks(self, module: Module) -> bool:
-        """Whether code of the user's looks on at its calls."""
+        """Whether the user has registered forward hooks on it."""
 
     def is_opaque(self, module: Module) -> bool:
         """Whether its children's calls cannot be intercepted."""
@@ -219,7 +226,7 @@ class Framework(Live, Protocol):
     def compile_like(self, copy: Module, original: Module, runs: bool, afresh: bool) -> None:
         """Mark the copy of a module that was compiled in place, and compile it if it `runs`.
 
-        `afresh`, it uses none of the graphs that were made for the original.
+        With `afresh`, it reuses none of the original's compiled graphs.
         """
 
     def optimizer(self, name: str, parameters: list[Tensor], rate: float) -> Any: ...
@@ -233,10 +240,10 @@ class Framework(Live, Protocol):
     def running(self, device: str, tf32: bool | None, eager: bool) -> AbstractContextManager[Any]: ...
 
     def guarding_switches(self) -> AbstractContextManager[Any]:
-        """Afterwards, this thread's modes and the process's switches are as they were, come what may."""
+        """Restore this thread's modes and the process's switches afterwards, even after Ctrl-C."""
 
-    def seeded(self, seed: int, device: str, borrows: bool) -> AbstractContextManager[Any]:
-        """Draw from fresh generators. If it `borrows` the process's, the caller puts their state back."""
+    def seeded(self, seed: int, device: str) -> AbstractContextManager[Any]:
+        """In this thread, draw from new generators instead of the process's."""
 
     def random_state(self, device: str) -> Any:
         """A value that can be compared with ==."""
@@ -248,11 +255,6 @@ class Framework(Live, Protocol):
     def watching(self, hooks: OpHooks) -> AbstractContextManager[Any]: ...
 
     def unwatched(self) -> AbstractContextManager[Any]:
-        """Let ops run at full speed. A framework whose `watching` costs little need not."""
+        """Suspend `watching`, so that ops run at full speed."""
 
     def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool: ...
-
-
-def unpinned(framework: Framework, buffer: Tensor) -> Tensor:
-    """Memory that an array shares cannot grow. An observer's buffers do, from one value or none."""
-    return buffer if buffer.requires_grad or math.prod(buffer.shape) > 1 else framework.freeze(buffer)

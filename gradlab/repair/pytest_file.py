@@ -16,6 +16,7 @@ from gradlab.backend import Config
 from gradlab.backend.devices import memory_order
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.frameworks import framework_for
+from gradlab.frameworks.protocols import OpHooks
 from gradlab.frameworks.randomness import Randomness
 from gradlab.kernels.layout import converted
 from gradlab.repair.case import Case, weighted_sum
@@ -36,7 +37,8 @@ def write_test(path: Path, case: Case, finding: Finding) -> Path:
         )
     writer = _Writer(case, finding, path.resolve().parent)
     # Building layers to try them draws initial weights.
-    with Randomness(framework_for(case.layer), "cpu", [], borrows=True).seeded(0):
+    framework = framework_for(case.layer)
+    with Randomness(framework, "cpu", []).seeded(0), framework.watching(OpHooks(private_draws=True)):
         text = writer.text()
     if writer.data:
         buffer = io.BytesIO()

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -29,15 +28,9 @@ from gradlab.frameworks.modules import (
 )
 from gradlab.frameworks.object_graph import ObjectGraph
 from gradlab.frameworks.protocols import Module, OpHooks, Tensor
-from gradlab.frameworks.randomness import (
-    global_state,
-    moved_by_this_thread,
-    names_global_generators,
-    set_global_state,
-)
 from gradlab.frameworks.tree import arrays_in, leaves
 from gradlab.kernels.layout import converted
-from gradlab.replay.copying import Copier, Placement
+from gradlab.replay.copying import Copier, Placement, adapted
 from gradlab.replay.instrument import Instrument
 from gradlab.replay.padding import real_positions
 from gradlab.replay.precision import planned_layers
@@ -79,9 +72,8 @@ class Engine:
         self.notes: list[str] = []  # how the copy differs from the model
         self._compiles = bool(reach.compiled)
         model, loss, hooks = self._snapshot(task, reach)
-        borrows = compiled or names_global_generators(reach)
         streams = not compiled and any(map(framework.is_on_disk, weights_of(task.model).values()))
-        self._task = replace(task, model=model, loss=loss, hooks=hooks, borrows=borrows, streams=streams)
+        self._task = replace(task, model=model, loss=loss, hooks=hooks, streams=streams)
 
     def _snapshot(self, task: Task, reach: ObjectGraph) -> tuple[Module, Module, Any]:
         """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
@@ -123,14 +115,8 @@ class Engine:
     @contextmanager
     def guarded(self, devices: set[str]) -> Iterator[None]:
         framework = self._framework
-        states = {device: global_state(framework, device) for device in devices}
-        try:
-            with framework.guarding_switches(), framework.sharing_memory(max(map(array_device, devices))):
-                yield
-        except KeyboardInterrupt:
-            for device, state in states.items() if self._task.borrows else ():
-                set_global_state(framework, device, state)
-            raise
+        with framework.guarding_switches(), framework.sharing_memory(max(map(array_device, devices))):
+            yield
 
     def layer_names(self) -> list[str]:
         return [*self._layers, *self._task.hooks] + [LOSS] * (self._task.loss is not None)
@@ -253,9 +239,6 @@ class Engine:
         listener: Listener | None = None,
         **options: Any,
     ) -> Run:
-        """One run. It is made again if the model turns out to go round the run's own generators."""
-        framework, device = self._framework, config.device
-        before, began = global_state(framework, device), time.monotonic()
         lifted = like is not None and config.dtype == "float64"
         instrument = Instrument(self._task, config, lifted=lifted, streams=self._task.streams, **options)
         recorder = ReplayRecorder(instrument, policy(), like, listener)
@@ -264,15 +247,6 @@ class Engine:
         except BaseException:
             instrument.release()
             raise
-        if not self._task.borrows:
-            strayed = moved_by_this_thread(framework, device, before, time.monotonic() - began)
-            if strayed:
-                set_global_state(framework, device, before)
-            if strayed or (like is None and recorder.hooks.drew_in_backward):
-                self._task = replace(self._task, borrows=True)
-                instrument.release()
-                del recorder
-                return self._record_once(config, policy, like, listener, **options)
         return Run(recorder)
 
     def _with_fallbacks(
@@ -355,6 +329,7 @@ def engine_for(
         if not given_whole:
             raise TypeError("This function calls a sharded model. Pass that module itself, on every rank.")
         model = framework.gathered(model)
+    model, loss = adapted(framework, model, as_module(framework, loss, model))
     require_weights(framework, model)
     given, target = (
         as_arguments(framework, model, inputs),
@@ -367,7 +342,6 @@ def engine_for(
 
     theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
     labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
-    loss = as_module(framework, loss, model)
     hooks = {
         join(name, key): found
         for name, module in walk(model)

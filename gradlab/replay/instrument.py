@@ -12,6 +12,7 @@ from gradlab.backend import Config
 from gradlab.backend.devices import as_device, on_device
 from gradlab.backend.dtypes import as_dtype, float32, is_float, limits
 from gradlab.backend.seeds import private_generator
+from gradlab.frameworks import why_foreign
 from gradlab.frameworks.intercept import Tap
 from gradlab.frameworks.modules import is_heavy, is_large, layers_of, main_dtype, walk, weights_of
 from gradlab.frameworks.object_graph import ObjectGraph, is_open
@@ -21,9 +22,9 @@ from gradlab.frameworks.tree import is_generator, leaves, map_arrays
 from gradlab.kernels.layout import converted
 from gradlab.replay.copying import AS_IT_IS, Copier, Placement, placements
 from gradlab.replay.padding import real_positions
-from gradlab.replay.precision import Casts, nearest, planned_layers
+from gradlab.replay.precision import Casts, nearest, planned_layers, tied_to_wider
 from gradlab.replay.task import Task, takes
-from gradlab.trace.call import LOSS
+from gradlab.trace.call import LOSS, Refusal
 
 _LARGEST_COTANGENT = 64.0  # as a norm. With more, the cotangent of a large output would overflow float16
 
@@ -69,18 +70,22 @@ class Instrument:
         self.offload: WeightOffload | None = (
             self.framework.offload(task.model, frugal) if frugal or streams else None
         )
+        self._tied = tied_to_wider(task.model, self._placement) if self.exceptions else {}
         self._copy()
         self.sites: dict[int, Site] = {}
         self._taps: list[Tap] = []
         self._passed: dict[int, Any] = {}  # the objects that layers were given in this run
         for name, module in layers_of(self.framework, self.model).items():
-            if only is None or name in only or module is self.model:
+            if only is None or name in only or name in self._tied or module is self.model:
                 self._intercept(name, module)
         if self.loss is not None:
             self._intercept(LOSS, self.loss)
 
     def exception_for(self, name: str) -> Placement | None:
         return nearest(self.exceptions, name)
+
+    def _placement(self, name: str) -> Placement:
+        return self.exception_for(name) or (self.config.device, self.dtype)
 
     @property
     def departures(self) -> dict[str, str]:
@@ -108,7 +113,7 @@ class Instrument:
         def place(tensor: Tensor) -> Tensor:
             # Other tensors than weights and buffers stay behind, as they do under `.to()`.
             where = places.get(id(tensor), default if self.lifted else AS_IT_IS)
-            share = heavy and is_large(tensor)
+            share = heavy and is_large(tensor) and framework.outline(tensor) is not None
             if share and self.offload and all(id(it) in tables for it, _ in reach.holders[id(tensor)]):
                 return self.offload.placed(tensor, *where)
             return framework.placed(tensor, *where, share=share)
@@ -119,7 +124,7 @@ class Instrument:
         self._modules = {id(twin) for twin in copier.twins.values()}
         self.variables = copier.variables()
         generators = [twin for twin in copier.twins.values() if is_generator(twin)]
-        self.randomness = Randomness(framework, self.config.device, generators, task.borrows)
+        self.randomness = Randomness(framework, self.config.device, generators)
         for casts in planned_layers(self.model).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
         copier.compile_alike(runs=True, afresh=task.recompiles)
@@ -128,13 +133,14 @@ class Instrument:
 
     def _intercept(self, name: str, module: Module) -> None:
         plain = placed = module._call_impl
-        if name in self.exceptions:
-            device, dtype = self.exceptions[name]
+        if name in self.exceptions or name in self._tied:
+            device, dtype = self._placement(name)
             parent = name and name != LOSS and self.exception_for(name.rpartition(".")[0])
             outer_device, outer = parent or (self.config.device, self.dtype)
             assert dtype is not None
             outer = None if name in self.keep_wide else outer
             casts = Casts(self.framework, module, dtype, outer, devices=(device, outer_device))
+            casts.is_default, casts.tied = name not in self.exceptions, self._tied.get(name, frozenset())
             placed = partial(self._call_apart, casts, plain)
         if self.offload:
             placed = partial(self.offload.call, module, placed, self.randomness)
@@ -168,7 +174,7 @@ class Instrument:
     ) -> Iterator[None]:
         """With no seed, the random state is left alone: the code must not draw from it."""
         self.hooks = hooks
-        hooks.private_draws = seed is not None and not (self.randomness.borrows or self.framework.draws_alike)
+        hooks.private_draws = seed is not None and not self.framework.draws_alike
         with ExitStack() as stack:
             stack.callback(setattr, self, "handler", None)
             stack.callback(self._passed.clear)
@@ -226,6 +232,8 @@ class Instrument:
             self.framework.refusing_others(self._modules, self.model),
         ):
             result = self.model(*args, **kwargs)
+            if not leaves(result, self.framework.tensor_type) and (reason := why_foreign(result)):
+                raise Refusal(reason)
             if self.loss is None:
                 return result
             alone = target is None and not takes(self.loss, 2)

@@ -11,7 +11,7 @@ from gradlab.capture.policy import CapturePolicy
 from gradlab.capture.recorder import Recorder
 from gradlab.frameworks.autograd import Gradient, Hook, run_hooks
 from gradlab.frameworks.modules import as_stored, entries, join, plain_attributes, walk
-from gradlab.frameworks.protocols import Framework, Module, OpHooks, Tensor, TensorMeta, paused, unpinned
+from gradlab.frameworks.protocols import Framework, Module, OpHooks, Tensor, TensorMeta, paused
 from gradlab.frameworks.tree import Placeholder, is_generator, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import copy_of, same_bits
 from gradlab.replay.call_state import CallState, Home
@@ -182,7 +182,7 @@ class ReplayRecorder(Recorder):
                 and name not in call.packed
                 and not self._lent(call, buffer)
             ):
-                array, before = self._buffer(buffer), call.feed.buffers[name]
+                array, before = self.framework.array(buffer), call.feed.buffers[name]
                 kept = self.policy.replayable and same_bits(array, before)
                 call.buffers[name] = before if kept else self.policy.value(array, True)
         if not self.policy.replayable:
@@ -256,7 +256,7 @@ class ReplayRecorder(Recorder):
                     call.context.homes.setdefault(names[id(tensor)], []).append((module, table, key))
 
     def _note_weight(self, call: Call, name: str, tensor: Tensor, is_buffer: bool) -> bool:
-        array = self._buffer(tensor) if is_buffer else self._weight(tensor)
+        array = self.framework.array(tensor) if is_buffer else self._weight(tensor)
         if array is None and (found := self.framework.unpacked(tensor)):
             array, call.packed[name] = found
         if array is None:
@@ -278,9 +278,6 @@ class ReplayRecorder(Recorder):
         if known is None or known[1] != version:
             known = self._weights[id(tensor)] = tensor, version, self.framework.array(tensor)
         return known[2]
-
-    def _buffer(self, tensor: Tensor) -> Array:
-        return self.framework.array(unpinned(self.framework, tensor))
 
     def parameter_name(self, call: Call, weight: Tensor) -> str | None:
         """The graph shows that the call's own code used this weight, which may be another layer's."""

@@ -8,7 +8,7 @@ from typing import Any
 from gradlab.backend.devices import Array, device_of
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.frameworks.modules import as_stored, plain_attributes
-from gradlab.frameworks.protocols import Modes, OpHooks, Tensor, paused, unpinned
+from gradlab.frameworks.protocols import Modes, OpHooks, Tensor, paused
 from gradlab.frameworks.tree import Placeholder, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of, differing
 from gradlab.replay.call_state import CallState
@@ -66,7 +66,7 @@ class Replay:
             self.hooks.listeners.insert(0, self._impose)
         # Draws on another device than the run's leave no trace in its random state.
         elsewhere = apart is not None and apart[0] != instrument.config.device
-        self.may_draw = call.random or elsewhere or (instrument.randomness.borrows and not call.builtin)
+        self.may_draw = call.random or elsewhere or not call.builtin
         meddled = options.listener is not None
         self.may_write = self.context.writes or bool(call.children) or not call.builtin or meddled
         self.outcome = Outcome()
@@ -165,11 +165,14 @@ class Replay:
                         else self.may_write or name in feed.buffers
                     )
                     device = self._device_for(name, array)
-                    array = converted(self._representable(name, array), device, options.dtype, copy=guarded)
+                    # A layer may resize a buffer, which it cannot do to a tensor over an array's memory.
+                    cloned = name in feed.buffers and name not in self.call.differentiable
+                    array = self._representable(name, array)
+                    array = converted(array, device, options.dtype, copy=guarded and not cloned)
                     wanted = name in self.call.differentiable and is_float(array.dtype)
                     form = context.metas[name]._replace(device=device) if device else context.metas[name]
                     leaf = self.framework.leaf(array, wanted, form)
-                    self._leaves[name] = unpinned(self.framework, leaf) if name in feed.buffers else leaf
+                    self._leaves[name] = self.framework.freeze(leaf) if cloned else leaf
                 tensors = self._leaves | {
                     name: self._hand_out(name) for name in feed.inputs if not isinstance(name, Port)
                 }

@@ -1,4 +1,4 @@
-"""What the user handed over, in the one form that the engine takes. It is only ever read."""
+"""The model, inputs and loss of a comparison, in the form that the engine takes."""
 
 import inspect
 import itertools
@@ -17,7 +17,7 @@ from gradlab.kernels.layout import copy_of
 from gradlab.trace.call import Start
 
 _LABELS = ("label", "labels", "target", "targets")  # as transformers and torchvision name them
-_MOST_CHOICES = 15  # all that four lists give. Each takes a run
+_MAX_CHOICES = 15  # every subset of four inputs. Each choice costs a run
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,12 @@ class Task:
     seed: int
     start: Start | None = None
     hooks: Mapping[str, Any] = field(default_factory=dict)  # those on its parameters, by their names
-    forms: Mapping[int, TensorMeta] = field(
-        default_factory=dict
-    )  # of the inputs, by id. Without a device, they move
+    forms: Mapping[int, TensorMeta] = field(default_factory=dict)  # of the inputs, by id
     labels: frozenset[int] = frozenset()  # the inputs, by id, that get no gradient
-    tracked_inputs: bool = False  # the user asked for the gradient of one
+    tracked_inputs: bool = False  # some input requires grad
     refusal: str | None = None  # as in `Run`
-    borrows: bool = False  # see randomness.py
-    streams: bool = False  # the weights wait on disk, and only those of one layer are fetched at a time
-    recompiles: bool = False  # compiled layers draw numbers, which the user's graphs do in a way of their own
+    streams: bool = False  # the weights are on disk, and are fetched one layer at a time
+    recompiles: bool = False  # compiled layers are random, so they are recompiled to draw as eager code does
 
 
 class Arguments(NamedTuple):
@@ -50,7 +47,7 @@ class Arguments(NamedTuple):
 
 
 def is_numbers(value: Any) -> bool:
-    """A list of numbers, or of such lists, is an array as people type one."""
+    """Whether it is a list of numbers, or a nested one, which is taken as an array."""
     return (
         isinstance(value, list)
         and bool(value)
@@ -59,27 +56,28 @@ def is_numbers(value: Any) -> bool:
 
 
 def as_module(framework: Framework, value: Any, known: Module | None = None) -> Module:
-    """A function becomes a module. Its children and weights are those that it uses, but for `known`'s."""
+    """Wrap a function in a module that holds the modules and weights it uses, except those of `known`."""
     if value is None or isinstance(value, framework.module_type):
         return value
     module = framework.as_module(value)
-    reach = ObjectGraph(framework, [module])
-    found = [it for it in reach.of_type(framework.module_type) if it is not module]
+    graph = ObjectGraph(framework, [module])
+    used = [other for other in graph.of_type(framework.module_type) if other is not module]
     taken = [known] if known is not None else []
-    inner = {id(part) for it in found for _, part in walk(it) if part is not it}
-    inner |= {id(part) for it in taken for _, part in walk(it)}
-    children = [it for it in found if id(it) not in inner and all(part is not known for _, part in walk(it))]
-    held = {id(weight) for it in found + taken for weight in weights_of(it).values()}
-    weights = [
-        it for it in reach.of_type(framework.tensor_type) if framework.is_weight(it) and id(it) not in held
+    nested = {id(part) for root in used for _, part in walk(root) if part is not root}
+    nested |= {id(part) for root in taken for _, part in walk(root)}
+    children = [
+        root for root in used if id(root) not in nested and all(part is not known for _, part in walk(root))
     ]
+    held = {id(weight) for root in used + taken for weight in weights_of(root).values()}
+    tensors = graph.of_type(framework.tensor_type)
+    weights = [tensor for tensor in tensors if framework.is_weight(tensor) and id(tensor) not in held]
     for table, values in ((module._modules, children), (module._parameters, weights)):
-        for it in values:
-            name = ITSELF if len(children) == 1 and it is children[0] else reach.name_of(it)
+        for value in values:
+            name = ITSELF if len(children) == 1 and value is children[0] else graph.name_of(value)
             while name in table or hasattr(module, name):
                 name += "_"
-            table[name] = it
-    module.training = any(it.training for it in children) or not children
+            table[name] = value
+    module.training = any(child.training for child in children) or not children
     return module
 
 
@@ -92,13 +90,13 @@ def as_arguments(framework: Framework, model: Module, inputs: Any) -> Arguments:
         return Arguments((np.asarray(inputs),), {})
     several = isinstance(inputs, tuple | list) and not framework.host_parts(inputs, alone=True)
     if several and takes(model, 1):
-        records = isinstance(inputs, list) and all(hasattr(it, "keys") for it in inputs)
+        records = isinstance(inputs, list) and all(hasattr(item, "keys") for item in inputs)
         several = not records and takes(model, len(inputs))
     return Arguments(tuple(inputs) if several else (inputs,), {})
 
 
 def takes(module: Module, count: int) -> bool:
-    """Whether it may be called with so many positional arguments."""
+    """Whether it may be called with this many positional arguments."""
     function: Callable[..., Any] = vars(module).get("function", module.forward)
     try:
         inspect.signature(getattr(function, "forward", function)).bind(*[None] * count)
@@ -110,28 +108,28 @@ def takes(module: Module, count: int) -> bool:
 
 
 def labels_among(framework: Framework, model: Module, given: Arguments) -> list[Any]:
-    """The arguments from which a model works out its own loss. Training asks for no gradient of those.
+    """The arguments from which a model computes its own loss. Training needs no gradient for them.
 
-    A loss of the user's, compared by itself, has none: its rule for the target is worth a test too.
+    A custom loss that is compared on its own has none, so that its gradient for the target is tested too.
     """
     args, kwargs = given
     try:
         named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
     except ValueError:  # a built-in function has no signature
         named = kwargs
-    found = [it for name, it in named.items() if name in _LABELS]
+    found = [value for name, value in named.items() if name in _LABELS]
     return found if len(found) < len(named) and (weights_of(model) or framework.is_builtin(model)) else []
 
 
 def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, TensorMeta]]:
-    """`value` with a copy of each tensor as an array, and the forms of those."""
+    """`value` with a copy of each tensor as an array, and each array's `TensorMeta` by id."""
     made: dict[int, Any] = {}
     forms: dict[int, TensorMeta] = {}
-    on_host = {id(part) for it in frameworks for part in it.host_parts(value)}
+    on_host = {id(part) for framework in frameworks for part in framework.host_parts(value)}
 
     def convert(path: str, tensor: Any) -> Any:
         if id(tensor) not in made:
-            owner = next((it for it in frameworks if isinstance(tensor, it.tensor_type)), None)
+            owner = next((each for each in frameworks if isinstance(tensor, each.tensor_type)), None)
             array: Any = owner.array(tensor) if owner else tensor
             if not is_array(array) or array.dtype.kind in "cOSU":
                 why = owner and owner.why_unfit(tensor)
@@ -143,15 +141,17 @@ def as_arrays(frameworks: list[Framework], value: Any) -> tuple[Any, dict[int, T
             forms[id(made[id(tensor)])] = form._replace(device="cpu" if id(tensor) in on_host else None)
         return made[id(tensor)]
 
-    return map_leaves(value, (np.ndarray, *(it.tensor_type for it in frameworks)), convert), forms
+    return map_leaves(value, (np.ndarray, *(each.tensor_type for each in frameworks)), convert), forms
 
 
 def with_counts_on_host(task: Task) -> Iterator[Task]:
-    """The task with each choice of its lists of integers left where they came from, the fewest first."""
+    """Variants of the task in which some integer inputs, such as lengths, stay on the CPU. Fewest first."""
     arrays = arrays_in((task.args, task.kwargs, task.target))
-    counts = [it for it in arrays if it.dtype.kind == "i" and it.ndim < 2 and device_of(it) == "cpu"]
-    choices = (it for size in range(len(counts)) for it in itertools.combinations(counts, size + 1))
-    for chosen in itertools.islice(choices, _MOST_CHOICES):
+    counts = [
+        array for array in arrays if array.dtype.kind == "i" and array.ndim < 2 and device_of(array) == "cpu"
+    ]
+    choices = (subset for size in range(len(counts)) for subset in itertools.combinations(counts, size + 1))
+    for chosen in itertools.islice(choices, _MAX_CHOICES):
         yield replace(task, forms={**task.forms, **dict.fromkeys(map(id, chosen), TensorMeta("cpu"))})
 
 

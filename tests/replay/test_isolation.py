@@ -40,37 +40,11 @@ def process_state():
     )
 
 
-def test_another_threads_draws_and_the_comparisons_do_not_meet():
-    model, x, done, drawn = dropping(), torch.randn(16, 8), threading.Event(), []
-    alone = compare(model, x, "cpu/float16")
-
-    def draw():
-        return float(torch.rand(())), np.random.rand(), random.random()
-
-    def seed():
-        torch.manual_seed(5), np.random.seed(5), random.seed(5)
-
-    def keep_drawing():
-        while not done.wait(0.0005):
-            drawn.append(draw())
-
-    seed()
-    (thread := threading.Thread(target=keep_drawing)).start()
-    try:
-        reports = [compare(model, x, "cpu/float16") for _ in range(3)]
-    finally:
-        done.set()
-        thread.join()
-    seed()
-    assert drawn and drawn == [draw() for _ in drawn]
-    assert alone.ok and all(report.steps == alone.steps for report in reports)
-
-
 def by_another_name(x):
     return x * getattr(sys.modules["numpy.random"], "uniform")(1, 2)  # noqa: B009
 
 
-ROUND_ABOUT = {
+GLOBAL_DRAWS = {
     "numpy": lambda x: x * np.random.uniform(1, 2),
     "python": lambda x: x * random.uniform(1, 2),
     "by another name": by_another_name,
@@ -79,9 +53,9 @@ ROUND_ABOUT = {
 }
 
 
-@pytest.mark.parametrize("name", ROUND_ABOUT)
-def test_a_model_that_uses_the_processes_generators_gives_them_back(name):
-    model, x = nn.Sequential(nn.Linear(8, 8), Fn(ROUND_ABOUT[name])), torch.randn(16, 8)
+@pytest.mark.parametrize("name", GLOBAL_DRAWS)
+def test_a_model_that_uses_the_processes_generators_leaves_them_unchanged(name):
+    model, x = nn.Sequential(nn.Linear(8, 8), Fn(GLOBAL_DRAWS[name])), torch.randn(16, 8)
     compare(nn.Tanh(), x, "cpu")
     before = process_state()
     report = compare(model, x, "cpu/float32")
@@ -90,8 +64,8 @@ def test_a_model_that_uses_the_processes_generators_gives_them_back(name):
     assert max(tensor.total for step in report.steps for tensor in step.tensors) < 1e-5
 
 
-def interrupt_at_many_lines(generators):
-    layer = Fn(ROUND_ABOUT["numpy"]) if generators == "borrowed" else nn.Identity()
+def interrupt_at_many_lines():
+    layer = Fn(GLOBAL_DRAWS["numpy"])
     model, x, on = nn.Sequential(dropping(), layer), torch.randn(4, 8), gl.Config("cpu", autocast="bfloat16")
 
     def run(stop_at):
@@ -122,11 +96,10 @@ def interrupt_at_many_lines(generators):
     assert compare(model, x, on).ok
 
 
-@pytest.mark.parametrize("generators", ["private", "borrowed"])
-def test_an_interrupt_at_any_line_leaves_nothing_behind(generators):
+def test_an_interrupt_at_any_line_leaves_nothing_behind():
     # In its own process: raised by a tracer, unlike by a signal, the interrupt can skip the
     # release of a lock in the standard library, and a later test's thread would wait for ever.
-    code = f"import {__name__} as tests; tests.interrupt_at_many_lines({generators!r})"
+    code = f"import {__name__} as tests; tests.interrupt_at_many_lines()"
     root = Path(__file__).parents[2]
     child = subprocess.run(
         [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, timeout=600

@@ -207,6 +207,12 @@ class Native(NativeLive):
     def is_tracing(self) -> bool:
         return False
 
+    def needs_adapting(self, module: Any) -> bool:
+        return False
+
+    def adapt(self, copy: Any) -> None:
+        pass
+
     def is_shared(self, value: Any) -> bool:
         return False
 
@@ -257,7 +263,7 @@ class Native(NativeLive):
     def guarding_switches(self) -> AbstractContextManager[Any]:
         return nullcontext()  # they are context variables
 
-    def seeded(self, seed: int, device: str, borrows: bool) -> AbstractContextManager[Any]:
+    def seeded(self, seed: int, device: str) -> AbstractContextManager[Any]:
         return using_generator(np.random.default_rng(seed))
 
     def random_state(self, device: str) -> Any:

@@ -15,7 +15,7 @@ from gradlab.backend.torch_bridge import (
     torch_dtype,
 )
 from gradlab.frameworks.protocols import Modes, OpHooks, WeightOffload
-from gradlab.frameworks.torch import draws, switches
+from gradlab.frameworks.torch import draws, storage, switches
 from gradlab.frameworks.torch.audit import AuditMode
 from gradlab.frameworks.torch.backward import gradients_of
 from gradlab.frameworks.torch.devices import TorchDevices, backend_of
@@ -113,6 +113,7 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.in_modes(Modes(), device))
+            stack.enter_context(storage.keeping_memory())
             # Nodes are numbered thread by thread, and handing over to a thread takes longer than a layer.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # TorchScript would fuse a graph after its second run, and round differently from then on.

@@ -1,4 +1,4 @@
-"""What kind of thing a PyTorch module is, and how it is copied."""
+"""Classify and copy PyTorch modules."""
 
 import copy
 import inspect
@@ -14,6 +14,7 @@ import torch
 
 from gradlab.frameworks.intercept import Tap
 from gradlab.frameworks.modules import ITSELF, entries, function_name, is_from, plain_attributes, walk
+from gradlab.frameworks.torch import dispatched, quantized
 from gradlab.frameworks.torch.switches import GLOBAL_HOOKS
 from gradlab.trace.call import Refusal
 
@@ -34,12 +35,12 @@ def _is_script(module: Any) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
-def _is_pytorchs(code: Any) -> bool:
+def _is_from_pytorch(code: Any) -> bool:
     return is_from("torch.nn", code) or is_from("torch._C", code)
 
 
-def _afresh(compiler: Any) -> Any:
-    """Graphs are cached by the back end's options, so Inductor with one more option makes its own."""
+def _uncached(compiler: Any) -> Any:
+    """The compiler with `fallback_random`. Graphs are cached by options, so it reuses none of the user's."""
     frames = sys.modules["torch._dynamo.eval_frame"]
     backend = getattr(frames, "innermost_backend", frames.innermost_fn)(compiler.callback)
     if not isinstance(backend, torch._TorchCompileInductorWrapper):
@@ -61,13 +62,15 @@ class TorchModules:
         return f"compiled {kind}" if self.is_compiled(module) else kind
 
     def is_builtin(self, module: torch.nn.Module) -> bool:
-        if self.is_opaque(module) or not (type(module) is Lambda or _is_pytorchs(type(module))):
+        if self.is_opaque(module) or not (type(module) is Lambda or _is_from_pytorch(type(module))):
             return False
         hooks = [hook for table in _HOOKS for hook in vars(module)[table].values()]  # spectral_norm is one
-        return all(map(_is_pytorchs, [*hooks, *filter(callable, plain_attributes(module).values())]))
+        return all(map(_is_from_pytorch, [*hooks, *filter(callable, plain_attributes(module).values())]))
 
     def has_hooks(self, module: torch.nn.Module) -> bool:
-        return any(not _is_pytorchs(hook) for table in _HOOKS[:2] for hook in vars(module)[table].values())
+        return any(
+            not _is_from_pytorch(hook) for table in _HOOKS[:2] for hook in vars(module)[table].values()
+        )
 
     def is_compiled(self, module: Any) -> bool:
         inner = module._modules.get(ITSELF) if type(module) is Lambda else None
@@ -86,6 +89,15 @@ class TorchModules:
 
     # Copying
 
+    def needs_adapting(self, module: torch.nn.Module) -> bool:
+        return dispatched.is_dispatched(module) or quantized.is_layer(module)
+
+    def adapt(self, copy: torch.nn.Module) -> None:
+        dispatched.remove_hooks(copy)
+        for _, module in walk(copy):
+            if quantized.is_layer(module):
+                quantized.adapt(module)
+
     def is_shared(self, value: Any) -> bool:
         kind = type(value)
         machinery = kind.__module__.startswith(("torch._dynamo", "torch._inductor", "torch._ops"))
@@ -97,9 +109,13 @@ class TorchModules:
 
     def state_of(self, module: Any) -> dict[str, Any]:
         if _is_script(module):  # PyTorch copies the rest
-            tables = ((name, table, getattr(it, table)) for name, it in walk(module) for table in _TABLES)
-            return {f"{name} {table} {key}": it for name, table, held in tables for key, it in entries(held)}
-        # What the compiler made is bound to the original. Lightning's trainer holds the whole data set.
+            return {
+                f"{name} {table} {key}": tensor
+                for name, part in walk(module)
+                for table in _TABLES
+                for key, tensor in entries(getattr(part, table))
+            }
+        # Compiled functions are bound to the original. Lightning's trainer holds the whole data set.
         left_out = {"_compiled_call_impl", *["forward"] * ("_orig_mod" in module._modules)}
         state = {key: value for key, value in vars(module).items() if key not in left_out}
         return state | ({"_trainer": None} if "_trainer" in state else {})
@@ -123,7 +139,7 @@ class TorchModules:
 
     def compile_like(self, copy: Any, original: Any, runs: bool, afresh: bool) -> None:
         if afresh and "_orig_mod" in copy._modules:
-            copy.dynamo_ctx = _afresh(copy.dynamo_ctx)
+            copy.dynamo_ctx = _uncached(copy.dynamo_ctx)
             copy._initialize()
         if original._compiled_call_impl is None:
             return
@@ -135,7 +151,7 @@ class TorchModules:
         )
         copy._compiled_call_impl = _Compiled(weakref.ref(copy), compiler)
         if runs:
-            copy._call_impl = (_afresh(compiler) if afresh else compiler)(copy._call_impl)
+            copy._call_impl = (_uncached(compiler) if afresh else compiler)(copy._call_impl)
 
     @contextmanager
     def refusing_others(self, ours: set[int], model: torch.nn.Module) -> Iterator[None]:
@@ -151,7 +167,7 @@ class TorchModules:
                 raise Refusal.of(type(module).__name__)
 
         def note(module: torch.nn.Module, name: str, tensor: object) -> None:
-            made.add(id(module))  # a layer that forward builds belongs to nobody
+            made.add(id(module))  # a layer that is built during forward is not the user's
 
         try:
             for table, hook in zip(GLOBAL_HOOKS, (refuse, note, note), strict=True):
@@ -164,7 +180,7 @@ class TorchModules:
 
 @dataclass(frozen=True)
 class _Compiled:
-    """PyTorch would go round `_call_impl`, which is where a call is intercepted."""
+    """Replaces `_compiled_call_impl`, which would bypass the interception in `_call_impl`."""
 
     module: weakref.ref[Any]
     compiler: Any

@@ -5,12 +5,13 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from gradlab.backend.devices import Array
 from gradlab.backend.torch_bridge import FLOAT8, array_of, outline_of, shares_memory, special_dtype, tensor_of
 from gradlab.frameworks.protocols import OpHooks
 from gradlab.frameworks.torch.draws import draw_privately, generators
+from gradlab.frameworks.torch.storage import keep_allocation
 from gradlab.frameworks.torch.wide_twins import WIDE_TWINS
 from gradlab.kernels.layout import copy_of
 from gradlab.trace.call import Op
@@ -19,6 +20,7 @@ _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, *FLOAT8), 
 _WIDER |= dict.fromkeys((torch.complex32, torch.complex64), torch.complex128)
 _NAMES = {"local_scalar_dense": "item", "rsub": "sub", "convolution": "conv", "safe_softmax": "softmax"}
 _READERS = {"to_copy", "local_scalar_dense", "item"}  # may bring a value to the host
+_RESIZES = {torch.ops.aten.resize_.default, torch.ops.aten.resize_as_.default}
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -60,7 +62,7 @@ class OpMode(TorchDispatchMode):
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
         show = outline_of if hooks.outlines and not random and name not in _READERS else array_of
         writes = _parameters(func)[1] and show is array_of
-        operands = _Shown(values, _unpinned_array if writes else show).arrays
+        operands = _Shown(values, show).arrays
         if writes and operands:
             operands[0] = copy_of(operands[0])
         fused = random and "attention" in name
@@ -71,6 +73,8 @@ class OpMode(TorchDispatchMode):
                 self._tell(name, [], _Shown([], show), writes=True)
             return result
 
+        if writes:  # the op may have given an operand new memory
+            operands[1:] = _Shown(values, show).arrays[1:]
         results = _Shown(flat(result), show)
         if state is not None:
             mask = _attention_mask(partial(self._run, func, name), args, kwargs, state)
@@ -110,9 +114,10 @@ class OpMode(TorchDispatchMode):
         return result
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if func in _RESIZES:
+            keep_allocation(args[0].untyped_storage())
         if self.hooks.private_draws and _draws_numbers(func, args, kwargs):
-            self.hooks.drew_in_backward |= self.hooks.phase == "backward"
-            result = draw_privately(func, args, kwargs)
+            result = draw_privately(func, *args, **kwargs)
         elif self.hooks.lifted and name in WIDE_TWINS:
             self.hooks.met_narrow = True  # its backward has no float64 kernel either
             result = WIDE_TWINS[name](*args, **kwargs)
@@ -134,6 +139,9 @@ class OpMode(TorchDispatchMode):
                 return (when_true if condition else when_false)(*operands)
             finally:
                 _pop_mode()
+        if func.name() in ("run_and_save_rng_state", "run_with_rng_state"):  # a compiled checkpoint's draw
+            args = [partial(_as_any_op, arg, self) if isinstance(arg, OpOverload) else arg for arg in args]
+            return func(*args, **kwargs)
         if self.hooks.lifted:
             args = tuple(self._wide(it) if isinstance(it, torch.Tensor) else it for it in args)
         result = func(*args, **kwargs)
@@ -248,18 +256,16 @@ def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
 
 
 def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded not in func.tags:
+    # Other libraries' attention kernels have no tag.
+    if torch.Tag.nondeterministic_seeded not in func.tags and (
+        func.namespace == "aten" or "dropout_p" not in _parameters(func)[0]
+    ):
         return False
     schema = func._schema.arguments
     given = {it.name: it.default_value for it in schema}
     given |= dict(zip((it.name for it in schema), args, strict=False)) | kwargs
     switches = [given[key] for key in ("dropout_p", "dropout", "train", "training") if key in given]
     return all(switch is None or switch for switch in switches)
-
-
-def _unpinned_array(tensor: torch.Tensor) -> Array:
-    """The op may grow a placeholder, which it could not if an array shared its memory."""
-    return array_of(tensor.clone() if tensor.numel() <= 1 else tensor)
 
 
 def _format_among(values: list[Any]) -> str | None:

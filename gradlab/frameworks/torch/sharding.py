@@ -33,7 +33,7 @@ def _is_fsdp(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def _as_parameter(values: torch.Tensor, requires_grad: bool, on_disk: bool) -> torch.nn.Parameter:
+def as_parameter(values: torch.Tensor, requires_grad: bool, on_disk: bool) -> torch.nn.Parameter:
     """With `on_disk`, it is backed by a deleted temporary file, which the system pages in and out."""
     if on_disk and values.numel():
         # If the disk is full, keep it in memory. Raising would leave the other ranks waiting.
@@ -67,7 +67,7 @@ class TorchSharding:
                 whole = self.whole(weight).detach()
                 dtype = dtype if whole.is_floating_point() else None
                 copies[id(weight)] = (
-                    _as_parameter(whole.to("cpu", dtype), weight.requires_grad, heavy) if keep else None
+                    as_parameter(whole.to("cpu", dtype), weight.requires_grad, heavy) if keep else None
                 )
             return copies.get(id(weight))
 

@@ -13,6 +13,7 @@ from gradlab.backend.dtypes import float64
 from gradlab.backend.torch_bridge import (
     FLOAT8,
     array_of,
+    is_freed,
     is_wrapper,
     lazy_copy,
     outline_of,
@@ -21,7 +22,7 @@ from gradlab.backend.torch_bridge import (
     torch_dtype,
 )
 from gradlab.frameworks.protocols import TensorMeta
-from gradlab.frameworks.torch import packed
+from gradlab.frameworks.torch import packed, quantized
 from gradlab.frameworks.torch.backward import Activation, Bridge
 from gradlab.frameworks.torch.offload import STORED
 from gradlab.frameworks.tree import leaves as leaves_of
@@ -29,15 +30,21 @@ from gradlab.frameworks.tree import leaves as leaves_of
 
 class TorchTensors:
     def array(self, tensor: torch.Tensor) -> Array:
+        if quantized.is_opaque(tensor):
+            return None
         return array_of(vars(tensor).get(STORED, tensor) if type(tensor) is torch.nn.Parameter else tensor)
 
     def unpacked(self, weight: torch.Tensor) -> tuple[Array, float] | None:
+        if quantized.is_opaque(weight):
+            return None, 0.0
         values = packed.unpacked(weight) if is_wrapper(weight) else None
         return None if values is None else (array_of(values), packed.relative_step(weight))
 
     def why_unfit(self, tensor: torch.Tensor) -> str | None:
         if tensor.is_meta:
             return "a tensor on the meta device, which has no values. Give real data"
+        if is_freed(tensor):
+            return "a tensor whose storage has been resized to 0. Give real data"
         if tensor.is_nested:
             return "a nested tensor. Pad it, and build the nested one inside the model"
         if tensor.layout is not torch.strided:
@@ -47,6 +54,8 @@ class TorchTensors:
     def why_empty(self, tensor: torch.Tensor) -> str | None:
         if torch.nn.parameter.is_lazy(tensor):
             return "it is a lazy module. Run the model once on a batch first."
+        if is_freed(tensor):
+            return "a weight's storage has been resized to 0. Restore its values first."
         return "it is on the meta device. Load its weights first." if tensor.is_meta else None
 
     def host_parts(self, inputs: Any, alone: bool = False) -> list[torch.Tensor]:
@@ -54,6 +63,8 @@ class TorchTensors:
         return [it.batch_sizes for it in found if isinstance(it, PackedSequence)]
 
     def outline(self, tensor: torch.Tensor) -> Array:
+        if quantized.is_opaque(tensor):
+            return None
         return outline_of(
             torch.empty((), dtype=tensor.dtype).expand(tensor.shape) if is_wrapper(tensor) else tensor
         )
@@ -71,10 +82,14 @@ class TorchTensors:
         self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None, share: bool = False
     ) -> torch.Tensor:
         with torch.inference_mode(False), torch.no_grad():
+            if quantized.is_weight(tensor):
+                return quantized.moved(tensor, device)
+            if is_freed(tensor):  # a workspace between two uses
+                tensor = torch.empty_like(tensor)
             if is_wrapper(tensor):
                 return self._placed_wrapper(tensor, device, dtype)
-            narrowest = tensor.dtype in FLOAT8 and not _is_widest(dtype)  # chosen by the model's author
-            copy = self.convert(tensor, device, None if narrowest else dtype)
+            stays_float8 = tensor.dtype in FLOAT8 and not _is_float64(dtype)
+            copy = self.convert(tensor, device, None if stays_float8 else dtype)
             if copy is tensor:
                 copy = lazy_copy(tensor) if share and not tensor.is_inference() else tensor.detach().clone()
             if not self.is_weight(tensor):
@@ -87,12 +102,12 @@ class TorchTensors:
     def _placed_wrapper(
         self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None
     ) -> torch.Tensor:
-        if _is_widest(dtype) and (values := packed.unpacked(tensor)) is not None:
+        if _is_float64(dtype) and (values := packed.unpacked(tensor)) is not None:
             return torch.nn.Parameter(self.convert(values, device, dtype), requires_grad=False)
         moved = self.convert(tensor, device, dtype) if self._must_move(tensor, device, dtype) else tensor
         try:
             return deepcopy(tensor) if moved is tensor else moved
-        except Exception:  # a subclass that has no way to copy itself has none to write either
+        except Exception:  # a subclass that cannot be copied does not support writes either
             return tensor
 
     def _must_move(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> bool:
@@ -120,11 +135,11 @@ class TorchTensors:
         return 0 if tensor.is_inference() else tensor._version
 
     def convert(self, tensor: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
-        if tensor.is_complex() and _is_widest(dtype):
+        if tensor.is_complex() and _is_float64(dtype):
             return tensor.to(device=device).to(torch.complex128)
         if dtype is None or not tensor.is_floating_point():
             return tensor.to(device=device)
-        if _is_widest(dtype):  # the device that it leaves may have no float64
+        if _is_float64(dtype):  # the device that it leaves may have no float64
             tensor = tensor.to(device=device)
         return tensor.to(dtype=torch_dtype(dtype)).to(device=device)
 
@@ -132,5 +147,5 @@ class TorchTensors:
         return torch.device(device) if isinstance(value, torch.device) else value
 
 
-def _is_widest(dtype: np.dtype | None) -> bool:
+def _is_float64(dtype: np.dtype | None) -> bool:
     return dtype is not None and dtype == float64  # to NumPy, None is float64 too

@@ -1,4 +1,4 @@
-"""One background thread for all Labs: a comparison borrows the process's random state, so they take turns."""
+"""One background thread for all Labs: a comparison sets process-wide switches, so they take turns."""
 
 import atexit
 import queue
