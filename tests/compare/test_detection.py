@@ -17,6 +17,13 @@ def test_a_random_chain_is_clean_and_its_mutant_is_found(seed, device):
     assert not result.visible or result.found["gradlab"], result.miss
 
 
+@pytest.mark.parametrize("seed", range(6, 22))
+def test_a_chain_with_state_is_clean_and_its_mutant_is_found(seed, device):
+    result = detection.run(seed, device, peers=False, stateful=True)
+    assert not result.alarms["gradlab"], result.verdict
+    assert not result.visible or result.found["gradlab"], result.miss
+
+
 @pytest.mark.parametrize("engine", ["gradlab", "torch"])
 @pytest.mark.parametrize("mutation", SAVED + TIED + HOOKED)
 def test_a_stateful_mutant_moves_the_gradients_and_its_twin_does_not(mutation, engine):
