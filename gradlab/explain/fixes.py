@@ -1,4 +1,4 @@
-"""Try on the guilty layer each fix that can be run."""
+"""Try each fix that can be run, on the faulty layer alone."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
 from gradlab.backend.seeds import private_generator
+from gradlab.judge.causes import BY_ROUNDING
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.activations import Activation, activate, activate_backward
@@ -19,27 +20,15 @@ from gradlab.report.steps import Phase
 from gradlab.stats.arrays import is_finite, noise, relative_error, wide
 from gradlab.trace.call import Outcome
 
-Builtin = Callable[[Array, Array | None, Array | None, Array | None], tuple[Array, Array | None]]
+Builtin = Callable[
+    ..., tuple[Array, Array]
+]  # from x, weight, bias and dy, to y and dx. All but x may be None
 
-BY_PRECISION = {
-    "overflow",
-    "underflow",
-    "cancellation",
-    "accumulation",
-    "saturation",
-    "precision_loss",
-    "unknown",
-}
+BY_PRECISION = {*BY_ROUNDING, "overflow", "unknown"}
 _ACTIVATIONS = {
-    "Mish()": "mish",
-    "Softplus()": "softplus",
-    "SiLU()": "silu",
-    "Sigmoid()": "sigmoid",
-    "Tanh()": "tanh",
-    "ELU()": "elu",
-    "GELU()": "gelu",
-    "GELU(approximate='tanh')": "gelu_tanh",
+    f"{kind}()": kind.lower() for kind in ("Mish", "Softplus", "SiLU", "Sigmoid", "Tanh", "ELU", "GELU")
 }
+_ACTIVATIONS["GELU(approximate='tanh')"] = "gelu_tanh"
 
 
 def find_remedies(facts: Measurement, phase: Phase, cause: Cause) -> tuple[Remedy, ...]:
@@ -59,8 +48,8 @@ def _wider_dtype(facts: Measurement, phase: Phase) -> Remedy | None:
         if limits(dtype).roundoff >= limits(facts.dtype(phase)).roundoff:
             continue
         outcome = facts.rerun(dtype=dtype, like=facts.survey, backward=phase == "backward")
-        results = {name: it for name, it in outcome.of(phase).items() if name in facts.tested(phase)}
-        finite = all(is_finite(it) or facts.is_mask(phase, name) for name, it in results.items())
+        results = {name: x for name, x in outcome.of(phase).items() if name in facts.tested(phase)}
+        finite = all(is_finite(x) or facts.is_mask(phase, name) for name, x in results.items())
         if finite and facts.budgets_of(outcome, phase) <= LIMIT:
             return Remedy("dtype", dtype.name, True)
         failure = Remedy("dtype", dtype.name, False)
@@ -68,7 +57,8 @@ def _wider_dtype(facts: Measurement, phase: Phase) -> Remedy | None:
 
 
 def epsilon_name(attributes: Mapping[str, Any]) -> str | None:
-    return next((key for key, it in attributes.items() if "eps" in key and isinstance(it, int | float)), None)
+    numbers = (key for key, value in attributes.items() if isinstance(value, int | float))
+    return next((key for key in numbers if "eps" in key), None)
 
 
 def _larger_epsilon(facts: Measurement, phase: Phase) -> Remedy | None:
@@ -88,36 +78,25 @@ def _stable_builtin(facts: Measurement) -> Remedy | None:
     """A built-in layer that equals this one in float64, whatever this one is called."""
     feed = facts.feed
     x, y = feed.inputs.get("input"), facts.exact.outputs.get("output")
-    if facts.call.builtin or facts.call.children:
+    if facts.call.builtin or facts.call.children or not facts.oracle or x is None or y is None:
         return None
-    if x is None or y is None or x.shape != y.shape or not is_float(x.dtype):
+    affine = list(feed.params.values())
+    if x.shape != y.shape or not (x.ndim and is_float(x.dtype)):
         return None
-    affine = [array for array in feed.params.values() if array.shape == x.shape[-1:]]
-    if not (x.ndim and facts.oracle) or len(affine) != len(feed.params) or len(affine) > 2:
+    if len(affine) > 2 or any(array.shape != x.shape[-1:] for array in affine):
         return None
-    weight, bias = [*affine, None, None][:2]
-    # On ordinary values: far out in their tails, many functions agree.
+    # Compare them on ordinary values: far out in their tails, many functions agree.
     probe = 2 * noise(wide(x, facts.home), private_generator(facts.sides.seed))
-    exact = facts.oracle(replace(feed, inputs=feed.inputs | {"input": probe}), backward=False).outputs.get(
-        "output"
-    )
-    for name, builtin in (
-        _builtins(x.shape[-1], facts.survey.scalars, bool(affine)) if exact is not None else ()
-    ):
-        scale, shift = (None if array is None else wide(array, facts.home) for array in (weight, bias))
-        if relative_error(builtin(probe, scale, shift, None)[0], exact) > 1e-7:
+    exact = facts.oracle(replace(feed, inputs=feed.inputs | {"input": probe}), backward=False).outputs
+    given = [*[*affine, None, None][:2], feed.cotangents.get("output")]
+    weight, bias = (None if array is None else wide(array, facts.home) for array in given[:2])
+    for name, builtin in _builtins(x.shape[-1], facts.survey.scalars, bool(affine)) if exact else ():
+        if relative_error(builtin(probe, weight, bias, None)[0], exact["output"]) > 1e-7:
             continue
-        same = [
-            None if a is None else converted(a, None, x.dtype)
-            for a in (weight, bias, feed.cotangents.get("output"))
-        ]
-        y, dx = builtin(x, same[0], same[1], same[2])
-        outcome = Outcome(outputs={"output": y}, input_grads={} if dx is None else {"input": dx})
-        exact_dx = facts.exact.input_grads.get("input")
-        comparable = dx is not None and exact_dx is not None and is_finite(exact_dx)
-        if facts.budgets_of(outcome, "forward") <= LIMIT and (
-            not comparable or facts.budgets_of(outcome, "backward") <= LIMIT
-        ):
+        y, dx = builtin(x, *(None if array is None else converted(array, None, x.dtype) for array in given))
+        comparable = dx is not None and is_finite(facts.exact.input_grads.get("input", dx))
+        outcome = Outcome(outputs={"output": y}, input_grads={"input": dx} if comparable else {})
+        if max(facts.budgets_of(outcome, "forward"), facts.budgets_of(outcome, "backward")) <= LIMIT:
             return Remedy("builtin", name, True)
     return None
 
@@ -133,21 +112,15 @@ def _builtins(width: int, scalars: set[float], affine: bool) -> Iterator[tuple[s
             yield name, partial(_activation, Activation(activation))
 
 
-def _norm(
-    norm: Norm, x: Array, weight: Array | None, bias: Array | None, dy: Array | None
-) -> tuple[Array, Array | None]:
+def _norm(norm: Norm, x: Array, weight: Array, bias: Array, dy: Array) -> tuple[Array, Array]:
     y, stats = normalize(x, weight, bias, norm)
     return y, None if dy is None else normalize_backward(x, dy, weight, bias, norm, stats)[0]
 
 
-def _softmax(
-    log: bool, x: Array, weight: object, bias: object, dy: Array | None
-) -> tuple[Array, Array | None]:
+def _softmax(log: bool, x: Array, weight: None, bias: None, dy: Array) -> tuple[Array, Array]:
     y = softmax(x, -1, log)
     return y, None if dy is None else softmax_backward(y, dy, -1, log)
 
 
-def _activation(
-    kind: Activation, x: Array, weight: object, bias: object, dy: Array | None
-) -> tuple[Array, Array | None]:
+def _activation(kind: Activation, x: Array, weight: None, bias: None, dy: Array) -> tuple[Array, Array]:
     return activate(x, kind), None if dy is None else activate_backward(x, dy, kind)

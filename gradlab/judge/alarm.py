@@ -31,13 +31,13 @@ ADVICE: dict[Cause, str] = {
 class Alarm:
     finding: Finding
     time: int  # when it happened in forward; backward runs the other way
-    may_be_inherited: bool = False  # it stands only if no error came before it
+    may_be_inherited: bool = False  # it is dropped if an error came before it
     numeric: bool = True  # a wrong value, which a fault earlier in the same layer would explain
     group: str | None = None  # a report shows only the first of a group
-    is_cut: bool = False  # a gradient is cut, by the look of it on purpose
-    is_faint: bool = False  # the spoiled value is no larger than the rounding of the layer's inputs
-    tensor: str = ""  # in which it shows
-    epsilon: str | None = None  # the name of the layer's
+    is_cut: bool = False  # a gradient is cut, apparently on purpose
+    tolerance: float = 0.0  # it is only a warning if the model's output is off by less than this
+    tensor: str = ""  # the one that has the error
+    epsilon: str | None = None  # the name of the layer's epsilon attribute
     # For the explanation, which drops them: they hold tensors.
     trace: OpTrace | None = None
     guilty: TracedOp | None = None
@@ -54,7 +54,7 @@ class Alarm:
 
     def at(self, trace: OpTrace, guilty: TracedOp | None) -> "Alarm":
         """This alarm, pointing at one of the layer's ops."""
-        named = self.but(op=guilty.op.name, source=guilty.source or None) if guilty else self
+        named = self.but(op=guilty.op.name, source=guilty.site.source or None) if guilty else self
         return replace(named, trace=trace, guilty=guilty)
 
 
@@ -64,27 +64,31 @@ def alarm(
     """An error at the call's layer; `name` is the tensor in which it shows."""
     call = facts.call
     finding = Finding(call.layer, phase, "error", cause, evidence, fix, call.index)
-    return Alarm(
-        finding, call.times.get(name, call.ended) if call.children else call.ended, tensor=name, **weight
+    time = call.times.get(name, call.ended) if call.children else call.ended
+    return Alarm(finding, time, tensor=name, **weight)
+
+
+def warning(
+    facts: Measurement, phase: Phase, cause: Cause, evidence: str, fix: str, name: str = "", **weight: Any
+) -> Alarm:
+    return alarm(facts, phase, cause, evidence, fix, name, **weight).but(severity="warning")
+
+
+def explained_alarm(trace: OpTrace, name: str, why: Explanation, effect: str, **weight: Any) -> Alarm:
+    """An error whose cause was found inside the layer."""
+    evidence, fix = f"{capitalised(why.sentence)}. {effect}", ADVICE[why.cause]
+    return alarm(trace.facts, trace.phase, why.cause, evidence, fix, name, fixable=True, **weight).at(
+        trace, why.op
     )
 
 
-def explained_alarm(
-    trace: OpTrace, phase: Phase, name: str, why: Explanation, effect: str, **weight: Any
-) -> Alarm:
-    """An error whose cause was found inside the layer."""
-    evidence = f"{why.sentence[0].upper()}{why.sentence[1:]}. {effect}"
-    raised = alarm(trace.facts, phase, why.cause, evidence, ADVICE[why.cause], name, fixable=True, **weight)
-    return raised.at(trace, why.op)
+def capitalised(sentence: str) -> str:
+    return sentence[0].upper() + sentence[1:]
 
 
 def describe(phase: Phase, name: str) -> str:
     """A tensor of a step, in words."""
-    what = (
-        f"the {name.name} of `{name.child}`"
-        if isinstance(name, Port)
-        else f"the {name}"
-        if name.startswith(("input", "output"))
-        else f"`{name}`"
-    )
+    what = f"the {name}" if name.startswith(("input", "output")) else f"`{name}`"
+    if isinstance(name, Port):
+        what = f"the {name.name} of `{name.child}`"
     return what if phase == "forward" else f"the gradient of {what}"

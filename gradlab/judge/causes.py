@@ -1,32 +1,22 @@
-"""Name the cause of a fault from the ops inside the layer, or from experiments where none can be seen."""
+"""Name the cause of an error from the ops inside the layer, or by experiment where none can be seen."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
 from gradlab.judge import symptoms, thresholds
-from gradlab.judge.measure.budget import is_within
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
-from gradlab.judge.measure.zero import ZERO, is_only_noise
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.layout import converted
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
-from gradlab.stats.arrays import (
-    compare_arrays,
-    has_nan,
-    is_finite,
-    largest,
-    number,
-    relative,
-    relative_error,
-    wide,
-)
+from gradlab.stats.arrays import compare_arrays, has_nan, is_finite, largest, number, wide
 from gradlab.trace.call import Outcome
 
-BY_ROUNDING = ("cancellation", "accumulation", "precision_loss", "underflow")
+BY_ROUNDING = ("cancellation", "accumulation", "precision_loss", "underflow", "saturation")
 
 
 @dataclass(frozen=True)
@@ -40,248 +30,187 @@ def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Expl
     return Explanation("mismatch" if phase == "forward" else "wrong_backward", why, op)
 
 
-def explain_error(trace: OpTrace, phase: Phase, name: str) -> Explanation | str:
-    """Why a tensor differs from its exact value. If it is rounding after all, the name of that allowance."""
-    facts = trace.facts
-    if facts.call.builtin and name in facts.actual.buffers and _only_momentum_rounds(facts, name):
-        return "the rounding of a momentum"
-    if persistent := _persists_when_wide(facts, phase):
-        return another_function(phase, persistent, next((it for it in trace.ops if not it.op.builtin), None))
-    if not is_finite(facts.tested(phase)[name]) and (overflow := _first_overflow(trace)):
-        return overflow
-    is_spoiled = _spoiled_test(facts, phase, name)
-    suspects = trace.suspects(is_spoiled) if trace.exact_ops else trace.ops
-    for index, traced in enumerate(suspects):
-        if explanation := _plain_symptom(trace, traced, is_spoiled):
-            return _traced_back(trace, explanation, suspects[:index])
-    if trace.takes_another_branch:
-        branch = next((it for it in suspects if it.written), None)
-        return another_function(
-            phase, f"In {facts.dtype(phase)} the layer runs other code than in float64", branch
+class Diagnosis:
+    """Why one tensor of a layer differs from its exact value. Each part is worked out when first needed."""
+
+    def __init__(self, facts: Measurement, phase: Phase, name: str) -> None:
+        self.facts, self.phase, self.name, self.trace = facts, phase, name, OpTrace(facts, phase)
+        self._roundoff = facts.roundoff(phase) + facts.summing(phase)
+
+    @property
+    def explanation(self) -> Explanation:
+        return self.fault or self.cancellation or self._magnified_rounding()
+
+    @cached_property
+    def fault(self) -> Explanation | None:
+        """A cause other than ordinary rounding that the layer magnifies."""
+        facts, phase, trace = self.facts, self.phase, self.trace
+        if persistent := _persists_when_wide(facts, phase):
+            return another_function(phase, persistent, trace.kernel)
+        if not is_finite(facts.tested(phase)[self.name]) and (overflow := _first_overflow(trace)):
+            return overflow
+        for traced in self._suspects:
+            if why := self._symptom(traced):
+                # Fused attention has no float64 version on a GPU, so its symptoms show only in a later op.
+                earlier = trace.ops if traced.op.only_copies else self._suspects
+                unpaired = [one for one in earlier[: earlier.index(traced)] if not one.exact]
+                fused = next((one for one in reversed(unpaired) if one.op.is_fused_attention), None)
+                return (
+                    Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
+                )
+        if trace.takes_another_branch:
+            branch = next((traced for traced in self._suspects if traced.written), None)
+            sentence = f"In {facts.dtype(phase)} the layer runs other code than in float64"
+            return another_function(phase, sentence, branch)
+        guilty = self._guilty
+        opaque = guilty is None or not guilty.op.builtin or guilty.exact_result is None
+        return _by_experiment(facts, phase, guilty) if opaque else None
+
+    @cached_property
+    def cancellation(self) -> Explanation | None:
+        """A subtraction in the user's code that magnifies the guilty op's rounding."""
+        guilty, roundoff = self._guilty, self.facts.roundoff(self.phase)
+        assert guilty is not None
+        # A few elements of any sum cancel by chance. They count only if nothing else explains the error.
+        few_count = guilty.op.name != "cast" and guilty.operands and self._magnifier is not guilty
+        candidates = []
+        for traced in self._from(guilty):
+            if traced.written and (found := symptoms.cancellation(traced, roundoff)):
+                strong = traced is self._magnifier or found[0] > thresholds.CANCELLING_SHARE
+                if strong or (few_count and traced.op.phase == self.phase):
+                    candidates.append(((strong, found[0]), Explanation("cancellation", found[1], traced)))
+        return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+    @cached_property
+    def _suspects(self) -> list[TracedOp]:
+        return self.trace.suspects(self._is_spoiled)
+
+    @cached_property
+    def _guilty(self) -> TracedOp | None:
+        """The op whose rounding starts the error."""
+        casts = [traced for traced in self._suspects if traced.op.name == "cast" and traced.error]
+        return max(casts, key=lambda cast: cast.error, default=self._suspects[-1] if self._suspects else None)
+
+    @cached_property
+    def _magnifier(self) -> TracedOp | None:
+        """The first op from the guilty one on whose result is off by more than rounding."""
+        later = self._from(self._guilty) if self._guilty else []
+        return next((traced for traced in later if traced.error > LIMIT * self._roundoff), None)
+
+    def _from(self, first: TracedOp) -> list[TracedOp]:
+        return [
+            traced for traced in self.trace.ops[self.trace.ops.index(first) :] if traced.result is not None
+        ]
+
+    def _is_spoiled(self, outcome: Outcome) -> bool:
+        """Whether another replay has much of the tested error."""
+        facts, phase, name = self.facts, self.phase, self.name
+        if (value := facts.counterpart(outcome, phase, name)) is None:
+            return True
+        pair, tested = (
+            compare_arrays(value, facts.counterpart(facts.exact, phase, name)),
+            facts.examined(phase, name).pair,
         )
-    guilty = next((it for it in suspects if it.op.name == "cast"), suspects[-1] if suspects else None)
-    if guilty is None or not guilty.op.builtin or guilty.exact_result is None:
-        return _by_experiment(facts, phase, guilty)
-    if is_only_noise(facts, phase, name, facts.examined(phase, name).pair):
-        return ZERO
-    return _amplified_rounding(trace, guilty, phase, name)
+        large = not tested.disagreements and pair.error_rms > thresholds.SPOILED * tested.error_rms
+        return large or bool(pair.disagreements)
 
+    def _symptom(self, traced: TracedOp) -> Explanation | None:
+        trace = self.trace
+        if sentence := symptoms.overflow(traced):
+            return Explanation("overflow", sentence, traced)
+        if not traced.op.builtin:
+            return None
+        if sentence := symptoms.accumulation(traced, trace.ops):
+            return Explanation("accumulation", sentence, traced)
+        # The far tail of an activation underflows too, and does no harm.
+        if (sentence := symptoms.underflow(traced)) and (
+            not traced.exact
+            or self._is_spoiled(trace.replay_with(trace.ops[: trace.ops.index(traced)], traced))
+        ):
+            return Explanation("underflow", sentence, traced)
+        narrows = traced.op.name == "cast" and limits(traced.result.dtype).roundoff > self.facts.roundoff(
+            "backward"
+        )
+        if narrows and (sentence := symptoms.precision_loss(traced)):
+            return Explanation("precision_loss", sentence, traced)
+        sentence = symptoms.saturation(traced, self._from(traced))
+        return Explanation("saturation", sentence, traced) if sentence else None
 
-def _only_momentum_rounds(facts: Measurement, name: str) -> bool:
-    """A momentum near 1 keeps little of a running statistic, but its own rounding weighs on all of it."""
-    pair, before = facts.examined("forward", name).pair, facts.feed.buffers[name]
-    within = not pair.disagreements and pair.largest_error <= limits(before.dtype).roundoff * largest(before)
-    return within or relative(pair) < thresholds.LIBRARY_SLACK
-
-
-def explain_sensitivity(trace: OpTrace, name: str) -> Explanation | str:
-    """Why a layer makes much of a rounding: the first op whose own rounding spoils the result."""
-    why = explain_error(trace, "forward", name)
-    if why == ZERO:
+    def _magnified_rounding(self) -> Explanation:
+        guilty, magnifier = self._guilty, self._magnifier
+        assert guilty is not None
+        if sentence := symptoms.picks_others(guilty):
+            return Explanation("precision_loss", sentence, guilty)
+        if magnifier is not guilty:
+            magnified = f", and {magnifier.label} magnifies that" if magnifier else ""
+            return Explanation("precision_loss", f"{symptoms.precision_loss(guilty)}{magnified}", guilty)
+        why, terms = _by_experiment(self.facts, self.phase, guilty), guilty.op.longest_sum
+        in_half = guilty.result.itemsize == 2 and is_finite(guilty.result)
+        if why.cause == "unknown" and terms >= thresholds.LONG_SUM and in_half:
+            sentence = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
+            return Explanation("accumulation", sentence, guilty)
         return why
-    # The loss of a confident classifier is next to zero, and its gradient does not depend on it.
-    if any("nll" in it.op.name for it in trace.ops) if isinstance(why, str) else why.cause != "unknown":
-        return why
-    suspects = trace.suspects(_spoiled_test(trace.facts, "forward", name)) if trace.exact_ops else []
-    guilty = next((it for it in suspects if it.op.name == "cast"), suspects[-1] if suspects else None)
-    sentence = guilty and symptoms.precision_loss(guilty)
-    return Explanation("precision_loss", sentence or "Its ops only round", guilty if sentence else None)
-
-
-def _traced_back(trace: OpTrace, why: Explanation, earlier: list[TracedOp]) -> Explanation:
-    """Fused attention has no float64 twin on a GPU, so its symptoms show only in a later op."""
-    if why.op and why.op.op.only_copies:
-        earlier = trace.ops[: trace.ops.index(why.op)]
-    fused = next((it for it in reversed(earlier) if it.op.is_fused_attention and not it.exact), None)
-    return Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
 
 
 def explain_nonfinite(trace: OpTrace) -> Explanation | None:
     """Why the exact replay is not finite either. None if an infinity was put there on purpose."""
     if overflow := _first_overflow(trace):
         return overflow
-    makers = [traced for traced in trace.ops if symptoms.makes_nonfinite(traced)]
-    if not makers:
+    if not (makers := [traced for traced in trace.ops if symptoms.makes_nonfinite(traced)]):
         return None
-    index = next((i for i, it in enumerate(makers) if has_nan(it.result)), 0)
-    # A NaN that comes of an infinity goes back to the op that made that.
+    index = next((index for index, traced in enumerate(makers) if has_nan(traced.result)), 0)
+    # A NaN that comes from an infinity is blamed on the op that made the infinity.
     guilty = makers[index if not index or all(map(is_finite, makers[index].operands)) else index - 1]
     return Explanation("singularity", symptoms.singularity(guilty), guilty)
 
 
 def _first_overflow(trace: OpTrace) -> Explanation | None:
-    backward = any(it.op.phase == "backward" for it in trace.ops)
     for traced in trace.ops:
         sentence = symptoms.overflow(traced) if symptoms.makes_nonfinite(traced) else None
-        if sentence := sentence or (symptoms.overflow_of_saved(traced) if backward else None):
+        if sentence := sentence or (
+            symptoms.overflow_of_saved(traced) if trace.phase == "backward" else None
+        ):
             return Explanation("overflow", sentence, traced)
     return None
 
 
-def _spoiled_test(facts: Measurement, phase: Phase, name: str) -> Callable[[Outcome], bool]:
-    exact = facts.counterpart(facts.exact, phase, name)
-    observed = compare_arrays(facts.tested(phase)[name], exact)
-
-    def is_spoiled(outcome: Outcome) -> bool:
-        value = facts.counterpart(outcome, phase, name)
-        if value is None:
-            return True
-        pair = compare_arrays(value, exact)
-        return bool(pair.disagreements) or (
-            not observed.disagreements and pair.error_rms > thresholds.SPOILED * observed.error_rms
-        )
-
-    return is_spoiled
-
-
 def _persists_when_wide(facts: Measurement, phase: Phase) -> str | None:
-    """Rounding shrinks in a wider type. Another function does not."""
+    """Rounding error shrinks in a wider type. The difference between two functions does not."""
     assert facts.oracle is not None
     if not facts.oracle.foreign and facts.oracle.options.device == facts.device:
         return None
     tested = facts.budgets_of(facts.actual, phase)
-    for dtype in (float64, float32):
-        if limits(dtype).roundoff >= facts.roundoff(phase) and dtype != float64:
-            break
+    for dtype in [float64] + [float32] * (limits(float32).roundoff < facts.roundoff(phase)):
         outcome = facts.rerun(dtype=dtype, lifted=dtype == float64, like=facts.survey, tf32=False)
         if outcome.crash is None:
-            if not tested / 2 < facts.budgets_of(outcome, phase) < 2 * tested:
-                return None
             other = "the reference model's layer" if facts.oracle.foreign else f"its own on {facts.home}"
-            return f"Even in {dtype}, its result on {facts.device} differs from {other}"
+            persists = tested / 2 < facts.budgets_of(outcome, phase) < 2 * tested
+            return f"Even in {dtype}, its result on {facts.device} differs from {other}" if persists else None
     return None
-
-
-def _after(trace: OpTrace, traced: TracedOp) -> list[TracedOp]:
-    return trace.ops[trace.ops.index(traced) :]
-
-
-def _plain_symptom(
-    trace: OpTrace, traced: TracedOp, is_spoiled: Callable[[Outcome], bool]
-) -> Explanation | None:
-    def underflow() -> str | None:
-        """The far tail of an activation underflows too, and that harms nothing."""
-        sentence = symptoms.underflow(traced)
-        harmless = sentence and traced.exact and not is_spoiled(trace.with_underflow_of(traced))
-        return None if harmless else sentence
-
-    narrowing = (
-        traced.op.name == "cast"
-        and traced.result is not None
-        and (limits(traced.result.dtype).roundoff > trace.facts.roundoff("backward"))
-    )
-    readings: list[tuple[Cause, Callable[[], str | None]]] = [
-        ("overflow", lambda: symptoms.overflow(traced)),
-        ("accumulation", lambda: symptoms.accumulation(traced, trace.ops)),
-        ("underflow", underflow),
-        ("precision_loss", lambda: symptoms.precision_loss(traced) if narrowing else None),
-        ("saturation", lambda: symptoms.saturation(traced, _after(trace, traced))),
-    ]
-    if not traced.op.builtin:
-        readings = readings[:1]
-    for cause, read in readings:
-        if sentence := read():
-            return Explanation(cause, sentence, traced)
-    return None
-
-
-def _is_half(traced: TracedOp) -> bool:
-    return traced.result is not None and traced.result.itemsize == 2
-
-
-def _error_of(traced: TracedOp) -> float:
-    exact = traced.exact_result
-    return (
-        0.0
-        if exact is None or traced.result is None or exact.shape != traced.result.shape
-        else relative_error(traced.result, exact)
-    )
-
-
-def _amplified_rounding(trace: OpTrace, guilty: TracedOp, phase: Phase, name: str) -> Explanation | str:
-    """The guilty op may only have rounded. Find the op that made much of that."""
-    facts = trace.facts
-    roundoff = facts.roundoff(phase) + facts.summing(phase)
-    later = [
-        it for it in _after(trace, guilty) if it.result is not None and phase in ("backward", it.op.phase)
-    ]
-    jump = next((it for it in later if _error_of(it) > LIMIT * roundoff), None)
-    shares = {it: symptoms.cancelled_share(it, facts.roundoff(phase)) for it in later if it.written}
-    subtractions = [it for it, share in shares.items() if share > 0]
-    strong = [it for it in subtractions if it is jump or shares[it] > thresholds.CANCELLING_SHARE]
-    stored = guilty.op.name == "cast" or not guilty.operands
-    weak = [] if stored or jump is guilty else [it for it in subtractions if it.op.phase == phase]
-    if cancelling := strong or weak:
-        worst = max(cancelling, key=shares.__getitem__)
-        return Explanation("cancellation", symptoms.cancellation(worst), worst)
-    if not symptoms.only_vanishes(guilty, roundoff):
-        return _inside_a_library_op(facts, guilty, phase, name)
-    # In backward, autograd's own rules subtract too. That is no choice of the user's.
-    by_library = jump.op.phase == "backward" and not jump.written if jump else phase == "backward"
-    if by_library or jump is guilty or not guilty.written or (jump and "nll" in jump.op.name):
-        return "the rounding of a library op's operands"
-    sentence = symptoms.precision_loss(guilty)
-    magnified = f", and {jump.label} magnifies that" if jump else ""
-    return Explanation("precision_loss", f"{sentence}{magnified}", guilty)
-
-
-def _inside_a_library_op(facts: Measurement, guilty: TracedOp, phase: Phase, name: str) -> Explanation | str:
-    # There float32 rounds what no perturbation reaches: a resampling's coordinates, or a CTC loss's paths.
-    allowance, error = "the rounding inside a library op", _error_of(guilty)
-    if is_within(facts.examined(phase, name).pair, thresholds.LIBRARY_SLACK):
-        return allowance
-    if (why := _by_experiment(facts, phase, guilty)).cause != "unknown":
-        return why
-    if sentence := symptoms.picks_others(guilty):
-        return Explanation("precision_loss", sentence, guilty)
-    terms = guilty.op.longest_sum
-    if terms >= thresholds.LONG_SUM and _is_half(guilty) and is_finite(guilty.result):
-        summed = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
-        return Explanation("accumulation", summed, guilty)
-    if error < thresholds.LIBRARY_SLACK:
-        return allowance
-    if error <= LIMIT * facts.roundoff(phase) and (sentence := symptoms.precision_loss(guilty)):
-        return Explanation("precision_loss", f"{sentence}, and later ops magnify that", guilty)
-    return why
 
 
 def _by_experiment(facts: Measurement, phase: Phase, op: TracedOp | None) -> Explanation:
-    """The fault is inside one op. See which change to its input cures it."""
-    what = op.label if op else "The layer"
-    inputs = [array for name, array in facts.feed.inputs.items() if name in facts.call.differentiable]
-    size = number(max(map(largest, inputs), default=0.0))
-
-    def centred(values: Array) -> Array:
-        return values - values.mean()
-
+    """The fault is inside one op. Find out which change to the layer's input removes it."""
+    what, feed = op.label if op else "The layer", facts.feed
+    inputs = {name: x for name, x in feed.inputs.items() if name in facts.call.differentiable and x.size}
+    fails = f"fails on inputs up to {number(max(map(largest, inputs.values()), default=0.0))}"
     experiments: list[tuple[Cause, Callable[[Array], Array], str]] = [
-        ("cancellation", centred, "is right once the input's mean is taken away"),
-        (
-            "overflow",
-            lambda values: values / max(largest(values), 1.0),
-            f"fails on inputs up to {size}, and is right on small ones",
-        ),
-        (
-            "underflow",
-            lambda values: values / min(largest(values) or 1.0, 1.0),
-            f"fails on inputs up to {size}, and is right on larger ones",
-        ),
+        ("cancellation", lambda x: x - x.mean(), "is right once the input's mean is taken away"),
+        ("overflow", lambda x: x / max(largest(x), 1.0), f"{fails}, and is right on small ones"),
+        ("underflow", lambda x: x / min(largest(x) or 1.0, 1.0), f"{fails}, and is right on larger ones"),
     ]
-    tested = facts.tested(phase).values()
-    if not all(map(is_finite, tested)):
+    if not all(map(is_finite, facts.tested(phase).values())):
         experiments.insert(0, experiments.pop(1))
-    for cause, change, sentence in experiments:
+    for cause, change, sentence in experiments if facts.budgets_of(facts.actual, phase) > LIMIT else ():
         changed = {
-            name: converted(namespace(array).asarray(change(wide(array))), None, array.dtype)
-            for name, array in facts.feed.inputs.items()
-            if name in facts.call.differentiable and array.size
+            name: converted(namespace(x).asarray(change(wide(x))), None, x.dtype)
+            for name, x in inputs.items()
         }
-        variant = facts.with_feed(replace(facts.feed, inputs=facts.feed.inputs | changed))
-        sound = variant.oracle and variant.budgets_of(variant.actual, phase) <= LIMIT / 2
-        if sound and facts.budgets_of(facts.actual, phase) > LIMIT:
+        variant = facts.with_feed(replace(feed, inputs=feed.inputs | changed))
+        if variant.oracle and variant.budgets_of(variant.actual, phase) <= LIMIT / 2:
             return Explanation(cause, f"{what} {sentence}", op)
     if facts.oracle and facts.oracle.foreign and not isinstance(facts.own, tuple):
         return another_function(phase, f"{what} differs from the reference model's layer", op)
     if facts.call.compiled:
-        return another_function(phase, "The compiled code differs from its eager self")
+        return another_function(phase, "The compiled code differs from the same code in eager mode")
     return Explanation("unknown", f"{what} is wrong, and its ops show no reason", op)

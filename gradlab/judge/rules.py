@@ -1,26 +1,14 @@
-"""Why a gradient is not the function's: a wrong rule, a cut, or an estimator that is meant."""
+"""Why a gradient is not the function's derivative: a wrong rule, a cut, or a deliberate estimator."""
 
-import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from gradlab.judge.alarm import ADVICE, Alarm, alarm
+from gradlab.judge.alarm import ADVICE, Alarm, alarm, capitalised
 from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.probe import trips_through_host
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 
-_SPELLINGS = {
-    "host": r"\.(numpy|item|tolist)\b|\b(np|numpy)\.|^float\(.+\)$",
-    "data": r"\.data\b",
-    "detach": "detach",
-}
-_CUTS = {
-    "host": "cuts the gradient on a trip through the host",
-    "data": "cuts the gradient",
-    "detach": "cuts the gradient",
-    "copy": "cuts the gradient, since a new tensor has no history",
-    "no_grad": "cuts the gradient, since it runs under `no_grad`",
-}
-_MEANT = ("detach", "no_grad")  # people write these on purpose
 _ESTIMATOR = ", as in a straight-through estimator. Otherwise correct the rule."
 
 
@@ -29,64 +17,92 @@ class Proof(NamedTuple):
     claimed: float
     measured: float
 
-    @property
-    def error(self) -> float:
-        return abs(self.claimed - self.measured) / max(abs(self.claimed), abs(self.measured))
+
+class Cut(NamedTuple):
+    """An op that takes a value out of the autograd graph."""
+
+    traced: TracedOp
+    how: str = ""
+    explicit: bool = False  # `detach` and `no_grad` exist to stop a gradient; the others do so in passing
 
 
 def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
-    trace, evidence = OpTrace(facts, "backward"), proof.evidence[0].upper() + proof.evidence[1:]
-    rule = next(
-        (it for it in trace.all_ops if it.op.phase == "backward" and (it.written or not it.op.builtin)), None
-    )
-    cuts = [it for it in trace.all_ops if it.op.phase == "forward" and _cut_by(it)]
-    cuts.sort(key=lambda it: (it.op.in_function, _cut_by(it) in _MEANT))
-    survey, surrogate = facts.survey, _is_surrogate(facts, proof, trace)
-    fix, if_meant = ADVICE["wrong_backward"], None
-    if rule or not cuts:
-        blamed, if_meant = rule, _ESTIMATOR if surrogate and (rule or survey.quantises) else None
-        evidence += f" The rule is {rule.label}." if rule and not rule.op.builtin else ""
-    elif (blamed := cuts[0]).op.in_function and survey.own_rules:
+    trace, evidence, survey = OpTrace(facts, "backward"), capitalised(proof.evidence), facts.survey
+    backward = (traced for traced in trace.all_ops if traced.op.phase == "backward")
+    blamed = next((traced for traced in backward if traced.written or not traced.op.builtin), None)
+    forward = [traced for traced in trace.all_ops if traced.op.phase == "forward"]
+    cut = min(_cuts(facts, forward), key=lambda cut: (cut.traced.op.in_function, cut.explicit), default=None)
+    fix, if_meant, estimates = ADVICE["wrong_backward"], None, _is_estimator(facts, proof, forward)
+    if blamed or not cut:
+        evidence += f" The rule is {blamed.label}." if blamed and not blamed.op.builtin else ""
+        if_meant = _ESTIMATOR if estimates and (blamed or survey.quantises) else None
+    elif (blamed := cut.traced).op.in_function and survey.own_rules:
         evidence += f" {blamed.label} is in a Function whose backward computes nothing."
-        if surrogate or survey.steps or survey.has_kinks or not proof.claimed or _cut_by(blamed) == "detach":
+        if (
+            estimates
+            or survey.steps
+            or survey.has_kinks
+            or not proof.claimed
+            or (cut.explicit and blamed.op.name == "detach")
+        ):
             if_meant = _ESTIMATOR
     else:
-        evidence += f" {blamed.label} {_CUTS[_cut_by(blamed) or 'data']}."
+        evidence += f" {blamed.label} cuts the gradient{cut.how}."
         fix = (
             "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
             "If the cut is meant, accept this finding."
         )
-        if_meant = ". Otherwise let the gradient through." if _cut_by(blamed) in _MEANT else None
-    raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)
-    raised = raised.at(trace, blamed).but(error=proof.error)
+        if_meant = ". Otherwise let the gradient through." if cut.explicit else None
+    error = abs(proof.claimed - proof.measured) / max(abs(proof.claimed), abs(proof.measured))
+    raised = (
+        alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)
+        .at(trace, blamed)
+        .but(error=error)
+    )
     if not if_meant:
         return raised
     raised = raised.but(severity="warning", fix=f"Nothing is wrong if that is meant{if_meant}")
-    return replace(raised, group=f"cut at {blamed.source}" if blamed else "estimators", is_cut=True)
+    return replace(raised, group=f"cut at {blamed.site.source}" if blamed else "estimators", is_cut=True)
 
 
-def _is_surrogate(facts: Measurement, proof: Proof, trace: OpTrace) -> bool:
-    """A step has no slope to learn from, so any gradient that it is given is a stand-in.
-
-    The step is the whole layer, or all that the layer's Functions compute, as in a spiking neuron.
-    """
+def _is_estimator(facts: Measurement, proof: Proof, forward: list[TracedOp]) -> bool:
+    """A step function or a sampled choice has no useful derivative, so any gradient for it is an estimate."""
     if not proof.measured and (facts.survey.steps or len(facts.call.differentiable) == 1):
         return True
-    inside = [it.op for it in trace.all_ops if it.op.phase == "forward" and it.op.in_function]
-    computed = [op for op in inside if not (op.view or op.name == "cast")]
-    return bool(computed) and all(op.is_step for op in computed)
+    # The step may be all that the layer's Functions compute, as in a spiking neuron.
+    inside = [one.op for one in forward if one.op.in_function and not (one.op.view or one.op.name == "cast")]
+    return (bool(inside) and all(op.is_step for op in inside)) or _samples_an_index(forward)
 
 
-def _cut_by(traced: TracedOp) -> str | None:
-    """How an op leaves the graph. PyTorch detaches what it saves, too, so the code must say so."""
-    if traced.op.name == "detach" and not traced.op.untracked:  # it had no gradient to lose, or has lost it
-        return "host" if re.search(_SPELLINGS["host"], traced.code) else None
-    if traced.op.name == "detach" and re.match(r"[\w.]*tensor\(", traced.code):
-        return "copy"
-    if traced.op.name in ("detach", "numpy", "item"):
-        return next((kind for kind, words in _SPELLINGS.items() if re.search(words, traced.code)), None)
-    return (
-        "no_grad"
-        if traced.op.untracked and traced.written and traced.op.results and not traced.op.view
-        else None
-    )
+def _samples_an_index(forward: list[TracedOp]) -> bool:
+    """Whether indices are computed from random numbers, as in Gumbel sampling. Dropout does not count."""
+    drawn: set[TracedOp] = set()
+    for traced in forward:
+        is_draw = traced.op.random and traced.op.name not in ("dropout_mask", "bernoulli")
+        from_draw = not drawn.isdisjoint(traced.producers)
+        if (is_draw or from_draw) and any(array.dtype.kind == "i" for array in traced.op.results):
+            return traced.op.name == "multinomial" or (from_draw and bool(traced.operands))
+        if (is_draw or from_draw) and traced.result is not None:
+            drawn.add(traced)
+    return False
+
+
+def _cuts(facts: Measurement, forward: list[TracedOp]) -> Iterator[Cut]:
+    through_host = trips_through_host(facts)
+    for traced, after in zip(forward, [*forward[1:], None], strict=True):
+        op, copies = traced.op, after and after.site == traced.site and after.op.name != "detach"
+        # PyTorch also detaches the result of an op or a Function, to save it for backward.
+        saves = any(
+            one.site == traced.site or one.op.in_function > op.in_function for one in traced.producers
+        )
+        if not traced.written or (op.name == "detach" and saves):
+            continue
+        # `numpy()` shows as a detach of a tensor that is detached already.
+        to_numpy = op.name == "detach" and through_host and not (op.untracked or copies)
+        if to_numpy or op.name == "numpy" or (op.name == "item" and traced.operands):
+            yield Cut(traced, " on a trip through the host")
+        elif op.untracked and op.name == "detach":
+            how = ", since a new tensor has no history" if copies else ""
+            yield Cut(traced, how, explicit=not (copies or traced.site.is_attribute))
+        elif op.untracked and op.results and not op.view:
+            yield Cut(traced, ", since it runs under `no_grad`", explicit=True)

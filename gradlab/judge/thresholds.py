@@ -7,39 +7,40 @@ from gradlab.report import steps
 
 # Own error
 
-LIMIT = steps.LIMIT  # this and LARGE_SHARE are also needed to read a report, so they stand there
-PLAINLY_SOUND = LIMIT / 4  # budgets without perturbation. Below this, perturbing could not change the verdict
+LIMIT = steps.LIMIT  # this and LARGE_SHARE are defined there because reading a report needs them
+PLAINLY_SOUND = LIMIT / 4  # budgets without input noise. Below this, noise could not change the verdict
 HALF_ELEMENT_LIMIT = 32.0  # one element of millions is unlucky by 6 deviations, on top of the usual 3 or so
 SINGLE_ELEMENT_LIMIT = 64.0  # half types round once, but in float32 every inner step rounds
-SUM_GROWTH = 1 / 4  # roundings, times the root of the terms. They add at random, and most to a partial sum
+SUM_GROWTH = 1 / 4  # roundings, times the square root of the terms: their errors add up at random
 LONGEST_SUM = 65_536  # terms. Libraries add longer sums in blocks, so the error grows no further
-PERTURBATIONS = 5  # one draw can miss a small tensor's sensitivity by 3 times; the best of five seldom does
-LARGEST_OF_DRAWS = 1.5  # times a single draw: what taking each element's largest adds by itself
-KINK_PROBES = 3  # each crosses a given kink with even odds or better
-KINK_ROUNDINGS = (16, 128)  # a probe's reach. Rounding inside a layer moves a value by several
+PERTURBATIONS = 5  # one draw can underestimate a small tensor's noise by 3 times; five seldom do
+LARGEST_OF_DRAWS = 1.5  # how much larger than one draw the elementwise maximum of five is
+KINK_PROBES = 3  # each crosses a given jump with a probability of at least a half
+KINK_ROUNDINGS = (16, 128)  # the size of a probe. Rounding inside a layer moves a value by several
 KINK_REACH = (1e-4, 1 / 32)  # relative. Sums move float32 values further, and beyond a 32nd curvature shows
 LIBRARY_SLACK = 2.0**-13  # float32 library ops round their own constants. This is below any half rounding
 HARMLESS_ROUNDING = 2.0**-16  # a formula that keeps 16 bits is 32 times finer than float16, and trains alike
+LIBRARY_SUM = 0.25  # PyTorch's CPU kernels sum some weight gradients in half, and training tolerates that
 QUANTISED = 2.0**-8  # the rounding of a layer with quantised weights, whose kernel may put its input in int8
 SCORE_ROUNDINGS = 4  # of float32: an attention score is a sum over a head's features
-LARGEST_SCORE = 1e5  # a mask beyond this swallows the scores whole, and leaves nothing to round
+LARGEST_SCORE = 1e5  # adding a larger mask erases the scores, and leaves nothing to round
 
 # A share of the value
 
 LARGE_SHARE = steps.LARGE_SHARE
-USELESS = 0.5  # as much error as value. A feed so far from the reference's shows an earlier fault
+USELESS = 0.5  # as much error as value. An input so far from the reference's shows an earlier fault
 NEXT_TO_ZERO = 1e-4  # of what one rounding moves it by: the value is zero in exact arithmetic
 FEWEST_ELEMENTS = 4  # fewer sums than this may all come near zero by chance
-OTHER_INPUT = 1 / 16  # relative. It takes such a sum away from zero, and leaves the input of its kind
-SENSITIVE = LARGE_SHARE / 4  # what one rounding moves a result by, if a few are to spoil it
+OTHER_INPUT = 1 / 16  # relative. It moves such a sum away from zero, and keeps the input similar
+SENSITIVE = LARGE_SHARE / 4  # of a result. If one rounding moves it so far, a few can spoil it
 LEAST_GAIN = 32  # five bits lost in one layer. Norms and softmaxes of ordinary data lose up to three
 HARMLESS_GRADIENT = 0.01  # of a gradient's norm, or of all. An optimizer's own noise is far larger
 
 # Stored values
 
 STORED_ROUNDINGS = 64  # rounding its weights costs an ordinary layer 1, and rotary rates 25 at 512 positions
-STORED_LEAST = 0.02  # in float16, 64 roundings are 3%. This keeps float32 from alarms that harm nothing
-STORED_GAIN = 4  # with less, what the layer was handed explains its inherited error
+STORED_LEAST = 0.02  # in float16, 64 roundings are 3%. This prevents harmless alarms in float32
+STORED_GAIN = 4  # with less, the error of the layer's input explains its inherited error
 
 # A constant factor
 
@@ -54,7 +55,7 @@ FEWEST_FOR_SLOPE = 32  # elements. With fewer, that estimate is itself off by ch
 
 WIDER_LIMIT = 8 * LIMIT  # budgets of float32, which are only scaled down from the half type's, so coarse
 LEAST_GAP, LEAST_ELEMENT_GAP = 1 / 20, 4  # half budgets. A smaller gap cannot be found in the tested run
-SHARED_GAP = 0.5  # the tested run's error holds that gap once, nearer than not at all or twice
+SHARED_GAP = 0.5  # the tested run's error must contain that gap 0.5 to 1.5 times
 
 # Finite differences
 
@@ -65,20 +66,20 @@ COARSE_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)  # for layers that round to float3
 COARSE_TOLERANCE = 1e-2  # what those steps can tell
 STEADY = 1 / 20  # of the gap. Rounding and curvature change with the step by far more, a wrong rule does not
 DOUBTFUL = 1e-4  # a gap too small to prove anything, and too large for float32's rounding
-DIRECTIONS = 8  # after a doubt. A random one may lie nearly square to the rule's error
-NUDGE = 1e-3  # relative. It leaves ties and zeros by more than any fine step
+DIRECTIONS = 8  # after a doubt. A random one may be nearly orthogonal to the rule's error
+NUDGE = 1e-3  # relative. It moves away from ties and zeros by more than any fine step
 BOTH_SIDES = 0.01  # of the gap. Sides that agree so well show that the direction crosses no kink
-KINK_STEP = 1e-9  # relative. It leaves a kink, and reaches no other
-KINK_TOLERANCE = 1e-3  # a wrong rule at a kink is off by a whole share of the slope, as a half or a tie's
+KINK_STEP = 1e-9  # relative. It moves off one kink, and reaches no other
+KINK_TOLERANCE = 1e-3  # a wrong rule at a kink is off by a large part of the slope, such as a half
 POLE = 1e3  # times steeper than nearby. Rules clamp the gradient there on purpose
 SECOND_TOLERANCE = 1e-3  # differences of gradients have less room between rounding and curvature
-LEAST_CURVATURE = 1e-6  # of the gradient. Less is what a fine step makes of float64's rounding
+LEAST_CURVATURE = 1e-6  # of the gradient. Less than this is float64's rounding, divided by a fine step
 
 # Range
 
 MOSTLY_LOST, PARTLY_LOST = 0.5, 0.1  # of the squared norm that became zero: an error, and a warning
-NEAR_LEAST = 4  # times the smallest subnormal. Of larger values, next to nothing rounds to zero
-DROWNED = 10  # times the value. Under so much inherited error, it was lost before it underflowed
+NEAR_LEAST = 4  # times the smallest subnormal. Larger values almost never round to zero
+DROWNED = 10  # times the value. With so much inherited error, it was lost before it underflowed
 MANY_GRADIENTS = 1 / 4  # of the parameters. More than a side branch has
 FLOAT64_NOISE = 1e-14  # what float64 leaves of a value that is zero in exact arithmetic
 EXACT_NOISE = 1e-9  # of a layer's other results: the same, after long sums and a fine step
@@ -92,7 +93,7 @@ SIZABLE_GRADIENT = 0.1  # of the largest. Saturation that loses only smaller one
 
 SPOILED = 1 / 3  # of the error. The op whose rounding brings so much is the main cause
 CANCELLED = 16  # times smaller than its operands: four bits are gone
-CANCELLING_SHARE = 0.1  # of the elements. Of any sum's, a twentieth cancel so by chance
+CANCELLING_SHARE = 0.1  # of the elements. In any sum, a twentieth cancel that much by chance
 UNDERFLOWN = 4 * LIMIT  # roundings. A subnormal that is so far off has lost five bits
 STRAY_SHARE = 0.01  # of the elements. Any large tensor has a few subnormal ones
 NEAR_ONE = 8 * LIMIT  # roundings. So near, the distance from 1 keeps fewer than six bits
@@ -108,4 +109,3 @@ VARIES = 0.1  # of a perturbation's effect. An exact result that varies so much 
 SETTLED = 1e-10  # of a weight, in each call. Above float64's rounding, and 1% only after 100 million steps
 DRIFT = 0.05  # of a recomputed input. In bfloat16, 6 sound reversible blocks drift by 0.6%, and 48 by 3%
 MANY_READS = 16  # by the host, or elements in one read. A flag or two is ordinary
-LIBRARY_SUM = 0.25  # PyTorch's CPU kernels sum some weight gradients in half, and training bears that much

@@ -54,7 +54,7 @@ def test_rounding_may_tip_an_order(dtype):
         return x[:, x.sum(0).mul(0.01).sigmoid().argsort()]
 
     report = compare(Fn(by_score), randn(16, 256).to(getattr(torch, dtype)), f"cpu/{dtype}")
-    assert report.ok and "a choice that rounding tips" in report.steps[0].allowances, report.diagnosis
+    assert report.ok and "a jump that rounding crossed" in report.steps[0].allowances, report.diagnosis
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -76,8 +76,7 @@ def test_a_step_that_is_allowed_more_than_its_limit_says_so():
     report = compare(nn.Sequential(nn.LayerNorm(2)), 30 * randn(64, 2), "cpu/float32")
     assert (
         report.ok
-        and "Allowed more than usual (the rounding of a library op's operands): layer `0`."
-        in report.diagnosis
+        and "Allowed more than usual (the rounding inside library ops): layer `0`." in report.diagnosis
     )
     assert "Allowed" not in compare(nn.Sequential(nn.LayerNorm(64)), randn(2, 64), "cpu/float32").diagnosis
 

@@ -18,19 +18,11 @@ from gradlab.stats.arrays import finite_part, noise, number, position, rms
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
-    if (
-        call.builtin
-        or "backward" in state.explained
-        or not (call.tracked and call.made and isinstance(facts.own, tuple))
-    ):
+    if call.builtin or "backward" in state.explained or state.varies or facts.taint.reaches("forward"):
         return
-    if (
-        state.varies
-        or facts.taint.reaches("forward")
-        or facts.own[1].crash
-        or not call.differentiable - facts.survey.rewrites
-        or not outputs_to_test(facts)
-    ):
+    if not (call.tracked and call.made and isinstance(facts.own, tuple)) or facts.own[1].crash:
+        return
+    if not (call.differentiable - facts.survey.rewrites and outputs_to_test(facts)):
         return
     # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
     if facts.survey.pure and not facts.survey.has_kinks:
@@ -47,10 +39,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         # At a pole, rules clamp the gradient on purpose.
         if not (here.centre.crash or here.steepness > thresholds.POLE * probe.steepness > 0):
             proof = _at_the_input(here)
-        # No tie explains what shows nearby too. That is the library's convention, as in its CTC loss.
+        # A difference that also shows away from ties is the library's convention, as in its CTC loss.
         if proof and facts.survey.pure and _away_from_kinks(facts, probe):
             return
-    if proof and facts.survey.own_rules and any(it.drift or not it.tracked for it in call.children.values()):
+    if (
+        proof
+        and facts.survey.own_rules
+        and any(child.drift or not child.tracked for child in call.children.values())
+    ):
         # As an ODE solver's adjoint does. A replay holds its children's results still.
         state.unjudged["backward"] = "finite differences cannot follow a rule that covers its children too"
     elif proof:
@@ -66,14 +62,8 @@ def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
     """Slopes prove the rule wrong if two step sizes agree with each other, and not with the rule."""
 
     def steady(tries: list[Slopes]) -> Slopes | None:
-        return next(
-            (
-                b
-                for a, b in itertools.pairwise(tries)
-                if abs(a.measured - b.measured) < thresholds.STEADY * b.gap
-            ),
-            None,
-        )
+        pairs = itertools.pairwise(tries)
+        return next((b for a, b in pairs if abs(a.measured - b.measured) < thresholds.STEADY * b.gap), None)
 
     fine: list[Slopes] = []
     for step in thresholds.FINE_STEPS if precise else ():
@@ -83,23 +73,23 @@ def _attempt(slopes_at: Callable[[float], Slopes], precise: bool) -> Attempt:
     if (found := steady(fine)) and found.measured:
         return Attempt(found)
     coarse = [slopes_at(step) for step in thresholds.COARSE_STEPS]
-    if any(it.gap <= thresholds.COARSE_TOLERANCE * it.scale for it in coarse):
-        return Attempt(doubtful=all(it.gap > thresholds.DOUBTFUL * it.scale for it in coarse))
+    if any(slopes.gap <= thresholds.COARSE_TOLERANCE * slopes.scale for slopes in coarse):
+        return Attempt(doubtful=all(slopes.gap > thresholds.DOUBTFUL * slopes.scale for slopes in coarse))
     return Attempt(found or steady(coarse))
 
 
 def _disproof(attempts: Iterator[Attempt]) -> Slopes | None:
     """Two directions, because a kink next to the point can fool one.
 
-    A direction may also lie nearly square to the rule's error. After a doubt, half of several must prove it.
+    A direction may also be nearly orthogonal to the error. After a doubt, half of several must prove it.
     """
     tried: list[Attempt] = []
     for attempt in itertools.islice(attempts, thresholds.DIRECTIONS):
         tried.append(attempt)
-        proofs = [it.disproof for it in tried if it.disproof]
+        proofs = [earlier.disproof for earlier in tried if earlier.disproof]
         if len(proofs) == len(tried) == 2 or 2 * len(proofs) >= thresholds.DIRECTIONS:
             return proofs[0]
-        if not (attempt.disproof or any(it.doubtful for it in tried)):
+        if not (attempt.disproof or any(earlier.doubtful for earlier in tried)):
             break
     return None
 
@@ -111,7 +101,7 @@ def _away_from_kinks(facts: Measurement, probe: Probe) -> Proof | None:
 
     if not (found := _disproof(attempt(probe.names) for _ in itertools.count())):
         return None
-    wrong = next(((name, it) for name in probe.names[:16] if (it := attempt([name]).disproof)), None)
+    wrong = next(((name, slopes) for name in probe.names[:16] if (slopes := attempt([name]).disproof)), None)
     name, found = wrong or ("", found)
     proof = partial(Proof, claimed=found.claimed, measured=found.measured)
     what = describe("backward", name) if name else "its gradient"
@@ -121,10 +111,10 @@ def _away_from_kinks(facts: Measurement, probe: Probe) -> Proof | None:
             f"finite differences give a slope of {number(found.measured)}."
         )
     again = attempt([name] if name else probe.names).disproof
-    ratios = [it.claimed / it.measured for it in (found, again) if it and it.measured]
+    ratios = [slopes.claimed / slopes.measured for slopes in (found, again) if slopes and slopes.measured]
     if len(ratios) == 2 and ratios[0] and abs(ratios[0] - ratios[1]) < abs(ratios[0] - 1) / 1000:
         dtype = probe.oracle.options.dtype
-        return proof(f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give, throughout.")
+        return proof(f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give.")
     return proof(
         f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
         f"and finite differences in {probe.oracle.options.dtype} give {found.measured:.6g}."
@@ -138,21 +128,17 @@ def _at_the_input(probe: Probe) -> Proof | None:
         for attempt in range(2):
             direction, step = probe.tie_keeping_direction(zeros_move), thresholds.FINE_STEPS[1] / 3**attempt
             ahead = probe.slopes(direction, 0, step)
-            if ahead.gap <= thresholds.ONE_SIDED_TOLERANCE * ahead.scale and kinked is False:
+            if ahead.gap <= thresholds.ONE_SIDED_TOLERANCE * ahead.scale and not kinked:
                 return None
             behind = probe.slopes(direction, step, 0)
-            smooth = (
-                abs(ahead.measured - behind.measured) < thresholds.BOTH_SIDES * ahead.gap
-                and ahead.gap > thresholds.KINK_TOLERANCE * ahead.scale
-            )
-            if not (smooth and ahead.measured):
+            smooth = abs(ahead.measured - behind.measured) < thresholds.BOTH_SIDES * ahead.gap
+            if not (smooth and ahead.measured and ahead.gap > thresholds.KINK_TOLERANCE * ahead.scale):
                 kinked = True
                 break
         else:
             return Proof(
-                f"at ties or kinks of this very input, the rule gives a slope of {ahead.claimed:.6g} where "
-                "both sides give "
-                f"{ahead.measured:.6g}. Tied elements must share a gradient, not each get all of it.",
+                f"at ties or kinks of this input, the rule gives a slope of {ahead.claimed:.6g} where "
+                f"both sides give {ahead.measured:.6g}. Tied elements must share the gradient between them.",
                 ahead.claimed,
                 ahead.measured,
             )

@@ -7,64 +7,73 @@ from collections.abc import Iterator
 
 from gradlab.backend.dtypes import limits
 from gradlab.judge import thresholds
-from gradlab.judge.alarm import Alarm, explained_alarm
-from gradlab.judge.causes import explain_sensitivity
+from gradlab.judge.alarm import Alarm, describe, explained_alarm
+from gradlab.judge.causes import Diagnosis, Explanation
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.evidence import worst_element
+from gradlab.judge.evidence import largest_gap
 from gradlab.judge.measure.budget import perturbed_feed
+from gradlab.judge.measure.excess import AT_JUMP, IN_LIBRARY, Excess
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.tracing import OpTrace
-from gradlab.judge.measure.zero import ZERO, is_faint
+from gradlab.judge.measure.zero import ZERO, is_zero
+from gradlab.judge.severity import tolerance_for
 from gradlab.kernels.layout import converted
 from gradlab.report.text import percent
-from gradlab.stats.arrays import relative
-
-_TINY_STEP = 2.0**-30
+from gradlab.stats.arrays import relative, rms, wide
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    for name in facts.made if "forward" not in state.unjudged else ():
-        if state.is_settled("forward") or not _is_far_off(facts, name):
+    for phase, name, score in state.open_scores(facts, ("forward",)):
+        if not (_is_far_off(facts, name) and name in facts.made):
             continue
-        if allowance := _allowance(facts, name):
-            state.allow("forward", allowance)
+        excess = Excess(facts, phase, name, score)
+        if allowance := _allowance(excess):
+            state.allow(phase, allowance)
             continue
-        trace, error = OpTrace(facts, "forward"), relative(facts.examined("forward", name).pair)
-        if isinstance(why := explain_sensitivity(trace, name), str):
-            state.allow("forward", why)
-            continue
+        diagnosis = Diagnosis(facts, phase, name)
+        # A value can be tiny beside the others of its op, as a confident classifier's log-probability is.
+        if not diagnosis.fault:
+            rounded = diagnosis.trace.replay_with_library_rounding(strict=True)
+            if facts.change(rounded, phase, name) > thresholds.SPOILED * score.pair.error_rms:
+                state.allow(phase, IN_LIBRARY)
+                continue
+        if (why := diagnosis.explanation).cause == "unknown":
+            why = Explanation("precision_loss", "The layer magnifies the rounding of its ops", why.op)
         effect = (
-            f"{worst_element(facts, 'forward', name)}. All of it is {percent(error)} off: "
-            f"the layer is too sensitive for {facts.dtype('forward')}."
+            f"So {largest_gap(describe(phase, name), facts.tested(phase)[name], excess.exact)}. The whole "
+            f"tensor is {percent(relative(score.pair))} off: {facts.dtype(phase)} is too coarse here."
         )
-        yield explained_alarm(trace, "forward", name, why, effect, is_faint=is_faint(facts, name))
+        yield explained_alarm(diagnosis.trace, name, why, effect, tolerance=tolerance_for(facts, name))
 
 
 def _is_far_off(facts: Measurement, name: str) -> bool:
     score = facts.score("forward", name) if name in facts.tested("forward") else None
-    if score is None or score.pair.disagreements or facts.taint.reaches("forward", name):
+    if score is None or score.pair.disagreements or relative(score.pair) <= thresholds.LARGE_SHARE:
         return False
-    normal = score.pair.rms > limits(facts.tested("forward")[name].dtype).smallest_normal
-    return normal and relative(score.pair) > thresholds.LARGE_SHARE
+    return score.pair.rms > limits(facts.tested("forward")[name].dtype).smallest_normal
 
 
-def _allowance(facts: Measurement, name: str) -> str | None:
-    pair, roundoff = facts.examined("forward", name).pair, facts.roundoff("forward")
-    change = facts.change(facts.perturbed, "forward", name)
-    if pair.rms <= thresholds.NEXT_TO_ZERO * change:
+def _allowance(excess: Excess) -> str | None:
+    facts, name, pair = excess.facts, excess.name, excess.pair
+    if is_zero(facts, "forward", name, pair):
         return ZERO
-    smooth = (
-        facts.change(facts.perturb(_TINY_STEP, 0, backward=False), "forward", name) / _TINY_STEP * roundoff
-    )
+    smooth = sum(map(rms, excess.smooth_change(excess.roundoff, 0)))
+    change = facts.change(facts.perturbed, "forward", name)
     if facts.survey.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
-        return "a choice that rounding tips"
-    if facts.tested("forward")[name].size < thresholds.FEWEST_ELEMENTS:
-        # Another input may come near zero too, so most of several decide.
-        tries = [_is_far_off(_nearby(facts, draw), name) for draw in range(thresholds.PERTURBATIONS)]
-        return None if 2 * sum(tries) > len(tries) else "near zero by chance"
+        return AT_JUMP
+    if excess.exact.size < thresholds.FEWEST_ELEMENTS and _crosses_zero(excess):
+        return "near zero by chance"
     return None
 
 
-def _nearby(facts: Measurement, draw: int) -> Measurement:
-    moved = perturbed_feed(facts.feed, thresholds.OTHER_INPUT, facts.sides.seed + draw).arguments
-    return facts.with_feed(facts.feed.map(lambda n, a: converted(moved[n], None, a.dtype), cotangents=False))
+def _crosses_zero(excess: Excess) -> bool:
+    """Whether nearby inputs give accurate results of both signs. A loss near its minimum has only one."""
+    facts, name, accurate, flips = excess.facts, excess.name, 0, False
+    for draw in range(thresholds.PERTURBATIONS):
+        for size in (thresholds.OTHER_INPUT, -thresholds.OTHER_INPUT):
+            moved = perturbed_feed(facts.feed, size, facts.sides.seed + draw).arguments
+            feed = facts.feed.map(lambda key, x: converted(moved[key], None, x.dtype), cotangents=False)  # noqa: B023
+            nearby = facts.with_feed(feed)
+            accurate += not _is_far_off(nearby, name)
+            if (value := facts.counterpart(nearby.exact, "forward", name)) is not None:
+                flips |= bool((wide(value, "cpu") * wide(excess.exact, "cpu") < 0).any())
+    return flips and accurate >= thresholds.PERTURBATIONS

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.judge import thresholds
-from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.alarm import Alarm, warning
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.kernels.layout import converted
@@ -14,9 +14,9 @@ from gradlab.trace.call import Arrays, Op
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    """For where the exact replay follows the kernel, so that no own error shows it."""
+    """Where the exact replay copies the kernel's mask value, these rows show no own error."""
     if facts.recorded and facts.survey.stand_in_masks and marked_outputs(facts):
-        yield warning(facts)
+        yield alarm(facts)
 
 
 def account_for(facts: Measurement, name: str, wrong: Array) -> bool:
@@ -27,14 +27,13 @@ def account_for(facts: Measurement, name: str, wrong: Array) -> bool:
     return not bool(reached.all() or (wrong & ~reached).any())
 
 
-def warning(facts: Measurement) -> Alarm:
+def alarm(facts: Measurement) -> Alarm:
     evidence = (
         "Some queries have every key masked, as left padding does. This attention kernel gives them other "
         "values than float64 does: some kernels give zeros, and some let them see every key, later ones too."
     )
     fix = "Nothing is wrong if those positions reach no result. Otherwise let each of them see itself."
-    raised = alarm(facts, "forward", "mismatch", evidence, fix, numeric=False, group="empty rows")
-    return raised.but(severity="warning")
+    return warning(facts, "forward", "mismatch", evidence, fix, numeric=False, group="empty rows")
 
 
 def marked_outputs(facts: Measurement) -> Arrays:
@@ -43,10 +42,7 @@ def marked_outputs(facts: Measurement) -> Arrays:
 
     def mark(op: Op) -> None:
         if op.is_fused_attention and len(op.operands) > 3:
-            output, empty = (
-                op.results[0],
-                wide(op.operands[3]).max(-1, keepdims=True) <= thresholds.MASKED_SCORE,
-            )
+            output, empty = op.results[0], wide(op.operands[3]).max(-1)[..., None] <= thresholds.MASKED_SCORE
             if empty.any():
                 found.append(op)
                 marked = namespace(output).where(empty, math.nan, wide(output))

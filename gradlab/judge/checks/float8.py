@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.dtypes import format_limits
 from gradlab.judge import thresholds
-from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.alarm import Alarm, alarm, capitalised
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
@@ -19,11 +19,13 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if state.is_settled(phase) or facts.taint.reaches(phase):
             continue
         trace = OpTrace(facts, phase)
-        casts = (it for it in trace.ops if it.op.phase == phase and it.op.format and it.op.name == "cast")
+        casts = (
+            one for one in trace.ops if one.op.phase == phase and one.op.format and one.op.name == "cast"
+        )
         for cast in casts:
             if found := _out_of_range(cast):
                 fix = "Scale the tensor to fill the format's range, and undo that afterwards."
-                yield alarm(facts, phase, found[0], found[1][0].upper() + found[1][1:], fix).at(trace, cast)
+                yield alarm(facts, phase, found[0], capitalised(found[1]), fix).at(trace, cast)
                 break
 
 
@@ -31,9 +33,7 @@ def _out_of_range(cast: TracedOp) -> tuple[Cause, str] | None:
     if cast.result is None or not cast.operands or not is_finite(given := cast.operands[0]):
         return None
     bounds, pair, peak = format_limits(cast.op.format), compare_arrays(cast.result, given), largest(given)
-    spoiled = (
-        pair.error_rms > 2 * bounds.roundoff * pair.rms
-    )  # a value in range is off by one rounding at most
+    spoiled = pair.error_rms > 2 * bounds.roundoff * pair.rms  # in range, the error is one rounding at most
     if peak > bounds.largest and (pair.disagreements or spoiled):
         return (
             "overflow",

@@ -1,17 +1,21 @@
-"""A sound layer that turns the rounding of its input into an error as large as its result."""
+"""A correct layer that turns the rounding of its input into an error as large as its result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from gradlab.backend.dtypes import is_float, limits
 from gradlab.judge import symptoms, thresholds
-from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure import distances
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.tracing import OpTrace
-from gradlab.judge.measure.zero import is_only_noise
+from gradlab.judge.measure.tracing import OpTrace, trace_ops
+from gradlab.judge.measure.zero import is_zero
+from gradlab.kernels.layout import same_bits
 from gradlab.report.findings import Cause
 from gradlab.report.text import percent
-from gradlab.stats.arrays import number
+from gradlab.stats.arrays import number, rms
+from gradlab.trace.call import ReplayOptions
 
 GROUP = "gain"
 
@@ -20,32 +24,32 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if "forward" in state.explained or state.varies or not facts.recorded:
         return
     for name in facts.made:
-        if facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS:
-            continue
         pair = distances.inherited(facts, "forward", name)
-        if (
-            pair is None
-            or pair.error_rms <= thresholds.LARGE_SHARE * pair.rms
-            or facts.taint.reaches("forward", name)
+        if pair is None or pair.error_rms <= thresholds.LARGE_SHARE * pair.rms:
+            continue
+        if facts.call.outputs[name].size < thresholds.FEWEST_ELEMENTS or facts.taint.reaches("forward", name):
+            continue
+        # The input's type may be narrower than the one that the layer computes in.
+        given = [limits(x.dtype).roundoff for x in facts.feed.inputs.values() if is_float(x.dtype)]
+        roundoff = max([facts.roundoff("forward"), *given])
+        received = max(distances.handed_error(facts, "forward"), roundoff / 2)
+        if pair.error_rms < thresholds.LEAST_GAIN * received * pair.rms or is_zero(
+            facts, "forward", name, pair
         ):
             continue
-        change, roundoff = facts.change(facts.perturbed, "forward", name), facts.roundoff("forward")
-        # A result that is zero in exact arithmetic has no size to compare with.
-        zero = pair.rms <= thresholds.NEXT_TO_ZERO * change or is_only_noise(facts, "forward", name, pair)
-        if zero or change < thresholds.SENSITIVE * pair.rms:
+        change = facts.change(facts.perturb(roundoff, 0, backward=False), "forward", name)
+        if not thresholds.SENSITIVE * pair.rms <= change < pair.rms / thresholds.NEXT_TO_ZERO:
             continue
-        error, handed = pair.error_rms / pair.rms, max(distances.handed_error(facts, "forward"), roundoff / 2)
-        if error < max(thresholds.LARGE_SHARE, thresholds.LEAST_GAIN * handed):
-            continue
+        error = pair.error_rms / pair.rms
         trace = OpTrace(facts, "forward")
-        subtracts = any(
-            it.written and it.op.name in symptoms.SUBTRACTING and symptoms.shrinks(it) for it in trace.ops
+        sums = (
+            one for one in trace.ops if one.written and one.op.name in symptoms.SUBTRACTING and one.operands
         )
-        dtype = facts.dtype("forward")
+        subtracts = any(thresholds.CANCELLED * rms(one.result) < rms(one.operands[0]) for one in sums)
         evidence = (
-            f"The layer is sound, but {dtype} keeps too few bits of what it is given: "
-            f"an error of {percent(handed)} "
-            f"becomes {error:.0%} of {describe('forward', name)}, a gain of {number(error / handed)}."
+            f"The layer is correct, but its input has too few bits: "
+            f"an error of {percent(received)} becomes {error:.0%} of {describe('forward', name)}, "
+            f"a gain of {number(error / received)}."
         )
         fix = (
             "Keep this layer's input and weights in a wider type from where they are made, "
@@ -53,5 +57,27 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         )
         cause: Cause = "cancellation" if subtracts else "precision_loss"
         raised = alarm(facts, "forward", cause, evidence, fix, name, may_be_inherited=True, group=GROUP)
-        raised = raised.at(trace, None).but(error=error)
-        yield raised if error >= thresholds.USELESS else raised.but(severity="warning")
+        raised = raised.at(trace, None).but(
+            error=error, severity="error" if error >= thresholds.USELESS else "warning"
+        )
+        yield raised if subtracts else _at_the_cast(facts, raised) or raised
+
+
+def _at_the_cast(facts: Measurement, raised: Alarm) -> Alarm | None:
+    """If the parent's own code rounded this layer's input with a cast, the finding belongs there."""
+    run, call = facts.sides.tested, facts.call
+    parent = next((other for other in run.calls if call in other.children.values()), None)
+    if parent is None:
+        return None
+    given = [x for x in call.feed.inputs.values() if is_float(x.dtype)]
+    ops = trace_ops(
+        lambda **options: run.replay(parent, parent.feed, ReplayOptions(backward=False, **options))
+    )
+    for cast in (traced for traced in ops if traced.written and traced.op.name == "cast" and traced.error):
+        alike = (x for x in given if (x.size, x.dtype) == (cast.result.size, cast.result.dtype))
+        if any(same_bits(x.ravel(), cast.result.ravel()) for x in alike):
+            effect = f"the result of `{call.layer}` is {raised.finding.error:.0%} off"
+            evidence = f"{symptoms.precision_loss(cast)}. That rounding is magnified: {effect}."
+            place = {"layer": parent.layer, "call": parent.index, "op": "cast", "source": cast.site.source}
+            return replace(raised.but(evidence=evidence, fix=ADVICE["precision_loss"], **place), trace=None)
+    return None

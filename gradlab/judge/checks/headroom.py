@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab.backend.dtypes import limits
 from gradlab.judge import thresholds
-from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.alarm import Alarm, describe, warning
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
@@ -25,12 +25,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 f"In {array.dtype}, {describe(phase, name)} reaches {number(values.largest)}: "
                 f"{values.largest / ceiling:.0%} of the largest number, {number(ceiling)}."
             )
-            fix = (
-                "Nothing is wrong yet. A larger input would overflow: scale it down, "
-                "or use bfloat16 or float32 here."
-            )
-            raised = alarm(
+            fix = "Nothing is wrong yet, but a larger input would overflow. Scale it down, or use bfloat16."
+            yield warning(
                 facts, phase, "overflow", evidence, fix, name, may_be_inherited=True, group="headroom"
             )
-            yield raised.but(severity="warning")
             return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab.judge import thresholds
-from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.alarm import Alarm, alarm, warning
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
@@ -15,32 +15,18 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         reads = [op for op in facts.survey.ops if op.phase == phase and op.host_read]
         from_gpu = [op for op in reads if op.host_read != "cpu"]
         copies = [op for op in from_gpu if op.terms >= thresholds.MANY_READS]
-        if len(from_gpu) >= thresholds.MANY_READS:
-            severity, evidence = (
-                "error",
-                f"Its {phase} reads the GPU's memory from the host {len(from_gpu):,} times, piece by piece.",
-            )
+        if is_error := len(from_gpu) >= thresholds.MANY_READS:
+            what = f"reads the GPU's memory from the host {len(from_gpu):,} times, piece by piece."
         elif copies:
-            severity, evidence = (
-                "warning",
-                f"Its {phase} copies {sum(op.terms for op in copies):,} elements from the GPU to the host.",
-            )
+            what = f"copies {sum(op.terms for op in copies):,} elements from the GPU to the host."
         elif len(reads) >= thresholds.MANY_READS and facts.device == "cpu":
-            severity, evidence = (
-                "warning",
-                f"Its {phase} reads {len(reads):,} values into Python one by one. "
-                "On a GPU each read would wait for the card.",
-            )
+            what = f"reads {len(reads):,} values into Python one by one. On a GPU each read would wait."
         else:
             continue
         fix = "Do the work with whole-array ops, on the device that holds the data."
-        read = next(
-            (
-                it
-                for it in OpTrace(facts, phase).all_ops
-                if it.op.phase == phase and it.op.name == reads[-1].name
-            ),
-            None,
+        raised = (alarm if is_error else warning)(
+            facts, phase, "host_transfer", f"Its {phase} {what}", fix, numeric=False
         )
-        raised = alarm(facts, phase, "host_transfer", evidence, fix, numeric=False).but(severity=severity)
-        yield raised.but(op=read.op.name, source=read.source or None) if read else raised
+        ops = (traced for traced in OpTrace(facts, phase).all_ops if traced.op.phase == phase)
+        read = next((traced for traced in ops if traced.op.name == reads[-1].name), None)
+        yield raised.but(op=read.op.name, source=read.site.source or None) if read else raised

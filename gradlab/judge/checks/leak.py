@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab.backend.dtypes import as_dtype, float64, is_float
-from gradlab.judge.alarm import Alarm, alarm, describe
+from gradlab.judge.alarm import Alarm, alarm, describe, warning
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
@@ -13,47 +13,37 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call, run = facts.call, facts.sides.tested
     if not facts.recorded or call.layer in run.departures:
         return
-    flowing = [
-        array for name, array in (call.feed.inputs | call.feed.params).items() if not name.startswith("self.")
-    ]
-    given = {array.dtype for array in flowing if is_float(array.dtype)} | {as_dtype(run.config.dtype)}
+    flowing = (x for name, x in (call.feed.inputs | call.feed.params).items() if not name.startswith("self."))
+    widest = max([as_dtype(run.config.dtype).itemsize, *(x.itemsize for x in flowing if is_float(x.dtype))])
     for name in call.made:
         result = call.outputs[name]
-        if result.itemsize <= max(dtype.itemsize for dtype in given):
+        if result.itemsize <= widest:
             continue
-        # Float32 from a half-precision layer is often meant. It is a fault once a later layer chokes on it.
-        if result.dtype != float64 and not _reaches_crash(facts, name):
+        # Float32 from a half-precision layer is often meant. It is a fault if a later layer crashes on it.
+        crashes = _reaches_crash(facts, name)
+        if result.dtype != float64 and not crashes:
             continue
         trace = OpTrace(facts, "forward")
+        floats = (traced for traced in trace.ops if traced.result is not None)
         first = next(
-            (
-                it
-                for it in trace.ops
-                if it.result is not None
-                and it.result.dtype == result.dtype
-                and it.result.shape == result.shape
-            ),
+            (one for one in floats if (one.result.dtype, one.result.shape) == (result.dtype, result.shape)),
             None,
         )
         evidence = f"It was given {run.config.dtype}, but {describe('forward', name)} is {result.dtype}"
-        evidence += f", since {first.label}." if first else "."
-        if run.crash and _reaches_crash(facts, name):
-            evidence += f" A later layer raised {run.crash.summary}"
+        evidence += f", from {first.label} on." if first else "."
+        evidence += f" A later layer raised {run.crash.summary}" if run.crash and crashes else ""
         fix = "Give constants and state the input's dtype: register them as buffers, or cast the result back."
-        raised = alarm(facts, "forward", "dtype_leak", evidence, fix, name, numeric=False)
-        raised = raised.at(trace, first)
-        if first and _widens_on_purpose(first) and not _reaches_crash(facts, name):
+        if meant := first and _widens_on_purpose(first) and not crashes:
             fix = "Nothing is wrong if that is meant. Otherwise cast the result back."
-            raised = raised.but(severity="warning", fix=fix)
-        yield raised.but(severity="warning") if call.is_loss else raised
+        make = warning if meant or call.is_loss else alarm
+        yield make(facts, "forward", "dtype_leak", evidence, fix, name, numeric=False).at(trace, first)
         return
 
 
 def _widens_on_purpose(traced: TracedOp) -> bool:
     """As `x.double()` does. A leak is a promotion by a wide operand, or comes out of a user's kernel."""
-    assert traced.result is not None
-    widest = max((it.itemsize for it in traced.op.operands if is_float(it.dtype)), default=None)
-    return traced.op.builtin and traced.written and widest is not None and widest < traced.result.itemsize
+    widest = max((operand.itemsize for operand in traced.operands), default=0)
+    return traced.op.builtin and traced.written and 0 < widest < traced.result.itemsize
 
 
 def _reaches_crash(facts: Measurement, name: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import limits
 from gradlab.judge.alarm import Alarm, alarm, describe, explained_alarm
-from gradlab.judge.causes import Explanation, explain_error, explain_nonfinite
+from gradlab.judge.causes import Diagnosis, Explanation, explain_nonfinite
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.replays import PHASES
@@ -21,11 +21,9 @@ _MASKING = ("cast", "add", "mul")
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     for phase in PHASES:
         for name, array in facts.tested(phase).items():
-            if state.is_settled(phase) or not (
-                facts.values(phase, name).nans or facts.values(phase, name).infs
-            ):
-                continue
-            if raised := _blame(facts, phase, name, array):
+            values = facts.values(phase, name)
+            spoiled = (values.nans or values.infs) and not state.is_settled(phase)
+            if spoiled and (raised := _blame(facts, phase, name, array)):
                 yield raised
 
 
@@ -41,25 +39,25 @@ def _count(array: Array) -> str:
 def _blame(facts: Measurement, phase: Phase, name: str, array: Array) -> Alarm | None:
     sources = facts.taint.sources(phase, name)
     if spoiled := facts.taint.spoiling(phase, name):
-        return _arrived(facts, phase, name, spoiled[0])
+        return _received(facts, phase, name, spoiled[0])
 
     exact = facts.counterpart(facts.exact, phase, name)
     if exact is not None and _only_in_the_test(array, exact):
-        trace = OpTrace(facts, phase)
-        found = explain_error(trace, phase, name)
-        why = explain_nonfinite(trace) if isinstance(found, str) else found
+        diagnosis = Diagnosis(facts, phase, name)
+        trace, why = diagnosis.trace, diagnosis.fault or diagnosis.cancellation
+        why = why or explain_nonfinite(trace) or diagnosis.explanation
     elif sources and not has_nan(array):
         return None  # a mask passing through
     else:
         trace = OpTrace(facts, phase)
         why = explain_nonfinite(trace)
-        if not has_nan(array) and phase == "forward" and (why is None or _harmless(facts, array, why)):
+        if not has_nan(array) and phase == "forward" and (why is None or _is_mask(facts, array, why)):
             return None
-        why = _handed_a_pole(facts, phase, name, why) or why
+        why = _rounded_to_a_pole(facts, phase, name, why) or why
     why = why or Explanation("unknown", "no op that can be seen makes it")
     effect = f"So {describe(phase, name)} holds {_count(array)}"
     effect += ", in float64 too." if exact is not None and has_nan(exact) else "."
-    return explained_alarm(trace, phase, name, why, effect, may_be_inherited=bool(sources))
+    return explained_alarm(trace, name, why, effect, may_be_inherited=bool(sources))
 
 
 def _only_in_the_test(tested: Array, exact: Array) -> bool:
@@ -68,8 +66,8 @@ def _only_in_the_test(tested: Array, exact: Array) -> bool:
     return bool((xp.isfinite(exact) & ~xp.isfinite(wide(tested, device_of(exact)))).any())
 
 
-def _arrived(facts: Measurement, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
-    """Stands only if no earlier step is to blame: the weights or the data were bad from the start."""
+def _received(facts: Measurement, phase: Phase, name: str, source: tuple[Phase, str]) -> Alarm:
+    """The weights or the data were not finite from the start, unless an earlier layer is to blame."""
     values, theirs = facts.taint.arrays[source], facts.reference_feed.arguments.get(source[1])
     what, state = describe(*source), source[1] in facts.feed.params | facts.feed.buffers
     if theirs is not None and source[0] == "forward" and largest(theirs) > limits(values.dtype).largest:
@@ -84,26 +82,25 @@ def _arrived(facts: Measurement, phase: Phase, name: str, source: tuple[Phase, s
     inherited = not state or facts.call.index > 0
     raised = alarm(facts, phase, "unknown", evidence, fix, name, may_be_inherited=inherited)
     # A parent's weight has no time of its own. Its gradient comes after the child's that spoils it.
-    handed_back = source[0] == "backward" and facts.call.children
-    arrival = facts.call.times.get(source[1], raised.time) if handed_back else raised.time
+    from_child = source[0] == "backward" and facts.call.children
+    arrival = facts.call.times.get(source[1], raised.time) if from_child else raised.time
     return replace(raised, time=min(raised.time, arrival))
 
 
-def _harmless(facts: Measurement, array: Array, why: Explanation) -> bool:
+def _is_mask(facts: Measurement, array: Array, why: Explanation) -> bool:
     """log(0) is one way to write a mask, and letting one overflow in a cast or a sum is another."""
     final = facts.sides.tested.calls[-1].outputs
-    ends_finite = not facts.sides.tested.crash and all(
-        is_finite(a) for name, a in final.items() if not isinstance(name, Port)
-    )
-    masking = why.op is not None and why.op.op.name in _MASKING and _only_falls(why.op.result)
-    return (why.cause == "singularity" or masking) and ends_finite and _only_falls(array)
+    results = (result for name, result in final.items() if not isinstance(name, Port))
+    ends_finite = not facts.sides.tested.crash and all(map(is_finite, results))
+    masking = why.op is not None and why.op.op.name in _MASKING and _has_no_positive_inf(why.op.result)
+    return (why.cause == "singularity" or masking) and ends_finite and _has_no_positive_inf(array)
 
 
-def _only_falls(array: Array) -> bool:
+def _has_no_positive_inf(array: Array) -> bool:
     return not bool((wide(array) == float("inf")).any())
 
 
-def _handed_a_pole(
+def _rounded_to_a_pole(
     facts: Measurement, phase: Phase, name: str, why: Explanation | None
 ) -> Explanation | None:
     """The layer is singular only because its input was rounded to exactly 0 or 1."""
@@ -117,9 +114,7 @@ def _handed_a_pole(
         mine, theirs = wide(mine, "cpu"), wide(theirs, "cpu")
         for cause, pole in (("saturation", 1), ("underflow", 0)):
             if (rounded := (mine == pole) & (theirs != pole)).any():
-                sentence = (
-                    f"{describe('forward', source)} was rounded from {theirs[rounded][0]:.10g} to exactly "
-                    f"{pole}, so {why.sentence}"
-                )
+                moved = f"was rounded from {theirs[rounded][0]:.10g} to exactly {pole}"
+                sentence = f"{describe('forward', source)} {moved}, so {why.sentence}"
                 return Explanation(cause, sentence, why.op)  # type: ignore[arg-type]
     return None

@@ -3,90 +3,95 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradlab.backend.dtypes import limits
-from gradlab.judge import symptoms, thresholds
-from gradlab.judge.alarm import Alarm, alarm, describe, explained_alarm
-from gradlab.judge.causes import BY_ROUNDING, Explanation, explain_error
+from gradlab.backend.dtypes import is_float, limits
+from gradlab.judge import thresholds
+from gradlab.judge.alarm import Alarm, describe, explained_alarm, warning
+from gradlab.judge.causes import BY_ROUNDING, Diagnosis
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks import empty_rows, underflow
 from gradlab.judge.evidence import over_the_limit
-from gradlab.judge.measure.budget import is_within
-from gradlab.judge.measure.excess import IN_ATTENTION, Excess
+from gradlab.judge.measure.excess import IN_ATTENTION, IN_LIBRARY, Excess
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.replays import PHASES
-from gradlab.judge.measure.tracing import OpTrace
-from gradlab.report.steps import Phase
-from gradlab.stats.arrays import relative
+from gradlab.judge.measure.zero import ZERO, is_zero
+from gradlab.judge.thresholds import LIMIT
+from gradlab.stats.arrays import relative, relative_error, wide
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     padded = False
-    for phase in PHASES:
-        for name in facts.tested(phase):
-            if state.is_settled(phase) or phase in state.unjudged:
-                break
-            score = facts.score(phase, name)
-            if score is None or facts.taint.reaches(phase, name):
-                continue
-            excess = Excess(facts, phase, name, score)
-            if not excess.stands():
-                if excess.allowance:
-                    state.allow(phase, excess.allowance)
-                error = relative(score.pair)
-                if (
-                    excess.allowance == IN_ATTENTION
-                    and thresholds.LARGE_SHARE < error < 1 / thresholds.NEXT_TO_ZERO
-                ):
-                    yield _blurred_by_attention(facts, name, error)
-            elif phase == "backward" and padded:
-                state.unjudged[phase] = "a gradient reaches queries that have every key masked"
-            elif phase == "forward" and empty_rows.account_for(facts, name, excess.wrong):
-                padded = True
-                yield empty_rows.warning(facts)
-            elif reason := _why_incomparable(trace := OpTrace(facts, phase), phase, name):
-                state.unjudged |= dict.fromkeys((phase, PHASES[-1]), reason)
-            elif isinstance(why := explain_error(trace, phase, name), str):
-                state.allow(phase, why)
-            else:
-                yield _explained(excess, trace, why)
+    for phase, name, score in state.open_scores(facts):
+        excess = Excess(facts, phase, name, score)
+        if not excess.stands():
+            state.allow(phase, excess.allowance)
+            large = thresholds.LARGE_SHARE < relative(score.pair) < 1 / thresholds.NEXT_TO_ZERO
+            if large and excess.allowance == IN_ATTENTION:
+                yield _magnified_by_attention(facts, name, relative(score.pair))
+        elif phase == "backward" and padded:
+            state.unjudged[phase] = "a gradient reaches queries that have every key masked"
+        elif phase == "forward" and empty_rows.account_for(facts, name, excess.element_scores() > LIMIT):
+            padded = True
+            yield empty_rows.alarm(facts)
+        elif reason := _why_incomparable(diagnosis := Diagnosis(facts, phase, name)):
+            state.unjudged |= {phase: reason, "backward": reason}
+        elif allowance := _allowance(excess, diagnosis):
+            state.allow(phase, allowance)
+        else:
+            yield _alarm(excess, diagnosis)
 
 
-def _why_incomparable(trace: OpTrace, phase: Phase, name: str) -> str | None:
-    """Where the layer makes a choice, the exact replay may make another that is no better."""
-    if any(map(symptoms.chooses_other_signs, trace.ops)):
-        return "a decomposition gives its vectors other signs in float64, and neither is wrong"
-    facts = trace.facts
-    if facts.survey.sorts and facts.counterpart(facts.perturbed, phase, name) is None:
+def _why_incomparable(diagnosis: Diagnosis) -> str | None:
+    """Where the layer makes a choice, the exact replay may make another one that is no better."""
+    for traced in diagnosis.trace.ops:
+        exacts = traced.exact.op.results if traced.exact and traced.op.is_decomposition else []
+        for tested, exact in zip(traced.op.results, exacts, strict=False):
+            comparable = is_float(tested.dtype) and tested.shape == exact.shape
+            if comparable and LIMIT * relative_error(abs(wide(tested)), abs(exact)) < relative_error(
+                tested, exact
+            ):
+                return "a decomposition gives its vectors other signs in float64, and neither is wrong"
+    facts = diagnosis.facts
+    if facts.survey.sorts and facts.counterpart(facts.perturbed, diagnosis.phase, diagnosis.name) is None:
         return "one rounding of its inputs makes it select other elements, so it has no budget"
     return None
 
 
-def _explained(excess: Excess, trace: OpTrace, why: Explanation) -> Alarm:
-    facts, name = excess.facts, excess.name
-    raised = explained_alarm(trace, excess.phase, name, why, over_the_limit(excess))
-    tiny = excess.score.pair.rms < limits(facts.dtype(excess.phase)).smallest_normal
-    is_stock = facts.call.builtin or facts.survey.pure
-    if excess.phase == "backward" and tiny and is_stock and why.cause in ("underflow", "unknown"):
-        # The library's rules lose subnormal gradients. As with all lost gradients, the harm decides.
+def _allowance(excess: Excess, diagnosis: Diagnosis) -> str | None:
+    if diagnosis.fault:
+        return None
+    if is_zero(excess.facts, excess.phase, excess.name, excess.pair):
+        return ZERO
+    if not diagnosis.cancellation and excess.is_reproduced_by(diagnosis.trace.replay_with_library_rounding()):
+        return IN_LIBRARY
+    return None
+
+
+def _alarm(excess: Excess, diagnosis: Diagnosis) -> Alarm:
+    facts, pair, backward, why = excess.facts, excess.pair, excess.phase == "backward", diagnosis.explanation
+    raised = explained_alarm(diagnosis.trace, excess.name, why, over_the_limit(excess))
+    if not (facts.call.builtin or facts.survey.pure):
+        return raised
+    # The layer consists of library ops and their rules, so only the size of the error is in question.
+    if (
+        backward
+        and why.cause in ("underflow", "unknown")
+        and pair.rms < limits(facts.dtype("backward")).smallest_normal
+    ):
         return replace(
             raised.but(cause="underflow"), group=underflow.GROUPS["backward"], may_be_inherited=True
         )
-    if why.cause in BY_ROUNDING and is_stock and is_within(excess.score.pair, thresholds.HARMLESS_ROUNDING):
-        return replace(raised.but(severity="warning"), group="harmless rounding")
-    # The library's rules take a slope from the rounded output, in any type. Near 1 that always costs bits.
-    slope = (excess.phase, why.cause) == ("backward", "saturation")
-    if slope and is_stock and relative(excess.score.pair) < thresholds.HARMLESS_GRADIENT:
-        return replace(raised.but(severity="warning"), group="slight saturation")
-    librarys = facts.call.builtin and why.cause == "accumulation" and name in facts.actual.param_grads
-    mild = librarys and relative(excess.score.pair) < thresholds.LIBRARY_SUM
-    return replace(raised.but(severity="warning"), group="library sums") if mild else raised
+    harmless = thresholds.HARMLESS_GRADIENT if backward else thresholds.HARMLESS_ROUNDING
+    if facts.call.builtin and why.cause == "accumulation" and excess.name in facts.actual.param_grads:
+        harmless = thresholds.LIBRARY_SUM
+    error = max(pair.error_rms, pair.largest_error / thresholds.SINGLE_ELEMENT_LIMIT)
+    if why.cause in BY_ROUNDING and error < harmless * pair.rms and not pair.disagreements:
+        return replace(raised.but(severity="warning"), group=f"slight {why.cause}")
+    return raised
 
 
-def _blurred_by_attention(facts: Measurement, name: str, error: float) -> Alarm:
+def _magnified_by_attention(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
-        f"Fused attention rounds as it should, but what its keys have in common magnifies that: "
+        "Fused attention rounds as it should, but its keys share a large offset, which magnifies that: "
         f"{describe('backward', name)} is off by {error:.0%}."
     )
-    fix = "Subtract the keys' mean over the sequence before attention, which leaves its result as it is."
-    raised = alarm(facts, "backward", "cancellation", evidence, fix, name, group="attention")
-    return raised.but(severity="warning")
+    fix = "Subtract the keys' mean over the sequence before attention. That does not change its result."
+    return warning(facts, "backward", "cancellation", evidence, fix, name, group="attention")

@@ -48,27 +48,16 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         return
     y, dy, dx, true_y, true_dy, true_dx = (wide(array, facts.home) for array in mine + theirs)
     # Where the next layer saw 1 and sent back another gradient, which this layer could not undo.
-    lost = (
-        (abs(y) == 1)
-        & (abs(true_y) != 1)
-        & (abs(dy - true_dy) > abs(true_dy) / 2)
-        & (abs(dx - true_dx) > abs(true_dx) / 2)
-    )
+    lost = (abs(y) == 1) & (abs(true_y) != 1)
+    lost &= (abs(dy - true_dy) > abs(true_dy) / 2) & (abs(dx - true_dx) > abs(true_dx) / 2)
     lost &= abs(true_dx) > thresholds.SIZABLE_GRADIENT * abs(true_dx).max()
     if not bool(lost.any()):
         return
     trace = OpTrace(facts, "backward")
-    guilty = next(
-        (it for it in reversed(trace.ops) if it.op.name in SQUASHING and it.op.phase == "forward"), None
-    )
+    forward = (traced for traced in reversed(trace.ops) if traced.op.phase == "forward")
+    guilty = next((traced for traced in forward if traced.op.name in SQUASHING), None)
     if guilty and (sentence := saturation(guilty, [])):
         index = position(namespace(y).where(lost, abs(true_dx), 0))
         effect = f"So the gradient of the input at {list(index)} is {in_place_of(dx[index], true_dx[index])}."
-        yield explained_alarm(
-            trace,
-            "backward",
-            "input",
-            Explanation("saturation", sentence, guilty),
-            effect,
-            may_be_inherited=True,
-        )
+        why = Explanation("saturation", sentence, guilty)
+        yield explained_alarm(trace, "input", why, effect, may_be_inherited=True)

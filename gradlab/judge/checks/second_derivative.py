@@ -1,7 +1,6 @@
 """A backward rule whose own derivative is wrong, where the loss takes a gradient through it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
@@ -16,9 +15,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
     if not call.differentiated_twice or call.builtin or facts.survey.pure or state.is_settled("backward"):
         return
-    if (
-        not (isinstance(facts.own, tuple) and call.made and outputs_to_test(facts))
-        or "backward" in state.unjudged
+    if "backward" in state.unjudged or not (
+        isinstance(facts.own, tuple) and call.made and outputs_to_test(facts)
     ):
         return
     probe = Probe(facts, facts.nudged_feed)
@@ -34,15 +32,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     claims = [("backward", name, second.grads.get(name)) for name in names]
     claims += [("forward", name, second.cotangent_grads.get(name)) for name in probe.feed.cotangents]
     for phase, name, claimed in claims:
-        pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]  # type: ignore[arg-type]
-        if any(it is None for pair in pairs for it in pair):
+        pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]
+        if any(side is None for pair in pairs for side in pair):
             continue
         coarse, fine = ((wide(a) - wide(b)) / (2 * step) for (a, b), step in zip(pairs, steps, strict=True))
         error = relative(compare_arrays(0 * fine if claimed is None else claimed, fine))
-        steady = relative_error(coarse, fine) < thresholds.STEADY * error and rms(
-            fine
-        ) > thresholds.LEAST_CURVATURE * rms(pairs[0][0])
-        if steady and error > thresholds.SECOND_TOLERANCE:
+        steady = relative_error(coarse, fine) < thresholds.STEADY * error
+        curved = rms(fine) > thresholds.LEAST_CURVATURE * rms(pairs[0][0])
+        if steady and curved and error > thresholds.SECOND_TOLERANCE:
             what = describe("forward", name) if phase == "backward" else "the incoming gradient"
             evidence = (
                 f"Its first derivative is right, but the loss differentiates that again. "
@@ -50,5 +47,5 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 "finite differences in float64."
             )
             fix = "Write the backward rule with differentiable ops, from saved inputs and outputs only."
-            yield replace(alarm(facts, "backward", "wrong_backward", evidence, fix), numeric=False)
+            yield alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)
             return

@@ -9,7 +9,6 @@ from gradlab.judge.alarm import Alarm, describe, explained_alarm
 from gradlab.judge.causes import another_function
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.kernels.layout import converted
 from gradlab.stats.arrays import finite_part, wide
@@ -18,50 +17,25 @@ from gradlab.stats.arrays import finite_part, wide
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if facts.call.builtin and not facts.sides.separate_models:
         return
-    for phase in PHASES:
-        for name, tested in facts.tested(phase).items():
-            if state.is_settled(phase) or phase in state.unjudged:
-                break
-            score = facts.score(phase, name)
-            if score is None or not score.pair.squares or facts.taint.reaches(phase, name):
-                continue
-            # In float32, a constant that is right to the last digit but one already has a slope.
-            by_library = any(op.builtin and op.is_product for op in facts.survey.ops)
-            floor = thresholds.LIBRARY_SLOPE if by_library else thresholds.LEAST_SLOPE
-            least = max(
-                floor * facts.roundoff(phase),
-                thresholds.CONSTANT_SLOPE + thresholds.LIMIT * facts.summing(phase),
-            )
-            if (
-                abs(score.pair.error_dot / score.pair.squares) < least
-                or thresholds.LIMIT * score.budget > score.pair.rms
-            ):
-                continue
-            exact = wide(facts.counterpart(facts.exact, phase, name))
-            slope, error = _fit(tested, exact)
-            if abs(slope) < max(least, thresholds.SIGNIFICANT * error):
-                continue
-            # The same code rounds its constants, and that gives a slope too.
-            trace = OpTrace(facts, phase)
-            hidden = next((it for it in trace.ops if not it.op.builtin and it.op.phase == phase), None)
-            foreign = (
-                facts.oracle is not None
-                and facts.oracle.foreign
-                and not (isinstance(facts.own, tuple) and facts.own[0].precise)
-            )
-            if (
-                foreign
-                or trace.takes_another_branch
-                or (hidden and abs(slope) * score.pair.rms > score.budget)
-            ):
-                why = another_function(
-                    phase,
-                    f"{describe(phase, name)} is {1 + slope:.6g} times the exact value throughout",
-                    hidden,
-                )
-                times = f"{abs(slope) / error:.0f}" if abs(slope) < 1000 * error else "over 1,000"
-                effect = f"That is {times} standard errors from 1; rounding has no such bias."
-                yield explained_alarm(trace, phase, name, why, effect)
+    # In float32, a constant that is right to the last digit but one already has a slope.
+    has_products = any(op.builtin and op.is_product for op in facts.survey.ops)
+    roundings = thresholds.LIBRARY_SLOPE if has_products else thresholds.LEAST_SLOPE
+    for phase, name, score in state.open_scores(facts):
+        pair, of_constants = score.pair, thresholds.CONSTANT_SLOPE + thresholds.LIMIT * facts.summing(phase)
+        least = max(roundings * facts.roundoff(phase), of_constants)
+        if abs(pair.error_dot) <= least * pair.squares or thresholds.LIMIT * score.budget > pair.rms:
+            continue
+        slope, error = _fit(facts.tested(phase)[name], wide(facts.counterpart(facts.exact, phase, name)))
+        if abs(slope) < max(least, thresholds.SIGNIFICANT * error):
+            continue
+        # The same code rounds its constants, which gives a slope too. So there must be other code.
+        trace, has_float64 = OpTrace(facts, phase), isinstance(facts.own, tuple) and facts.own[0].precise
+        foreign = facts.oracle and facts.oracle.foreign and not has_float64
+        if foreign or trace.takes_another_branch or (trace.kernel and abs(slope) * pair.rms > score.budget):
+            sentence = f"every value of {describe(phase, name)} is {1 + slope:.6g} times the exact value"
+            times = f"{abs(slope) / error:.0f}" if abs(slope) < 1000 * error else "over 1,000"
+            effect = f"That is {times} standard errors from 1; rounding has no such bias."
+            yield explained_alarm(trace, name, another_function(phase, sentence, trace.kernel), effect)
 
 
 def _fit(tested: Array, exact: Array) -> tuple[float, float]:
@@ -83,9 +57,6 @@ def _fit(tested: Array, exact: Array) -> tuple[float, float]:
         return slope, math.inf
     groupings = [residual, by_value] + [residual.sum(axis=axis) for axis in axes]
     groupings += [residual.sum(axis=tuple(set(axes) - {axis})) for axis in axes]
-    spreads = [
-        float((it * it).sum()) * it.size / (it.size - 1)
-        for it in groupings
-        if it.size >= thresholds.FEWEST_GROUPS
-    ]
+    usable = (sums for sums in groupings if sums.size >= thresholds.FEWEST_GROUPS)
+    spreads = [float((sums * sums).sum()) * sums.size / (sums.size - 1) for sums in usable]
     return slope, math.sqrt(max(spreads)) / squares

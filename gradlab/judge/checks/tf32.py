@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradlab.judge.alarm import Alarm, alarm
+from gradlab.judge.alarm import Alarm, warning
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.report.findings import Remedy
@@ -15,9 +15,6 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             "Its products run in TF32, which keeps 11 of float32's 24 bits: "
             f"the result moves by {error:.2g} of its size."
         )
-        fix = (
-            "If the low bits matter, switch TF32 off, as Config(tf32=False) does: tried, "
-            "and that is the difference."
-        )
-        raised = alarm(facts, phase, "tf32", evidence, fix, numeric=False, group="TF32")
-        yield raised.but(severity="warning", remedies=(Remedy("tf32", "off", True),))
+        fix = "If the low bits matter, switch TF32 off with Config(tf32=False). That removes this difference."
+        raised = warning(facts, phase, "tf32", evidence, fix, numeric=False, group="TF32")
+        yield raised.but(remedies=(Remedy("tf32", "off", True),))

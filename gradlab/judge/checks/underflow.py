@@ -1,4 +1,4 @@
-"""Values that become zero because the type cannot hold them. No layer errs: each only rounds."""
+"""Values that become zero because the type cannot hold them. No layer is wrong: each only rounds."""
 
 from collections.abc import Iterator
 
@@ -31,27 +31,29 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             least, distance = limits(tested.dtype).smallest_subnormal, distances.total(facts, phase, name)
             if distance is None or not _floor(facts, phase) <= distance.rms < thresholds.NEAR_LEAST * least:
                 continue
-            pair, inherited = (
-                distances.true_total(facts, phase, name),
-                distances.inherited(facts, phase, name),
-            )
-            if pair is None or inherited is None or not pair.squares:
+            if not ((pair := distances.true_total(facts, phase, name)) and pair.squares):
                 continue
             lost = pair.flushed_squares / pair.squares
             if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name, pair.rms):
                 continue
-            handed = facts.feed.cotangents.values() if phase == "backward" else ()
-            if handed and not any(map(rms, handed)):
+            if (
+                phase == "backward"
+                and facts.feed.cotangents
+                and not any(map(rms, facts.feed.cotangents.values()))
+            ):
                 continue  # it was lost before it came here
+            if (inherited := distances.inherited(facts, phase, name)) is None:
+                continue
             evidence = (
                 f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
                 f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
             )
-            weight = {"may_be_inherited": True, "group": GROUPS[phase]}
-            raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight)
-            raised = raised.but(error=lost**0.5)
-            grave = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < thresholds.DROWNED * pair.rms
-            yield raised if grave else raised.but(severity="warning")
+            weight = {"may_be_inherited": True, "group": GROUPS[phase], "tolerance": thresholds.USELESS}
+            raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight).but(
+                error=lost**0.5
+            )
+            severe = lost >= thresholds.MOSTLY_LOST and inherited.error_rms < thresholds.DROWNED * pair.rms
+            yield raised if severe else raised.but(severity="warning")
 
 
 def _floor(facts: Measurement, phase: Phase) -> float:
@@ -64,9 +66,6 @@ def _is_zero_anyway(facts: Measurement, phase: Phase, name: str, size: float) ->
     incoming = max(map(rms, feed.cotangents.values()), default=0.0)
     if facts.oracle is None or (phase == "backward" and size < thresholds.VANISHED * incoming):
         return True
-    perturbed = (
-        facts.oracle(perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed))
-        .of(phase)
-        .get(name)
-    )
+    noisy = perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed)
+    perturbed = facts.oracle(noisy).of(phase).get(name)
     return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > thresholds.REPLACED

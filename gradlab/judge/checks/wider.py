@@ -13,7 +13,6 @@ from gradlab.judge.causes import another_function
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks import empty_rows
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase
@@ -28,39 +27,31 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if "forward" in state.explained or facts.taint.reaches("backward"):
         return
     single = _in_float32(facts, facts.feed)
-    for phase in PHASES:
-        for name, tested in facts.tested(phase).items():
-            if state.is_settled(phase) or phase in state.unjudged or facts.dtype(phase).itemsize > 2:
-                break
-            if (gap := _gap(facts, single, facts.exact, phase, name)) is None:
-                continue
-            exact = wide(facts.counterpart(facts.exact, phase, name))
-            error = finite_part(wide(tested, device_of(exact)) - exact)
-            if not abs(float((error * gap).sum() / (gap * gap).sum()) - 1) < thresholds.SHARED_GAP:
-                continue  # the tested run does not share it
-            if empty_rows.marked_outputs(facts):
-                return
-            # One value at a kink can fall on the other side in float32. That does not happen twice.
-            nearby = _nearby(facts)
-            if _gap(facts, _in_float32(facts, nearby), oracle(nearby), phase, name) is None:
-                continue
-            index, trace = position(abs(gap)), OpTrace(facts, phase)
-            hidden = next((it for it in trace.ops if not it.op.builtin and it.op.phase == phase), None)
-            # A layer that widens by itself shares float32's rounding. That is the same function still.
-            rounding = (
-                facts.change(facts.perturbed, phase, name) * limits(float32).roundoff / facts.roundoff(phase)
-            )
-            if not (hidden or trace.takes_another_branch) or rms(gap) < thresholds.WIDER_LIMIT * rounding:
-                continue
-            why = (
-                f"Run in float32 on {facts.device}, it differs from its exact result just as it does in "
-                f"{tested.dtype}"
-            )
+    for phase, name, _ in state.open_scores(facts):
+        if facts.dtype(phase).itemsize > 2 or (gap := _gap(facts, single, facts.exact, phase, name)) is None:
+            continue
+        tested, exact = facts.tested(phase)[name], wide(facts.counterpart(facts.exact, phase, name))
+        error = finite_part(wide(tested, device_of(exact)) - exact)
+        if not abs(float((error * gap).sum() / (gap * gap).sum()) - 1) < thresholds.SHARED_GAP:
+            continue  # the tested run does not have that difference
+        if empty_rows.marked_outputs(facts):
+            return
+        # One value at a kink can fall on the other side in float32. That does not happen twice.
+        nearby = _nearby(facts)
+        if _gap(facts, _in_float32(facts, nearby), oracle(nearby), phase, name) is None:
+            continue
+        # A layer that upcasts by itself has float32's rounding in both runs, but is the same function.
+        rounding = (
+            facts.change(facts.perturbed, phase, name) * limits(float32).roundoff / facts.roundoff(phase)
+        )
+        index, trace = position(abs(gap)), OpTrace(facts, phase)
+        if (trace.kernel or trace.takes_another_branch) and rms(gap) >= thresholds.WIDER_LIMIT * rounding:
+            why = f"In float32 on {facts.device}, it differs from its exact result just as in {tested.dtype}"
             effect = (
                 f"There {describe(phase, name)} at {list(index)} is "
                 f"{in_place_of(exact[index] + gap[index], exact[index])}, far more than float32 rounds."
             )
-            yield explained_alarm(trace, phase, name, another_function(phase, why, hidden), effect)
+            yield explained_alarm(trace, name, another_function(phase, why, trace.kernel), effect)
 
 
 def _nearby(facts: Measurement) -> CallInputs:
@@ -75,17 +66,12 @@ def _in_float32(facts: Measurement, feed: CallInputs) -> Outcome:
 
 
 def _gap(facts: Measurement, single: Outcome, exact: Outcome, phase: Phase, name: str) -> Array | None:
-    """The float32 result less the exact one, if that is a fair share of the half type's budget."""
+    """The float32 result minus the exact one, unless that is too small to find in half precision."""
     a, b = (facts.counterpart(outcome, phase, name) for outcome in (single, exact))
     score = facts.score(phase, name)
     # A layer may cast to its child's dtype, which this replay leaves narrow.
     if a is None or b is None or score is None or single.of(phase)[name].itemsize < 4:
         return None
     pair = compare_arrays(a, b)
-    # A result that is zero in exact arithmetic has a budget of next to nothing.
-    if score.budget > pair.rms or (
-        pair.error_rms < thresholds.LEAST_GAP * score.budget
-        and pair.largest_error < thresholds.LEAST_ELEMENT_GAP * score.budget
-    ):
-        return None
-    return finite_part(wide(a, device_of(b)) - wide(b))
+    gap = max(pair.error_rms / thresholds.LEAST_GAP, pair.largest_error / thresholds.LEAST_ELEMENT_GAP)
+    return finite_part(wide(a, device_of(b)) - wide(b)) if score.budget <= min(gap, pair.rms) else None

@@ -30,19 +30,6 @@ class Score:
         return math.inf if self.pair.disagreements else self.pair.error_rms / self.budget
 
 
-def is_within(pair: PairStatistics, share: float) -> bool:
-    """Whether an error is below that share of the value, with no element far above it."""
-    allowed = share * pair.rms
-    spiked = pair.disagreements or pair.largest_error > thresholds.SINGLE_ELEMENT_LIMIT * allowed
-    return pair.error_rms < allowed and not spiked
-
-
-def element_limit(roundoff: float) -> float:
-    """The limit for one element, which has more chances to be unlucky."""
-    half = roundoff > limits(float32).roundoff
-    return thresholds.HALF_ELEMENT_LIMIT if half else thresholds.SINGLE_ELEMENT_LIMIT
-
-
 def compute_dtype(call: Call, survey: OpSummary, phase: Phase) -> np.dtype | None:
     """The narrowest type that the layer was asked to use, and did use.
 
@@ -60,15 +47,9 @@ def compute_dtype(call: Call, survey: OpSummary, phase: Phase) -> np.dtype | Non
 
 def summing_roundoff(dtype: np.dtype, survey: OpSummary, phase: Phase, longest_axis: int) -> float:
     """What one long sum inside a library op adds. It runs in float32 at least, whatever the layer's type."""
-    terms = max(
-        (op.terms for op in survey.ops if phase in ("backward", op.phase) and not op.host_read),
-        default=longest_axis,
-    )
-    return (
-        min(limits(dtype).roundoff, limits(float32).roundoff)
-        * math.sqrt(min(terms, thresholds.LONGEST_SUM))
-        * thresholds.SUM_GROWTH
-    )
+    sums = (op.terms for op in survey.ops if phase in ("backward", op.phase) and not op.host_read)
+    terms = min(max(sums, default=longest_axis), thresholds.LONGEST_SUM)
+    return min(limits(dtype).roundoff, limits(float32).roundoff) * math.sqrt(terms) * thresholds.SUM_GROWTH
 
 
 def perturb(array: Array, size: float, generator: np.random.Generator, gradient: bool = False) -> Array:
@@ -111,5 +92,5 @@ def perturbed_feed(feed: CallInputs, size: float, seed: int, *, cotangents: bool
     forward = feed.map(lambda _, array: perturb(array, size, generator), cotangents=False)
     if not cotangents:
         return forward
-    flowing = {name: perturb(it, size, generator, gradient=True) for name, it in feed.cotangents.items()}
+    flowing = {name: perturb(grad, size, generator, gradient=True) for name, grad in feed.cotangents.items()}
     return CallInputs(forward.inputs, forward.params, forward.buffers, flowing)

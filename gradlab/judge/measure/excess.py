@@ -1,135 +1,123 @@
-"""A second look at a tensor that is over its budget, in which chance and kinks are ruled out."""
+"""A closer look at a tensor whose error is over its budget, with better estimates of the noise."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, namespace
-from gradlab.backend.dtypes import float32, is_float, limits
+from gradlab.backend.dtypes import float32, limits
 from gradlab.backend.seeds import private_generator
 from gradlab.judge import thresholds
-from gradlab.judge.measure.attention import AttentionPerturbation
-from gradlab.judge.measure.budget import Score, element_limit
+from gradlab.judge.measure.budget import Score
 from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.noise import AttentionNoise, constant_noise
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import Phase
-from gradlab.stats.arrays import finite_part, largest, noise, pieces, rms, wide
-from gradlab.trace.call import Op, Outcome
+from gradlab.stats.arrays import finite_part, largest, pieces, rms, wide
+from gradlab.trace.call import Listener, Outcome
 
 IN_ATTENTION = "the rounding inside fused attention"
+IN_LIBRARY = "the rounding inside library ops"
+AT_JUMP = "a jump that rounding crossed"
+_TINY_STEP = 2.0**-20  # relative. It crosses almost no jump, and float64 still resolves its square
 
 
-@dataclass
 class Excess:
-    facts: Measurement
-    phase: Phase
-    name: str
-    score: Score
-    sensitivity: Array = 0.0  # how far perturbations move each element
-    jump: float = 0.0  # the largest jump of any element across a kink
-    allowance: str | None = None  # what brought it within its budget, if more than the usual perturbation
+    """It widens its own copy of the budget. The measured one stays as it is."""
+
+    def __init__(self, facts: Measurement, phase: Phase, name: str, score: Score) -> None:
+        self.facts, self.phase, self.name = facts, phase, name
+        self.pair, self.budget, self.roundoff = score.pair, score.budget, facts.roundoff(phase)
+        self.allowance: str | None = None  # the estimate that brought the error within the budget
+        self._noise: Array = 0.0  # how far noise moves each element
+        self._jump = 0.0  # the largest jump of any element
+        half = self.roundoff > limits(float32).roundoff
+        self._element_limit = thresholds.HALF_ELEMENT_LIMIT if half else thresholds.SINGLE_ELEMENT_LIMIT
 
     def stands(self) -> bool:
-        """Whether the error is still too large once chance has been ruled out."""
-        facts, pair = self.facts, self.score.pair
-        if (
-            pair.error_rms <= LIMIT * self.score.budget
-            and pair.largest_error <= self.element_limit * self.score.budget
-        ):
+        """Whether the error is too large under every estimate of the noise."""
+        if max(self.pair.error_rms / LIMIT, self.pair.largest_error / self._element_limit) <= self.budget:
             return False
-        if not self._too_large():
-            return False
-        self.sensitivity = self._moved(facts.perturbed)
-        self._widen(facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity)))
-        if not self._too_large():
-            return False
-
-        # One perturbation may have missed what rounding can do: to a small tensor, or to a value at a kink.
-        perturb = partial(facts.perturb, backward=self.phase == "backward")
-        roundoff = facts.roundoff(self.phase)
-        for draw in range(1, 1 + thresholds.PERTURBATIONS):
-            self._feel(perturb(roundoff, draw, listener=partial(_perturb_constants, private_generator(draw))))
-        self._widen(
-            facts.budget(self.phase, self.name, pair.rms, rms(self.sensitivity) / thresholds.LARGEST_OF_DRAWS)
-        )
-        if self.phase == "backward" and facts.survey.has_fused_attention and self._too_large():
-            for draw in range(thresholds.PERTURBATIONS):
-                self._feel(
-                    perturb(roundoff, draw, listener=AttentionPerturbation(roundoff, private_generator(draw)))
-                )
-            self._widen(
-                facts.budget(
-                    self.phase, self.name, pair.rms, rms(self.sensitivity) / thresholds.LARGEST_OF_DRAWS
-                )
-            )
+        for allowance in self._estimates():
             if not self._too_large():
-                self.allowance = IN_ATTENTION
+                self.allowance = allowance
                 return False
-        if not self._too_large():
-            return False
-        least, most = (it * roundoff for it in thresholds.KINK_ROUNDINGS)
+        return True
+
+    def _estimates(self) -> Iterator[str | None]:
+        """Widen the budget step by step, the cheapest first, and yield the name of each step."""
+        facts = self.facts
+        yield None
+        self._add_noise(facts.perturbed, 1.0)
+        yield None
+        self._add_draws(1, lambda generator: partial(constant_noise, generator))
+        yield "a better estimate of its noise"
+        if facts.call.builtin and self.name in facts.actual.buffers:
+            # A momentum near 1 keeps little of a running statistic, but its rounding scales with all of it.
+            before = facts.feed.buffers[self.name]
+            rounding = limits(before.dtype).roundoff * largest(before)
+            self.budget = max(self.budget, max(rounding, thresholds.LIBRARY_SLACK * self.pair.rms) / LIMIT)
+            yield IN_LIBRARY
+        if self.phase == "backward" and facts.survey.has_fused_attention:
+            self._add_draws(0, partial(AttentionNoise, self.roundoff))
+            yield IN_ATTENTION
+        least, most = (roundings * self.roundoff for roundings in thresholds.KINK_ROUNDINGS)
         reach = min(most, max(least, thresholds.KINK_REACH[0]), thresholds.KINK_REACH[1])
         for draw in range(thresholds.KINK_PROBES):
-            if not self._too_large():
-                break
-            self.allowance = "a kink that rounding crossed"
-            # Opposite perturbations cancel where the layer is smooth, and leave its jumps.
-            there, back = (perturb(size, draw, cotangents=False) for size in (reach, -reach))
-            jumps = abs(self._moved(there, signed=True) + self._moved(back, signed=True))
-            self.jump = max(self.jump, largest(jumps))
-            self._widen(rms(jumps) * 2 / LIMIT)
-        return self._too_large()
+            # Opposite noise cancels the slope. What is left is curvature or a jump.
+            even = self._odd_and_even(reach, draw)[1]
+            jumps = 2 * namespace(even).minimum(abs(even), abs(even - self.smooth_change(reach, draw)[1]))
+            self._jump = max(self._jump, largest(jumps))
+            self.budget = max(self.budget, 2 * rms(jumps) / LIMIT)
+            yield AT_JUMP
 
-    def _feel(self, perturbed: Outcome) -> None:
-        self.sensitivity = namespace(self.exact).maximum(self.sensitivity, self._moved(perturbed))
+    def is_reproduced_by(self, outcome: Outcome) -> bool:
+        """Whether a float64 replay that was given some of the real rounding has much of this error."""
+        self._add_noise(outcome, 0.0)
+        self.budget = max(self.budget, rms(self._change(outcome)) / thresholds.SPOILED / LIMIT)
+        return not self._too_large()
 
-    def _widen(self, budget: float) -> None:
-        self.score = replace(self.score, budget=max(self.score.budget, budget))
-        self.facts.scores[self.phase, self.name] = self.score
+    def smooth_change(self, size: float, draw: int) -> tuple[Array, Array]:
+        """What input noise of this size does through the layer's slope, and through its curvature."""
+        odd, even = self._odd_and_even(_TINY_STEP, draw)
+        return odd * (size / _TINY_STEP), even * (size / _TINY_STEP) ** 2
 
-    @property
-    def element_limit(self) -> float:
-        return element_limit(self.facts.roundoff(self.phase))
+    def _odd_and_even(self, size: float, draw: int) -> tuple[Array, Array]:
+        perturb = partial(self.facts.perturb, cotangents=False, backward=self.phase == "backward")
+        ahead, back = self._change(perturb(size, draw)), self._change(perturb(-size, draw))
+        return (ahead - back) / 2, (ahead + back) / 2
+
+    def _add_draws(self, first: int, listener: Callable[[np.random.Generator], Listener]) -> None:
+        for draw in range(first, first + thresholds.PERTURBATIONS):
+            options = {"listener": listener(private_generator(draw)), "backward": self.phase == "backward"}
+            outcome = self.facts.perturb(self.roundoff, draw, True, **options)
+            self._add_noise(outcome, 1 / thresholds.LARGEST_OF_DRAWS)
+
+    def _add_noise(self, outcome: Outcome, weight: float) -> None:
+        self._noise = namespace(self.exact).maximum(self._noise, abs(self._change(outcome)))
+        widened = self.facts.budget(self.phase, self.name, self.pair.rms, weight * rms(self._noise))
+        self.budget = max(self.budget, widened)
 
     @cached_property
     def exact(self) -> Array:
         return wide(self.facts.counterpart(self.facts.exact, self.phase, self.name))
 
-    @cached_property
-    def tested(self) -> Array:
-        return wide(self.facts.tested(self.phase)[self.name], device_of(self.exact))
-
-    def _moved(self, outcome: Outcome, signed: bool = False) -> Array:
+    def _change(self, outcome: Outcome) -> Array:
         moved = self.facts.counterpart(outcome, self.phase, self.name)
-        change = finite_part(
-            (self.exact if moved is None else wide(moved, device_of(self.exact))) - self.exact
-        )
-        return change if signed else abs(change)
+        return finite_part(wide(self.exact if moved is None else moved, device_of(self.exact)) - self.exact)
 
     def element_scores(self, rows: Any = ...) -> Array:
-        roundoff, exact = self.facts.roundoff(self.phase), self.exact[rows]
-        growth = 1 + self.facts.summing(self.phase) / roundoff
-        sensitivity = self.sensitivity if isinstance(self.sensitivity, float) else self.sensitivity[rows]
+        """Each element's error, in its own budgets."""
+        exact, growth = self.exact[rows], 1 + self.facts.summing(self.phase) / self.roundoff
+        noise = self._noise if isinstance(self._noise, float) else self._noise[rows]
         # The whole tensor's budget is a floor: in the tails of an activation, relative error means nothing.
-        budget = growth * (roundoff * abs(exact) + sensitivity) + self.score.budget + self.jump / LIMIT
+        budget = growth * (self.roundoff * abs(exact) + noise) + self.budget + self._jump / LIMIT
         tested = wide(self.facts.tested(self.phase)[self.name][rows], device_of(exact))
         return finite_part(abs(tested - exact) / budget)
 
-    @property
-    def wrong(self) -> Array:
-        return self.element_scores() > LIMIT
-
     def _too_large(self) -> bool:
-        return self.score.pair.error_rms > LIMIT * self.score.budget or any(
-            float(self.element_scores(rows).max()) > self.element_limit for rows in pieces(self.exact)
+        return self.pair.error_rms > LIMIT * self.budget or any(
+            float(self.element_scores(rows).max()) > self._element_limit for rows in pieces(self.exact)
         )
-
-
-def _perturb_constants(generator: np.random.Generator, op: Op) -> None:
-    """Floats that a layer makes from integers, such as positions, may be rounded as float32 inputs are."""
-    if not (op.random or op.view or any(is_float(array.dtype) for array in op.operands)):
-        for array in op.results:
-            if is_float(array.dtype):
-                array *= 1 + limits(float32).roundoff * noise(array, generator) * (abs(array) != 1)

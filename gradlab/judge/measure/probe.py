@@ -33,15 +33,17 @@ class Probe:
         self.oracle, self.generator = facts.own[0], private_generator(facts.sides.seed)
         self.device = self.oracle.options.device
         movable = facts.call.differentiable - facts.survey.rewrites
-        self.names = [n for n, a in feed.arguments.items() if n in movable and a.size]
+        self.names = [name for name, array in feed.arguments.items() if name in movable and array.size]
         # Not the run's own cotangents, which may be zero or NaN; but laid out like them.
         cotangents = {}
         for name in outputs_to_test(facts):
             values = noise(converted(facts.call.outputs[name], self.device, None), self.generator)
             cotangents[name] = laid_out_as(feed.cotangents.get(name, values), values)
-        feed = feed.map(lambda _, array: _soften(wide(array, self.device)), cotangents=False)
+        feed = feed.map(lambda _, array: _weaken_masks(wide(array, self.device)), cotangents=False)
         if min(facts.survey.scalars, default=0) <= mask_level(facts.dtype("forward")):
-            self.oracle = replace(self.oracle, options=replace(self.oracle.options, listener=_soften_results))
+            self.oracle = replace(
+                self.oracle, options=replace(self.oracle.options, listener=_weaken_result_masks)
+            )
         self.feed = replace(feed, cotangents=cotangents)
         self.centre = self.oracle(self.feed)
         # An output that is masked with −inf does not move, whatever its gradient says.
@@ -79,9 +81,8 @@ class Probe:
             terms = finite_part(feeds[1].arguments[name] - feeds[0].arguments[name]) * self.centre.grads[name]
             claimed, squares = claimed + float(terms.sum()), squares + float((terms * terms).sum())
         width = back + ahead
-        return Slopes(
-            claimed / width, measured / width, max(math.sqrt(squares), abs(measured), floor) / width
-        )
+        scale = max(math.sqrt(squares), abs(measured), floor)
+        return Slopes(claimed / width, measured / width, scale / width)
 
     def random_direction(self, names: list[str], origin: CallInputs) -> Arrays:
         """Relative steps, so that tiny and huge values both stay where they are."""
@@ -100,22 +101,21 @@ class Probe:
         for name in self.names:
             values = finite_part(self.feed.arguments[name])
             xp = namespace(values)
-            direction[name] = xp.sin(turn * xp.arcsinh(values) + turn) * (
-                abs(values) + 1e-2 * zeros_move * (values == 0)
-            )
+            size = abs(values) + 1e-2 * zeros_move * (values == 0)
+            direction[name] = size * xp.sin(turn * xp.arcsinh(values) + turn)
         return direction
 
 
-def _soften(array: Array) -> Array:
+def _weaken_masks(array: Array) -> Array:
     """Adding −3e38 swallows a score, even in float64. Adding −10,000 masks it just as well."""
     masks = (array <= MASK_VALUE) & (array > -math.inf)
     return laid_out_as(array, namespace(array).where(masks, -1e4, array)) if masks.any() else array
 
 
-def _soften_results(op: Op) -> None:
+def _weaken_result_masks(op: Op) -> None:
     for array in () if op.view or op.phase == "backward" else op.results:
         if array.dtype == float64:
-            array[...] = _soften(array)
+            array[...] = _weaken_masks(array)
 
 
 def outputs_to_test(facts: Measurement) -> list[str]:
@@ -124,11 +124,8 @@ def outputs_to_test(facts: Measurement) -> list[str]:
     results = [name for name in call.outputs if not isinstance(name, Port)]
     cut = call.made if trips_through_host(facts) else [] if connected & set(results) else results
     names = [name for name in call.outputs if name in connected or (name in cut and name in call.made)]
-    return [
-        name
-        for name in names
-        if name in facts.actual.outputs and is_float(call.outputs[name].dtype) and call.outputs[name].size
-    ]
+    floats = (name for name in names if is_float(call.outputs[name].dtype) and call.outputs[name].size)
+    return [name for name in floats if name in facts.actual.outputs]
 
 
 def trips_through_host(facts: Measurement) -> bool:
