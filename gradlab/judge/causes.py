@@ -141,7 +141,7 @@ class Diagnosis:
         assert guilty is not None
         if sentence := symptoms.picks_others(guilty):
             return Explanation("precision_loss", sentence, guilty)
-        if magnifier is not guilty:
+        if magnifier is not guilty and guilty.result_error <= LIMIT * self._roundoff:
             magnified = f", and {magnifier.label} magnifies that" if magnifier else ""
             return Explanation("precision_loss", f"{symptoms.precision_loss(guilty)}{magnified}", guilty)
         why, terms = _by_experiment(self.facts, self.phase, guilty), guilty.op.longest_sum

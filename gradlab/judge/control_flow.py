@@ -69,7 +69,7 @@ def first_divergence(sides: Sides) -> Alarm | None:
     fork = next(index for index, (a, b) in enumerate(itertools.zip_longest(*paths)) if a != b)
     tested, reference = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
     call, last = calls[min(fork, len(calls) - 1)], calls[fork - 1].layer or "the start"
-    evidence = f"After `{last}`, the tested run calls {tested}, but the reference calls {reference}."
+    evidence = f"After `{last}`, the tested run calls {tested}, and the reference calls {reference}."
     fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
     finding = Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index)
     return Alarm(finding, call.started, may_be_inherited=True)

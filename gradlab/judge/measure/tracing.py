@@ -11,7 +11,7 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.source import Site, current_site
-from gradlab.judge.thresholds import LIBRARY_SLACK, LIMIT
+from gradlab.judge.thresholds import LIBRARY_SLACK, LIMIT, SINGLE_ELEMENT_LIMIT
 from gradlab.kernels.layout import copy_of, same_bits
 from gradlab.report.steps import OpStats, Phase
 from gradlab.stats.arrays import finite_part, is_finite, largest, relative_error, rms, wide
@@ -63,8 +63,12 @@ class TracedOp:
 
     @property
     def operand_error(self) -> float:
-        pairs = zip(self.operands, self.exact.operands if self.exact else [], strict=False)
-        return max((relative_error(a, b) for a, b in pairs if a.shape == b.shape), default=0.0)
+        return _largest_error(self.operands, self.exact.operands if self.exact else [])
+
+    @property
+    def result_error(self) -> float:
+        """The largest among all its results."""
+        return _largest_error(self.op.results, self.exact.op.results if self.exact else [])
 
     @property
     def label(self) -> str:
@@ -72,6 +76,13 @@ class TracedOp:
             return f"`{self.op.name}.{self.op.phase}`"
         what = f"`{self.site.code or self.op.name}`"
         return what if self.op.phase == "forward" or self.written else f"the gradient of {what}"
+
+
+def _largest_error(tested: list[Array], exact: list[Array]) -> float:
+    pairs = zip(tested, exact, strict=False)
+    return max(
+        (relative_error(a, b) for a, b in pairs if is_float(a.dtype) and a.shape == b.shape), default=0.0
+    )
 
 
 def _address(array: Array) -> int:
@@ -194,9 +205,10 @@ class OpTrace:
 
         def measure(traced: TracedOp, tested: Array, exact: Array) -> None:
             values = wide(tested, device_of(exact))
-            error, size = finite_part(values - exact), rms(exact)
-            scale = size if strict else max([size, *map(rms, traced.operands)])
-            if traced.op.builtin and rms(error) <= max(roundoff * scale, LIBRARY_SLACK * size):
+            error, sizes = finite_part(values - exact), [exact] if strict else [exact, *traced.operands]
+            rounds = all(norm(error) <= roundoff * max(map(norm, sizes)) for norm in (rms, largest))
+            slight = max(rms(error), largest(error) / SINGLE_ELEMENT_LIMIT) <= LIBRARY_SLACK * rms(exact)
+            if traced.op.builtin and (rounds or slight):
                 by_user = strict or (traced.written and traced.op.phase == self.phase)
                 errors[traced, id(tested)] = (
                     error * (abs(error) > roundoff * abs(exact)) if by_user else error
