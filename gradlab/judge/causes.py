@@ -53,8 +53,8 @@ class Diagnosis:
             if why := self._symptom(traced):
                 # Fused attention has no float64 version on a GPU, so its symptoms show only in a later op.
                 earlier = trace.ops if traced.op.only_copies else self._suspects
-                unpaired = [one for one in earlier[: earlier.index(traced)] if not one.exact]
-                fused = next((one for one in reversed(unpaired) if one.op.is_fused_attention), None)
+                unpaired = [before for before in earlier[: earlier.index(traced)] if not before.exact]
+                fused = next((before for before in reversed(unpaired) if before.op.is_fused_attention), None)
                 return (
                     Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
                 )
@@ -98,19 +98,15 @@ class Diagnosis:
         return next((traced for traced in later if traced.error > LIMIT * self._roundoff), None)
 
     def _from(self, first: TracedOp) -> list[TracedOp]:
-        return [
-            traced for traced in self.trace.ops[self.trace.ops.index(first) :] if traced.result is not None
-        ]
+        return self.trace.ops[self.trace.ops.index(first) :]
 
     def _is_spoiled(self, outcome: Outcome) -> bool:
         """Whether another replay has much of the tested error."""
         facts, phase, name = self.facts, self.phase, self.name
         if (value := facts.counterpart(outcome, phase, name)) is None:
             return True
-        pair, tested = (
-            compare_arrays(value, facts.counterpart(facts.exact, phase, name)),
-            facts.examined(phase, name).pair,
-        )
+        tested = facts.examined(phase, name).pair
+        pair = compare_arrays(value, facts.counterpart(facts.exact, phase, name))
         large = not tested.disagreements and pair.error_rms > thresholds.SPOILED * tested.error_rms
         return large or bool(pair.disagreements)
 

@@ -70,7 +70,8 @@ def _is_estimator(facts: Measurement, proof: Proof, forward: list[TracedOp]) -> 
     if not proof.measured and (facts.survey.steps or len(facts.call.differentiable) == 1):
         return True
     # The step may be all that the layer's Functions compute, as in a spiking neuron.
-    inside = [one.op for one in forward if one.op.in_function and not (one.op.view or one.op.name == "cast")]
+    ops = (traced.op for traced in forward)
+    inside = [op for op in ops if op.in_function and not (op.view or op.name == "cast")]
     return (bool(inside) and all(op.is_step for op in inside)) or _samples_an_index(forward)
 
 
@@ -93,7 +94,7 @@ def _cuts(facts: Measurement, forward: list[TracedOp]) -> Iterator[Cut]:
         op, copies = traced.op, after and after.site == traced.site and after.op.name != "detach"
         # PyTorch also detaches the result of an op or a Function, to save it for backward.
         saves = any(
-            one.site == traced.site or one.op.in_function > op.in_function for one in traced.producers
+            maker.site == traced.site or maker.op.in_function > op.in_function for maker in traced.producers
         )
         if not traced.written or (op.name == "detach" and saves):
             continue

@@ -14,7 +14,7 @@ from gradlab.judge.measure.sides import Sides
 from gradlab.report.steps import Step, TensorStats
 from gradlab.report.text import percent
 from gradlab.stats.arrays import rms
-from gradlab.trace.call import LOSS, Call, Port
+from gradlab.trace.call import Call
 
 
 def tolerance_for(facts: Measurement, name: str) -> float:
@@ -50,9 +50,15 @@ class Effects:
         if finding.phase == "forward":
             harmless = alarm.tolerance and self._output_error < alarm.tolerance
             return f"The model's output is only {percent(self._output_error)} off." if harmless else None
-        if not (step := next((one for one in self.steps if (one.layer, one.call, one.phase) == key), None)):
+        if not (
+            step := next((step for step in self.steps if (step.layer, step.call, step.phase) == key), None)
+        ):
             return None
-        if finding.cause == "overflow" and self.param_grads and any(one.tested.infs for one in step.tensors):
+        if (
+            finding.cause == "overflow"
+            and self.param_grads
+            and any(grad.tested.infs for grad in step.tensors)
+        ):
             ends = filter(None, [*self.param_grads, self._input_grad])
             spreads = any(tensor.tested.nans or tensor.tested.infs for tensor in ends)
             return None if spreads else "None of it reaches a parameter."
@@ -62,19 +68,17 @@ class Effects:
         ):
             return None
         error = tensor.own * tensor.tested.rms * math.sqrt(math.prod(tensor.shape))
-        spreads = any((one.score or 0) > thresholds.LIMIT for one in step.tensors if one.role == "input_grad")
+        spreads = any(
+            (grad.score or 0) > thresholds.LIMIT for grad in step.tensors if grad.role == "input_grad"
+        )
         if spreads or error >= thresholds.HARMLESS_GRADIENT * self.gradient_norm:
             return None
         return f"That error is {percent(error / self.gradient_norm)} of the norm of all gradients."
 
     @cached_property
     def _output_error(self) -> float:
-        """The largest among the results of the model's last layer and of the loss."""
-        forward = [step for step in self.steps if step.phase == "forward" and step.output]
-        last = {step.layer == LOSS: step for step in forward}.values()
-        outputs = [tensor for step in last for tensor in step.tensors if tensor.role == "output"]
-        results = [tensor for tensor in outputs if not isinstance(tensor.name, Port)] or outputs
-        return max((tensor.total for tensor in results if tensor.total is not None), default=math.inf)
+        """The largest among the model's outputs and the loss."""
+        return max(self.sides.outputs.outputs.values(), default=math.inf)
 
     @cached_property
     def _input_grad(self) -> TensorStats | None:

@@ -1,6 +1,6 @@
 """What went wrong in one op, read from its values. Most functions return a sentence, or None.
 
-The op has a float result. Most functions also need its exact result, and return None if there is none.
+Most also need the op's exact result, and return None if there is none.
 """
 
 import math
@@ -37,7 +37,7 @@ def _worst(traced: TracedOp, weights: Array = 1.0) -> str:
 def makes_nonfinite(traced: TracedOp) -> bool:
     """Whether it makes Inf from finite operands, or NaN from operands without one."""
     operands, scalars = traced.operands, traced.op.scalars
-    if traced.result is None or is_finite(traced.result):
+    if is_finite(traced.result):
         return False
     if has_nan(traced.result):
         return not any(map(has_nan, operands)) and not any(map(math.isnan, scalars))
@@ -122,7 +122,11 @@ def saturation(traced: TracedOp, later: list[TracedOp]) -> str | None:
 
 def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
     op, dtype = traced.op, traced.result.dtype
-    same = [one for one in ops if (one.site, one.op.name, one.op.phase) == (traced.site, op.name, op.phase)]
+    same = [
+        other
+        for other in ops
+        if (other.site, other.op.name, other.op.phase) == (traced.site, op.name, op.phase)
+    ]
     if op.name in ("add", "accumulate", "addcmul") and len(same) >= thresholds.MANY_TERMS:
         how, last = f"adds {len(same):,} terms one by one", same[-1]
     elif any(word in op.name for word in _SUMMING) and not op.is_fused_attention:

@@ -10,7 +10,7 @@ from gradlab.judge.control_flow import crashes, fallback_notes, first_divergence
 from gradlab.judge.measure.shares import Share
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.severity import Effects
-from gradlab.report import Step
+from gradlab.report import Finding, Step
 
 
 def judge_run(
@@ -28,7 +28,7 @@ def judge_run(
         notes.append(divergence.finding.evidence)
     effects = Effects(steps, sides, math.sqrt(sum(share.gradient_squares for share in shares)))
     alarms = list(_without_repeats([effects.weigh(alarm) for alarm in alarms]))
-    _add_missing_steps(steps, alarms, sides)
+    add_missing_steps(steps, [alarm.finding for alarm in alarms], sides)
     return alarms, notes
 
 
@@ -62,11 +62,11 @@ def _without_repeats(alarms: list[Alarm]) -> Iterator[Alarm]:
         yield alarm
 
 
-def _add_missing_steps(steps: list[Step], alarms: list[Alarm], sides: Sides) -> None:
+def add_missing_steps(steps: list[Step], findings: list[Finding], sides: Sides) -> None:
     """A layer that crashed never returned, but the report shows each finding at a step."""
     crashed = [crash.call for crash in sides.crashes if crash.call]
     kinds = {call.key: call.kind for call in [*sides.tested.calls, *crashed]}
-    for finding in (alarm.finding for alarm in alarms):
+    for finding in findings:
         layer, call, phase = key = finding.layer, finding.call, finding.phase
         if not any((step.layer, step.call, step.phase) == key for step in steps):
             place = len(steps) if phase == "backward" else sum(step.phase == "forward" for step in steps)

@@ -19,9 +19,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if state.is_settled(phase) or facts.taint.reaches(phase):
             continue
         trace = OpTrace(facts, phase)
-        casts = (
-            one for one in trace.ops if one.op.phase == phase and one.op.format and one.op.name == "cast"
-        )
+        casts = (traced for traced in trace.phase_ops if traced.op.format and traced.op.name == "cast")
         for cast in casts:
             if found := _out_of_range(cast):
                 fix = "Scale the tensor to fill the format's range, and undo that afterwards."
@@ -30,7 +28,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
 
 
 def _out_of_range(cast: TracedOp) -> tuple[Cause, str] | None:
-    if cast.result is None or not cast.operands or not is_finite(given := cast.operands[0]):
+    if not cast.operands or not is_finite(given := cast.operands[0]):
         return None
     bounds, pair, peak = format_limits(cast.op.format), compare_arrays(cast.result, given), largest(given)
     spoiled = pair.error_rms > 2 * bounds.roundoff * pair.rms  # in range, the error is one rounding at most

@@ -43,9 +43,13 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         error = pair.error_rms / pair.rms
         trace = OpTrace(facts, "forward")
         sums = (
-            one for one in trace.ops if one.written and one.op.name in symptoms.SUBTRACTING and one.operands
+            traced
+            for traced in trace.ops
+            if traced.written and traced.op.name in symptoms.SUBTRACTING and traced.operands
         )
-        subtracts = any(thresholds.CANCELLED * rms(one.result) < rms(one.operands[0]) for one in sums)
+        subtracts = any(
+            thresholds.CANCELLED * rms(traced.result) < rms(traced.operands[0]) for traced in sums
+        )
         evidence = (
             f"The layer is correct, but its input has too few bits: "
             f"an error of {percent(received)} becomes {error:.0%} of {describe('forward', name)}, "

@@ -24,11 +24,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if result.dtype != float64 and not crashes:
             continue
         trace = OpTrace(facts, "forward")
-        floats = (traced for traced in trace.ops if traced.result is not None)
-        first = next(
-            (one for one in floats if (one.result.dtype, one.result.shape) == (result.dtype, result.shape)),
-            None,
-        )
+        wide_ops = (traced for traced in trace.ops if traced.result.dtype == result.dtype)
+        first = next((traced for traced in wide_ops if traced.result.shape == result.shape), None)
         evidence = f"It was given {run.config.dtype}, but {describe('forward', name)} is {result.dtype}"
         evidence += f", from {first.label} on." if first else "."
         evidence += f" A later layer raised {run.crash.summary}" if run.crash and crashes else ""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from gradlab.backend.devices import Array
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.facts import Measurement
 from gradlab.judge.measure.probe import Probe, outputs_to_test
+from gradlab.report.steps import Phase
 from gradlab.report.text import percent
 from gradlab.stats.arrays import compare_arrays, relative, relative_error, rms, wide
 
@@ -29,7 +31,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     # The Hessian is symmetric, so its product with a direction is how the gradient changes along that.
     steps = thresholds.COARSE_STEPS[0], thresholds.FINE_STEPS[0]
     sides = [[probe.oracle(probe.moved(direction, sign * step)) for sign in (1, -1)] for step in steps]
-    claims = [("backward", name, second.grads.get(name)) for name in names]
+    claims: list[tuple[Phase, str, Array]] = [("backward", name, second.grads.get(name)) for name in names]
     claims += [("forward", name, second.cotangent_grads.get(name)) for name in probe.feed.cotangents]
     for phase, name, claimed in claims:
         pairs = [[side.of(phase).get(name) for side in pair] for pair in sides]

@@ -47,9 +47,10 @@ class Probe:
         self.feed = replace(feed, cotangents=cotangents)
         self.centre = self.oracle(self.feed)
         # An output that is masked with −inf does not move, whatever its gradient says.
-        if masked := {n: a for n, a in self.centre.outputs.items() if n in cotangents and not is_finite(a)}:
-            for name, array in masked.items():
-                cotangents[name] = cotangents[name] * namespace(array).isfinite(wide(array))
+        outputs = self.centre.outputs
+        if masked := [name for name in cotangents if name in outputs and not is_finite(outputs[name])]:
+            for name in masked:
+                cotangents[name] = cotangents[name] * namespace(outputs[name]).isfinite(wide(outputs[name]))
             self.centre = self.oracle(self.feed)
 
     @property

@@ -17,6 +17,7 @@ from gradlab.report.steps import OpStats, Phase
 from gradlab.stats.arrays import finite_part, is_finite, largest, relative_error, rms, wide
 from gradlab.trace.call import LOWEST_HALF, Op, Outcome
 
+_MOVES = ("cast", "to_device")
 _MOST_OPS = 200  # that a report keeps for one step
 
 
@@ -137,7 +138,9 @@ class OpTrace:
         self.facts, self.phase, backward = facts, phase, phase == "backward"
         self.oracle = oracle = facts.own[0] if isinstance(facts.own, tuple) else facts.oracle
         self.all_ops = trace_ops(partial(facts.rerun, backward=backward))
-        self.ops = [traced for traced in self.all_ops if not traced.op.view]
+        # Those that compute floats, and among them those of this phase.
+        self.ops = [traced for traced in self.all_ops if not traced.op.view and traced.result is not None]
+        self.phase_ops = [traced for traced in self.ops if traced.op.phase == phase]
         self.exact_ops = trace_ops(partial(oracle, facts.feed, backward=backward)) if oracle else []
         partners = _by_key(self.exact_ops)
         for key, traced in _by_key(self.all_ops).items():
@@ -146,28 +149,29 @@ class OpTrace:
     @property
     def kernel(self) -> TracedOp | None:
         """The user's first kernel in this phase. Its ops cannot be seen."""
-        return next((one for one in self.ops if not one.op.builtin and one.op.phase == self.phase), None)
+        return next((traced for traced in self.phase_ops if not traced.op.builtin), None)
 
     @property
     def takes_another_branch(self) -> bool:
         """Whether the user's code ran other lines, or with other constants, than in the exact replay."""
 
         def lines(ops: list[TracedOp]) -> set[object]:
-            computing = (traced for traced in ops if not (traced.op.view or traced.op.only_copies))
-            return {one.site for one in computing if one.written and one.op.name not in ("cast", "to_device")}
+            written = (traced for traced in ops if traced.written and traced.op.name not in _MOVES)
+            return {traced.site for traced in written if not (traced.op.view or traced.op.only_copies)}
 
         def constants(traced: TracedOp) -> list[float]:
             return [max(value, LOWEST_HALF) for value in traced.op.scalars]  # each dtype has its own mask
 
-        differ = any(one.written and one.exact and constants(one) != constants(one.exact) for one in self.ops)
-        return self.oracle is not None and (differ or lines(self.ops) != lines(self.exact_ops))
+        paired = (traced for traced in self.all_ops if traced.written and not traced.op.view)
+        differ = any(traced.exact and constants(traced) != constants(traced.exact) for traced in paired)
+        return self.oracle is not None and (differ or lines(self.all_ops) != lines(self.exact_ops))
 
     def suspects(self, is_spoiled: Callable[[Outcome], bool]) -> list[TracedOp]:
         """The first op whose rounding spoils the result, after the unpaired ops that may be behind that.
 
         Bisects on how many of the tested ops' results must be put into the exact replay to spoil it too.
         """
-        ops = [traced for traced in self.ops if traced.result is not None]
+        ops = self.ops
         paired = [index for index, traced in enumerate(ops) if traced.exact]
         first = bisect.bisect_left(paired, True, key=lambda end: is_spoiled(self.replay_with(ops[: end + 1])))
         start = paired[first - 1] + 1 if first else 0
@@ -236,9 +240,7 @@ class OpTrace:
         return self.oracle(self.facts.feed, listener=listen, backward=self.phase == "backward")
 
     def statistics(self, phase: Phase, guilty: TracedOp | None = None) -> tuple[OpStats, ...]:
-        shown = [
-            one for one in self.ops if one.result is not None and (one.op.phase == phase or one is guilty)
-        ]
+        shown = [traced for traced in self.ops if traced.op.phase == phase or traced is guilty]
         start = max(shown.index(guilty) - _MOST_OPS // 2, 0) if guilty in shown else 0
         return tuple(_summarise(traced, traced is guilty) for traced in shown[start : start + _MOST_OPS])
 
