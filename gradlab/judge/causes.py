@@ -56,7 +56,7 @@ class Diagnosis:
                 unpaired = [before for before in earlier[: earlier.index(traced)] if not before.exact]
                 fused = next((before for before in reversed(unpaired) if before.op.is_fused_attention), None)
                 return (
-                    Explanation(why.cause, f"behind {fused.label}, {why.sentence}", fused) if fused else why
+                    replace(why, sentence=f"behind {fused.label}, {why.sentence}", op=fused) if fused else why
                 )
         if trace.takes_another_branch:
             branch = next((traced for traced in self._suspects if traced.written), None)
@@ -72,12 +72,12 @@ class Diagnosis:
         guilty, roundoff = self._guilty, self.facts.roundoff(self.phase)
         assert guilty is not None
         # A few elements of any sum cancel by chance. They count only if nothing else explains the error.
-        few_count = guilty.op.name != "cast" and guilty.operands and self._magnifier is not guilty
+        few_suffice = guilty.op.name != "cast" and guilty.operands and self._magnifier is not guilty
         candidates = []
         for traced in self._from(guilty):
             if traced.written and (found := symptoms.cancellation(traced, roundoff)):
                 strong = traced is self._magnifier or found[0] > thresholds.CANCELLING_SHARE
-                if strong or (few_count and traced.op.phase == self.phase):
+                if strong or (few_suffice and traced.op.phase == self.phase):
                     candidates.append(((strong, found[0]), Explanation("cancellation", found[1], traced)))
         return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
@@ -124,10 +124,8 @@ class Diagnosis:
             or self._is_spoiled(trace.replay_with(trace.ops[: trace.ops.index(traced)], traced))
         ):
             return Explanation("underflow", sentence, traced)
-        narrows = traced.op.name == "cast" and limits(traced.result.dtype).roundoff > self.facts.roundoff(
-            "backward"
-        )
-        if narrows and (sentence := symptoms.precision_loss(traced)):
+        narrower = limits(traced.result.dtype).roundoff > self.facts.roundoff("backward")
+        if traced.op.name == "cast" and narrower and (sentence := symptoms.precision_loss(traced)):
             return Explanation("precision_loss", sentence, traced)
         sentence = symptoms.saturation(traced, self._from(traced))
         return Explanation("saturation", sentence, traced) if sentence else None
@@ -162,10 +160,9 @@ def explain_nonfinite(trace: OpTrace) -> Explanation | None:
 
 def _first_overflow(trace: OpTrace) -> Explanation | None:
     for traced in trace.ops:
-        sentence = symptoms.overflow(traced) if symptoms.makes_nonfinite(traced) else None
-        if sentence := sentence or (
-            symptoms.overflow_of_saved(traced) if trace.phase == "backward" else None
-        ):
+        made = symptoms.overflow(traced) if symptoms.makes_nonfinite(traced) else None
+        saved = symptoms.overflow_of_saved(traced) if trace.phase == "backward" else None
+        if sentence := made or saved:
             return Explanation("overflow", sentence, traced)
     return None
 

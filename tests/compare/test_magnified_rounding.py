@@ -100,3 +100,9 @@ def test_the_rounding_inside_a_library_op_does_not_excuse_the_code_beside_it():
     assert errors(compare(one_pass, x, "cpu/float32")) == [("", "forward", "cancellation")]
     in_half = Fn(lambda x: resized(x).half().to(x.dtype) + 1e-3)
     assert errors(compare(in_half, x, "cpu/float32")) == [("", "forward", "precision_loss")]
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_steps_that_rounding_crosses_are_no_fault_however_many(rows):
+    report = compare(Fn(lambda x: (16.123456 * x).floor() % 2), 3 * randn(rows, 64), "cpu/bfloat16")
+    assert report.steps[0].output.own > 0.2 and report.ok, report.diagnosis

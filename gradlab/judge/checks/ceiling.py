@@ -20,6 +20,8 @@ from gradlab.kernels.layout import converted
 from gradlab.report.text import percent
 from gradlab.stats.arrays import relative, rms, wide
 
+_TINY_STEP = 2.0**-30  # relative. It crosses no jump
+
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     for phase, name, score in state.open_scores(facts, ("forward",)):
@@ -56,7 +58,8 @@ def _allowance(excess: Excess) -> str | None:
     facts, name, pair = excess.facts, excess.name, excess.pair
     if is_zero(facts, "forward", name, pair):
         return ZERO
-    smooth = sum(map(rms, excess.smooth_change(excess.roundoff, 0)))
+    slope = facts.change(facts.perturb(_TINY_STEP, 0, backward=False), "forward", name) / _TINY_STEP
+    smooth = slope * excess.roundoff + rms(excess.jumps_and_curvature(excess.roundoff, 0)[1])
     change = facts.change(facts.perturbed, "forward", name)
     if facts.survey.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
         return AT_JUMP
@@ -70,10 +73,15 @@ def _crosses_zero(excess: Excess) -> bool:
     facts, name, accurate, flips = excess.facts, excess.name, 0, False
     for draw in range(thresholds.PERTURBATIONS):
         for size in (thresholds.OTHER_INPUT, -thresholds.OTHER_INPUT):
-            moved = perturbed_feed(facts.feed, size, facts.sides.seed + draw).arguments
-            feed = facts.feed.map(lambda key, x: converted(moved[key], None, x.dtype), cotangents=False)  # noqa: B023
-            nearby = facts.with_feed(feed)
+            nearby = _nearby(facts, size, draw)
             accurate += not _is_far_off(nearby, name)
             if (value := facts.counterpart(nearby.exact, "forward", name)) is not None:
                 flips |= bool((wide(value, "cpu") * wide(excess.exact, "cpu") < 0).any())
     return flips and accurate >= thresholds.PERTURBATIONS
+
+
+def _nearby(facts: Measurement, size: float, draw: int) -> Measurement:
+    moved = perturbed_feed(facts.feed, size, facts.sides.seed + draw).arguments
+    return facts.with_feed(
+        facts.feed.map(lambda key, x: converted(moved[key], None, x.dtype), cotangents=False)
+    )

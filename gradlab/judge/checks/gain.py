@@ -9,7 +9,7 @@ from gradlab.judge.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure import distances
 from gradlab.judge.measure.facts import Measurement
-from gradlab.judge.measure.tracing import OpTrace, trace_ops
+from gradlab.judge.measure.tracing import OpTrace, TracedOp, trace_ops
 from gradlab.judge.measure.zero import is_zero
 from gradlab.kernels.layout import same_bits
 from gradlab.report.findings import Cause
@@ -33,25 +33,17 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         given = [limits(x.dtype).roundoff for x in facts.feed.inputs.values() if is_float(x.dtype)]
         roundoff = max([facts.roundoff("forward"), *given])
         received = max(distances.handed_error(facts, "forward"), roundoff / 2)
-        if pair.error_rms < thresholds.LEAST_GAIN * received * pair.rms or is_zero(
-            facts, "forward", name, pair
-        ):
+        amplified = pair.error_rms >= thresholds.LEAST_GAIN * received * pair.rms
+        if not amplified or is_zero(facts, "forward", name, pair):
             continue
         change = facts.change(facts.perturb(roundoff, 0, backward=False), "forward", name)
         if not thresholds.SENSITIVE * pair.rms <= change < pair.rms / thresholds.NEXT_TO_ZERO:
             continue
         error = pair.error_rms / pair.rms
         trace = OpTrace(facts, "forward")
-        sums = (
-            traced
-            for traced in trace.ops
-            if traced.written and traced.op.name in symptoms.SUBTRACTING and traced.operands
-        )
-        subtracts = any(
-            thresholds.CANCELLED * rms(traced.result) < rms(traced.operands[0]) for traced in sums
-        )
+        subtracts = any(map(_cancels, trace.ops))
         evidence = (
-            f"The layer is correct, but its input has too few bits: "
+            "The layer is correct, but its input has too few bits: "
             f"an error of {percent(received)} becomes {error:.0%} of {describe('forward', name)}, "
             f"a gain of {number(error / received)}."
         )
@@ -61,10 +53,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         )
         cause: Cause = "cancellation" if subtracts else "precision_loss"
         raised = alarm(facts, "forward", cause, evidence, fix, name, may_be_inherited=True, group=GROUP)
-        raised = raised.at(trace, None).but(
-            error=error, severity="error" if error >= thresholds.USELESS else "warning"
-        )
+        severity = "error" if error >= thresholds.USELESS else "warning"
+        raised = raised.at(trace, None).but(error=error, severity=severity)
         yield raised if subtracts else _at_the_cast(facts, raised) or raised
+
+
+def _cancels(traced: TracedOp) -> bool:
+    subtracts = traced.written and traced.op.name in symptoms.SUBTRACTING and bool(traced.operands)
+    return subtracts and thresholds.CANCELLED * rms(traced.result) < rms(traced.operands[0])
 
 
 def _at_the_cast(facts: Measurement, raised: Alarm) -> Alarm | None:
@@ -74,9 +70,8 @@ def _at_the_cast(facts: Measurement, raised: Alarm) -> Alarm | None:
     if parent is None:
         return None
     given = [x for x in call.feed.inputs.values() if is_float(x.dtype)]
-    ops = trace_ops(
-        lambda **options: run.replay(parent, parent.feed, ReplayOptions(backward=False, **options))
-    )
+    feed = run.feed(parent)
+    ops = trace_ops(lambda **options: run.replay(parent, feed, ReplayOptions(backward=False, **options)))
     for cast in (traced for traced in ops if traced.written and traced.op.name == "cast" and traced.error):
         alike = (x for x in given if (x.size, x.dtype) == (cast.result.size, cast.result.dtype))
         if any(same_bits(x.ravel(), cast.result.ravel()) for x in alike):

@@ -21,7 +21,7 @@ from gradlab.trace.call import Listener, Outcome
 IN_ATTENTION = "the rounding inside fused attention"
 IN_LIBRARY = "the rounding inside library ops"
 AT_JUMP = "a jump that rounding crossed"
-_TINY_STEP = 2.0**-20  # relative. It crosses almost no jump, and float64 still resolves its square
+_TINY_STEP = 2.0**-20  # relative. It crosses few jumps, and float64 still resolves its square
 
 
 class Excess:
@@ -66,9 +66,7 @@ class Excess:
         least, most = (roundings * self.roundoff for roundings in thresholds.KINK_ROUNDINGS)
         reach = min(most, max(least, thresholds.KINK_REACH[0]), thresholds.KINK_REACH[1])
         for draw in range(thresholds.KINK_PROBES):
-            # Opposite noise cancels the slope. What is left is curvature or a jump.
-            even = self._odd_and_even(reach, draw)[1]
-            jumps = 2 * namespace(even).minimum(abs(even), abs(even - self.smooth_change(reach, draw)[1]))
+            jumps = self.jumps_and_curvature(reach, draw)[0]
             self._jump = max(self._jump, largest(jumps))
             self.budget = max(self.budget, 2 * rms(jumps) / LIMIT)
             yield AT_JUMP
@@ -79,15 +77,18 @@ class Excess:
         self.budget = max(self.budget, rms(self._change(outcome)) / thresholds.SPOILED / LIMIT)
         return not self._too_large()
 
-    def smooth_change(self, size: float, draw: int) -> tuple[Array, Array]:
-        """What input noise of this size does through the layer's slope, and through its curvature."""
-        odd, even = self._odd_and_even(_TINY_STEP, draw)
-        return odd * (size / _TINY_STEP), even * (size / _TINY_STEP) ** 2
+    def jumps_and_curvature(self, size: float, draw: int) -> tuple[Array, Array]:
+        """How far input noise moves each element through a jump, and how far through the layer's curvature.
 
-    def _odd_and_even(self, size: float, draw: int) -> tuple[Array, Array]:
+        Opposite noise cancels the slope. Of the rest, curvature is the part that a tiny step predicts.
+        """
         perturb = partial(self.facts.perturb, cotangents=False, backward=self.phase == "backward")
-        ahead, back = self._change(perturb(size, draw)), self._change(perturb(-size, draw))
-        return (ahead - back) / 2, (ahead + back) / 2
+        rest, tiny = (
+            self._change(perturb(step, draw)) + self._change(perturb(-step, draw))
+            for step in (size, _TINY_STEP)
+        )
+        jumps = namespace(rest).minimum(abs(rest), abs(rest - tiny * (size / _TINY_STEP) ** 2))
+        return jumps, (abs(rest) - jumps) / 2
 
     def _add_draws(self, first: int, listener: Callable[[np.random.Generator], Listener]) -> None:
         for draw in range(first, first + thresholds.PERTURBATIONS):

@@ -179,7 +179,10 @@ class OpTrace:
             return ops[start:] or [traced for traced in ops if not traced.exact]
         found = set(pending := ops[start : paired[first] + 1])
         while pending:
-            unpaired = {producer for producer in pending.pop().producers if not producer.exact} - found
+            reader = pending.pop()
+            unpaired = {
+                maker for maker in reader.producers if not maker.exact and maker.op.phase == reader.op.phase
+            } - found
             found |= unpaired
             pending += unpaired
         return [traced for traced in ops if traced in found]
