@@ -1,34 +1,24 @@
-"""What a layer leaves in a cache that it was given. Its parent only carries that on, and did not make it."""
-
-from typing import Any
+"""What layers leave in a cache that they are given. Their parents only carry that on, and did not make it."""
 
 from gradlab.frameworks.protocols import Framework, Tensor
-from gradlab.frameworks.tree import is_plain, leaves
+from gradlab.trace.call import Call
 
 
 class Caches:
-    """The tensors that the children of one call have left."""
-
     def __init__(self, framework: Framework) -> None:
-        self._framework, self._left = framework, dict[int, tuple[Tensor, int]]()
+        self._framework = framework
+        self._left: dict[int, tuple[Tensor, int, int]] = {}  # by id: the tensor, its version, and when
 
-    def note(self, arguments: dict[str, Any], given: dict[str, Tensor], untouched: set[str]) -> set[str]:
-        """After a child's call. Returns the names of the tensors inside objects, which it may write into."""
-        kind = self._framework.tensor_type
-        if all(isinstance(it, kind) or is_plain(it) for it in arguments.values()):
-            return set()
-        cached = given.keys() - leaves(arguments, kind, objects=False).keys()
-        before = {id(it) for name, it in given.items() if name in untouched or name not in cached}
-        for tensor in leaves(arguments, kind).values():
-            if id(tensor) not in before:
-                self._left[id(tensor)] = tensor, self._framework.version_of(tensor)
-        return cached
+    def __contains__(self, tensor: Tensor) -> bool:
+        left = self._left.get(id(tensor))
+        return left is not None and left[1] == self._framework.version_of(tensor)
 
-    def among(self, value: Any, path: str = "") -> set[str]:
-        """The names of those in `value` that are as they were left."""
-        tensors = leaves(value, self._framework.tensor_type, path) if self._left else {}
-        return {
-            name
-            for name, it in tensors.items()
-            if id(it) in self._left and self._left[id(it)][1] == self._framework.version_of(it)
-        }
+    def note(self, call: Call, held: dict[str, Tensor], untouched: set[int]) -> None:
+        """After a call. `held` is what its arguments hold now, and `untouched` what they held unchanged."""
+        for tensor in held.values():
+            if id(tensor) not in untouched:
+                self._left[id(tensor)] = tensor, self._framework.version_of(tensor), call.started
+
+    def left_inside(self, call: Call, tensors: dict[str, Tensor]) -> set[str]:
+        """The names of those that one of the call's children left, and that have not changed since."""
+        return {name for name, t in tensors.items() if t in self and self._left[id(t)][2] > call.started}

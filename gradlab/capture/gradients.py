@@ -60,6 +60,9 @@ class Frame:
     arguments: dict[str, Link] = field(default_factory=dict)
     results: dict[str, Link] = field(default_factory=dict)
     children: list["Frame"] = field(default_factory=list)
+    unread: dict[int, tuple[str, Tensor]] = field(
+        default_factory=dict
+    )  # tensors in a cache, with their names
     wanted: bool = True
 
     def walk(self) -> Iterator["Frame"]:

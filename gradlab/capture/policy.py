@@ -28,7 +28,7 @@ class CapturePolicy:
     def __init__(self, scale: float = 1.0) -> None:
         """`scale` multiplies the gradients, to bring two runs to one loss scale."""
         self._scale, self._room = scale, WEIGHT_GRADIENT_BYTES
-        self._gradients: dict[object, Array] = {}
+        self._last: tuple[Array, Array] | None = None  # the latest gradient, and its copy
 
     def wants(self, call: Call, parent: Call | None) -> bool:
         return True
@@ -47,10 +47,14 @@ class CapturePolicy:
     def gradient(self, array: Array) -> Value:
         if self._scale != 1:
             return self._scaled(array)
-        place = place_in_memory(array)  # a sum gives the same gradient to each of its terms
-        if place not in self._gradients or not same_bits(self._gradients[place], array):
-            self._gradients[place] = copy_of(array)
-        return self._gradients[place]
+        # A sum gives the same gradient to each of its terms. Holding it keeps its memory from being reused.
+        if not (
+            self._last
+            and place_in_memory(self._last[0]) == place_in_memory(array)
+            and same_bits(self._last[1], array)
+        ):
+            self._last = array, copy_of(array)
+        return self._last[1]
 
     def weight_gradient(self, array: Array) -> Value:
         if array.nbytes > max(self._room, _SMALL):

@@ -4,14 +4,15 @@ import itertools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from gradlab.backend.devices import Array, is_array
+from gradlab.backend.devices import device_of, is_array
 from gradlab.capture.caches import Caches
 from gradlab.capture.gradients import Frame, Gradients
 from gradlab.capture.policy import CapturePolicy
 from gradlab.frameworks.protocols import Framework, OpHooks, Tensor, paused
-from gradlab.frameworks.tree import Placeholder, leaves, map_leaves, named_arguments
+from gradlab.frameworks.tree import Placeholder, is_plain, leaves, map_leaves, named_arguments
 from gradlab.kernels.layout import copy_of, differing
 from gradlab.trace.call import Arrays, Call, Op, Port, Value
 
@@ -32,8 +33,8 @@ class Recorder:
         self.frames = [self.top]  # those that are running
         self.clock = itertools.count()
         self._tags: dict[Call, Counter[str]] = defaultdict(Counter)
-        self._caches: dict[Call, Caches] = defaultdict(lambda: Caches(framework))
-        self._values: dict[int, tuple[weakref.ref[Tensor], int, Value]] = {}
+        self._caches, self._writes = Caches(framework), 0  # counts the ops that write in place
+        self._values: dict[int, tuple[weakref.ref[Tensor], int, Value, int]] = {}
         self._in_backward = self.top  # the frame of forward whose node backward is running
 
     def note_start(self, frame: Frame, template: Any, names: dict[int, str]) -> None:
@@ -58,7 +59,7 @@ class Recorder:
         frame = self.frames[-1]
         if frame is self.top and op.phase == "backward":
             frame = self._in_backward = self.gradients.owner(op.number) or self._in_backward
-        op.call = frame.call
+        op.call, self._writes = frame.call, self._writes + (op.writes or not op.builtin)
         if not op.recomputed:
             if not frame.call.compiled:
                 frame.call.summary.note(op, keep_draws=not self.framework.draws_alike)
@@ -73,25 +74,57 @@ class Recorder:
         self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any, names: dict[int, str]
     ) -> Any:
         """`names` has the tensors, by id, that the call holds already as its weights."""
-        framework, parent, arguments = self.framework, self.frames[-1], named_arguments(args, kwargs)
+        kind, parent, arguments = self.framework.tensor_type, self.frames[-1], named_arguments(args, kwargs)
         with paused(self.hooks):
             frame = Frame(call, parent, wanted=self.policy.wants(call, parent.call))
-            given = leaves(arguments, framework.tensor_type)
-            template = map_leaves(
-                arguments, framework.tensor_type, self.filer(frame, call.feed.inputs, names)
-            )
-            call.arguments = list(call.feed.inputs)
+            given, direct = leaves(arguments, kind), leaves(arguments, kind, objects=False)
+            template = map_leaves(arguments, kind, partial(self._file_argument, frame, direct, names))
             self.note_start(frame, template, names)
-            histories = {name: framework.history(tensor) for name, tensor in given.items()}
-            carried = self._caches[parent.call].among(arguments)
+            histories = {
+                name: self.framework.history(given[name])
+                for name in given
+                if given[name] not in self._caches or name in direct
+            }
+            versions = {
+                name: self.framework.version_of(tensor)
+                for name, tensor in given.items()
+                if name not in histories
+            }
+            carried, writes = self._caches.left_inside(parent.call, given), self._writes
 
         result = self.run(frame, function, args, kwargs)
 
         with paused(self.hooks):
-            changed = {name for name, tensor in given.items() if framework.history(tensor) != histories[name]}
-            cached = self._caches[parent.call].note(arguments, given, given.keys() - changed)
-            call.carried |= self._caches.pop(call).among(result, "output") if call.children else set()
-            template = self._file_result(frame, result, given, changed, cached)
+            changed = {
+                name for name, before in histories.items() if self.framework.history(given[name]) != before
+            }
+            changed |= {
+                name for name, before in versions.items() if self.framework.version_of(given[name]) != before
+            }
+            if call.children:
+                call.carried |= self._caches.left_inside(call, leaves(result, kind, "output"))
+            if not all(isinstance(value, kind) or is_plain(value) for value in arguments.values()):
+                untouched = {
+                    id(tensor) for name, tensor in given.items() if name in direct or name not in changed
+                }
+                self._caches.note(call, leaves(arguments, kind), untouched)
+            for key in frame.unread if not parent.unread else ():
+                self.hooks.awaited.pop(key, None)
+            template = self._file_result(frame, result, given, changed)
+            if self.policy.replayable and not call.builtin:
+                kept = {
+                    name: direct[name]
+                    for name in call.differentiable & direct.keys()
+                    if name not in call.passes.values()
+                }
+                kept = {
+                    name: t
+                    for name, t in kept.items()
+                    if t is not result and not self._is_intact(call.feed.inputs[name], writes)
+                }
+                call.changed = differing(
+                    {name: (self.framework.array(t), call.feed.inputs[name]) for name, t in kept.items()}
+                )
             self.close(frame)
             self._report_to(parent.call, call, carried)
             self.note_end(frame, template, given, changed)
@@ -99,6 +132,31 @@ class Recorder:
                 self._keep_outputs(call, result)
             self.calls.append(call)
         return result
+
+    def _file_argument(
+        self, frame: Frame, direct: dict[str, Tensor], names: dict[int, str], path: str, tensor: Tensor
+    ) -> Any:
+        """A key-value cache holds every layer's tensors. Each is filed only by the calls that read it."""
+        if (
+            self.framework.sees_ops
+            and path not in direct
+            and tensor in self._caches
+            and id(tensor) not in names
+        ):
+            self.hooks.awaited[id(tensor)] = partial(self._file_unread, id(tensor))
+            return Placeholder(frame.unread.setdefault(id(tensor), (path, tensor))[0])
+        known = len(frame.call.feed.inputs)
+        placeholder = self.filer(frame, frame.call.feed.inputs, names)(path, tensor)
+        if len(frame.call.feed.inputs) > known:
+            frame.call.arguments.append(placeholder.name)
+        return placeholder
+
+    def _file_unread(self, key: int) -> None:
+        with paused(self.hooks):
+            for frame in self.frames:
+                if key in frame.unread:
+                    path, tensor = frame.unread.pop(key)
+                    self._file_argument(frame, {path: tensor}, {}, path, tensor)
 
     def run(self, frame: Frame, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         frame.nodes = range(start := self.gradients.switch_to(frame), start)
@@ -118,21 +176,16 @@ class Recorder:
         if frame.parent:
             frame.parent.children.append(frame)
 
-    def _file_result(
-        self, frame: Frame, result: Any, given: dict[str, Tensor], changed: set[str], cached: set[str]
-    ) -> Any:
+    def _file_result(self, frame: Frame, result: Any, given: dict[str, Tensor], changed: set[str]) -> Any:
         call, names = frame.call, dict[int, str]()
         template = map_leaves(
             result, self.framework.tensor_type, self.filer(frame, call.outputs, names), "output"
         )
-        call.results, call.ended, kept = list(names.values()), next(self.clock), {}
+        call.results, call.ended = list(names.values()), next(self.clock)
         for name, tensor in given.items():
             returned = names.get(id(tensor))
             if returned and name not in changed and call.outputs[returned] is call.feed.inputs.get(name):
                 call.passes.setdefault(returned, name)
-            elif not (returned or call.builtin or name in cached) and name in call.differentiable:
-                kept[name] = self.framework.array(tensor), call.feed.inputs[name]
-        call.changed = differing(kept) if self.policy.replayable else []
         call.is_identity = bool(call.passes) and set(frame.results or call.results) <= call.passes.keys()
         return template
 
@@ -174,24 +227,38 @@ class Recorder:
             exits = set(call.exits)
             for name in [name for name, a in call.feed.cotangents.items() if a is None or name not in exits]:
                 del call.feed.cotangents[name]
-        self._caches.clear()
+        self._caches = Caches(self.framework)
+        self.hooks.awaited.clear()
         self._values.clear()
         self.top = Frame(Call("", 0, ""), None)
         self._in_backward = self.top
 
     # Tensors
 
-    def value(self, tensor: Tensor, array: Array, wanted: bool) -> Value:
-        """A tensor that is passed on unchanged is one value, in every call."""
+    def value(self, tensor: Tensor, wanted: bool) -> Value | None:
+        """A tensor that is passed on unchanged is one value, in every call. None if it has no array."""
         version, known = self.framework.version_of(tensor), self._values.get(id(tensor))
-        if (
-            known is None
-            or known[0]() is not tensor
-            or (known[1] != version and not self.policy.replayable)
-            or not self.policy.is_current(known[2], array, wanted)
-        ):
-            known = self._values[id(tensor)] = weakref.ref(tensor), version, self.policy.value(array, wanted)
-        return known[2]
+        same = known is not None and known[0]() is tensor and (known[1] == version or self.policy.replayable)
+        if known and same and known[1] == version and self._is_intact(known[2], known[3]):
+            return known[2]
+        if (array := self.framework.array(tensor)) is None:
+            return None
+        current = known and same and self.policy.is_current(known[2], array, wanted)
+        value = known[2] if known and current else self.policy.value(array, wanted)
+        self._values[id(tensor)] = weakref.ref(tensor), version, value, self._writes
+        return value
+
+    def _is_intact(self, copy: Value, writes: int) -> bool:
+        """Comparing a tensor with its copy makes the host wait for a GPU.
+
+        It is done only if an op has written since.
+        """
+        return (
+            self.framework.sees_ops
+            and writes == self._writes
+            and self.policy.replayable
+            and device_of(copy) != "cpu"
+        )
 
     def filer(self, frame: Frame, into: Arrays, names: dict[int, str]) -> Callable[[str, Tensor], Any]:
         """A function that files a tensor under its path, once, and returns its placeholder."""
@@ -199,14 +266,16 @@ class Recorder:
 
         def file(path: str, tensor: Tensor) -> Any:
             if id(tensor) not in names:
-                if (array := self.framework.array(tensor)) is None:
+                if id(tensor) in self.hooks.awaited:
+                    self.hooks.awaited.pop(id(tensor))()
+                if (value := self.value(tensor, frame.wanted)) is None:
                     self.note_unseen(call, path, tensor, made=is_result)
                     return tensor
                 while not is_result and (
                     path in into or path in call.feed.params or path in call.feed.buffers
                 ):
                     path += "'"
-                names[id(tensor)], into[path] = path, self.value(tensor, array, frame.wanted)
+                names[id(tensor)], into[path] = path, value
                 call.times[path] = next(self.clock)
                 self.note_tensor(call, path, tensor)
                 if tensor.requires_grad:

@@ -1,7 +1,7 @@
 """From two recorded runs to findings: measure and judge each call, and then the run's ends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from gradlab.backend.dtypes import limits
@@ -23,7 +23,7 @@ from gradlab.report import Step
 from gradlab.trace.call import Call, Listener
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
-_MANY_WEIGHTS = 1 << 20
+_MANY_WEIGHTS, _FEW_WEIGHTS = 1 << 20, 1 << 27
 _HARMLESS = ("host_transfer", "dtype_leak", "tf32")  # causes that explain no difference in the results
 
 
@@ -50,10 +50,11 @@ def diagnose(
         if not call.only_routes
     ]
     calls = [call for call in every if selection.judges(call.layer)]
-    for done, call in enumerate(calls):
+    for done, facts in enumerate(_measured(sides, calls)):
         progress(done, len(calls))
-        _judge_call(results, sides, call, try_fixes)
-        if sides.against.device == "cpu" and sum(a.size for a in call.feed.params.values()) > _MANY_WEIGHTS:
+        _judge_call(results, facts, try_fixes)
+        del facts
+        if sides.against.device == "cpu" and _weights(calls[done]) > _MANY_WEIGHTS:
             trim_heap()
     progress(len(calls), len(calls))
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
@@ -76,8 +77,25 @@ def diagnose(
     return results
 
 
-def _judge_call(results: Results, sides: Sides, call: Call, try_fixes: bool) -> None:
-    facts = Measurement.of(sides, call)
+def _weights(call: Call) -> int:
+    return sum(array.size for array in call.feed.params.values())
+
+
+def _measured(sides: Sides, calls: list[Call]) -> Iterator[Measurement]:
+    """A GPU works on the next call's replay while the host judges this one, if memory allows."""
+    ahead: list[Measurement] = []
+    overlaps = sides.against.device != "cpu" and not sides.tested.streams
+    for call, following in zip(calls, [*calls[1:], None], strict=False):
+        ahead = ahead or [Measurement.of(sides, call)]
+        if overlaps and following and max(_weights(call), _weights(following)) < _FEW_WEIGHTS:
+            ahead[0].finish()
+            ahead.append(Measurement.of(sides, following))
+            ahead[1].start()
+        yield ahead.pop(0)
+
+
+def _judge_call(results: Results, facts: Measurement, try_fixes: bool) -> None:
+    call = facts.call
     alarms, state = run_checks(facts)
     alarms, ops = explain(alarms, try_fixes and not call.is_hook)
     results.alarms += alarms

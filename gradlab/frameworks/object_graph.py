@@ -139,6 +139,8 @@ class ObjectGraph:
             for name, part in parts.items():
                 if not is_plain(part):
                     self.holders[id(part)].append((value, name))
+                if not is_plain(name):  # a table whose keys are parameters
+                    self.holders[id(name)].append((value, ""))
 
     def _parts(self, value: Any) -> Parts:
         kind: Any = type(value)

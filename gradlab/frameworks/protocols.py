@@ -46,6 +46,10 @@ class OpHooks:
     paused: bool = False  # gradlab's own code is running
     failure: BaseException | None = None  # what that code raised
     private_draws: bool = False  # random ops are given the run's own generators
+    awaited: dict[int, Callable[[], None]] = field(default_factory=dict)  # called before an op reads that id
+    names: list[tuple[str, tuple[float, ...]]] | None = (
+        None  # if set, it gains each op of forward, with its scalars
+    )
     imposes: bool = False  # a listener replaces what they draw
     statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
 
@@ -92,6 +96,7 @@ class Framework(Live, Protocol):
     version: str
     module_type: type
     tensor_type: type
+    sees_ops: bool  # every read and write of a tensor is an op, unless a kernel of the user's makes it
     draws_alike: bool  # one seed gives the same numbers on every device and in every dtype
 
     @property

@@ -72,10 +72,12 @@ class _Mapper:
             return value
         if id(value) in self.seen:
             return self.seen[id(value)]
-        if is_generator(value):
+        if not isinstance(value, tuple | list | dict) and is_generator(value):
             return copy.deepcopy(value)
 
         def inner(key: Any, item: Any) -> Any:
+            if type(item) in _ATOMS:
+                return item
             return self.visit(item, f"{path}.{key}" if path else str(key), depth + 1)
 
         if isinstance(value, tuple):
@@ -90,8 +92,7 @@ class _Mapper:
                 if not is_plain(item):
                     clone[key] = inner(key, item)
             return clone
-        plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
-        if self.objects and plain and hasattr(value, "__dict__"):
+        if self.objects and _is_plain_object(value):
             kind: Any = type(value)
             duplicate = self.seen[id(value)] = kind.__new__(kind)
             vars(duplicate).update({key: inner(key, item) for key, item in vars(value).items()})
@@ -102,9 +103,38 @@ class _Mapper:
 def leaves(
     value: Any, kind: type | tuple[type, ...], path: str = "", *, objects: bool = True
 ) -> dict[str, Any]:
+    """The leaves that `map_leaves` would change, by their paths."""
     found: dict[str, Any] = {}
-    map_leaves(value, kind, found.setdefault, path, objects=objects)
+    _collect(value, kind, path, objects, found, set(), 0)
     return found
+
+
+def _collect(
+    value: Any, kind: Any, path: str, objects: bool, found: dict[str, Any], seen: set[int], depth: int
+) -> None:
+    if isinstance(value, kind):
+        found.setdefault(path, value)
+        return
+    if id(value) in seen or depth > _MAX_DEPTH or callable(value):
+        return
+    if isinstance(value, tuple | list):
+        items: Any = enumerate(value)
+    elif isinstance(value, dict):
+        items = value.items()
+    elif objects and _is_plain_object(value):
+        items = vars(value).items()
+    else:
+        return
+    seen.update([] if isinstance(value, tuple) else [id(value)])
+    for key, item in items:
+        if type(item) not in _ATOMS:
+            _collect(item, kind, f"{path}.{key}" if path else str(key), objects, found, seen, depth + 1)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether it is no more than its attributes, as a key-value cache is."""
+    plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    return plain and hasattr(value, "__dict__") and not isinstance(value, _SHARED)
 
 
 def map_arrays(value: Any, change: Callable[[Array], Any]) -> Any:

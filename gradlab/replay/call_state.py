@@ -21,6 +21,9 @@ class CallState:
     random_state_again: Any = None  # from which backward made the call again
     remade: float = math.inf  # when it first did
     arguments: dict[str, Any] = field(default_factory=dict)
+    unused: dict[str, Any] = field(
+        default_factory=dict
+    )  # tensors of a cache that it was given and never read
     result: Any = None
     attributes: list[tuple[Module, dict[str, Any]]] = field(default_factory=list)
     attributes_after: dict[str, Any] = field(default_factory=dict)  # the numbers and generators among them

@@ -103,8 +103,10 @@ class Copier:
     def _fill(self, shell: Any, parts: Parts, references: Parts) -> None:
         if isinstance(shell, dict):
             for name, part in parts.items():
-                if part is not dict.get(shell, name):
-                    shell[name] = part
+                if (key := self(name)) is not name:  # as in a table with one optimizer for each parameter
+                    del shell[name]
+                if part is not dict.get(shell, key):
+                    shell[key] = part
             return
         if isinstance(shell, list | deque | set):
             shell.clear()

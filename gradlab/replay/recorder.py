@@ -189,6 +189,7 @@ class ReplayRecorder(Recorder):
             return
 
         context.result, context.writes = template, bool(changed)
+        context.unused = dict(frame.unread.values())
         for name, tensor in given.items():
             known = self._values.get(id(tensor))
             for result in call.results if known and known[2] is not call.feed.inputs.get(name) else ():
@@ -264,8 +265,10 @@ class ReplayRecorder(Recorder):
             return False
         if not is_buffer:
             call.feed.params[name] = array
+        elif call.builtin and not (call.training or self.instrument.model.training):
+            call.feed.buffers[name] = array  # it only reads them
         elif self.policy.replayable and call.index:
-            call.feed.buffers[name] = self.value(tensor, array, True)  # one copy serves many calls
+            call.feed.buffers[name] = self.value(tensor, True)  # one copy serves many calls
         else:
             call.feed.buffers[name] = self.policy.buffer(array)
         self.note_tensor(call, name, tensor)

@@ -56,7 +56,7 @@ class Replay:
         self.device = options.device or (apart and apart[0]) or instrument.config.device
         self.hooks = OpHooks(lifted=options.lifted, listeners=[options.listener] if options.listener else [])
         self.hooks.poison = 0.0 if options.lifted else options.poison  # an exact result holds no garbage
-        self.hooks.pure = options.audit
+        self.hooks.pure, self.hooks.names = options.audit, [] if options.audit else None
         self.hooks.constants = stand_in_constants(options.like.scalars if options.like else set())
         if options.like and not self.as_it_ran:
             self.hooks.constants = self.hooks.constants | options.like.stand_in_masks
@@ -154,16 +154,11 @@ class Replay:
                 for name, array in feed.arguments.items():
                     if name in passed or (name in self.call.packed and options.dtype is None):
                         continue
-                    # Weights are large, and the framework's own layers do not write to them.
-                    is_weight = name in feed.params
-                    guarded = (
-                        (
-                            options.guard
-                            or (array is self.call.feed.params.get(name) and not self.call.builtin)
-                        )
-                        if is_weight
-                        else self.may_write or name in feed.buffers
-                    )
+                    if name in feed.params:  # they are large, and the framework's own layers only read them
+                        recorded = array is self.call.feed.params.get(name)
+                        guarded = options.guard or (recorded and not self.call.builtin)
+                    else:
+                        guarded = self.may_write or name in feed.buffers
                     device = self._device_for(name, array)
                     # A layer may resize a buffer, which it cannot do to a tensor over an array's memory.
                     cloned = name in feed.buffers and name not in self.call.differentiable
@@ -210,7 +205,7 @@ class Replay:
 
     def _forward(self, tensors: dict[str, Tensor]) -> None:
         context, framework = self.context, self.framework
-        values = list(self._rebuild(context.arguments, tensors.__getitem__).values())
+        values = list(self._rebuild(context.arguments, (context.unused | tensors).__getitem__).values())
         split = len(values) - len(context.keywords)
         state = context.random_state_after if self.options.again else context.random_state
         self._restore_random_state(context.random_state_again if self.options.redraw == "forward" else state)
@@ -233,6 +228,7 @@ class Replay:
                 if module._buffers[key] is not None and name not in self.call.packed:
                     self.outcome.buffers[name] = self._read(module._buffers[key])
             self._note_overwritten("forward", {})
+            self.outcome.code = self.hooks.names
             self.outcome.pure = self.hooks.pure and framework.uses_only_library_rules([*self._ports.values()])
             # The hooks on a tensor that passes between layers are a call of their own.
             for tensor in [
@@ -373,7 +369,8 @@ class Replay:
             else:
                 tag, child = next(self._pending, ("", None))
                 for name, tensor in given.items():
-                    self._open_port(Port(tag, name), tensor)
+                    if child and name not in child.context.unused:
+                        self._open_port(Port(tag, name), tensor)
             if child is None or child.context.site is not site:
                 raise Diverged("it calls other layers when it is run again")
             if child.context.random_state_after is not child.context.random_state and not self.options.again:

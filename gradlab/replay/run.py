@@ -31,6 +31,7 @@ class Run:
         self.training: bool = instrument.model.training
         self.departures = instrument.departures  # layers that ran elsewhere than the config says, and where
         self.refusal = instrument.task.refusal  # what the model raised when its inputs took gradients
+        self.streams = instrument.offload is not None  # one call's weights are in memory at a time
         self.replayable, self._like = recorder.policy.replayable, recorder.like
         self._by_key = {call.key: call for call in self.calls + self.hook_calls}
         self._fetched: tuple[Call, Arrays] | None = None  # whose weights are in memory, and the stored ones
@@ -118,6 +119,7 @@ class Run:
     def arguments(self, call: Call, feed: CallInputs) -> tuple[Any, ...] | dict[str, Any]:
         """What the layer is called with, as `compare` takes its inputs."""
         context, arrays = call.context, call.feed.updated(feed).arguments
+        arrays |= {name: self._instrument.framework.array(tensor) for name, tensor in context.unused.items()}
         values = list(map_leaves(context.arguments, Placeholder, lambda _, slot: arrays[slot.name]).values())
         if not context.keywords:
             return tuple(values)

@@ -252,6 +252,7 @@ class Outcome:
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
     overwritten: dict[str, Overwrite] = field(default_factory=dict)
     pure: bool = False  # an audit saw that its gradient is autograd's own work throughout
+    code: list[tuple[str, tuple[float, ...]]] | None = None  # the ops that an audit saw, with their scalars
     crash: Crash | None = None
 
     @property

@@ -144,6 +144,7 @@ class OpSummary:
     ops: list[OpNote] = field(default_factory=list)
     draws: list[Array] = field(default_factory=list)
     scalars: set[float] = field(default_factory=set)
+    code: list[tuple[str, tuple[float, ...]]] = field(default_factory=list)  # as in `Outcome`
     formats: dict[Phase, set[str]] = field(default_factory=dict)  # the float8 types in use
     hidden_draws: bool = False  # a fused op drew numbers that it does not show
     draws_again: bool = False  # backward recomputed an op that draws
@@ -159,6 +160,8 @@ class OpSummary:
         terms = op.operands[0].size if read else op.longest_sum
         self.ops.append(OpNote(op.name, op.phase, dtypes, terms, op.builtin, read))
         self.scalars.update(op.scalars)
+        if op.phase == "forward" and not op.view:
+            self.code.append((op.name, tuple(op.scalars)))
         if op.format:
             self.formats.setdefault(op.phase, set()).add(op.format)
         if op.random and keep_draws:

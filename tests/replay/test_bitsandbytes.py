@@ -16,14 +16,12 @@ LAYERS = {
     "int8": lambda: bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False),
     "int8 with outliers": lambda: bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False, threshold=2.0),
 }
-ROUNDS_ITSELF = pytest.mark.xfail(reason="the float32 check takes a quantised kernel's rounding for a fault")
 
 
 def quantized(name, device, activation=nn.Tanh):
     return nn.Sequential(nn.Linear(64, 64), activation(), LAYERS[name](), nn.Linear(64, 4)).to(device)
 
 
-@ROUNDS_ITSELF
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("used", [False, True])
@@ -36,7 +34,6 @@ def test_a_quantized_layer_is_judged(name, dtype, used, device):
     assert not report.notes and not report.findings
 
 
-@ROUNDS_ITSELF
 def test_a_frozen_first_layer_in_eval_mode_is_judged(device):
     model = nn.Sequential(nn.Embedding(8, 64).requires_grad_(False), LAYERS["nf4"](), nn.Linear(64, 4))
     assert_judged_and_clean(compare(model.to(device).eval(), torch.arange(8), f"{device}/bfloat16"))

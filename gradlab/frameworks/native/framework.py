@@ -86,6 +86,7 @@ class Native(NativeLive):
     name = "gradlab"
     module_type: type = nn.Module
     tensor_type: type = Tensor
+    sees_ops = False
     draws_alike = True
     autograd = NativeAutograd()
 

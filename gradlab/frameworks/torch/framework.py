@@ -32,6 +32,7 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
     version = str(torch.__version__)
     module_type: type = torch.nn.Module
     tensor_type: type = torch.Tensor
+    sees_ops = True
     draws_alike = False
     autograd = TorchAutograd()
 

@@ -44,6 +44,9 @@ class OpMode(TorchDispatchMode):
         hooks, kwargs = self.hooks, kwargs or {}
         if hooks.paused:
             return func(*args, **kwargs)
+        for value in flat((*args, *kwargs.values())) if hooks.awaited else ():
+            if id(value) in hooks.awaited:
+                hooks.awaited.pop(id(value))()
         if isinstance(func, torch._ops.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
         if not (hooks.lifted or hooks.listeners or hooks.poison is not None):
@@ -56,7 +59,9 @@ class OpMode(TorchDispatchMode):
         if "batch_norm" in name:  # it updates them without a word to autograd
             running = (it for key, it in zip(_parameters(func)[0], args, strict=False) if "running" in key)
             hooks.statistics += [one for it in running if it is not None for one in (it, it._base)]
-        if not hooks.listeners:
+        if hooks.names is not None and hooks.phase == "forward" and not func.is_view:
+            hooks.names.append(_spelt(name, flat((*args, *kwargs.values()))))
+        if not hooks.listeners or (hooks.outlines and func.is_view and name not in ("detach", "lift_fresh")):
             return self._run(func, name, args, kwargs)
 
         values, random = flat((*args, *kwargs.values())), _draws_numbers(func, args, kwargs)
@@ -93,7 +98,7 @@ class OpMode(TorchDispatchMode):
         if name == "to_copy":
             name = "cast" if result.device == args[0].device else "to_device"
             read = str(args[0].device) if result.is_cpu and name == "to_device" else None
-        scalars = [float(value) for value in values if type(value) in (int, float)]
+        scalars = _scalars(values)
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         builtin = func.namespace in ("aten", "prims")
         self._tell(
@@ -224,6 +229,14 @@ def mode_for(hooks: OpHooks, compiling: bool) -> OpMode:
     if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return OlderOpMode(hooks)
     return (HiddenOpMode if compiling else OpMode)(hooks)
+
+
+def _scalars(values: list[Any]) -> list[float]:
+    return [float(value) for value in values if type(value) in (int, float)]
+
+
+def _spelt(name: str, values: list[Any]) -> tuple[str, tuple[float, ...]]:
+    return _NAMES.get(name, "cast" if name == "to_copy" else name), tuple(_scalars(values))
 
 
 @cache

@@ -8,9 +8,11 @@ from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks.repeat import difference
 from gradlab.judge.measure.facts import Measurement
+from gradlab.kernels.layout import differing
 from gradlab.report.text import off
-from gradlab.stats.arrays import relative, relative_error
+from gradlab.stats.arrays import compare_arrays, relative, relative_error
 
+_TIMES_WORSE = 4  # than the replay. Sums in another order are about as far from the exact value
 _FIX = (
     "Keep what backward needs for each call apart: save it with `ctx.save_for_backward`, and not in a shared "
     "workspace, an attribute or a buffer. Copy any tensor that later code overwrites."
@@ -25,19 +27,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         return
     if not (facts.needs_replay or facts.sketch_gaps) or facts.replayed.crash:
         return
-    real, alone = facts.tested("backward"), facts.replayed.grads
-    if found := difference(facts, "backward", real, alone):
-        name, error = found[0], relative_error(real[found[0]], alone[found[0]])
-    else:
-        limit = thresholds.LIMIT * (facts.roundoff("backward") + facts.summing("backward"))
-        gaps = {
-            name: relative(gap)
-            for name, gap in facts.sketch_gaps.items()
-            if gap.disagreements or gap.error_rms > limit * gap.rms + limits(real[name].dtype).smallest_normal
-        }
-        if not gaps:
-            return
-        name, error = next(iter(gaps.items()))
+    if (found := _largest_change(facts)) is None:
+        return
+    name, error = found
     evidence = (
         f"In the model's backward pass, {describe('backward', name)} is {off(error)}. Run alone on the same "
         "inputs, the layer gives another result, so something that its backward reads changed after "
@@ -49,3 +41,23 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         facts, "backward", "wrong_backward", evidence, _FIX, name, numeric=False, may_be_inherited=victim
     )
     yield raised.but(error=error)
+
+
+def _largest_change(facts: Measurement) -> tuple[str, float] | None:
+    """A gradient that differs between the real run and a replay, and by how much."""
+    real, alone = facts.tested("backward"), facts.replayed.grads
+    if facts.needs_replay and (found := difference(facts, "backward", real, alone)):
+        return found[0], relative_error(real[found[0]], alone[found[0]])
+    # A rule of the user's runs the same kernels on the same values, so even a change within the limit shows.
+    pairs = {name: (real[name], alone[name]) for name in real if name in alone and facts.survey.own_rules}
+    for name in differing(pairs) if not facts.call.children else ():
+        score, exact = facts.score("backward", name), facts.counterpart(facts.exact, "backward", name)
+        if score and exact is not None and alone[name].shape == exact.shape:
+            usual = compare_arrays(alone[name], exact).error_rms
+            if score.pair.error_rms > max(score.budget, _TIMES_WORSE * usual):
+                return name, relative_error(*pairs[name])
+    limit = thresholds.LIMIT * (facts.roundoff("backward") + facts.summing("backward"))
+    for name, gap in facts.sketch_gaps.items():
+        if gap.disagreements or gap.error_rms > limit * gap.rms + limits(real[name].dtype).smallest_normal:
+            return name, relative(gap)
+    return None

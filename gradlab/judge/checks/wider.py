@@ -22,7 +22,9 @@ from gradlab.trace.call import CallInputs, Outcome, ReplayOptions
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     oracle = facts.oracle
-    if facts.call.builtin or facts.dtype("backward").itemsize > 2 or not (oracle and oracle.precise):
+    if facts.call.builtin or facts.call.packed or facts.runs_the_same_code:
+        return
+    if facts.dtype("backward").itemsize > 2 or not (oracle and oracle.precise):
         return
     if "forward" in state.explained or facts.taint.reaches("backward"):
         return

@@ -41,9 +41,9 @@ class Replays:
         self.survey = self.call.summary
         self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
         self.handed: dict[Phase, float] = {}
-        # Of weight gradients that were too large to keep: how far a replay's is from the real one's sketch.
-        self.sketch_gaps: dict[str, Estimate] = {}
+        self._sketches: dict[str, ArrayStats] = {}  # of the weight gradients that were too large to keep
         self._examined: dict[tuple[Phase, str], ArrayStats] = {}
+        self._finished = False
         self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
         self.device, self.home = self.sides.tested.config.device, self.sides.against.device
 
@@ -70,6 +70,19 @@ class Replays:
     def is_plain(self) -> bool:
         """Whether its code is autograd's own ops, which write to nothing that they did not make."""
         return self.call.builtin or (self.survey.pure and not self.survey.writes)
+
+    @property
+    def runs_the_same_code(self) -> bool:
+        """Whether a plain layer ran the same ops with the same constants as it does in float64, but for
+        casts.
+        """
+        exact = self.own[1].code if isinstance(self.own, tuple) and not self.trusted else None
+        if exact is None or not self.is_plain:
+            return False
+        mine, theirs = (
+            [op for op in code if op[0] not in ("cast", "to_device")] for code in (self.survey.code, exact)
+        )
+        return mine == theirs
 
     @cached_property
     def replayed(self) -> Outcome:
@@ -106,8 +119,7 @@ class Replays:
             like = self.feed.arguments[name]  # its rule returned None, and alone it returns a gradient
             gradients[name] = namespace(like).zeros(like.shape, like.dtype)
         for name in large.keys() & other.grads.keys():
-            found = estimate(examine(other.grads[name]).sketch, large[name].sketch)
-            self.sketch_gaps[name] = found or Estimate(0.0, math.inf, 0, 1)
+            self._sketches[name] = large[name]
         inputs, params = (
             {name: gradients[name] for name in names if gradients.get(name) is not None}
             for names in (self.feed.inputs, self.feed.params)
@@ -121,6 +133,15 @@ class Replays:
             overwritten=other.overwritten,
             crash=crash,
         )
+
+    @cached_property
+    def sketch_gaps(self) -> dict[str, Estimate]:
+        """For each gradient that a replay stands in for, how far that is from the sketch of the real one."""
+        gaps = {
+            name: estimate(self.examined("backward", name).sketch, real.sketch)
+            for name, real in self._sketches.items()
+        }
+        return {name: gap or Estimate(0.0, math.inf, 0, 1) for name, gap in gaps.items()}
 
     def recorded_value(self, phase: Phase, name: str) -> Value | None:
         """A tested tensor as the run keeps it, which outlives this measurement."""
@@ -216,12 +237,14 @@ class Replays:
 
     def examined(self, phase: Phase, name: str) -> ArrayStats:
         """A tested tensor, against its exact value where it has one."""
-        if not self._examined:
-            self._examine()
+        if not self._finished:
+            self.finish()
         return self._examined[phase, name]
 
-    def _examine(self) -> None:
-        """All at once, so that the host waits for a GPU only once."""
+    def start(self) -> None:
+        """Queue the replay and all the statistics, so that the host waits for a GPU only once."""
+        if self._examined:
+            return
         _ = self._sketched
         for phase in PHASES:
             exacts = self.exact.of(phase)
@@ -229,6 +252,13 @@ class Replays:
                 exact = exacts.get(name)
                 fits = exact is not None and exact.shape == tested.shape and is_float(exact.dtype)
                 self._examined[phase, name] = examined_together(tested, exact) if fits else examine(tested)
+
+    def finish(self) -> None:
+        """Read those statistics."""
+        self.start()
+        self._finished = True
+        for stats in self._examined.values():
+            _ = stats.values
         for name, tested in self.tested("forward").items():
             if (
                 self.may_be_mask("forward", name)
