@@ -23,7 +23,7 @@ class Outline:
 class CapturePolicy:
     """Keeps every tensor whole, so that each call can be replayed."""
 
-    replayable = True
+    replayable = keeps_inputs = True
 
     def __init__(self, scale: float = 1.0) -> None:
         """`scale` multiplies the gradients, to bring two runs to one loss scale."""
@@ -76,7 +76,7 @@ class StatsOnly(CapturePolicy):
     They stay on the device until they are read.
     """
 
-    replayable = False
+    replayable = keeps_inputs = False
 
     def value(self, array: Array, wanted: bool) -> Value:
         kept = wanted and is_float(array.dtype)
@@ -96,6 +96,8 @@ class StatsOnly(CapturePolicy):
 
 class Window(StatsOnly):
     """Keeps the activations of some calls whole, with those that pass between a parent and its children."""
+
+    keeps_inputs = True
 
     def __init__(self, keys: set[CallKey], scale: float) -> None:
         super().__init__(scale)

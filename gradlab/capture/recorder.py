@@ -77,7 +77,9 @@ class Recorder:
         kind, parent, arguments = self.framework.tensor_type, self.frames[-1], named_arguments(args, kwargs)
         with paused(self.hooks):
             frame = Frame(call, parent, wanted=self.policy.wants(call, parent.call))
-            given, direct = leaves(arguments, kind), leaves(arguments, kind, objects=False)
+            simple = all(isinstance(value, kind) or is_plain(value) for value in arguments.values())
+            given = leaves(arguments, kind)
+            direct = given if simple else leaves(arguments, kind, objects=False)
             template = map_leaves(arguments, kind, partial(self._file_argument, frame, direct, names))
             self.note_start(frame, template, names)
             histories = {
@@ -103,7 +105,7 @@ class Recorder:
             }
             if call.children:
                 call.carried |= self._caches.left_inside(call, leaves(result, kind, "output"))
-            if not all(isinstance(value, kind) or is_plain(value) for value in arguments.values()):
+            if not simple:
                 untouched = {
                     id(tensor) for name, tensor in given.items() if name in direct or name not in changed
                 }

@@ -61,6 +61,7 @@ class Effects:
         ):
             ends = filter(None, [*self.param_grads, self._input_grad])
             spreads = any(tensor.tested.nans or tensor.tested.infs for tensor in ends)
+            spreads |= self.sides.ends.gradients == math.inf
             return None if spreads else "None of it reaches a parameter."
         tensor = step.param_grads.get(alarm.tensor)
         if finding.cause not in BY_ROUNDING or not (

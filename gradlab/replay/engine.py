@@ -65,9 +65,7 @@ class Engine:
         self.name, self.version, self.kind = framework.name, framework.version, framework.kind(task.model)
         self._layers = layers_of(framework, task.model)
         self._weights, self._heavy, self._loss = count_weights(task.model), is_heavy(task.model), task.loss
-        reach = ObjectGraph(
-            framework, [root for root in (task.model, task.loss, task.hooks) if root is not None]
-        )
+        reach = task.objects
         compiled = any(map(framework.is_compiled, self._layers.values()))
         self.notes: list[str] = []  # how the copy differs from the model
         self._compiles = bool(reach.compiled)
@@ -160,6 +158,7 @@ class Engine:
                     self.notes.append(
                         f"{name or 'The model'} runs with its dropout off, since a fused op hides the masks."
                     )
+                self._task = replace(self._task)  # its objects have changed
                 return self.record(config, only, listener)
         if (
             run.crash
@@ -201,7 +200,8 @@ class Engine:
         """
         task, like = self._task, Draws()
         if tested:
-            self._task = replace(task, refusal=tested.refusal)  # which another model may have met
+            if task.refusal != tested.refusal:  # which another model may have met
+                self._task = replace(task, refusal=tested.refusal)
             like = {call.key: call.summary for call in tested.calls + tested.hook_calls if call.summary.draws}
         size = self._weights + sum(array.size for array in arrays_in((task.args, task.kwargs)))
         large = size > LARGE and only is None and not (config.autocast or (tested and tested.crash))

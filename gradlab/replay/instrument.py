@@ -15,7 +15,7 @@ from gradlab.backend.seeds import private_generator
 from gradlab.frameworks import why_foreign
 from gradlab.frameworks.intercept import Tap
 from gradlab.frameworks.modules import is_heavy, is_large, layers_of, main_dtype, walk, weights_of
-from gradlab.frameworks.object_graph import ObjectGraph, is_open
+from gradlab.frameworks.object_graph import is_open
 from gradlab.frameworks.protocols import Modes, Module, OpHooks, Tensor, TensorMeta, WeightOffload, paused
 from gradlab.frameworks.randomness import Randomness
 from gradlab.frameworks.tree import is_generator, leaves, map_arrays
@@ -103,10 +103,7 @@ class Instrument:
             else {}
         )
         places |= placements(walk(task.model), lambda name: self.exception_for(name) or default)
-        reach = ObjectGraph(
-            framework, [root for root in (task.model, task.loss, task.hooks) if root is not None]
-        )
-        reach.renewed = reach.compiled if task.recompiles else set()
+        reach = task.objects
         heavy = is_heavy(task.model)
         tables = {id(module._parameters) for _, module in walk(task.model)}
 

@@ -138,7 +138,9 @@ class ReplayRecorder(Recorder):
             call.context.hooked = site.name in self._hooked
             self._calls_at[site.name].append(call)
             names: dict[int, str] = {}
-            for prefix, part in parts:
+            for prefix, part in (
+                parts if call.training or self.policy.keeps_inputs or not call.builtin else ()
+            ):
                 self._note_weights(call, prefix, part, names)
         return self.record(call, site.placed, args, kwargs, names)
 
@@ -149,7 +151,7 @@ class ReplayRecorder(Recorder):
         return list(walk(module, enter=lambda _, child: id(child) not in self.instrument.sites))
 
     def note_tensor(self, call: Call, name: str, tensor: Tensor) -> None:
-        call.context.metas[name] = self.framework.meta_of(tensor)
+        call.context.metas[name] = self.framework.meta_of(tensor) if self.policy.replayable else None
 
     def note_start(self, frame: Frame, template: Any, names: dict[int, str]) -> None:
         if not self.policy.replayable:
@@ -235,6 +237,8 @@ class ReplayRecorder(Recorder):
         """A child that was never called only holds weights, which its parent may have used."""
         module, offload = call.context.site.module, self.instrument.offload
         called = {id(child.context.site.module) for child in call.children.values()}
+        if called.issuperset(map(id, module._modules.values())):
+            return
         names = {id(as_stored(getattr(m, t)).get(k)): n for n, [(m, t, k), *_] in call.context.homes.items()}
         noted = {id(part) for _, part in self._parts(module)}
         for prefix, part in walk(module, enter=lambda _, child: id(child) not in called):
@@ -257,6 +261,9 @@ class ReplayRecorder(Recorder):
                     call.context.homes.setdefault(names[id(tensor)], []).append((module, table, key))
 
     def _note_weight(self, call: Call, name: str, tensor: Tensor, is_buffer: bool) -> bool:
+        if not (is_buffer or self.policy.keeps_inputs):
+            call.feed.params[name] = None  # only its gradient is wanted
+            return True
         array = self.framework.array(tensor) if is_buffer else self._weight(tensor)
         if array is None and (found := self.framework.unpacked(tensor)):
             array, call.packed[name] = found

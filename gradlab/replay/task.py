@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,15 @@ class Task:
     refusal: str | None = None  # as in `Run`
     streams: bool = False  # the weights are on disk, and are fetched one layer at a time
     recompiles: bool = False  # compiled layers are random, so they are recompiled to draw as eager code does
+
+    @cached_property
+    def objects(self) -> ObjectGraph:
+        """All that a copy of the model must hold."""
+        graph = ObjectGraph(
+            self.framework, [root for root in (self.model, self.loss, self.hooks) if root is not None]
+        )
+        graph.renewed = graph.compiled if self.recompiles else set()
+        return graph
 
 
 class Arguments(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gradlab.backend.devices import gpu_index
-from gradlab.backend.torch_bridge import array_of, tensor_of
+from gradlab.backend.torch_bridge import tensor_of
 from gradlab.frameworks.redirect import Attribute, original, redirected
 from gradlab.frameworks.torch.devices import backend_of
 
@@ -107,7 +107,7 @@ def _replay_graph(generator: torch.Generator, device: str, graph: Any) -> None:
 
 def random_state(device: str) -> list[bytes]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return [array_of(generator.get_state()).tobytes() for generator in generators(device).values()]
+        return [generator.get_state().numpy().tobytes() for generator in generators(device).values()]
 
 
 def set_random_state(state: list[bytes], device: str) -> None:

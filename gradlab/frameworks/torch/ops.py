@@ -268,11 +268,15 @@ def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     return name in factories or name in ("sin", "cos", "exp", "log", "sqrt", "rsqrt", "reciprocal")
 
 
+@cache
+def _may_draw(func: Any) -> bool:
+    """Other libraries' attention kernels have no tag."""
+    foreign = func.namespace != "aten" and "dropout_p" in _parameters(func)[0]
+    return foreign or torch.Tag.nondeterministic_seeded in func.tags
+
+
 def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
-    # Other libraries' attention kernels have no tag.
-    if torch.Tag.nondeterministic_seeded not in func.tags and (
-        func.namespace == "aten" or "dropout_p" not in _parameters(func)[0]
-    ):
+    if not _may_draw(func):
         return False
     schema = func._schema.arguments
     given = {it.name: it.default_value for it in schema}
