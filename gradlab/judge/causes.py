@@ -135,6 +135,9 @@ class Diagnosis:
         assert guilty is not None
         if sentence := symptoms.picks_others(guilty):
             return Explanation("precision_loss", sentence, guilty)
+        within_budget = self.facts.budgets_of(self.facts.actual, self.phase) <= LIMIT
+        if magnifier is guilty and within_budget:  # the op only magnifies a rounding inside it
+            return Explanation("precision_loss", str(symptoms.precision_loss(guilty)), guilty)
         if magnifier is not guilty and guilty.result_error <= LIMIT * self._roundoff:
             magnified = f", and {magnifier.label} magnifies that" if magnifier else ""
             return Explanation("precision_loss", f"{symptoms.precision_loss(guilty)}{magnified}", guilty)

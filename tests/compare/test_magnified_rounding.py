@@ -106,3 +106,13 @@ def test_the_rounding_inside_a_library_op_does_not_excuse_the_code_beside_it():
 def test_steps_that_rounding_crosses_are_no_fault_however_many(rows):
     report = compare(Fn(lambda x: (16.123456 * x).floor() % 2), 3 * randn(rows, 64), "cpu/bfloat16")
     assert report.steps[0].output.own > 0.2 and report.ok, report.diagnosis
+
+
+@pytest.mark.parametrize(("dtype", "causes"), [(torch.float32, []), (torch.bfloat16, ["precision_loss"])])
+def test_angles_at_far_positions_may_be_rounded_to_float32_only(dtype, causes):
+    def rotate(x):
+        angles = torch.arange(4096.0)[:, None] * 1e4 ** -torch.linspace(0, 1, 8)
+        return x * angles.to(dtype).cos().to(x.dtype)
+
+    findings = compare(Fn(rotate), randn(4096, 8), "cpu/float32").findings
+    assert [finding.cause for finding in findings] == causes
