@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.report import Step

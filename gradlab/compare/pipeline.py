@@ -10,8 +10,9 @@ from gradlab.compare.selection import Selection
 from gradlab.explain.call import explain
 from gradlab.judge import ends
 from gradlab.judge.alarm import Alarm
+from gradlab.judge.control_flow import FORK
 from gradlab.judge.double_backward import nan_origin
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.shares import Share, share_of
 from gradlab.judge.measure.sides import Sides
@@ -66,7 +67,7 @@ def diagnose(
     spoiled = math.inf in sides.ends.errors.values() and any(call.differentiates for call in calls)
     if spoiled and (origin := nan_origin(sides, record)):
         alarms = [origin, *(alarm for alarm in alarms if not alarm.may_be_inherited)]
-    results.alarms, notes = judge_run(alarms, results.steps, results.shares, sides)
+    results.alarms, notes = judge_run(alarms, results.steps, sides)
     results.notes += notes
     results.left_out = len({call.layer for call in every} - {call.layer for call in calls})
     if results.left_out:
@@ -118,9 +119,7 @@ def _judge_call(results: Results, facts: Measurement, try_fixes: bool) -> None:
 
 
 def _judge_ends(results: Results, sides: Sides, calls: list[Call]) -> None:
-    """If every layer of one model was judged on its real tensors, a difference at the ends is their
-    rounding.
-    """
+    """If each layer was judged on its real tensors, a difference at the ends is their rounding."""
     paths_agree = [
         call.key for call in sorted(sides.tested.calls, key=lambda call: call.started)
     ] == sides.reference.order
@@ -130,8 +129,7 @@ def _judge_ends(results: Results, sides: Sides, calls: list[Call]) -> None:
         if sides.ends.structure:
             results.notes.append(f"Rounding changes what the model selects: its {sides.ends.structure}.")
         return
-    findings = [alarm.finding for alarm in results.alarms]
-    explaining = [f for f in findings if f.cause not in _HARMLESS and f.evidence not in results.notes]
+    explaining = [a for a in results.alarms if a.finding.cause not in _HARMLESS and a.group != FORK]
     if explaining or any(call.packed for call in calls):
         return
     floor = limits(sides.tested.config.autocast or sides.tested.config.dtype).smallest_subnormal

@@ -10,7 +10,7 @@ from gradlab.compare.comparer import Comparer
 from gradlab.diff.api import diff, record
 from gradlab.judge.alarm import describe
 from gradlab.judge.evidence import constant_factor, largest_gap
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.layout import converted

@@ -9,7 +9,7 @@ from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import float32, float64, is_float, limits
 from gradlab.backend.seeds import private_generator
 from gradlab.judge.causes import BY_ROUNDING
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.layout import converted

@@ -56,12 +56,7 @@ def _reason(
         if output and output > gradients / 3:
             return "The model magnifies each layer's rounding on its way forward."
     forward = [step for step in steps if step.phase == "forward" and step.layer != "loss"]
-    if (
-        output
-        and forward
-        and ZERO in forward[-1].allowances
-        and 1 < output * thresholds.NEXT_TO_ZERO < math.inf
-    ):
+    if output and forward and ZERO in forward[-1].allowances and 1 <= output < math.inf:
         return "The output is zero in exact arithmetic, so that figure compares rounding noise alone."
     return None
 

@@ -1,7 +1,8 @@
 """A run's random numbers, kept apart from those of the rest of the process.
 
-A run never seeds or rewinds the process's generators, since another thread may be drawing from them. It has
-generators of its own, and in its thread `np.random`, `random` and the framework draw from those.
+Another thread may be drawing from the process's generators. So a run has generators of its own, and in its
+thread `np.random`, `random` and the framework draw from those. A library that took hold of a global generator
+when it was imported, as `scipy.stats` does, cannot be redirected. Only for it does a run borrow them.
 """
 
 import pickle
@@ -31,8 +32,8 @@ class _PrivateGenerator:
     The state is read around every layer, and few layers draw. So it is cached until the next draw.
     """
 
-    def __init__(self, kind: type) -> None:
-        self._generator = kind(0)
+    def __init__(self, generator: Any, borrowed: bool) -> None:
+        self._generator, self._borrowed = generator if borrowed else type(generator)(0), borrowed
         self._state: bytes | None = None
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,11 +41,11 @@ class _PrivateGenerator:
         return getattr(self._generator, method)(*args, **kwargs)
 
     def state(self) -> bytes:
-        self._state = self._state or _state_of(self._generator)
+        self._state = self._state if self._state and not self._borrowed else _state_of(self._generator)
         return self._state
 
     def restore(self, state: bytes) -> None:
-        if state != self._state:
+        if state != self._state or self._borrowed:
             _set_state(self._generator, state)
             self._state = state
 
@@ -52,10 +53,11 @@ class _PrivateGenerator:
 class Randomness:
     """All the generators that a copy of a model can draw from."""
 
-    def __init__(self, framework: Framework, device: str, own: list[Any]) -> None:
+    def __init__(self, framework: Framework, device: str, own: list[Any], borrows: bool = False) -> None:
         """`own` are the generators that the copy holds."""
         self._framework, self._device, self._own = framework, device, list(own)
-        self._private = {key: _PrivateGenerator(type(generator)) for key, generator in _GLOBAL.items()}
+        self._private = {key: _PrivateGenerator(generator, borrows) for key, generator in _GLOBAL.items()}
+        self._borrows = borrows
         self._replacements = {
             (module, name): partial(self._private[key].call, name)
             for key, module in _MODULES.items()
@@ -82,16 +84,30 @@ class Randomness:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Draw from the run's own generators. PyTorch's ops also need `OpHooks.private_draws`."""
-        for private in self._private.values():
-            private.call("seed", seed % 2**32)
-        with self._framework.seeded(seed, self._device), redirected(self._replacements):
-            yield
+        before = host_state() if self._borrows else {}
+        try:
+            for private in self._private.values():
+                private.call("seed", seed % 2**32)
+            with self._framework.seeded(seed, self._device), redirected(self._replacements):
+                yield
+        finally:
+            set_host_state(before)
+
+
+def host_state() -> State:
+    """The state of NumPy's and Python's global generators."""
+    return {key: _state_of(generator) for key, generator in _GLOBAL.items()}
+
+
+def set_host_state(state: State) -> None:
+    for key, generator in _GLOBAL.items():
+        if key in state:
+            _set_state(generator, state[key])
 
 
 def global_state(framework: Framework, device: str) -> State:
     """The state of the process's generators, from which `Randomness.restore` can start a run."""
-    state: State = {key: _state_of(generator) for key, generator in _GLOBAL.items()}
-    return state | {"framework": framework.random_state(device)}
+    return host_state() | {"framework": framework.random_state(device)}
 
 
 def _state_of(generator: Any) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlab.judge.causes import Explanation
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.report import Finding
 from gradlab.report.findings import Cause

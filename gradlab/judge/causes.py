@@ -7,7 +7,7 @@ from functools import cached_property
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
 from gradlab.judge import symptoms, thresholds
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.layout import converted

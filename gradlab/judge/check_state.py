@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gradlab.judge.measure.budget import Score
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.report.steps import Phase
 

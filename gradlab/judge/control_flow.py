@@ -13,6 +13,8 @@ from gradlab.judge.measure.source import is_users, source_label
 from gradlab.report import Finding
 from gradlab.trace.call import Crash
 
+FORK = "the runs call different layers"
+
 
 def crash_alarm(crash: Crash, where: str) -> Alarm:
     call = crash.call
@@ -72,4 +74,4 @@ def first_divergence(sides: Sides) -> Alarm | None:
     evidence = f"After `{last}`, the tested run calls {tested}, and the reference calls {reference}."
     fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
     finding = Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index)
-    return Alarm(finding, call.started, may_be_inherited=True)
+    return Alarm(finding, call.started, may_be_inherited=True, group=FORK)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradlab.judge.alarm import ADVICE, Alarm, alarm
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.replay.run import Run

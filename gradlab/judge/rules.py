@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradlab.judge.alarm import ADVICE, Alarm, alarm, capitalised
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.probe import trips_through_host
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 

@@ -8,10 +8,10 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks import CHECKS, OF_THE_GRADIENT, Check, backward_rule
+from gradlab.judge.control_flow import crash_alarm
 from gradlab.judge.measure import distances
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
-from gradlab.judge.whole_run import crash_alarm
 from gradlab.kernels.layout import converted, is_broadcast, laid_out_as
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import is_finite, noise, rms, wide

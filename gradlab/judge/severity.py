@@ -9,7 +9,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm
 from gradlab.judge.causes import BY_ROUNDING
 from gradlab.judge.checks import underflow
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.sides import Sides
 from gradlab.report.steps import Step, TensorStats
 from gradlab.report.text import percent

@@ -1,21 +1,16 @@
 """Turn the alarms of all calls into the findings of one report."""
 
-import math
 from collections.abc import Iterator
 
 from gradlab.judge.alarm import Alarm
 from gradlab.judge.checks import gain, recomputation
-from gradlab.judge.control_flow import crash_alarm as crash_alarm
 from gradlab.judge.control_flow import crashes, fallback_notes, first_divergence
-from gradlab.judge.measure.shares import Share
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.severity import Effects
 from gradlab.report import Finding, Step
 
 
-def judge_run(
-    alarms: list[Alarm], steps: list[Step], shares: list[Share], sides: Sides
-) -> tuple[list[Alarm], list[str]]:
+def judge_run(alarms: list[Alarm], steps: list[Step], sides: Sides) -> tuple[list[Alarm], list[str]]:
     """Return the final alarms, and notes on the run.
 
     `steps` holds the forward steps, then the backward steps, in running order. A step is inserted for each
@@ -26,7 +21,7 @@ def judge_run(
     if divergence := first_divergence(sides):
         alarms.append(divergence)
         notes.append(divergence.finding.evidence)
-    effects = Effects(steps, sides, math.sqrt(sum(share.gradient_squares for share in shares)))
+    effects = Effects(steps, sides, sides.ends.gradient_norm)
     alarms = list(_without_repeats([effects.weigh(alarm) for alarm in alarms]))
     add_missing_steps(steps, [alarm.finding for alarm in alarms], sides)
     return alarms, notes

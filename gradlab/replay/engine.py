@@ -28,8 +28,9 @@ from gradlab.frameworks.modules import (
 )
 from gradlab.frameworks.object_graph import ObjectGraph
 from gradlab.frameworks.protocols import Module, OpHooks, Tensor
+from gradlab.frameworks.randomness import host_state, set_host_state
 from gradlab.frameworks.tree import arrays_in, leaves
-from gradlab.kernels.layout import converted
+from gradlab.kernels.layout import converted, differing
 from gradlab.replay.copying import Copier, Placement, adapted
 from gradlab.replay.instrument import Instrument
 from gradlab.replay.padding import real_positions
@@ -219,8 +220,16 @@ class Engine:
         return None
 
     def _record(self, config: Config, policy: Callable[[], CapturePolicy], **options: Any) -> Run:
-        """Moving the inputs to the device was our idea too, and some must stay on the host."""
-        run, task = self._record_once(config, policy, **options), self._task
+        before, run = host_state(), self._record_once(config, policy, **options)
+        if not (self._task.borrows or run.crash or options.get("listener")) and host_state() != before:
+            # Either another thread drew, or this run did. Only the latter changes the run's results.
+            again = self._record_once(config, partial(Window, set(), 1.0), **options)
+            if differing({name: (a, again.outputs.get(name, a)) for name, a in run.outputs.items()}):
+                set_host_state(before)
+                self._task = replace(self._task, borrows=True)
+                return self._record(config, policy, **options)
+        task = self._task
+        # Moving the inputs to the device was our idea, and some must stay on the host.
         if not (run.crash and _WANTS_HOST.search(run.crash.summary)):
             return run
         for variant in with_counts_on_host(task):

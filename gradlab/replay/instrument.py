@@ -121,7 +121,7 @@ class Instrument:
         self._modules = {id(twin) for twin in copier.twins.values()}
         self.variables = copier.variables()
         generators = [twin for twin in copier.twins.values() if is_generator(twin)]
-        self.randomness = Randomness(framework, self.config.device, generators)
+        self.randomness = Randomness(framework, self.config.device, generators, self.task.borrows)
         for casts in planned_layers(self.model).values():  # the configuration says where the casts go
             del casts.module.__dict__["_call_impl"]
         copier.compile_alike(runs=True, afresh=task.recompiles)

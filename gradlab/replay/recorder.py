@@ -295,7 +295,9 @@ class ReplayRecorder(Recorder):
         for name, [(module, table, key), *_] in call.context.homes.items():
             if as_stored(getattr(module, table)).get(key) is weight:
                 return name
-        name = full_name.removeprefix(f"{call.layer}.")
+        stored = as_stored(call.context.site.module._parameters)
+        own = (key for key, value in stored.items() if value is weight)
+        name = next(own, None) or full_name.removeprefix(f"{call.layer}.")
         while name in call.feed.arguments:
             name += "'"
         call.context.homes[name] = [home]

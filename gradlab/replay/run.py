@@ -10,10 +10,9 @@ from typing import Any
 from gradlab.backend.dtypes import is_float
 from gradlab.frameworks.modules import as_stored, entries, plain_attributes
 from gradlab.frameworks.tree import Placeholder, map_leaves
-from gradlab.kernels.layout import same_bits
 from gradlab.replay.recorder import ReplayRecorder
 from gradlab.replay.replay import Replay, passed_through
-from gradlab.stats.arrays import relative_error
+from gradlab.stats.arrays import relative_error, wide
 from gradlab.trace.call import Arrays, Call, CallInputs, CallKey, OpSummary, Outcome, Port, ReplayOptions
 
 
@@ -68,7 +67,10 @@ class Run:
             return summary, Replay(self._instrument, call, call.feed, options, eager).run().outputs
 
         (compiled, mine), (eager, theirs) = forward(eager=False), forward(eager=True)
-        same = len(compiled.draws) == len(eager.draws) and all(map(same_bits, compiled.draws, eager.draws))
+        same = len(compiled.draws) == len(eager.draws) and all(
+            a.shape == b.shape and (wide(a) == wide(b)).all()  # one mask may be boolean and the other float
+            for a, b in zip(compiled.draws, eager.draws, strict=True)
+        )
         # A graph that is replayed whole shows no draws. Other dropout masks would move its results far.
         floats = [name for name in mine if name in theirs and is_float(mine[name].dtype)]
         near = all(relative_error(mine[name], theirs[name]) < 0.1 for name in floats)

@@ -37,6 +37,7 @@ class Task:
     tracked_inputs: bool = False  # some input requires grad
     refusal: str | None = None  # as in `Run`
     streams: bool = False  # the weights are on disk, and are fetched one layer at a time
+    borrows: bool = False  # it draws from the process's own generators, which a run must then borrow
     recompiles: bool = False  # compiled layers are random, so they are recompiled to draw as eager code does
 
     @cached_property

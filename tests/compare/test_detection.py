@@ -36,3 +36,10 @@ def test_a_stateful_mutant_moves_the_gradients_and_its_twin_does_not(mutation, e
     assert not detection.gradcheck_fails(case, healthy)
     assert not detection.assert_close_fails(case, healthy, healthy, "cpu")
     assert torch.equal(*(detection.step(case, model, "cpu", "float32")[0] for model in (healthy, mutated)))
+
+
+@pytest.mark.parametrize("seed", [5, 27, 136, 301])
+def test_a_chain_with_state_near_the_limits_of_rounding(seed):
+    result = detection.run(seed, peers=False, stateful=True)
+    assert not result.alarms["gradlab"], result.verdict
+    assert result.found["gradlab"], result.miss

@@ -191,3 +191,9 @@ def test_the_other_tools_take_the_arguments_of_compare(tool):
     mine, theirs = (inspect.getfullargspec(function) for function in (tool, gl.compare))
     assert (mine.args, mine.defaults, mine.varargs, mine.varkw) == (theirs.args, theirs.defaults, None, None)
     assert set(theirs.kwonlyargs) <= set(mine.kwonlyargs)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_output_that_is_zero_in_the_reference(dtype):
+    report = compare(nn.LayerNorm(1), randn(64, 1), f"cpu/{dtype}")
+    assert report.ok and "not finite" not in report.verdict

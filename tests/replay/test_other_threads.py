@@ -108,6 +108,16 @@ def test_a_fault_behind_a_random_layer_is_found(name, device):
     assert (report.culprit.layer, report.culprit.cause) == ("2", "wrong_backward")
 
 
+def test_a_library_that_holds_the_global_generator():
+    stats = pytest.importorskip("scipy.stats")
+    model = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x * float(stats.uniform.rvs(1, 1))))
+    seed()
+    assert_judged_and_clean(compare(model, randn(16, 8), "cpu/float32"))
+    drawn = draw()
+    seed()
+    assert drawn == draw()
+
+
 def test_the_libraries_get_their_functions_back():
     def functions():
         return np.random.rand, random.random, torch.random.default_generator, torch.cuda.get_rng_state

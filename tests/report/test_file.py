@@ -100,7 +100,7 @@ REFUSED = {
     "no text": (zipped(b"\xff\xfe\xfd"), "damaged"),
     "nested": (zipped("[" * 100_000), "damaged"),
     "bzip2": (zipped("{}", method=zipfile.ZIP_BZIP2), "another method"),
-    "newer": (changed('"version":1', '"version":3'), "newer gradlab.*version 3"),
+    "newer": (changed('"version":1', '"version":99'), "newer gradlab.*version 99"),
     "no version": (changed('"version":1', '"version":"1"'), "damaged.*no version"),
     "wrong type": (changed('"rms":0.1', '"rms":[]'), r"damaged \(steps.0.tensors.0.tested.rms"),
     "missing": (changed('"steps":', '"stops":'), r"damaged \(steps: "),
@@ -190,3 +190,9 @@ def test_a_bad_destination_is_named(tmp_path):
 
 def test_the_json_export_opens_too():
     assert contents(from_bytes(sample().to_json().encode(), "x")) == contents(sample())
+
+
+def test_version_3_keeps_why_there_is_no_verdict():
+    report = gl.load(VERSION_1.with_name("version3.gradlab"))
+    assert not report.ok and not report.culprit and "broken side" in report.unexamined[0]
+    assert json.loads(report.to_json())["version"] == 3

@@ -33,7 +33,7 @@ from gradlab.judge.checks import (
     underflow,
     wider,
 )
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 
 Check = Callable[[Measurement, CheckState], Iterator[Alarm]]
 

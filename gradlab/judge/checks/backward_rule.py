@@ -10,7 +10,7 @@ from gradlab.backend.devices import namespace
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, describe
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.probe import Probe, Slopes, outputs_to_test
 from gradlab.judge.rules import Proof, wrong_backward
 from gradlab.stats.arrays import finite_part, noise, number, position, rms

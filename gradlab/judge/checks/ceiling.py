@@ -13,7 +13,7 @@ from gradlab.judge.check_state import CheckState
 from gradlab.judge.evidence import largest_gap
 from gradlab.judge.measure.budget import perturbed_feed
 from gradlab.judge.measure.excess import AT_JUMP, IN_LIBRARY, Excess
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.zero import ZERO, is_zero
 from gradlab.judge.severity import tolerance_for
 from gradlab.kernels.layout import converted

@@ -7,7 +7,7 @@ from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, warning
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.kernels.layout import converted
 from gradlab.stats.arrays import wide
 from gradlab.trace.call import Arrays, Op

@@ -7,7 +7,7 @@ from gradlab.backend.dtypes import format_limits
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, capitalised
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.report.findings import Cause
 from gradlab.report.text import percent

@@ -8,7 +8,7 @@ from gradlab.judge import symptoms, thresholds
 from gradlab.judge.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure import distances
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp, trace_ops
 from gradlab.judge.measure.zero import is_zero
 from gradlab.kernels.layout import same_bits

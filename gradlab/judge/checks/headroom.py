@@ -6,7 +6,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, describe, warning
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.stats.arrays import number
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, warning
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.tracing import OpTrace
 

@@ -10,7 +10,7 @@ from gradlab.backend.dtypes import is_float
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.stats.arrays import position
 from gradlab.trace.call import Outcome
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradlab.backend.dtypes import as_dtype, float64, is_float
 from gradlab.judge.alarm import Alarm, alarm, describe, warning
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 
 

@@ -9,7 +9,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.kernels.layout import converted, differing, same_bits
 from gradlab.stats.arrays import largest, number, relative_error, wide

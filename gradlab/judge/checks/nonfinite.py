@@ -8,7 +8,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.judge.alarm import Alarm, alarm, describe, explained_alarm
 from gradlab.judge.causes import Diagnosis, Explanation, explain_nonfinite
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.report.steps import Phase

@@ -11,7 +11,7 @@ from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks import empty_rows, underflow
 from gradlab.judge.evidence import over_the_limit
 from gradlab.judge.measure.excess import IN_ATTENTION, IN_LIBRARY, Excess
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.zero import ZERO, is_zero
 from gradlab.judge.thresholds import LIMIT
 from gradlab.stats.arrays import relative, relative_error, wide

@@ -6,7 +6,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks.repeat import difference
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.report.steps import Phase
 from gradlab.report.text import off
 from gradlab.stats.arrays import relative_error

@@ -9,7 +9,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import ADVICE, Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.evidence import constant_factor
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import Phase

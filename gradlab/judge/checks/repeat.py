@@ -7,7 +7,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure.budget import Score
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.judge.thresholds import LIMIT
 from gradlab.kernels.layout import differing

@@ -7,7 +7,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, explained_alarm
 from gradlab.judge.causes import Explanation
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.judge.symptoms import SQUASHING, saturation
 from gradlab.stats.arrays import in_place_of, position, wide

@@ -6,7 +6,7 @@ from gradlab.backend.devices import Array
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.probe import Probe, outputs_to_test
 from gradlab.report.steps import Phase
 from gradlab.report.text import percent

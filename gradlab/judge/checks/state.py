@@ -7,7 +7,7 @@ from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks.repeat import difference
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.kernels.layout import differing
 from gradlab.report.text import off
 from gradlab.stats.arrays import compare_arrays, relative, relative_error

@@ -11,7 +11,7 @@ from gradlab.judge.check_state import CheckState
 from gradlab.judge.evidence import largest_gap
 from gradlab.judge.measure import distances
 from gradlab.judge.measure.budget import perturb
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.severity import tolerance_for
 from gradlab.report.findings import Remedy
 from gradlab.report.text import percent

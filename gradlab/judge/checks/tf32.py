@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab.judge.alarm import Alarm, warning
 from gradlab.judge.check_state import CheckState
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.report.findings import Remedy
 
 

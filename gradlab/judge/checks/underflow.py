@@ -8,7 +8,7 @@ from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.measure import distances
 from gradlab.judge.measure.budget import perturbed_feed
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import number, relative_error, rms

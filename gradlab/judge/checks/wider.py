@@ -12,7 +12,7 @@ from gradlab.judge.alarm import Alarm, describe, explained_alarm
 from gradlab.judge.causes import another_function
 from gradlab.judge.check_state import CheckState
 from gradlab.judge.checks import empty_rows
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace
 from gradlab.kernels.layout import converted
 from gradlab.report.steps import Phase

@@ -3,7 +3,7 @@
 from gradlab.backend.devices import Array, is_array
 from gradlab.backend.dtypes import is_float
 from gradlab.capture.policy import Outline
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import compare_arrays, relative
 from gradlab.stats.distance import Distance as Distance

@@ -58,7 +58,8 @@ def compare_outputs(tested: Run, reference: Run, real_positions: RealPositions) 
         if pair.disagreements and is_finite(a):
             ends = replace(ends, broken_reference=ends.broken_reference or f"`{name}`")
         else:
-            ends.outputs[name] = math.inf if pair.count < a.size and has_nan(a) else relative(pair)
+            error = relative(pair) if pair.rms or pair.disagreements else float(bool(pair.error_rms))
+            ends.outputs[name] = math.inf if pair.count < a.size and has_nan(a) else error
     return ends
 
 

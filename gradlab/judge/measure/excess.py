@@ -11,7 +11,7 @@ from gradlab.backend.dtypes import float32, limits
 from gradlab.backend.seeds import private_generator
 from gradlab.judge import thresholds
 from gradlab.judge.measure.budget import Score
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.noise import AttentionNoise, constant_noise
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import Phase

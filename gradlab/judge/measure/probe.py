@@ -8,7 +8,7 @@ from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float64, is_float
 from gradlab.backend.seeds import private_generator
 from gradlab.judge import thresholds
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.kernels.layout import converted, laid_out_as
 from gradlab.stats.arrays import finite_part, is_finite, largest, noise, rms, wide
 from gradlab.stats.sketch import MASK_VALUE, mask_level

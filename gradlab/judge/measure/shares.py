@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gradlab.judge.measure import distances
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.report.steps import Step
 
 
@@ -16,7 +16,6 @@ class Share:
     forward: float  # how much the squared relative error grows in this call
     backward: float
     switches: bool  # as a ReLU or a max pool does
-    gradient_squares: float  # of its parameters' gradients in the reference run
     roundoff: float
 
 
@@ -30,13 +29,10 @@ def share_of(facts: Measurement, steps: list[Step]) -> Share:
             if tensor.role in ("output", "input_grad") and sizable:
                 total, own = min(tensor.total or 0.0, 1.0), min(tensor.own or 0.0, 1.0)
                 growth[step.phase] = max(growth[step.phase], total**2 - min(handed, 1.0) ** 2, own**2)
-    sizes = [(tensor.reference, tensor.shape) for step in steps for tensor in step.param_grads.values()]
-    squares = sum(summary.rms * summary.rms * math.prod(shape) for summary, shape in sizes if summary)
     return Share(
         facts.call.layer,
         growth["forward"],
         growth["backward"],
         facts.survey.switches,
-        squares,
         facts.roundoff("backward"),
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradlab.backend.devices import Array, device_of, is_array, memory_order, to_device, to_numpy
 from gradlab.judge.measure import distances
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.report.steps import Element, ErrorMap, Phase, Role, Step, Summary, TensorStats
 from gradlab.stats.arrays import examined_together, wide
 from gradlab.stats.error_map import Worst, gaps, grid_of

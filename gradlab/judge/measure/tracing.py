@@ -9,7 +9,7 @@ from typing import Any
 
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.backend.dtypes import is_float, limits
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.source import Site, current_site
 from gradlab.judge.thresholds import LIBRARY_SLACK, LIMIT, SINGLE_ELEMENT_LIMIT
 from gradlab.kernels.layout import copy_of, same_bits

@@ -4,7 +4,7 @@ import math
 
 from gradlab.backend.dtypes import is_float
 from gradlab.judge.measure.distances import Distance
-from gradlab.judge.measure.facts import Measurement
+from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.thresholds import FLOAT64_NOISE, LIMIT, NEXT_TO_ZERO
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import rms
