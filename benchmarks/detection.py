@@ -1,6 +1,6 @@
 """False alarms on healthy random chains, and faults found in mutated ones, beside PyTorch's own tools.
 
-python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED] [--skim] [--stateful]
+python -m benchmarks.detection --chains 2000 --jobs 2 [--device cuda] [--first SEED] [--large] [--stateful]
 """
 
 import argparse
@@ -231,10 +231,10 @@ def run(seed: int, device: str = "cpu", peers: bool = True, stateful: bool = Fal
     return result
 
 
-def _quiet_run(seed: int, skim: bool, **options) -> Result:
+def _quiet_run(seed: int, large: bool, **options) -> Result:
     torch.set_num_threads(1)
-    skimming = patch("gradlab.replay.engine.LARGE", 0) if skim else nullcontext()
-    with skimming, warnings.catch_warnings(action="ignore"):
+    as_large = patch("gradlab.replay.engine.LARGE", 0) if large else nullcontext()
+    with as_large, warnings.catch_warnings(action="ignore"):
         return run(seed, **options)
 
 
@@ -244,7 +244,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--skim", action="store_true", help="treat every model as a large one")
+    parser.add_argument("--large", action="store_true", help="treat every model as a large one")
     parser.add_argument("--stateful", action="store_true", help="plant shared state, tied weights and hooks")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument(
@@ -256,7 +256,7 @@ def main() -> None:
         _quiet_run,
         device=options.device,
         peers=not options.no_peers,
-        skim=options.skim,
+        large=options.large,
         stateful=options.stateful,
     )
     results = []

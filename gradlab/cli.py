@@ -217,8 +217,8 @@ def _call(source: str) -> Any:
     if not callable(function := getattr(module, name, None)):
         own = [
             key
-            for key, it in vars(module).items()
-            if inspect.isfunction(it) and it.__module__ == module.__name__
+            for key, var in vars(module).items()
+            if inspect.isfunction(var) and var.__module__ == module.__name__
         ]
         raise ValueError(f"{where} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
     with _users_code(f"Calling {source}"):
@@ -249,7 +249,7 @@ def _users_code(doing: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:  # an exit status of the user's must not pass for a verdict
         frames = traceback.extract_tb(error.__traceback__)
-        own = [it for it in frames if it.filename != __file__ and "importlib" not in it.filename]
+        own = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
         sys.stderr.writelines(traceback.format_list(own))
         raise ValueError(f"{doing} raised {type(error).__name__}: {error}") from None
 

@@ -31,7 +31,9 @@ class LiveRecorder:
         framework, recording = self._framework, self._recording
         model = framework.unwrapped(model)
         recording.model, recording.environment = framework.kind(model), framework.environment(model)
-        buffers = {join(name, key): it for name, part in walk(model) for key, it in entries(part._buffers)}
+        buffers = {
+            join(name, key): entry for name, part in walk(model) for key, entry in entries(part._buffers)
+        }
         sharded = framework.is_sharded(model)
         with ExitStack() as hooks:
             hooks.callback(self._summariser.finish)
@@ -63,7 +65,9 @@ class LiveRecorder:
         return result
 
     def _numbers(self, tensors: dict[str, Tensor]) -> dict[str, int]:
-        return {name: number for name, it in tensors.items() if (number := self._number(it)) is not None}
+        return {
+            name: number for name, tensor in tensors.items() if (number := self._number(tensor)) is not None
+        }
 
     def _number(self, tensor: Tensor) -> int | None:
         framework = self._framework

@@ -221,8 +221,10 @@ class Comparer:
             with RUN_LOCK, np.errstate(all="ignore"):
                 (loss, mine), (true_loss, theirs) = next(tested), next(reference)
             pairs = {name: compare_arrays(mine[name], theirs[name]) for name in mine if name in theirs}
-            gaps = {name: math.inf if it.disagreements else it.error_squares for name, it in pairs.items()}
-            gap, size = sum(gaps.values()), sum(it.squares for it in pairs.values())
+            gaps = {
+                name: math.inf if pair.disagreements else pair.error_squares for name, pair in pairs.items()
+            }
+            gap, size = sum(gaps.values()), sum(pair.squares for pair in pairs.values())
             if step:
                 shares = {name: it / (gap or 1) for name, it in gaps.items()}
                 yield Drift(loss, true_loss, math.sqrt(gap / (size or 1)), shares)

@@ -41,12 +41,14 @@ def narrowed(comparer: Comparer, report: Report) -> Report:
     fix = f"Keep {where} out of the compiled graph, with torch.compiler.disable, and report it to PyTorch."
     better: Finding = replace(fault, layer=names[0], evidence=evidence, fix=fix)
     steps = [
-        replace(it, layer=names[0], kind=f"compiled {type(part).__name__}")
-        if fault in report.findings_at(it)
-        else it
-        for it in report.steps
+        replace(step, layer=names[0], kind=f"compiled {type(part).__name__}")
+        if fault in report.findings_at(step)
+        else step
+        for step in report.steps
     ]
-    return replace(report, steps=steps, findings=[better if it is fault else it for it in report.findings])
+    return replace(
+        report, steps=steps, findings=[better if finding is fault else finding for finding in report.findings]
+    )
 
 
 class _Search:

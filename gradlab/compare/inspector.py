@@ -39,7 +39,8 @@ class LiveInspector:
         )
         # Atomic sums may differ in their last bits from run to run.
         if facts is None or not all(
-            np.isclose(largest.get(it.name, -1), it.tested.largest, rtol=0.02, atol=0) for it in step.tensors
+            np.isclose(largest.get(tensor.name, -1), tensor.tested.largest, rtol=0.02, atol=0)
+            for tensor in step.tensors
         ):
             raise ValueError(
                 "This step comes out differently now: the model or its inputs have changed since the report, "

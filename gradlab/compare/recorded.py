@@ -55,19 +55,25 @@ def merged(
     comparer: Comparer, report: Report, parted: Report, replayed: dict[CallKey, list[Finding]]
 ) -> Report:
     """A replay settles a layer's forward. The diff speaks for the rest."""
-    own = {(it.layer, it.call, it.phase) for it in report.findings if it.severity == "error"}
-    found = [it for findings in replayed.values() for it in findings]
+    own = {
+        (finding.layer, finding.call, finding.phase)
+        for finding in report.findings
+        if finding.severity == "error"
+    }
+    found = [finding for findings in replayed.values() for finding in findings]
     found += [
-        it
-        for it in parted.findings
-        if it.phase == "backward" or (it.layer, it.call) not in replayed or "other inputs" in it.evidence
+        finding
+        for finding in parted.findings
+        if finding.phase == "backward"
+        or (finding.layer, finding.call) not in replayed
+        or "other inputs" in finding.evidence
     ]
     found = [
         comparer.selection.mark(it)
         for it in found
         if comparer.selection.judges(it.layer) and (it.layer, it.call, it.phase) not in own
     ]
-    theirs = {(it.layer, it.call, it.phase): it for it in parted.steps}
+    theirs = {(step.layer, step.call, step.phase): step for step in parted.steps}
     steps = []
     for step in report.steps:
         other = theirs.pop((step.layer, step.call, step.phase), None)
@@ -76,7 +82,7 @@ def merged(
         steps.append(replace(step, unjudged=step.unjudged or reason, twin=other.twin if other else None))
     steps += [it for key, it in theirs.items() if key in {(f.layer, f.call, f.phase) for f in found}]
     steps.sort(key=lambda step: step.phase == "backward")
-    places = {(it.layer, it.call, it.phase): place for place, it in enumerate(steps)}
+    places = {(step.layer, step.call, step.phase): place for place, step in enumerate(steps)}
     findings = sorted([*report.findings, *found], key=lambda it: places.get((it.layer, it.call, it.phase), 0))
     return replace(
         report,

@@ -47,7 +47,7 @@ def _wider_dtype(facts: Measurement, phase: Phase) -> Remedy | None:
     for dtype in (float32, float64):
         if limits(dtype).roundoff >= limits(facts.dtype(phase)).roundoff:
             continue
-        outcome = facts.rerun(dtype=dtype, like=facts.survey, backward=phase == "backward")
+        outcome = facts.rerun(dtype=dtype, like=facts.op_summary, backward=phase == "backward")
         results = {name: x for name, x in outcome.of(phase).items() if name in facts.tested(phase)}
         finite = all(is_finite(x) or facts.is_mask(phase, name) for name, x in results.items())
         if finite and facts.budgets_of(outcome, phase) <= LIMIT:
@@ -90,7 +90,7 @@ def _stable_builtin(facts: Measurement) -> Remedy | None:
     exact = facts.oracle(replace(feed, inputs=feed.inputs | {"input": probe}), backward=False).outputs
     given = [*[*affine, None, None][:2], feed.cotangents.get("output")]
     weight, bias = (None if array is None else wide(array, facts.home) for array in given[:2])
-    for name, builtin in _builtins(x.shape[-1], facts.survey.scalars, bool(affine)) if exact else ():
+    for name, builtin in _builtins(x.shape[-1], facts.op_summary.scalars, bool(affine)) if exact else ():
         if relative_error(builtin(probe, weight, bias, None)[0], exact["output"]) > 1e-7:
             continue
         y, dx = builtin(x, *(None if array is None else converted(array, None, x.dtype) for array in given))

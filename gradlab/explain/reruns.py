@@ -23,8 +23,14 @@ def try_loss_scale(
     largest = on.loss_scale * 2.0 ** min(max(math.floor(math.log2(room)), 1), 24)
     # One that float16 itself can hold is the easiest to use.
     for scale in dict.fromkeys([min(largest, max(2.0**15, 2 * on.loss_scale)), largest]):
-        errors = [it for it in compare(replace(on, loss_scale=scale)).findings if it.severity == "error"]
-        if not any(it.phase == "backward" and it.cause in ("underflow", "overflow") for it in errors):
+        errors = [
+            finding
+            for finding in compare(replace(on, loss_scale=scale)).findings
+            if finding.severity == "error"
+        ]
+        if not any(
+            error.phase == "backward" and error.cause in ("underflow", "overflow") for error in errors
+        ):
             fix = f"Use loss scaling: tried with loss_scale={scale:.0f}, and the gradients then survive."
             return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, True),))
     fix = (
@@ -79,7 +85,7 @@ def _is_better(fault: Finding, before: list[Finding], after: list[Finding]) -> b
     """The layer has no such finding any more, and no new error has come up."""
 
     def errors(findings: list[Finding]) -> set[tuple[str, str]]:
-        return {(it.layer, it.phase) for it in findings if it.severity == "error"}
+        return {(finding.layer, finding.phase) for finding in findings if finding.severity == "error"}
 
     stays = any(
         (it.layer, it.phase, it.severity) == (fault.layer, fault.phase, fault.severity) for it in after

@@ -102,7 +102,7 @@ class FlaxRecorder:
         return result
 
     def _numbers(self, arrays: dict[str, Any]) -> dict[str, int]:
-        return {name: self._known[id(it)][1] for name, it in arrays.items() if id(it) in self._known}
+        return {name: self._known[id(array)][1] for name, array in arrays.items() if id(array) in self._known}
 
     def _seen(self, tree: Any) -> Any:
         return map_leaves(tree, jax.Array, lambda _, it: self._see(it), objects=False)

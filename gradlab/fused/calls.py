@@ -91,7 +91,7 @@ def normalize_backward(
     found = x.is_cuda and for_norm(meta_of(x), meta_of(dy), meta_of(weight), meta_of(bias), None, spec, fixed)
     if not found:
         with alongside(dy):
-            mean, var = (as_array(it.clone()) for it in moments)  # a view may be unaligned
+            mean, var = (as_array(moment.clone()) for moment in moments)  # a view may be unaligned
             stats = Stats(mean, var, x.numel() // max(mean.size, 1), fixed)
             arrays = as_array(x), as_array(dy), as_array(weight), as_array(bias)
             return tuple(map(as_tensor, norms.normalize_backward(*arrays, norm_of(spec), stats)))

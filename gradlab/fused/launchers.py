@@ -120,7 +120,7 @@ def _format(x: TensorMeta, dy: TensorMeta | None) -> torch.memory_format | None:
     """The order in which both are packed on one GPU, if there is one."""
     shape, _, dtype, *_ = x
     forms = (_ROW_MAJOR, _CHANNELS_LAST.get(len(shape), _ROW_MAJOR)) if shape.numel() else ()
-    return next((it for it in forms if _are_packed((x, dy), x, shape, dtype, it)), None)
+    return next((form for form in forms if _are_packed((x, dy), x, shape, dtype, form)), None)
 
 
 def _are_packed(

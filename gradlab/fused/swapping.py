@@ -80,7 +80,7 @@ def _neighbours(model: nn.Module) -> tuple[dict[Any, set[Any]], dict[Any, set[An
     before: dict[Any, set[Any]] = defaultdict(set)
     after: dict[Any, set[Any]] = defaultdict(set)
     holders = Counter(child for module in model.modules() for child in module.children())
-    for parent in (it for it in model.modules() if it._modules):
+    for parent in (module for module in model.modules() if module._modules):
         graphs = _graphs(parent)
         for child in parent.children():
             if graphs is None or holders[child] > 1 or "forward" in vars(child):
@@ -88,18 +88,24 @@ def _neighbours(model: nn.Module) -> tuple[dict[Any, set[Any]], dict[Any, set[An
                 after[child].add(None)
         for graph in graphs or ():
             layers = {
-                it: parent.get_submodule(str(it.target)) for it in graph.nodes if it.op == "call_module"
+                node: parent.get_submodule(str(node.target))
+                for node in graph.nodes
+                if node.op == "call_module"
             }
             for node, layer in layers.items():
                 before[layer] |= {layers.get(it) for it in node.all_input_nodes}
-                after[layer] |= {layers.get(it) for it in node.users}
+                after[layer] |= {layers.get(user) for user in node.users}
     return before, {layer: users for layer, users in after.items() if users}
 
 
 def _graphs(module: nn.Module) -> list[fx.Graph] | None:
     """Its own code in both modes, with and without its optional arguments. None if that may not be all."""
     parameters = inspect.signature(module.forward).parameters.values()
-    optional = {it.name: it.default for it in parameters if it.default is not it.empty}
+    optional = {
+        parameter.name: parameter.default
+        for parameter in parameters
+        if parameter.default is not parameter.empty
+    }
     if len(optional) > 1 or "forward" in vars(module):
         return None
     graphs = []
@@ -107,7 +113,9 @@ def _graphs(module: nn.Module) -> list[fx.Graph] | None:
         # Tracing runs the code, which may write to the module.
         twin: Any = object.__new__(type(module))
         vars(twin).update(vars(module), training=training, _buffers={}, _parameters=dict(module._parameters))
-        twin._buffers.update({name: it.clone() for name, it in module._buffers.items() if it is not None})
+        twin._buffers.update(
+            {name: buffer.clone() for name, buffer in module._buffers.items() if buffer is not None}
+        )
         try:
             graphs += [_OwnCode().trace(twin, given) for given in ({}, optional)[: 1 + len(optional)]]
         except Exception:  # it branches on its input

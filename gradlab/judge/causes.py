@@ -177,7 +177,7 @@ def _persists_when_wide(facts: Measurement, phase: Phase) -> str | None:
         return None
     tested = facts.budgets_of(facts.actual, phase)
     for dtype in [float64] + [float32] * (limits(float32).roundoff < facts.roundoff(phase)):
-        outcome = facts.rerun(dtype=dtype, lifted=dtype == float64, like=facts.survey, tf32=False)
+        outcome = facts.rerun(dtype=dtype, lifted=dtype == float64, like=facts.op_summary, tf32=False)
         if outcome.crash is None:
             other = "the reference model's layer" if facts.oracle.foreign else f"its own on {facts.home}"
             persists = tested / 2 < facts.budgets_of(outcome, phase) < 2 * tested

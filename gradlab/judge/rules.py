@@ -27,7 +27,7 @@ class Cut(NamedTuple):
 
 
 def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
-    trace, evidence, survey = OpTrace(facts, "backward"), capitalised(proof.evidence), facts.survey
+    trace, evidence, op_summary = OpTrace(facts, "backward"), capitalised(proof.evidence), facts.op_summary
     backward = (traced for traced in trace.all_ops if traced.op.phase == "backward")
     blamed = next((traced for traced in backward if traced.written or not traced.op.builtin), None)
     forward = [traced for traced in trace.all_ops if traced.op.phase == "forward"]
@@ -35,13 +35,13 @@ def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
     fix, if_meant, estimates = ADVICE["wrong_backward"], None, _is_estimator(facts, proof, forward)
     if blamed or not cut:
         evidence += f" The rule is {blamed.label}." if blamed and not blamed.op.builtin else ""
-        if_meant = _ESTIMATOR if estimates and (blamed or survey.quantises) else None
-    elif (blamed := cut.traced).op.in_function and survey.own_rules:
+        if_meant = _ESTIMATOR if estimates and (blamed or op_summary.quantises) else None
+    elif (blamed := cut.traced).op.in_function and op_summary.own_rules:
         evidence += f" {blamed.label} is in a Function whose backward computes nothing."
         if (
             estimates
-            or survey.steps
-            or survey.has_kinks
+            or op_summary.steps
+            or op_summary.has_kinks
             or not proof.claimed
             or (cut.explicit and blamed.op.name == "detach")
         ):
@@ -67,7 +67,7 @@ def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
 
 def _is_estimator(facts: Measurement, proof: Proof, forward: list[TracedOp]) -> bool:
     """A step function or a sampled choice has no useful derivative, so any gradient for it is an estimate."""
-    if not proof.measured and (facts.survey.steps or len(facts.call.differentiable) == 1):
+    if not proof.measured and (facts.op_summary.steps or len(facts.call.differentiable) == 1):
         return True
     # The step may be all that the layer's Functions compute, as in a spiking neuron.
     ops = (traced.op for traced in forward)

@@ -45,7 +45,7 @@ def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]
     cotangents = facts.feed.cotangents
     if (
         facts.call.builtin
-        or facts.survey.pure
+        or facts.op_summary.pure
         or state.is_settled("backward")
         or "backward" in state.unjudged
     ):
@@ -53,16 +53,19 @@ def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]
     if not cotangents or not all(map(is_finite, cotangents.values())):
         return []
     generator = private_generator(facts.sides.seed)
-    invented = {name: converted(noise(it, generator) / 16, None, it.dtype) for name, it in cotangents.items()}
-    whole = {name: it for name, it in cotangents.items() if not is_broadcast(it)}
+    invented = {
+        name: converted(noise(cotangent, generator) / 16, None, cotangent.dtype)
+        for name, cotangent in cotangents.items()
+    }
+    whole = {name: cotangent for name, cotangent in cotangents.items() if not is_broadcast(cotangent)}
     invented |= {name: laid_out_as(it, invented[name]) for name, it in whole.items()}
     checks = [backward_rule.check] * (len(whole) < len(cotangents)) + OF_THE_GRADIENT
     second = facts.with_feed(replace(facts.feed, cotangents=invented))
     alarms = [] if second.obstacles else _each_check(second, CheckState(), checks)
     return [
-        it.but(evidence=f"{it.finding.evidence} {_HIDDEN}")
-        for it in alarms
-        if (it.finding.phase, it.finding.cause) in _WRONG_RULE and it.finding.severity == "error"
+        alarm.but(evidence=f"{alarm.finding.evidence} {_HIDDEN}")
+        for alarm in alarms
+        if (alarm.finding.phase, alarm.finding.cause) in _WRONG_RULE and alarm.finding.severity == "error"
     ]
 
 
@@ -74,7 +77,7 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
         for name in facts.tested(phase):
             values = facts.values(phase, name)
             if (values.nans or values.infs) and facts.taint.reaches(phase, name):
-                reasons.append("it was handed NaN or Inf")
+                reasons.append("it received NaN or Inf")
             elif phase not in at_fault and facts.score(phase, name) is None:
                 reasons.append(f"{describe(phase, name)} has no exact value to compare with")
         if phase == "backward" and facts.feed.cotangents:
@@ -92,14 +95,16 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
 def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     """A layer behind a fault is checked on the reference run's feed too, so that a second fault shows."""
     alarms = _each_check(facts, state)
-    handed_nan = facts.taint.reaches("forward")
+    received_nan = facts.taint.reaches("forward")
     own = [
-        it.finding for it in alarms if it.numeric and not (it.may_be_inherited and (handed_nan or it.group))
+        alarm.finding
+        for alarm in alarms
+        if alarm.numeric and not (alarm.may_be_inherited and (received_nan or alarm.group))
     ]
     if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
         state.unjudged.setdefault("backward", "its forward is at fault")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
-    forward, backward = (distances.handed_error(facts, phase) for phase in PHASES)
+    forward, backward = (distances.input_error(facts, phase) for phase in PHASES)
     spoiled = forward > thresholds.USELESS or (
         backward > thresholds.USELESS and (bool(errors) or backward >= 1)
     )
@@ -111,7 +116,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
         return alarms
 
     alarms = [
-        replace(alarm, may_be_inherited=True) if any(alarm is it for it in errors) else alarm
+        replace(alarm, may_be_inherited=True) if any(alarm is error for error in errors) else alarm
         for alarm in alarms
     ]
     second = _on_reference_feed(facts)
@@ -119,9 +124,9 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     if invented:
         second = _with_finite_inputs(second)
         for phase in PHASES if not facts.call.children else ():
-            state.unjudged.setdefault(phase, "it was handed NaN or Inf")
+            state.unjudged.setdefault(phase, "it received NaN or Inf")
     invented |= (
-        distances.handed_error(second, "forward") > thresholds.USELESS
+        distances.input_error(second, "forward") > thresholds.USELESS
     )  # the tested type cannot hold the true input
     solid = [] if second.actual.crash else _each_check(second, CheckState(unjudged=dict(second.obstacles)))
     # Invented values can show a wrong rule, but say nothing of range or rounding.

@@ -46,7 +46,7 @@ class Launcher:
         self._launches = []
         for kernel, blocks, threads, arguments, shared, together in routine.launches:
             function = cuda.loaded(kernel, self.device, blocks, threads, shared, together)
-            self._held.append(table := np.array([slot(it) for it in arguments], np.uint64))
+            self._held.append(table := np.array([slot(argument) for argument in arguments], np.uint64))
             launch = api.driver.launchCooperativeKernel if together else api.driver.launchKernel
             shape = partial(launch, function.ptr, blocks, 1, 1, threads, 1, 1, shared)
             self._launches.append((shape, (table.ctypes.data, 0)[: 2 - together]))

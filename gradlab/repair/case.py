@@ -49,7 +49,12 @@ class Case:
         comparer = Comparer(request, framework=self.framework)
         findings = comparer.report(self.on, self.against, try_fixes=try_fixes).findings
         return next(
-            (it for it in findings if _signature(it) == _signature(self.fault) and it.layer == ""), None
+            (
+                finding
+                for finding in findings
+                if _signature(finding) == _signature(self.fault) and finding.layer == ""
+            ),
+            None,
         )
 
 

@@ -105,7 +105,7 @@ def _can_be_imported(value: Any) -> bool:
 
 def _functions(value: Any) -> list[Any]:
     members = vars(value).values() if inspect.isclass(value) else [value]
-    unwrapped = (inspect.unwrap(getattr(it, "fget", it)) for it in members)
+    unwrapped = (inspect.unwrap(getattr(member, "fget", member)) for member in members)
     return [it for it in unwrapped if isinstance(it, FunctionType)]
 
 
@@ -113,28 +113,34 @@ def _scope(value: Any) -> dict[str, Any]:
     """What the names in its source mean."""
     scope = dict(getattr(sys.modules.get(value.__module__), "__dict__", {}))
     scope |= {base.__name__: base for base in getattr(value, "__bases__", ()) if base.__name__ not in scope}
-    for function in (it for it in _functions(value) if it.__module__ == value.__module__):
+    for function in (function for function in _functions(value) if function.__module__ == value.__module__):
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         scope |= function.__globals__ | {name: cell.cell_contents for name, cell in cells}
     return scope
 
 
 def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (it.get_name() for it in table.get_symbols() if it.is_global() and it.is_referenced())
+    yield from (
+        symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()
+    )
     for child in table.get_children():
         yield from _global_names(child)
 
 
 def _source(value: Any) -> str:
     """`inspect.getsource` finds no class in a notebook, and cannot tell two lambdas on a line apart."""
-    codes = [it.__code__ for it in _functions(value) if linecache.getlines(it.__code__.co_filename)]
+    codes = [
+        function.__code__
+        for function in _functions(value)
+        if linecache.getlines(function.__code__.co_filename)
+    ]
     # A class with no method of its own, such as a dataclass, is in the latest cell that defines one so named.
     home = getattr(sys.modules.get(value.__module__), "__file__", None)
-    files = [it.co_filename for it in codes] + ([home] if home else list(reversed(linecache.cache)))
+    files = [code.co_filename for code in codes] + ([home] if home else list(reversed(linecache.cache)))
     for file in files:
         if value.__name__.strip("<>") not in (text := "".join(linecache.getlines(file))):
             continue
-        code = next((it for it in codes if it.co_filename == file), None)
+        code = next((code for code in codes if code.co_filename == file), None)
         if found := [node for node in ast.walk(ast.parse(text)) if _defines(node, value.__name__, code)]:
             node: Any = found[-1]
             if isinstance(node, ast.Lambda):
@@ -152,7 +158,7 @@ def _defines(node: Any, name: str, code: CodeType | None) -> bool:
     if isinstance(node, ast.Lambda) and name == "<lambda>" and code:
         start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
         places = [(line, column) for line, _, column, last in code.co_positions() if last]
-        return node.lineno == code.co_firstlineno and all(start <= it <= end for it in places)
+        return node.lineno == code.co_firstlineno and all(start <= place <= end for place in places)
     if not isinstance(node, ast.FunctionDef | ast.ClassDef) or node.name != name:
         return False
     return code is None or _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)

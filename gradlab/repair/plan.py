@@ -135,7 +135,7 @@ def plan_precision(
             for comparer in comparers:
                 comparer.forget()
     reports = search.reports(config)
-    report = next((it for it in reports if not it.ok), reports[0])
+    report = next((report for report in reports if not report.ok), reports[0])
     return Plan(config, report, len(search.tried), _extra_bytes(report))
 
 
@@ -160,7 +160,7 @@ class _Search:
         return self.tried[config]
 
     def faults(self, config: Config) -> set[tuple[str, str, str]]:
-        return {(it.layer, it.phase, it.cause) for it in _errors(self.reports(config))}
+        return {(error.layer, error.phase, error.cause) for error in _errors(self.reports(config))}
 
     def widen(self, config: Config) -> Config:
         """Answer every finding at once, round after round, until none is left that precision could mend."""
@@ -224,8 +224,8 @@ def _answer(config: Config, finding: Finding, report: Report) -> Config:
 def _needs_wide_result(finding: Finding, report: Report) -> bool:
     step = next(step for step in report.steps if finding in report.findings_at(step))
     spilled = any(
-        it.tested.infs and any(op.guilty and op.shape == it.shape for op in step.ops[-1:])
-        for it in step.tensors
+        tensor.tested.infs and any(op.guilty and op.shape == tensor.shape for op in step.ops[-1:])
+        for tensor in step.tensors
     )
     return finding.phase == "forward" and finding.cause == "overflow" and spilled
 

@@ -94,7 +94,7 @@ class _Writer:
         if self.data:
             body.insert(0, 'data = np.load(Path(__file__).with_suffix(".npz"))')
         pickles = self.definitions.pickles
-        self.data |= {name: np.frombuffer(it, np.uint8) for name, it in pickles.items()}
+        self.data |= {name: np.frombuffer(pickle, np.uint8) for name, pickle in pickles.items()}
 
         heading = f"{self.finding.place}, {self.finding.phase}: {self.finding.cause}. {self.finding.evidence}"
         printable = "".join(character if character.isprintable() else " " for character in heading)
@@ -110,10 +110,10 @@ class _Writer:
 
     def _imports(self) -> list[str]:
         modules = sorted({"numpy as np", "gradlab as gl", *self.modules, *self.definitions.modules})
-        homes = [*(it.partition(" ")[0] for it in modules), *self.definitions.homes]
+        homes = [*(module.partition(" ")[0] for module in modules), *self.definitions.homes]
         folders = sorted({os.path.relpath(it, self.folder) for it in map(_own_folder, homes) if it})
         lines = ["import sys"] * bool(folders) + ["from pathlib import Path", ""] * bool(self.data or folders)
-        lines += [f"sys.path.append(str(Path(__file__).parent / {it!r}))" for it in folders]
+        lines += [f"sys.path.append(str(Path(__file__).parent / {folder!r}))" for folder in folders]
         return lines + [""] * bool(folders) + [f"import {module}" for module in modules]
 
     def _use(self, make: Callable[[], Code | None], value: Any, what: str) -> str:

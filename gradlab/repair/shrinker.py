@@ -103,7 +103,9 @@ def shrink(
 def _quickest_first(cases: Iterable[Case]) -> Iterator[Case]:
     """Each case, after its first row alone: a fault that every row shows needs no run of the whole batch."""
     for case in cases:
-        yield case.with_arrays([_in_order_of(it, it[:1]) if it.ndim > 1 else it for it in case.arrays])
+        yield case.with_arrays(
+            [_in_order_of(array, array[:1]) if array.ndim > 1 else array for array in case.arrays]
+        )
         yield case
 
 
@@ -157,7 +159,9 @@ class _Shrinker:
         for factor in (1 / 16, 16):
             while (size := self.size) > _FEW:
                 before, arrays = self.case, self.case.arrays
-                if self.attempt([it * it.dtype.type(factor) if is_float(it.dtype) else it for it in arrays]):
+                if self.attempt(
+                    [array * array.dtype.type(factor) if is_float(array.dtype) else array for array in arrays]
+                ):
                     self.cut()
                 if self.size > size // 2:
                     self.case = before
@@ -195,8 +199,8 @@ def _axis_groups(shapes: list[tuple[int, ...]]) -> Iterator[list[tuple[int, int]
     ]
     seen = []
     for alike in (lambda n, a: (a, shapes[n][a]), lambda n, a: shapes[n][a], lambda n, a: (n, a)):
-        for key in dict.fromkeys(alike(*it) for it in axes):
-            if (group := [it for it in axes if alike(*it) == key]) not in seen:
+        for key in dict.fromkeys(alike(*axis) for axis in axes):
+            if (group := [axis for axis in axes if alike(*axis) == key]) not in seen:
                 seen.append(group)
                 yield group
 

@@ -35,9 +35,9 @@ class Namer(Protocol):
 def config_code(config: Config) -> str:
     plain = Config(config.device, config.dtype)
     extras = [
-        f"{it.name}={getattr(config, it.name)!r}"
-        for it in fields(config)
-        if getattr(config, it.name) != getattr(plain, it.name)
+        f"{member.name}={getattr(config, member.name)!r}"
+        for member in fields(config)
+        if getattr(config, member.name) != getattr(plain, member.name)
     ]
     return f"gl.Config({', '.join([repr(config.device), repr(config.dtype), *extras])})"
 
@@ -85,9 +85,11 @@ def value_code(value: Any, namer: Namer) -> Code | None:
         return Code(repr(value), frozenset(), value)
     if isinstance(value, tuple | list):
         items = [it for item in value if (it := value_code(item, namer))]
-        text = f"({', '.join(it.text for it in items)}{',' * (len(items) == 1)})"
+        text = f"({', '.join(item.text for item in items)}{',' * (len(items) == 1)})"
         return (
-            Code(text, _modules(items), tuple(it.value for it in items)) if len(items) == len(value) else None
+            Code(text, _modules(items), tuple(item.value for item in items))
+            if len(items) == len(value)
+            else None
         )
     if hasattr(value, "_modules"):
         return next(layer_codes(value, namer), None)
@@ -101,18 +103,18 @@ def _call_code(config: Any, namer: Namer) -> Code | None:
     options = (
         config
         if type(config) is dict
-        else {it.name: getattr(config, it.name) for it in fields(config) if it.init}
+        else {member.name: getattr(config, member.name) for member in fields(config) if member.init}
     )
     maker = Code("dict", frozenset(), dict) if type(config) is dict else namer.named(type(config))
     codes = {
         name: code
-        for name, it in options.items()
+        for name, option in options.items()
         if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
-        if (code := value_code(it, namer))
+        if (code := value_code(option, namer))
     }
     if maker is None or len(codes) < len(options) or len(options) > _MOST_OPTIONS:
         return None
-    text = f"{maker.text}({', '.join(f'{name}={it.text}' for name, it in codes.items())})"
+    text = f"{maker.text}({', '.join(f'{name}={code.text}' for name, code in codes.items())})"
     return Code(text, _modules([maker, *codes.values()]), config)
 
 
@@ -146,11 +148,13 @@ def layer_codes(layer: Any, namer: Namer) -> Iterator[Code]:
     ):
         kwargs = {name: it for name, it in zip(choices, picked, strict=True) if it}
         try:
-            built = maker.value(*(it.value for it in args), **{name: it.value for name, it in kwargs.items()})
+            built = maker.value(
+                *(arg.value for arg in args), **{name: kwarg.value for name, kwarg in kwargs.items()}
+            )
         except Exception:  # a wrong guess
             continue
         if _shapes(built) == shapes:
-            listed = [it.text for it in args] + [f"{name}={it.text}" for name, it in kwargs.items()]
+            listed = [arg.text for arg in args] + [f"{name}={kwarg.text}" for name, kwarg in kwargs.items()]
             yield Code(
                 f"{maker.text}({', '.join(listed)})", _modules([maker, *args, *kwargs.values()]), built
             )

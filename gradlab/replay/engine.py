@@ -124,14 +124,16 @@ class Engine:
         return real_positions(self._task, shape)
 
     def paired_layers(self) -> set[str]:
-        return {name for name, it in self._layers.items() if getattr(it, "is_paired", False) is True}
+        return {name for name, layer in self._layers.items() if getattr(layer, "is_paired", False) is True}
 
     def layer(self, call: Call) -> Any:
         module: Any = self._loss if call.is_loss else self._layers.get(call.layer)
         return module.function if is_from("gradlab.frameworks", type(module)) else module
 
     def with_plan(self, config: Config) -> Config:
-        planned = {name: it for name, it in planned_layers(self._task.model).items() if not it.is_default}
+        planned = {
+            name: layer for name, layer in planned_layers(self._task.model).items() if not layer.is_default
+        }
         wider = {
             name: it
             for name, it in planned.items()
@@ -328,7 +330,7 @@ def engine_for(
     """`name` picks the framework for a plain function whose inputs are arrays."""
     framework = framework_for(model, inputs)
     if not isinstance(model, framework.module_type):
-        framework = next((it for it in frameworks() if it.name == name), framework)
+        framework = next((framework for framework in frameworks() if framework.name == name), framework)
     if loss is None and target is not None:
         raise ValueError("A target was given without a loss. Pass `loss` too, such as nn.cross_entropy.")
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
@@ -347,7 +349,7 @@ def engine_for(
     (args, kwargs, target), forms = as_arrays(frameworks(), (*given, target))
 
     def tracked(value: Any) -> bool:
-        return any(it.requires_grad for it in leaves(value, framework.tensor_type).values())
+        return any(leaf.requires_grad for leaf in leaves(value, framework.tensor_type).values())
 
     theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
     labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))

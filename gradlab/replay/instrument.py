@@ -249,14 +249,18 @@ class Instrument:
             outputs = {LOSS: outputs[LOSS]}
         # No loss reads a key-value cache, though the model returns the one that its layers filled.
         kind = self.framework.tensor_type
-        cached = {id(it) for it in leaves(list(self._passed.values()), kind).values()}
-        cached -= {id(it) for it in leaves(result, kind, objects=False).values()}
+        cached = {id(leaf) for leaf in leaves(list(self._passed.values()), kind).values()}
+        cached -= {id(leaf) for leaf in leaves(result, kind, objects=False).values()}
         self._passed.clear()
         outputs = {
-            name: it for name, it in outputs.items() if it.requires_grad and id(it) not in cached
+            name: output
+            for name, output in outputs.items()
+            if output.requires_grad and id(output) not in cached
         } or outputs
         flowing = (
-            it for it in outputs.values() if it.requires_grad and self.framework.outline(it) is not None
+            output
+            for output in outputs.values()
+            if output.requires_grad and self.framework.outline(output) is not None
         )
         tensors = list({id(it): it for it in flowing}.values())
         generator, cotangents = private_generator(self.task.seed), []

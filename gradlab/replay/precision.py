@@ -57,7 +57,7 @@ class Casts:
         framework = self.framework
         args, kwargs = moved(framework, (args, kwargs), self.devices[0], self.inside)
         tensors = leaves((args, kwargs), framework.tensor_type, objects=False).values()
-        device = self.devices[0] or next((str(it.device) for it in tensors), "cpu")
+        device = self.devices[0] or next((str(tensor.device) for tensor in tensors), "cpu")
         modes = framework.modes(device)
         with (
             on_device(self.devices[0] or "cpu"),

@@ -31,7 +31,7 @@ def recomputed_call(
 ) -> Call:
     """The call that is being made again. If a gradient is to be taken, it is told what differs this time."""
     # Two dropouts of one tensor differ only in their random state.
-    alike = [it for it in calls if it.context.random_state == state]
+    alike = [call for call in calls if call.context.random_state == state]
     candidates = {it: it.feed.inputs for it in alike + calls}
     arrays = {name: array for name, it in given.items() if (array := framework.array(it)) is not None}
     call = repeated_call(framework, candidates, given) or calls[0]
@@ -52,7 +52,7 @@ def _distance(now: Arrays, before: Arrays) -> float:
     if any(a.shape != b.shape or not is_float(b.dtype) for a, b in pairs.values()):
         return math.inf
     parts = [pair_statistics(to_device(a, device_of(b)), b) for a, b in pairs.values()]
-    errors, squares = sum(it.error_squares for it in parts), sum(it.squares for it in parts)
-    if any(it.disagreements for it in parts) or (errors and not squares):
+    errors, squares = sum(part.error_squares for part in parts), sum(part.squares for part in parts)
+    if any(part.disagreements for part in parts) or (errors and not squares):
         return math.inf
     return math.sqrt(errors / squares) if errors else 0.0

@@ -337,7 +337,9 @@ class Replay:
             before = converted(feed.cotangents[name], device_of(array), array.dtype)
             pairs[f"gradient of {name}"] = array, before
         tensors = self._leaves | {name: tensor for name, (tensor, _) in self._handed.items()}
-        updated = {name for name, it in tensors.items() if any(it is one for one in self.hooks.statistics)}
+        updated = {
+            name for name, tensor in tensors.items() if any(tensor is one for one in self.hooks.statistics)
+        }
         for name in differing(
             {n: (a, b) for n, (a, b) in pairs.items() if n not in updated and a.shape == b.shape}
         ):
@@ -383,7 +385,7 @@ class Replay:
             }
             if self.hooks.phase == "backward":
                 results |= self._bridged(
-                    tag, given, {n: it for n, it in results.items() if n not in child.passes}
+                    tag, given, {n: result for n, result in results.items() if n not in child.passes}
                 )
             for name, argument in child.context.in_place.items():
                 if argument in given:
@@ -394,7 +396,7 @@ class Replay:
     def _recomputed(self, site: Site, given: dict[str, Tensor]) -> tuple[str, Call | None]:
         """The child that backward calls again. Where arguments do not tell, the recorded order does."""
         outputs = self.outcome.outputs
-        tags = {it: tag for tag, it in self.call.children.items() if it.context.site is site}
+        tags = {child: tag for tag, child in self.call.children.items() if child.context.site is site}
         earlier = {
             it: {name: outputs[port] for name in given if (port := Port(tags[it], name)) in outputs}
             for it in sorted(tags, key=lambda it: (self._remade[it], it.context.remade))
@@ -408,14 +410,17 @@ class Replay:
         """Reentrant checkpointing builds the graph up to a child only now. Its gradients enter there."""
         framework = self.framework
         ports: dict[str, Tensor] = {Port(tag, name): it for name, it in given.items() if it.requires_grad}
-        ports = {name: it for name, it in ports.items() if name in self._waiting}
-        flowing = {name: it for name, it in results.items() if it.requires_grad}
+        ports = {name: port for name, port in ports.items() if name in self._waiting}
+        flowing = {name: result for name, result in results.items() if result.requires_grad}
         if not flowing:
             return {}
         self.outcome.connected |= ports.keys()
         if not (cotangents := self._cotangents(ports)):
             return {}
-        grads = [framework.leaf(it, False, framework.meta_of(ports[name])) for name, it in cotangents.items()]
+        grads = [
+            framework.leaf(cotangent, False, framework.meta_of(ports[name]))
+            for name, cotangent in cotangents.items()
+        ]
         bridged = framework.bridge(list(flowing.values()), [ports[name] for name in cotangents], grads)
         return dict(zip(flowing, bridged, strict=True))
 

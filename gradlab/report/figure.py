@@ -90,7 +90,7 @@ def _legend() -> str:
 
 def _panel(report: ReportData, title: str, steps: list[Step], axis: Axis) -> str:
     decades = range(axis.high, axis.low - 1, -math.ceil((axis.high - axis.low) / 5))
-    rows = {"NaN/Inf": NONFINITE, **{f"1e{it}": axis(10.0**it) for it in decades}, "exact": EXACT}
+    rows = {"NaN/Inf": NONFINITE, **{f"1e{decade}": axis(10.0**decade) for decade in decades}, "exact": EXACT}
     parts = [f'<g font-weight="bold">{_label(0, 6, title)}</g>']
     for name, y in rows.items():
         parts += [_box(LEFT, RIGHT - LEFT, y - 0.5, y + 0.5, INK, 0.2), _label(LEFT - 8, y, name, "end")]

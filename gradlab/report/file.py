@@ -52,7 +52,7 @@ class _RefusalError(Exception):
 def to_json(report: ReportData) -> str:
     version = 3 if report.unexamined else 2 if any(f.phase == "update" for f in report.findings) else 1
     head = {"format": FORMAT, "version": version, "ok": report.ok, "verdict": text.verdict(report)}
-    stored = {it.name: getattr(report, it.name) for it in fields(Stored)}
+    stored = {member.name: getattr(report, member.name) for member in fields(Stored)}
     document = plain(head | {"culprit": report.culprit} | stored)
     return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
@@ -69,7 +69,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {it.name: plain(getattr(value, it.name)) for it in fields(value)}
+        return {member.name: plain(getattr(value, member.name)) for member in fields(value)}
     return value
 
 

@@ -138,7 +138,7 @@ def allowances(report: ReportData) -> list[str]:
     """Why some steps are shown as sound, though over their limit."""
     reasons: dict[str, dict[str, None]] = {}
     for step in report.steps:
-        if any((it.score or 0) > LIMIT for it in step.tensors) and report.status(step) == "clean":
+        if any((tensor.score or 0) > LIMIT for tensor in step.tensors) and report.status(step) == "clean":
             for reason in step.allowances:
                 reasons.setdefault(reason, {})[_called(step.layer)] = None
     return [f"Allowed more than usual ({reason}): {_listed(layers)}." for reason, layers in reasons.items()]
@@ -186,11 +186,11 @@ def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
     )
     tails = [
         (
-            it.name,
-            "×".join(map(str, it.shape)) or "scalar",
-            *map(figure, (it.total, it.own, it.inherited, it.allowed)),
+            tensor.name,
+            "×".join(map(str, tensor.shape)) or "scalar",
+            *map(figure, (tensor.total, tensor.own, tensor.inherited, tensor.allowed)),
         )
-        for it in step.tensors
+        for tensor in step.tensors
     ]
     return [(head if not i else ("",) * 4) + tail for i, tail in enumerate(tails or [("",) * 6])]
 

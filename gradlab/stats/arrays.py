@@ -124,6 +124,9 @@ def number(value: float) -> str:
 def in_place_of(got: Array, exact: Array) -> str:
     """Two numbers, with as many digits as it takes to tell them apart."""
     values = float(got), float(exact)
-    spellings = [map(number, values), *([f"{it:.{digits}g}" for it in values] for digits in range(5, 18))]
+    spellings = [
+        map(number, values),
+        *([f"{value:.{digits}g}" for value in values] for digits in range(5, 18)),
+    ]
     pairs = [tuple(pair) for pair in spellings]
     return " in place of ".join(next((pair for pair in pairs if pair[0] != pair[1]), pairs[0]))

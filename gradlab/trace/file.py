@@ -37,7 +37,7 @@ def save(recording: Recording, path: StrPath) -> Path:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    contents = {it.name: getattr(recording, it.name) for it in fields(Contents)}
+    contents = {member.name: getattr(recording, member.name) for member in fields(Contents)}
     document = json.dumps(plain({"format": FORMAT, "version": VERSION} | contents), allow_nan=False)
     tensors = {
         str(number): np.array(array, order="C", copy=None) for number, array in recording.arrays.items()
@@ -67,11 +67,12 @@ def _read_zip(path: Path) -> dict[str, np.ndarray]:
             arrays = dict(archive)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"it is damaged ({error}). Copy or save it again.") from None
-    if not all(isinstance(it, np.ndarray) for it in arrays.values()):
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise ValueError("it is a zip, but no .npz. Open a report with gl.load; save tensors with np.savez.")
     # NumPy writes bfloat16 as two bytes of no type.
     return {
-        name: it.view(as_dtype("bfloat16")) if it.dtype.str == "|V2" else it for name, it in arrays.items()
+        name: array.view(as_dtype("bfloat16")) if array.dtype.str == "|V2" else array
+        for name, array in arrays.items()
     }
 
 
@@ -84,7 +85,7 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(
             f"it is damaged, or is no recording, .npz or .safetensors file ({error}). gl.record writes one."
         ) from None
-    if strange := {it["dtype"] for it in tensors.values()} - _CODES.keys():
+    if strange := {tensor["dtype"] for tensor in tensors.values()} - _CODES.keys():
         raise ValueError(f"it has tensors of type {', '.join(sorted(strange))}. Save them as floats.")
     # The format keeps no order. Names that count up are the best guess.
     names = sorted(tensors, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
@@ -129,7 +130,9 @@ def _validated(document: Any, arrays: dict[str, np.ndarray]) -> Recording:
     recording.arrays = {n: arrays[str(n)] for n in range(len(recording.values)) if str(n) in arrays}
     used = [n for call in recording.calls for n in (*call.inputs.values(), *call.outputs.values())]
     used += [*recording.gradients, *recording.gradients.values(), *recording.weights.values()]
-    nested = all(it.parent is None or 0 <= it.parent < place for place, it in enumerate(recording.calls))
+    nested = all(
+        call.parent is None or 0 <= call.parent < place for place, call in enumerate(recording.calls)
+    )
     if not (
         nested
         and all(n in recording.arrays and _fits(recording.values[n], recording.arrays[n]) for n in used)

@@ -1,4 +1,4 @@
-"""The ops inside a layer, and what kind each is. A survey notes what they did, without their values."""
+"""The ops inside a layer, and what kind each is. An `OpSummary` notes what they did, without their values."""
 
 import math
 from collections.abc import Callable
@@ -127,7 +127,7 @@ Listener = Callable[[Op], None]
 
 @dataclass(frozen=True)
 class OpNote(_Kinds):
-    """What a survey keeps of an op."""
+    """What an `OpSummary` keeps of an op."""
 
     name: str
     phase: Phase

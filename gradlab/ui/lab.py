@@ -156,7 +156,7 @@ class Lab:
 
     def go(self, layer: str | int, phase: str | None = None) -> None:
         """Move the cursor to a layer, by name."""
-        if not any(it.layer == str(layer) and phase in (None, it.phase) for it in self.report.steps):
+        if not any(step.layer == str(layer) and phase in (None, step.phase) for step in self.report.steps):
             raise ValueError(f"There is no {phase or 'forward or backward'} step of a layer {layer!r}.")
         with self._session.changing():
             stepping.select(self._session, str(layer), phase)
@@ -193,7 +193,7 @@ class Lab:
     @property
     def layers(self) -> dict[str, nn.Module]:
         """Copies of your own layers in the palette, by label."""
-        return {label: copy_of(it) for label, it in editing.own_layers(self._session).items()}
+        return {label: copy_of(layer) for label, layer in editing.own_layers(self._session).items()}
 
     def close(self) -> None:
         """Stop the work, and free the widgets and the recorded runs."""

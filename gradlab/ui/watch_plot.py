@@ -81,14 +81,14 @@ def _grid() -> Any:
 
 def _draw(widget: Any, watch: Watch) -> None:
     samples, fault = list(watch.history), watch.fault
-    if fault and fault.report and fault.report.steps and all(it.step != fault.step for it in samples):
+    if fault and fault.report and fault.report.steps and all(sample.step != fault.step for sample in samples):
         samples.append(Sample.of(fault.step, fault.report))
     layers = list(dict.fromkeys(layer for sample in samples for layer in sample.activations))
     for trace, (_, tensor, read, _) in zip(widget.data, _PANELS, strict=False):
         sizes = [getattr(sample, tensor) for sample in samples]
         trace.x = [sample.step for sample in samples]
         trace.y = [html.escape(layer or "model", quote=False) for layer in layers]
-        trace.z = [[read(it[layer]) if layer in it else None for it in sizes] for layer in layers]
+        trace.z = [[read(size[layer]) if layer in size else None for size in sizes] for layer in layers]
     for trace, figure in zip(widget.data[len(_PANELS) :], _LINES, strict=True):
         trace.x = [pulse.step for pulse in watch.pulses]
         trace.y = [it if math.isfinite(it := getattr(pulse, figure)) else None for pulse in watch.pulses]

@@ -26,7 +26,7 @@ class Entries:
         else:
             self._others = [
                 self._tap("", model, "forward"),
-                *(self._tap(*it, framework.call_attribute(it[1])) for it in _children(model)),
+                *(self._tap(*child, framework.call_attribute(child[1])) for child in _children(model)),
             ]
 
     def _tap(self, name: str, module: Module, attribute: str) -> Tap:

@@ -58,7 +58,7 @@ class TrainingFault(RuntimeError):
 def save(report: Report, step: SavedStep | None, folder: Path, stem: str) -> Path:
     """The report, and beside it the step. An earlier file is never overwritten."""
     paths = (folder / f"{stem}{f'-{n}' if n else ''}.gradlab" for n in itertools.count())
-    path = next(it for it in paths if not (it.exists() or it.with_suffix(".npz").exists()))
+    path = next(path for path in paths if not (path.exists() or path.with_suffix(".npz").exists()))
     report.save(path)
     if step:
         step.save(path.with_suffix(".npz"))
@@ -67,9 +67,9 @@ def save(report: Report, step: SavedStep | None, folder: Path, stem: str) -> Pat
 
 def explain_spike(framework: Framework, report: Report, moment: StepSnapshot) -> str:
     sizes = {
-        f"{step.layer}.{name}".lstrip("."): it.tested.rms**2 * math.prod(it.shape)
+        f"{step.layer}.{name}".lstrip("."): grad.tested.rms**2 * math.prod(grad.shape)
         for step in report.steps
-        for name, it in step.param_grads.items()
+        for name, grad in step.param_grads.items()
     }
     largest = sorted(sizes, key=lambda name: -sizes[name])[:2]
     words = [f"`{name}` has {percent(sizes[name] / (sum(sizes.values()) or 1))}" for name in largest]
@@ -80,7 +80,9 @@ def explain_spike(framework: Framework, report: Report, moment: StepSnapshot) ->
         )
     given = leaves(named_arguments(*moment.arguments), framework.tensor_type)
     for what, tensors in (("the input", given), ("the gradient that reaches the output", moment.cotangents)):
-        if row := next(filter(None, (_outlying_row(framework.array(it)) for it in tensors.values())), None):
+        if row := next(
+            filter(None, (_outlying_row(framework.array(tensor)) for tensor in tensors.values())), None
+        ):
             return " ".join([*sentences, f"In {what}, {row}."])
     return " ".join(sentences)
 

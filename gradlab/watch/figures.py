@@ -56,10 +56,12 @@ class Sample:
     @classmethod
     def of(cls, step: int, report: Report) -> "Sample":
         """From the diagnosis of that step, which keeps each layer's output but not that output's gradient."""
-        layers = {it.layer for it in report.steps}
-        parents = {"", "loss", *(it.rpartition(".")[0] for it in layers)} if len(layers) > 1 else set()
-        outputs = {it.layer: it.output for it in report.steps if it.output and it.layer not in parents}
-        return cls(step, {name: _size(it.tested) for name, it in outputs.items()})
+        layers = {step.layer for step in report.steps}
+        parents = {"", "loss", *(layer.rpartition(".")[0] for layer in layers)} if len(layers) > 1 else set()
+        outputs = {
+            step.layer: step.output for step in report.steps if step.output and step.layer not in parents
+        }
+        return cls(step, {name: _size(output.tested) for name, output in outputs.items()})
 
 
 def _size(values: Summary) -> Size:

@@ -25,7 +25,11 @@ class Sums:
 
     def __init__(self, framework: Framework, weights: dict[str, Tensor]) -> None:
         self._framework, self.active = framework, True
-        narrow = [(name, it) for name, it in weights.items() if it.requires_grad and it.dtype.itemsize < 4]
+        narrow = [
+            (name, weight)
+            for name, weight in weights.items()
+            if weight.requires_grad and weight.dtype.itemsize < 4
+        ]
         self._sums: dict[str, tuple[int, Array]] = {}
         self._worst: tuple[float, str, int] = (0.0, "", 0)
         followed = narrow[:: max(1, len(narrow) // _FOLLOWED)][:_FOLLOWED]

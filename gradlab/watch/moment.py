@@ -70,13 +70,13 @@ class StepSnapshot:
             )
         finally:
             comparer.forget()
-        halves = Counter(it.dtype for it in report.steps if it.dtype.endswith("16"))
+        halves = Counter(step.dtype for step in report.steps if step.dtype.endswith("16"))
         if halves and on.dtype == "float32" and "_original_forward" in vars(self.module):
             # Accelerate switches autocast on inside the model's forward.
             report.on = replace(on, autocast=on.autocast or halves.most_common(1)[0][0])
         report.inspector = None  # the model is about to move on
-        steps = [replace(it, layer=self._full_name(it.layer)) for it in report.steps]
-        findings = [replace(it, layer=self._full_name(it.layer)) for it in report.findings]
+        steps = [replace(step, layer=self._full_name(step.layer)) for step in report.steps]
+        findings = [replace(finding, layer=self._full_name(finding.layer)) for finding in report.findings]
         return replace(report, steps=steps, findings=findings)
 
     def _full_name(self, layer: str) -> str:
@@ -88,7 +88,7 @@ def detached_copy(framework: Framework, value: Any) -> Any:
 
 
 def float_results(framework: Framework, result: Any) -> dict[str, Tensor]:
-    return {name: it for name, it in leaves(result, framework.tensor_type).items() if it.requires_grad}
+    return {name: leaf for name, leaf in leaves(result, framework.tensor_type).items() if leaf.requires_grad}
 
 
 def loss_of_result(

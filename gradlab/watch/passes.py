@@ -85,7 +85,9 @@ class Passes:
         return [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
 
     def gradient_norm(self) -> Any:
-        return self._framework.norm([it.grad for it in self.weights.values() if it.grad is not None])
+        return self._framework.norm(
+            [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        )
 
     def _keep_cotangent(self, moment: StepSnapshot, name: str, gradient: Any) -> None:
         if self._framework.keeps_own_gradients and not moment.cotangents:

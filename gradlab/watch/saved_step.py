@@ -55,10 +55,10 @@ class SavedStep:
             return value if isinstance(value, int | float | str | None) else {"lost": type(value).__name__}
 
         args, kwargs = moment.arguments
-        named = [outline(name, it) for name, it in named_arguments(args, kwargs).items()]
+        named = [outline(name, argument) for name, argument in named_arguments(args, kwargs).items()]
         state = _state(moment.module) if count_weights(moment.module) <= _MOST_WEIGHTS else {}
         parts = {"target": moment.target, "cotangents": moment.cotangents, "state": state}
-        outlines = {name: outline(name, it) for name, it in parts.items()}
+        outlines = {name: outline(name, part) for name, part in parts.items()}
         outlines |= {
             "args": {"tuple": named[: len(args)]},
             "kwargs": {"dict": dict(zip(kwargs, named[len(args) :], strict=True))},
@@ -106,7 +106,7 @@ class SavedStep:
         if loss := loss or self.loss:
             return found | {"loss": loss, "target": parts["target"]}
         found["on"] = replace(self.on, loss_scale=1)  # the cotangents have it
-        sizes = [it.size for it in cotangents.values() if np.isfinite(it).all()]
+        sizes = [cotangent.size for cotangent in cotangents.values() if np.isfinite(cotangent).all()]
         if len(sizes) < len(cotangents) or not sizes:
             return found
         if sizes == [1]:  # the model's own loss
@@ -120,7 +120,7 @@ class SavedStep:
             case {"array": name}:
                 return self.arrays[name]
             case {"dict": items}:
-                return {key: self._filled(it) for key, it in items.items()}
+                return {key: self._filled(item) for key, item in items.items()}
             case {"list": items} | {"tuple": items}:
                 return (list if "list" in outline else tuple)(map(self._filled, items))
             case {"lost": kind}:
@@ -132,10 +132,10 @@ class SavedStep:
 
 def _state(module: Any) -> dict[str, Any]:
     tables = ((name, table) for name, it in walk(module) for table in (it._parameters, it._buffers))
-    return {join(name, key): it for name, table in tables for key, it in entries(table)}
+    return {join(name, key): entry for name, table in tables for key, entry in entries(table)}
 
 
 def _as_the_loop_did(kind: type, result: Any, cotangents: dict[str, Any]) -> Any:
     """A loss that gives the results the gradients that they got."""
     results = leaves(result, kind)
-    return sum((results[name] * it).sum() for name, it in cotangents.items())
+    return sum((results[name] * cotangent).sum() for name, cotangent in cotangents.items())

@@ -101,7 +101,7 @@ class UpdateCheck:
             yield self._with_fixes(self._name(key), "precision_loss", evidence, try_epsilon=False)
 
     def _lost_share(self, updates: Updates) -> float:
-        steps = [(abs(self._exact[key].change), it.change == 0) for key, it in updates.items()]
+        steps = [(abs(self._exact[key].change), update.change == 0) for key, update in updates.items()]
         return float(
             sum(step[still].sum() for step, still in steps) / (sum(step.sum() for step, _ in steps) or np.inf)
         )
@@ -130,7 +130,9 @@ class UpdateCheck:
         fix += ": tried on this step, which is then sound." if worked else "."
         remedies = [Remedy("dtype", "float32", worked)]
         eps = self._optimizer.defaults.get("eps")
-        for value in (it for it in _EPSILONS if try_epsilon and isinstance(eps, float) and it > eps):
+        for value in (
+            epsilon for epsilon in _EPSILONS if try_epsilon and isinstance(eps, float) and epsilon > eps
+        ):
             if self._is_sound(self._step(None, eps=value), self._exact):
                 fix += f" Or raise eps to {value:g}: tried, and the step is then finite and not too long."
                 remedies.append(Remedy("epsilon", value, True))
@@ -140,7 +142,8 @@ class UpdateCheck:
     @staticmethod
     def _is_sound(updates: Updates, exact: Updates) -> bool:
         return all(
-            _length(it) <= _TOO_LONG * _length(exact[key]) + _rounding(it) for key, it in updates.items()
+            _length(update) <= _TOO_LONG * _length(exact[key]) + _rounding(update)
+            for key, update in updates.items()
         )
 
 

@@ -48,7 +48,7 @@ class Updates:
                 warnings.warn(f"{finding.evidence} {finding.fix}", RuntimeWarning, stacklevel=5)
 
     def _replayed(self, optimizer: Any) -> list[Finding]:
-        names = {id(it): name for name, it in self._passes.weights.items()}
+        names = {id(weight): name for name, weight in self._passes.weights.items()}
         try:
             return UpdateCheck(self._framework, optimizer, names).findings()
         except Exception as failure:  # any class may be an optimizer, and training must go on

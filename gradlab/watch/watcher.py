@@ -194,7 +194,7 @@ class Watch:
 
     def _judge_update(self, optimizer: Any, latest: StepSnapshot | None) -> None:
         findings = self._updates.judge(optimizer)
-        error = next((it for it in findings if it.severity == "error"), None)
+        error = next((finding for finding in findings if finding.severity == "error"), None)
         troubles, rank = self._framework.share(int(bool(error)), self._device)
         if max(troubles):
             origin = troubles.index(1)
@@ -310,7 +310,7 @@ def watch(
         getattr(it, "optimizer", it)
         for it in (optimizer if isinstance(optimizer, list | tuple) else [optimizer])
     ]
-    if not optimizers or not all(callable(getattr(it, "step", None)) for it in optimizers):
+    if not optimizers or not all(callable(getattr(optimizer, "step", None)) for optimizer in optimizers):
         raise TypeError(f"gl.watch needs the optimizer, to act before its step, not {optimizer!r}.")
     if every < 1 or keep < 1 or (spike is not None and not spike > 1):
         raise ValueError("`every` and `keep` must be at least 1, and `spike` above 1 or None.")

@@ -64,7 +64,7 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     assert errors(report) == [("1.0", "forward", "overflow")]
     reasons = {(step.layer, step.phase): step.unjudged for step in report.unjudged}
     assert reasons.pop(("1.0", "backward")) == "its forward is at fault"
-    assert set(reasons.values()) == {"it was handed NaN or Inf"}
+    assert set(reasons.values()) == {"it received NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence
     assert report.culprit.source.startswith("models.py:")
 

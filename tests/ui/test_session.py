@@ -245,3 +245,13 @@ def test_training_shows_the_watchs_findings_and_says_when_it_was_stopped():
     assert "of Adam's update is lost" in verdict.training(session, False)[1]
     session.drift_steps = 30
     assert verdict.training(session, False)[0].startswith("Stopped after 2 of 30 steps")
+
+
+def test_the_verdict_is_shown_before_the_fixes_are_tried(monkeypatch):
+    shown, show = [], Session._show
+    monkeypatch.setattr(Session, "_show", lambda *args: (shown.append(args[1].culprit), show(*args)))
+    broken()
+    assert [(culprit.cause, bool(culprit.remedies)) for culprit in shown] == [
+        ("overflow", False),
+        ("overflow", True),
+    ]

@@ -160,7 +160,7 @@ class Native(NativeLive):
         return tensor._update(value)
 
     def bridge(self, results: list[Tensor], sources: list[Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
-        return _Bridge.apply(*results, *sources, grads=[it.data for it in grads])
+        return _Bridge.apply(*results, *sources, grads=[grad.data for grad in grads])
 
     def history(self, tensor: Tensor) -> object:
         return tensor._slot or object()  # outside the graph, writing in place is ordinary
@@ -318,7 +318,7 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     op.number = getattr(call.node, "_time", -1) if call.phase == "backward" else -1
     source = device_of(operands[0]) if operands else "cpu"
     leaves_gpu = (
-        call.name == "to_device" and source != "cpu" and any(device_of(it) == "cpu" for it in results)
+        call.name == "to_device" and source != "cpu" and any(device_of(result) == "cpu" for result in results)
     )
     op.untracked = call.name == "detach"
     op.host_read = source if leaves_gpu or call.name in ("item", "numpy") else None

@@ -70,10 +70,12 @@ class NativeLive:
         return model
 
     def on_own_gradients(self, model: nn.Module, receive: Callable[[Any], None]) -> list[Any]:
-        return [it.register_hook(receive) for it in model.parameters() if it.requires_grad]
+        return [
+            parameter.register_hook(receive) for parameter in model.parameters() if parameter.requires_grad
+        ]
 
     def environment(self, model: nn.Module) -> dict[str, str]:
-        return {"device": next((str(it.device) for it in model.parameters()), "cpu")}
+        return {"device": next((str(parameter.device) for parameter in model.parameters()), "cpu")}
 
     def in_backward(self) -> bool:
         return False

@@ -32,7 +32,7 @@ class Bridge(torch.autograd.Function):
     def forward(ctx: Any, grads: list[torch.Tensor], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.grads = grads
-        return tuple(it.data for it in tensors[: -len(grads)])
+        return tuple(tensor.data for tensor in tensors[: -len(grads)])
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

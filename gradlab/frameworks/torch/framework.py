@@ -49,8 +49,8 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
     ) -> list[Array | None]:
         grads = gradients_of(outputs, cotangents, leaves)
         return [
-            None if it is None else array_of(it if it.layout is torch.strided else it.to_dense())
-            for it in grads
+            None if grad is None else array_of(grad if grad.layout is torch.strided else grad.to_dense())
+            for grad in grads
         ]
 
     def differentiable_gradients(

@@ -33,8 +33,8 @@ def guard_step(optimizer: Any, buffers: list[torch.Tensor], earlier: list[torch.
         or not (weights[0].is_cuda and shares_memory(weights[0]) and is_busy(weights[0]))
     ):
         return None
-    weights = [it for it in weights if it.grad is not None]
-    if not weights or sum(it.nbytes for it in weights) > _LARGEST:
+    weights = [weight for weight in weights if weight.grad is not None]
+    if not weights or sum(weight.nbytes for weight in weights) > _LARGEST:
         return None
     state = [
         it for entry in optimizer.state.values() for it in entry.values() if isinstance(it, torch.Tensor)
@@ -47,7 +47,7 @@ def guard_step(optimizer: Any, buffers: list[torch.Tensor], earlier: list[torch.
     ):
         return None
     try:
-        fits = sum(it.nbytes for it in tensors) <= _LARGEST
+        fits = sum(tensor.nbytes for tensor in tensors) <= _LARGEST
         return Guard(optimizer, tensors, counts, buffers, earlier) if fits else None
     except torch.OutOfMemoryError:
         return None
@@ -135,4 +135,4 @@ def _addresses(tensors: list[torch.Tensor]) -> Numbers:
 
 
 def _sizes(tensors: list[torch.Tensor]) -> Numbers:
-    return tuple(it.nbytes for it in tensors)
+    return tuple(tensor.nbytes for tensor in tensors)

@@ -124,7 +124,9 @@ class TorchOffload:
         self._in_use.clear()
         self._readers.append(self._reads[id(module)])
         try:
-            if not self._recomputes and any(STORED in vars(it) for _, it in entries(module._parameters)):
+            if not self._recomputes and any(
+                STORED in vars(entry) for _, entry in entries(module._parameters)
+            ):
                 with torch.autograd.graph.saved_tensors_hooks(_pack, operator.call):
                     return function(*args, **kwargs)
             if (
@@ -159,7 +161,7 @@ class TorchOffload:
                 self._in_use.clear()
             with torch.no_grad(), torch._C._DisableTorchDispatch():
                 results = leaves(result, torch.Tensor, objects=False).values()
-                sizes.append([it.norm() for it in results if it.is_floating_point()])
+                sizes.append([result.norm() for result in results if result.is_floating_point()])
                 if again and not all(torch.isclose(a, b, 1e-6, 0, True) for a, b in zip(*sizes, strict=True)):
                     raise Diverged("a block gives another result when it is run again")
             return result

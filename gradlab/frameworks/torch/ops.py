@@ -111,7 +111,7 @@ class OpMode(TorchDispatchMode):
             writes=bool(_parameters(func)[1]),
             untracked=hooks.phase == "forward"
             and (name == "detach" or not torch.is_grad_enabled())
-            and any(it.requires_grad for it in tensors),
+            and any(tensor.requires_grad for tensor in tensors),
             in_function=not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()),
             format=_format_among(flat(result)) or _format_among(tensors),
             view=func.is_view or name == "unsafe_view",
@@ -148,7 +148,7 @@ class OpMode(TorchDispatchMode):
             args = [partial(_as_any_op, arg, self) if isinstance(arg, OpOverload) else arg for arg in args]
             return func(*args, **kwargs)
         if self.hooks.lifted:
-            args = tuple(self._wide(it) if isinstance(it, torch.Tensor) else it for it in args)
+            args = tuple(self._wide(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
         result = func(*args, **kwargs)
         if self.hooks.listeners:
             self._tell(func.name(), _Shown(flat(args), array_of).arrays, _Shown(flat(result), array_of))
@@ -176,7 +176,7 @@ class OpMode(TorchDispatchMode):
         args = [value if key in written else lift(value) for key, value in zip(names, args, strict=False)]
         kwargs = {key: value if key in written else lift(value) for key, value in kwargs.items()}
         tensors = (value for value in flat(args) if isinstance(value, torch.Tensor))
-        exact = not any(it.is_floating_point() or it.is_complex() for it in tensors)
+        exact = not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if exact and _makes_floats(func, name, args, kwargs):
             self.hooks.met_narrow = True
             if "dtype" in names:
@@ -286,7 +286,7 @@ def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _format_among(values: list[Any]) -> str | None:
-    narrow = (it.dtype for it in values if isinstance(it, torch.Tensor) and it.dtype in FLOAT8)
+    narrow = (value.dtype for value in values if isinstance(value, torch.Tensor) and value.dtype in FLOAT8)
     return next((str(dtype).removeprefix("torch.") for dtype in narrow), None)
 
 

@@ -26,7 +26,7 @@ def loss_scale() -> float:
         for frame, _ in traceback.walk_stack(sys._getframe())
         if frame.f_code.co_name == "step"
     )
-    return next((it.get_scale() for it in owners if isinstance(it, torch.amp.GradScaler)), 1.0)
+    return next((owner.get_scale() for owner in owners if isinstance(owner, torch.amp.GradScaler)), 1.0)
 
 
 def shadow_step(optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]) -> dict[int, Update]:
@@ -65,8 +65,8 @@ def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None
     """So that the shadow leads to none of the real weights or state, however the class keeps them."""
     left_out = ("state", "param_groups", "step", "grad_scale", "found_inf")
     attributes: dict[str, Any] = {
-        key: OrderedDict() if key.endswith("_hooks") else it
-        for key, it in vars(optimizer).items()
+        key: OrderedDict() if key.endswith("_hooks") else var
+        for key, var in vars(optimizer).items()
         if key not in left_out
     }
     inner = leaves(attributes, (torch.optim.Optimizer, torch.nn.Module))

@@ -65,11 +65,12 @@ class TorchLive(TorchSharding):
             tensor.data = value
 
     def environment(self, model: torch.nn.Module) -> dict[str, str]:
-        device = next((it.device for it in model.parameters()), torch.device("cpu"))
+        device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         found = {"torch": str(torch.__version__), "device": str(device), "training": str(model.training)}
         if device.type == "cuda":
             convolves = any(
-                isinstance(it, torch.nn.modules.conv._ConvNd | torch.nn.RNNBase) for it in model.modules()
+                isinstance(module, torch.nn.modules.conv._ConvNd | torch.nn.RNNBase)
+                for module in model.modules()
             )
             found |= {"gpu": torch.cuda.get_device_name(device), "tf32": str(uses_tf32(convolves))}
         return found
@@ -133,7 +134,7 @@ class TorchLive(TorchSharding):
             if arrival:
                 arrival.synchronize()
             norm, *peaks = on_host.tolist()
-            return max((math.inf if math.isnan(it) else it for it in peaks), default=0.0), norm
+            return max((math.inf if math.isnan(peak) else peak for peak in peaks), default=0.0), norm
 
         return Reading(read, stacked)
 

@@ -22,29 +22,29 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         return
     if not (call.tracked and call.made and isinstance(facts.own, tuple)) or facts.own[1].crash:
         return
-    if not (call.differentiable - facts.survey.rewrites and outputs_to_test(facts)):
+    if not (call.differentiable - facts.op_summary.rewrites and outputs_to_test(facts)):
         return
     # Autograd's own rules are right, but at kinks they may not add up to the gradient of the whole.
-    if facts.survey.pure and not facts.survey.has_kinks:
+    if facts.op_summary.pure and not facts.op_summary.has_kinks:
         return
-    if facts.survey.differentiates_draws:  # a replay holds them still
+    if facts.op_summary.differentiates_draws:  # a replay holds them still
         state.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
         return
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
         return
-    proof = None if facts.survey.pure else _away_from_kinks(facts, probe)
+    proof = None if facts.op_summary.pure else _away_from_kinks(facts, probe)
     if not proof and probe.oracle.precise:
         here = Probe(facts, facts.feed)
         # At a pole, rules clamp the gradient on purpose.
         if not (here.centre.crash or here.steepness > thresholds.POLE * probe.steepness > 0):
             proof = _at_the_input(here)
         # A difference that also shows away from ties is the library's convention, as in its CTC loss.
-        if proof and facts.survey.pure and _away_from_kinks(facts, probe):
+        if proof and facts.op_summary.pure and _away_from_kinks(facts, probe):
             return
     if (
         proof
-        and facts.survey.own_rules
+        and facts.op_summary.own_rules
         and any(child.drift or not child.tracked for child in call.children.values())
     ):
         # As an ODE solver's adjoint does. A replay holds its children's results still.

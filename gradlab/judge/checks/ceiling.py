@@ -61,7 +61,7 @@ def _allowance(excess: Excess) -> str | None:
     slope = facts.change(facts.perturb(_TINY_STEP, 0, backward=False), "forward", name) / _TINY_STEP
     smooth = slope * excess.roundoff + rms(excess.jumps_and_curvature(excess.roundoff, 0)[1])
     change = facts.change(facts.perturbed, "forward", name)
-    if facts.survey.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
+    if facts.op_summary.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
         return AT_JUMP
     if excess.exact.size < thresholds.FEWEST_ELEMENTS and _crosses_zero(excess):
         return "near zero by chance"

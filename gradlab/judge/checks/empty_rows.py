@@ -15,7 +15,7 @@ from gradlab.trace.call import Arrays, Op
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     """Where the exact replay copies the kernel's mask value, these rows show no own error."""
-    if facts.recorded and facts.survey.stand_in_masks and marked_outputs(facts):
+    if facts.recorded and facts.op_summary.stand_in_masks and marked_outputs(facts):
         yield alarm(facts)
 
 
@@ -48,6 +48,6 @@ def marked_outputs(facts: Measurement) -> Arrays:
                 marked = namespace(output).where(empty, math.nan, wide(output))
                 output[...] = converted(marked, None, output.dtype)
 
-    fused = facts.survey.has_fused_attention
+    fused = facts.op_summary.has_fused_attention
     outputs = facts.rerun(listener=mark, backward=False).outputs if fused else {}
     return outputs if found else {}

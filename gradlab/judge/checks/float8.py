@@ -15,7 +15,7 @@ from gradlab.stats.arrays import compare_arrays, is_finite, largest, number
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
-    for phase in facts.survey.formats:
+    for phase in facts.op_summary.formats:
         if state.is_settled(phase) or facts.taint.reaches(phase):
             continue
         trace = OpTrace(facts, phase)

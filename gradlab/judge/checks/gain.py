@@ -32,7 +32,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         # The input's type may be narrower than the one that the layer computes in.
         given = [limits(x.dtype).roundoff for x in facts.feed.inputs.values() if is_float(x.dtype)]
         roundoff = max([facts.roundoff("forward"), *given])
-        received = max(distances.handed_error(facts, "forward"), roundoff / 2)
+        received = max(distances.input_error(facts, "forward"), roundoff / 2)
         amplified = pair.error_rms >= thresholds.LEAST_GAIN * received * pair.rms
         if not amplified or is_zero(facts, "forward", name, pair):
             continue

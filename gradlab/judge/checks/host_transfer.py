@@ -12,7 +12,7 @@ from gradlab.judge.measure.tracing import OpTrace
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     for phase in PHASES if facts.recorded and not facts.call.builtin else ():
-        reads = [op for op in facts.survey.ops if op.phase == phase and op.host_read]
+        reads = [op for op in facts.op_summary.ops if op.phase == phase and op.host_read]
         from_gpu = [op for op in reads if op.host_read != "cpu"]
         copies = [op for op in from_gpu if op.terms >= thresholds.MANY_READS]
         if is_error := len(from_gpu) >= thresholds.MANY_READS:

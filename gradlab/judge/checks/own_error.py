@@ -50,7 +50,7 @@ def _why_incomparable(diagnosis: Diagnosis) -> str | None:
             ):
                 return "a decomposition gives its vectors other signs in float64, and neither is wrong"
     facts = diagnosis.facts
-    if facts.survey.sorts and facts.counterpart(facts.perturbed, diagnosis.phase, diagnosis.name) is None:
+    if facts.op_summary.sorts and facts.counterpart(facts.perturbed, diagnosis.phase, diagnosis.name) is None:
         return "one rounding of its inputs makes it select other elements, so it has no budget"
     return None
 
@@ -68,7 +68,7 @@ def _allowance(excess: Excess, diagnosis: Diagnosis) -> str | None:
 def _alarm(excess: Excess, diagnosis: Diagnosis) -> Alarm:
     facts, pair, backward, why = excess.facts, excess.pair, excess.phase == "backward", diagnosis.explanation
     raised = explained_alarm(diagnosis.trace, excess.name, why, over_the_limit(excess))
-    if not (facts.call.builtin or facts.survey.pure):
+    if not (facts.call.builtin or facts.op_summary.pure):
         return raised
     # The layer consists of library ops and their rules, so only the size of the error is in question.
     if (

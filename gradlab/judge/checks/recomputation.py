@@ -18,7 +18,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
     if not facts.recorded or facts.actual.crash or state.varies or not facts.tested("backward"):
         return
-    suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.survey.draws_again}
+    suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.op_summary.draws_again}
     for phase in (it for it, suspect in suspects.items() if suspect):
         # A faithful recomputation gives the same gradient from either random state.
         first, other = facts.replayed.grads, facts.rerun(redraw=phase).grads

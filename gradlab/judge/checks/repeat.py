@@ -25,7 +25,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if (first := facts.replayed).crash:
         return
     unfaithful = difference(facts, "forward", first.outputs, facts.tested("forward"))
-    trusted = (call.builtin or facts.survey.pure) and not (
+    trusted = (call.builtin or facts.op_summary.pure) and not (
         unfaithful or any(map(has_nan, first.grads.values()))
     )
     # Without the NaNs that the first replay wrote into fresh memory.
@@ -46,7 +46,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             fix = "Look for a race, uninitialised memory, or a random generator that is not seeded."
         yield alarm(facts, phase, "nondeterminism", evidence, fix, name, numeric=False)
         return
-    if unfaithful and (child := next((it for it in call.children.values() if it.changed), None)):
+    if unfaithful and (child := next((child for child in call.children.values() if child.changed), None)):
         evidence = (
             f"It changes {describe('forward', child.changed[0])} in place, "
             "and its parent then uses the changed values."

@@ -36,7 +36,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if (
         "backward" in state.explained
         or not facts.recorded
-        or not any(op.name in SQUASHING for op in facts.survey.ops)
+        or not any(op.name in SQUASHING for op in facts.op_summary.ops)
     ):
         return
     mine = _flow(facts.feed, facts.tested("forward"), facts.actual)

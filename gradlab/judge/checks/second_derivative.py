@@ -15,7 +15,7 @@ from gradlab.stats.arrays import compare_arrays, relative, relative_error, rms, 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
-    if not call.differentiated_twice or call.builtin or facts.survey.pure or state.is_settled("backward"):
+    if not call.differentiated_twice or call.builtin or facts.op_summary.pure or state.is_settled("backward"):
         return
     if "backward" in state.unjudged or not (
         isinstance(facts.own, tuple) and call.made and outputs_to_test(facts)

@@ -18,7 +18,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if facts.call.builtin and not facts.sides.separate_models:
         return
     # In float32, a constant that is right to the last digit but one already has a slope.
-    has_products = any(op.builtin and op.is_product for op in facts.survey.ops)
+    has_products = any(op.builtin and op.is_product for op in facts.op_summary.ops)
     roundings = thresholds.LIBRARY_SLOPE if has_products else thresholds.LEAST_SLOPE
     for phase, name, score in state.open_scores(facts):
         pair, of_constants = score.pair, thresholds.CONSTANT_SLOPE + thresholds.LIMIT * facts.summing(phase)

@@ -36,7 +36,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         "its forward."
     )
     # The library's own rules keep no state, and a parent adds up what its children return.
-    victim = not facts.survey.own_rules and not call.is_hook
+    victim = not facts.op_summary.own_rules and not call.is_hook
     raised = alarm(
         facts, "backward", "wrong_backward", evidence, _FIX, name, numeric=False, may_be_inherited=victim
     )
@@ -49,7 +49,7 @@ def _largest_change(facts: Measurement) -> tuple[str, float] | None:
     if facts.needs_replay and (found := difference(facts, "backward", real, alone)):
         return found[0], relative_error(real[found[0]], alone[found[0]])
     # A rule of the user's runs the same kernels on the same values, so even a change within the limit shows.
-    pairs = {name: (real[name], alone[name]) for name in real if name in alone and facts.survey.own_rules}
+    pairs = {name: (real[name], alone[name]) for name in real if name in alone and facts.op_summary.own_rules}
     for name in differing(pairs) if not facts.call.children else ():
         score, exact = facts.score("backward", name), facts.counterpart(facts.exact, "backward", name)
         if score and exact is not None and alone[name].shape == exact.shape:

@@ -33,7 +33,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     names = [name for name in facts.made if facts.counterpart(facts.exact, "forward", name) is not None]
     for name in names:
         inherited = distances.inherited(facts, "forward", name)
-        received = thresholds.STORED_GAIN * distances.handed_error(facts, "forward")
+        received = thresholds.STORED_GAIN * distances.input_error(facts, "forward")
         suspect = inherited and relative(inherited) > max(least, received) / 2
         if suspect and (raised := _against_the_originals(facts, name, narrow, least)):
             yield raised

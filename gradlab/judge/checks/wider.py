@@ -63,7 +63,7 @@ def _nearby(facts: Measurement) -> CallInputs:
 
 
 def _in_float32(facts: Measurement, feed: CallInputs) -> Outcome:
-    options = ReplayOptions(dtype=float32, like=facts.survey, tf32=False, attributes=facts.attributes)
+    options = ReplayOptions(dtype=float32, like=facts.op_summary, tf32=False, attributes=facts.attributes)
     return facts.sides.tested.replay(facts.call, feed, options)
 
 

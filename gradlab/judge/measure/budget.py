@@ -30,24 +30,24 @@ class Score:
         return math.inf if self.pair.disagreements else self.pair.error_rms / self.budget
 
 
-def compute_dtype(call: Call, survey: OpSummary, phase: Phase) -> np.dtype | None:
+def compute_dtype(call: Call, op_summary: OpSummary, phase: Phase) -> np.dtype | None:
     """The narrowest type that the layer was asked to use, and did use.
 
     A narrower type that only appears inside the layer does not count: that is a loss of precision.
     """
     results = {array.dtype for array in call.outputs.values() if is_float(array.dtype)}
     given = {array.dtype for array in call.feed.arguments.values() if is_float(array.dtype)}
-    used = {dtype for op in survey.ops if phase == "backward" or op.phase == phase for dtype in op.dtypes}
+    used = {dtype for op in op_summary.ops if phase == "backward" or op.phase == phase for dtype in op.dtypes}
     allowed = results | given | {call.autocast, call.placed}
     made = {call.outputs[name].dtype for name in call.made}
-    hidden = call.compiled or not all(op.builtin for op in survey.ops)
+    hidden = call.compiled or not all(op.builtin for op in op_summary.ops)
     candidates = {dtype for dtype in allowed if dtype is not None and (hidden or dtype in used)} | made
     return max(candidates or results | given, key=lambda dtype: limits(dtype).roundoff, default=None)
 
 
-def summing_roundoff(dtype: np.dtype, survey: OpSummary, phase: Phase, longest_axis: int) -> float:
+def summing_roundoff(dtype: np.dtype, op_summary: OpSummary, phase: Phase, longest_axis: int) -> float:
     """What one long sum inside a library op adds. It runs in float32 at least, whatever the layer's type."""
-    sums = (op.terms for op in survey.ops if phase in ("backward", op.phase) and not op.host_read)
+    sums = (op.terms for op in op_summary.ops if phase in ("backward", op.phase) and not op.host_read)
     terms = min(max(sums, default=longest_axis), thresholds.LONGEST_SUM)
     return min(limits(dtype).roundoff, limits(float32).roundoff) * math.sqrt(terms) * thresholds.SUM_GROWTH
 

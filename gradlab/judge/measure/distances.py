@@ -68,13 +68,13 @@ def _fitting(theirs: Value | None, mine: Array) -> Value | None:
     return theirs if usable and theirs.shape == mine.shape else None  # type: ignore[union-attr]
 
 
-def handed_error(facts: Measurement, phase: Phase) -> float:
+def input_error(facts: Measurement, phase: Phase) -> float:
     """How far the worst of the call's inputs, or of its incoming gradients, is from the reference run's."""
-    if phase not in facts.handed:
+    if phase not in facts.input_errors:
         arrays = facts.feed.inputs if phase == "forward" else facts.feed.cotangents
         errors = (_input_error(facts, phase, name, a) for name, a in arrays.items() if is_float(a.dtype))
-        facts.handed[phase] = max(errors, default=0.0)
-    return facts.handed[phase]
+        facts.input_errors[phase] = max(errors, default=0.0)
+    return facts.input_errors[phase]
 
 
 def _input_error(facts: Measurement, phase: Phase, name: str, array: Array) -> float:

@@ -60,7 +60,7 @@ class Excess:
             rounding = limits(before.dtype).roundoff * largest(before)
             self.budget = max(self.budget, max(rounding, thresholds.LIBRARY_SLACK * self.pair.rms) / LIMIT)
             yield IN_LIBRARY
-        if self.phase == "backward" and facts.survey.has_fused_attention:
+        if self.phase == "backward" and facts.op_summary.has_fused_attention:
             self._add_draws(0, partial(AttentionNoise, self.roundoff))
             yield IN_ATTENTION
         least, most = (roundings * self.roundoff for roundings in thresholds.KINK_ROUNDINGS)

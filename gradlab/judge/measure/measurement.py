@@ -41,7 +41,9 @@ class Measurement(Replays):
         found, least = {}, TF32_ROUNDOFF if self.tf32_errors else 0.0
         least = max(least, thresholds.QUANTISED if self.call.packed else 0.0)
         for phase in PHASES:
-            least = max([least, *(format_limits(it).roundoff for it in self.survey.formats.get(phase, ()))])
+            least = max(
+                [least, *(format_limits(it).roundoff for it in self.op_summary.formats.get(phase, ()))]
+            )
             # A reversible block takes its gradients at inputs that it works out again.
             drift = max(call.drift for call in (self.call, *self.call.children.values())) * (
                 phase == "backward"
@@ -55,7 +57,9 @@ class Measurement(Replays):
     @cached_property
     def _summing(self) -> dict[Phase, float]:
         longest = max((max(array.shape, default=1) for array in self.feed.arguments.values()), default=1)
-        return {phase: summing_roundoff(self.dtype(phase), self.survey, phase, longest) for phase in PHASES}
+        return {
+            phase: summing_roundoff(self.dtype(phase), self.op_summary, phase, longest) for phase in PHASES
+        }
 
     @cached_property
     def tf32_errors(self) -> dict[Phase, float]:

@@ -32,7 +32,7 @@ class Probe:
         assert isinstance(facts.own, tuple)
         self.oracle, self.generator = facts.own[0], private_generator(facts.sides.seed)
         self.device = self.oracle.options.device
-        movable = facts.call.differentiable - facts.survey.rewrites
+        movable = facts.call.differentiable - facts.op_summary.rewrites
         self.names = [name for name, array in feed.arguments.items() if name in movable and array.size]
         # Not the run's own cotangents, which may be zero or NaN; but laid out like them.
         cotangents = {}
@@ -40,7 +40,7 @@ class Probe:
             values = noise(converted(facts.call.outputs[name], self.device, None), self.generator)
             cotangents[name] = laid_out_as(feed.cotangents.get(name, values), values)
         feed = feed.map(lambda _, array: _weaken_masks(wide(array, self.device)), cotangents=False)
-        if min(facts.survey.scalars, default=0) <= mask_level(facts.dtype("forward")):
+        if min(facts.op_summary.scalars, default=0) <= mask_level(facts.dtype("forward")):
             self.oracle = replace(
                 self.oracle, options=replace(self.oracle.options, listener=_weaken_result_masks)
             )
@@ -130,5 +130,5 @@ def outputs_to_test(facts: Measurement) -> list[str]:
 
 
 def trips_through_host(facts: Measurement) -> bool:
-    names = {op.name for op in facts.survey.ops if op.phase == "forward"}
+    names = {op.name for op in facts.op_summary.ops if op.phase == "forward"}
     return bool(names & {"detach", "numpy"}) and bool(names & {"lift_fresh", "tensor"})

@@ -38,30 +38,32 @@ class Replays:
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.survey = self.call.summary
+        self.op_summary = self.call.summary
         self.pairs: dict[tuple[str, Phase, str], PairStatistics | None] = {}  # against the reference run
-        self.handed: dict[Phase, float] = {}
+        self.input_errors: dict[Phase, float] = {}
         self._sketches: dict[str, ArrayStats] = {}  # of the weight gradients that were too large to keep
         self._examined: dict[tuple[Phase, str], ArrayStats] = {}
         self._finished = False
-        self._dtypes = {phase: compute_dtype(self.call, self.survey, phase) for phase in PHASES}
+        self._dtypes = {phase: compute_dtype(self.call, self.op_summary, phase) for phase in PHASES}
         self.device, self.home = self.sides.tested.config.device, self.sides.against.device
 
     @classmethod
     def of(cls, sides: Sides, call: Call) -> Self:
         facts = cls(sides, call, sides.tested.feed(call))
         if not call.builtin:
-            survey, own = facts.survey, facts.own
-            library = not survey.own_rules and all(op.builtin for op in survey.ops) and not call.compiled
-            facts.survey = replace(survey, pure=library and isinstance(own, tuple) and own[1].pure)
-            facts.survey.rewrites = facts.actual.overwritten.keys() & facts.feed.params.keys()
+            op_summary, own = facts.op_summary, facts.own
+            library = (
+                not op_summary.own_rules and all(op.builtin for op in op_summary.ops) and not call.compiled
+            )
+            facts.op_summary = replace(op_summary, pure=library and isinstance(own, tuple) and own[1].pure)
+            facts.op_summary.rewrites = facts.actual.overwritten.keys() & facts.feed.params.keys()
             if isinstance(own, tuple):
-                facts.own = replace(own[0], options=replace(own[0].options, like=facts.survey)), own[1]
+                facts.own = replace(own[0], options=replace(own[0].options, like=facts.op_summary)), own[1]
         return facts
 
     def with_feed(self, feed: CallInputs, **attributes: Any) -> Self:
         facts = type(self)(self.sides, self.call, feed, False, self.attributes | attributes)
-        facts.survey = self.survey
+        facts.op_summary = self.op_summary
         return facts
 
     # What the layer did
@@ -69,7 +71,7 @@ class Replays:
     @property
     def is_plain(self) -> bool:
         """Whether its code is autograd's own ops, which write to nothing that they did not make."""
-        return self.call.builtin or (self.survey.pure and not self.survey.writes)
+        return self.call.builtin or (self.op_summary.pure and not self.op_summary.writes)
 
     @property
     def runs_the_same_code(self) -> bool:
@@ -80,7 +82,8 @@ class Replays:
         if exact is None or not self.is_plain:
             return False
         mine, theirs = (
-            [op for op in code if op[0] not in ("cast", "to_device")] for code in (self.survey.code, exact)
+            [op for op in code if op[0] not in ("cast", "to_device")]
+            for code in (self.op_summary.code, exact)
         )
         return mine == theirs
 
@@ -111,7 +114,9 @@ class Replays:
         if call.unread:
             return replace(other, outputs=real.outputs, buffers=real.buffers)
 
-        asked = self.survey.own_rules and math.isinf(call.context.remade)  # a nested pass may want only some
+        asked = self.op_summary.own_rules and math.isinf(
+            call.context.remade
+        )  # a nested pass may want only some
         gradients = real.grads | {name: other.grads.get(name) for name in call.bypassed | large.keys()}
         for name in [
             name for name, value in gradients.items() if value is None and name in other.grads and asked
@@ -287,7 +292,7 @@ class Replays:
             return False
         exact = self.exact.outputs.get(name)
         # A parent may take that number from its children's dtype, which a replay leaves as it is.
-        written = -limits(self.tested(phase)[name].dtype).largest in self.survey.scalars
+        written = -limits(self.tested(phase)[name].dtype).largest in self.op_summary.scalars
         return self.taint.given_mask or written or exact is None or holds_mask(wide(exact))
 
     @cached_property
@@ -304,9 +309,9 @@ class Replays:
     def _find_oracle(
         self, run: Run, call: Call, at_least: np.dtype | None
     ) -> tuple[Oracle, Outcome] | Crash | None:
-        base = ReplayOptions(like=self.survey, attributes=self.attributes)
+        base = ReplayOptions(like=self.op_summary, attributes=self.attributes)
         # Each device has its own way to order equal values, and none is wrong.
-        devices = [self.device, self.home] if self.survey.sorts else [self.home, self.device]
+        devices = [self.device, self.home] if self.op_summary.sorts else [self.home, self.device]
         devices.append("cpu")  # not every device has float64
         audit = self.recorded and at_least is None and not call.builtin
         return first_working(candidates(run, call, base, devices, at_least), self.feed, audit)
@@ -331,7 +336,7 @@ class Replays:
 
     @cached_property
     def _best(self) -> tuple[Oracle, Outcome] | None:
-        found = None if self.survey.hidden_draws else self.trusted or self.own
+        found = None if self.op_summary.hidden_draws else self.trusted or self.own
         return found if isinstance(found, tuple) else None
 
     @cached_property
@@ -342,7 +347,7 @@ class Replays:
         if crash := self.actual.crash:
             reason = f"a replay of it fails ({crash.summary})"
             return dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
-        if self.survey.hidden_draws:
+        if self.op_summary.hidden_draws:
             return dict.fromkeys(PHASES, "a fused op draws random numbers that a replay cannot repeat")
         found = self._best or self.own
         if crash := found if isinstance(found, Crash) else found[1].crash if found else None:

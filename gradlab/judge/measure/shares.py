@@ -23,7 +23,7 @@ def share_of(facts: Measurement, steps: list[Step]) -> Share:
     growth = {"forward": 0.0, "backward": 0.0}
     for step in steps:
         # A parent is handed all its children's errors, so only its own can be told.
-        handed = math.inf if facts.call.children else distances.handed_error(facts, step.phase)
+        handed = math.inf if facts.call.children else distances.input_error(facts, step.phase)
         for tensor in step.tensors:
             sizable = tensor.reference and tensor.reference.rms > tensor.tested.rms / 16
             if tensor.role in ("output", "input_grad") and sizable:
@@ -33,6 +33,6 @@ def share_of(facts: Measurement, steps: list[Step]) -> Share:
         facts.call.layer,
         growth["forward"],
         growth["backward"],
-        facts.survey.switches,
+        facts.op_summary.switches,
         facts.roundoff("backward"),
     )

@@ -45,7 +45,7 @@ def _tensor(facts: Measurement, phase: Phase, name: str) -> TensorStats:
     if score:  # NaNs that a layer was handed are not its own
         own = score.pair.error_rms / size if tainted else relative(score.pair, summary.nans > 0)
     inherited = relative(distances.inherited(facts, phase, name), tainted and summary.nans > 0)
-    handed = max(distances.handed_error(facts, phase), facts.roundoff(phase) / 2)
+    handed = max(distances.input_error(facts, phase), facts.roundoff(phase) / 2)
     error_map, worst = _locate(facts, phase, name)
     return TensorStats(
         name,

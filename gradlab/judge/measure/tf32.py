@@ -14,14 +14,17 @@ from gradlab.stats.arrays import relative, relative_error
 def errors_of(facts: Replays) -> dict[Phase, float]:
     """How much the results change when TF32 is switched off, if the layer uses it."""
     call, config, proved = facts.call, facts.sides.tested.config, facts.sides.in_tf32
-    products = call.compiled or any(op.is_product and float32 in op.dtypes for op in facts.survey.ops)
+    products = call.compiled or any(op.is_product and float32 in op.dtypes for op in facts.op_summary.ops)
     if config.device == "cpu" or config.tf32 is False or facts.dtype("backward") != float32 or not products:
         return {}
     own = list(_own_errors(facts)) if facts.oracle and facts.oracle.precise else []
     if own and all(error <= thresholds.LEAST_TF32 * TF32_ROUNDOFF / 2 for _, error in own):
         return {}
     # A builtin layer's kernel follows from its shapes. One proof then serves all that are like it.
-    form = call.kind, *((it.shape, it.strides) for it in (facts.feed.arguments | call.outputs).values())
+    form = (
+        call.kind,
+        *((argument.shape, argument.strides) for argument in (facts.feed.arguments | call.outputs).values()),
+    )
     if call.builtin and form in proved and (errors := _like_tf32(own)):
         return errors
     errors = _like_tf32(_changes_without_it(facts))

@@ -108,8 +108,10 @@ def dumps(contents: Contents) -> tuple[bytes, tuple[str, ...]]:
 
     chain, recipe = record(contents.recipe.layers), contents.recipe
     wide = {
-        name: np.array(converted(it, "cpu", widened(it.dtype) if is_float(it.dtype) else None), order="C")
-        for name, it in arrays.items()
+        name: np.array(
+            converted(array, "cpu", widened(array.dtype) if is_float(array.dtype) else None), order="C"
+        )
+        for name, array in arrays.items()
     }
     if sum(it.nbytes for it in wide.values()) > 0.7 * MOST_BYTES:  # base64 adds a third
         wide, lacks = {}, (*lacks, "the weights and data, which are too large")
@@ -120,7 +122,7 @@ def dumps(contents: Contents) -> tuple[bytes, tuple[str, ...]]:
         data=_Data(**asdict(recipe.data)),
         loss=recipe.loss,
         lacks=lacks,
-        **{it: getattr(contents, it) for it in _SETTINGS},
+        **{setting: getattr(contents, setting) for setting in _SETTINGS},
     )
     file.arrays = safetensors.numpy.save(wide) if wide else b""
     return file.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n", lacks
@@ -151,7 +153,7 @@ def load(path: Path, own: Mapping[str, nn.Module]) -> Contents:
         Recipe(root, data.Data(**file.data.model_dump()), file.loss),
         batch={name: arrays[name] for name in ("inputs", "target") if name in arrays},
         lacks=file.lacks,
-        **{it: getattr(file, it) for it in _SETTINGS},
+        **{setting: getattr(file, setting) for setting in _SETTINGS},
     )
 
 
@@ -179,7 +181,7 @@ def _layer(record: _Layer, own: Mapping[str, nn.Module], arrays: Mapping[str, An
     if depth > _DEEPEST:
         raise ValueError(f"its blocks are nested more than {_DEEPEST} deep")
     prefix = f"{record.id}."
-    weights = {name.removeprefix(prefix): it for name, it in arrays.items() if name.startswith(prefix)}
+    weights = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
     layer = Layer(record.id, record.kind, name=record.name, own=record.own, origin=record.origin)
     if record.own:
         source = own.get(record.kind)

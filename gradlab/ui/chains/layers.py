@@ -58,7 +58,7 @@ class Layer:
         """With `new`, which may be nothing, in the place of `old`."""
         if old.key == self.key:
             return new[0]
-        places = (new if it.key == old.key else (it.swapped(old, *new),) for it in self.children)
+        places = (new if child.key == old.key else (child.swapped(old, *new),) for child in self.children)
         return replace(self, children=tuple(layer for place in places for layer in place))
 
     def moved(self, layer: Layer, by: int) -> Layer:
@@ -88,7 +88,7 @@ def _label(module: nn.Module, taken: set[str]) -> str:
     name = getattr(owner if isinstance(owner, type) else function, "__name__", "")
     name = name if name.isidentifier() else type(module).__name__
     labels = (f"{name} ({number})" if number > 1 else name for number in count(1))
-    taken.add(label := next(it for it in labels if it not in taken))
+    taken.add(label := next(label for label in labels if label not in taken))
     return label
 
 

@@ -62,7 +62,7 @@ LONGEST_TEXT = 200
 def defaults(kind: str) -> dict[str, Any]:
     hidden = ("device", "dtype", "inplace", "layers", "args", "kwargs")
     parameters = inspect.signature(KINDS[kind]).parameters
-    return {name: it.default for name, it in parameters.items() if name not in hidden}
+    return {name: parameter.default for name, parameter in parameters.items() if name not in hidden}
 
 
 def starters(kind: str) -> dict[str, str]:
@@ -96,7 +96,8 @@ def as_text(value: Any) -> str:
 def _is_plain(value: Any) -> bool:
     items = value if isinstance(value, tuple) else (value,)
     return all(
-        isinstance(it, int | str | None) or (isinstance(it, float) and math.isfinite(it)) for it in items
+        isinstance(item, int | str | None) or (isinstance(item, float) and math.isfinite(item))
+        for item in items
     )
 
 
@@ -153,7 +154,7 @@ def check_size(kind: str, values: Mapping[str, Any], shape: tuple[int, ...]) -> 
     def volume(name: str, axes: int = 1) -> float:
         value = values.get(name, 1)
         items = value if isinstance(value, tuple) else (value,) * axes
-        return math.prod(min(max(abs(it), 1), 1e30) for it in items if isinstance(it, int | float))
+        return math.prod(min(max(abs(item), 1), 1e30) for item in items if isinstance(item, int | float))
 
     widths = [*INPUT_AXES, "out_features", "out_channels", "num_embeddings", "embedding_dim", "embed_dim"]
     weights = math.prod(map(volume, widths)) * volume("kernel_size", rank) / volume("groups")

@@ -32,8 +32,8 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
         "twin": None if step.twin in (None, step.layer) else step.twin or "(model)",
         "status": marks.status(report, step),
         "remark": _remark(report, step),
-        "findings": [_finding(it, it is report.culprit) for it in report.findings_at(step)],
-        "tensors": [[it.name, words.tensor(it)] for it in step.tensors],
+        "findings": [_finding(finding, finding is report.culprit) for finding in report.findings_at(step)],
+        "tensors": [[tensor.name, words.tensor(tensor)] for tensor in step.tensors],
         "ops": [_op(index, op) for index, op in list(enumerate(cursor.ops))[first : first + _MOST_OPS]],
         "op": cursor.op,
     }
@@ -75,7 +75,7 @@ def _remark(report: Report, step: Step) -> str | None:
     if marks.status(report, step) == "affected":
         harm = marks.harm(step)
         how = f"{text.percent(harm)} off" if math.isfinite(harm) else "not finite"
-        return f"This step is sound, but its results are {how}, through what it was handed."
+        return f"This step is sound, but its results are {how}, because of its inputs."
     return None
 
 
@@ -174,7 +174,10 @@ def histogram(tensor: TensorStats) -> Figure | str:
             notes += [place | {"text": label, "showarrow": False, "yanchor": "top"}] * bool(label)
     xaxis = {"range": [low, high], "tickangle": 0} | _ticks(low, high)
     margin = {"l": 12, "r": 14, "t": 2, "b": 18, "autoexpand": False}
-    yaxis = {"visible": False, "range": [0, (1.25 if notes else 1.05) * max(max(it["y"]) for it in traces)]}
+    yaxis = {
+        "visible": False,
+        "range": [0, (1.25 if notes else 1.05) * max(max(trace["y"]) for trace in traces)],
+    }
     return axes.figure(traces, xaxis, yaxis, shapes=shapes, annotations=notes, margin=margin, hovermode=False)
 
 
@@ -183,9 +186,9 @@ def _ticks(low: float, high: float) -> dict[str, Any]:
     first, last = math.ceil(low * _DECADE), math.floor(high * _DECADE)
     if last - first < 2:
         twos = range(math.ceil(low), math.floor(high) + 1, math.ceil((high - low) / 3))
-        return {"tickvals": list(twos), "ticktext": [words.number(2.0 ** min(it, 1023), 2) for it in twos]}
+        return {"tickvals": list(twos), "ticktext": [words.number(2.0 ** min(two, 1023), 2) for two in twos]}
     tens = range(last, first - 1, -math.ceil((last - first) / 4))
-    return {"tickvals": [it / _DECADE for it in tens], "ticktext": list(map(axes.power, tens))}
+    return {"tickvals": [ten / _DECADE for ten in tens], "ticktext": list(map(axes.power, tens))}
 
 
 def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | str:
@@ -260,7 +263,10 @@ def _element(element: Element) -> list[str]:
     differ = (it for it in range(4, 17) if words.number(element.tested, it) != words.number(exact, it))
     digits = next(differ, 4)
     values = (element.tested, element.exact, element.reference)
-    return [str(list(element.index)) if element.index else "–", *(words.number(it, digits) for it in values)]
+    return [
+        str(list(element.index)) if element.index else "–",
+        *(words.number(value, digits) for value in values),
+    ]
 
 
 def _op(index: int, op: OpStats) -> dict[str, Any]:

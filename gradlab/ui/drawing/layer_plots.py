@@ -32,7 +32,7 @@ def columns(report: Report) -> dict[tuple[str, int], int]:
 
 def _worst(*roles: str) -> Pick:
     def pick(step: Step) -> TensorStats | None:
-        found = (it for it in step.tensors if it.role in roles)
+        found = (tensor for tensor in step.tensors if tensor.role in roles)
         return max(found, key=lambda it: it.score or 0.0, default=None)
 
     return pick
@@ -75,11 +75,11 @@ def _size(tensor: TensorStats | None, side: str) -> float | None:
 def _hover(report: Report, step: Step | None) -> str:
     if step is None:
         return ""
-    causes = [f"{MARKS[it.severity]} {it.cause}" for it in report.findings_at(step)]
+    causes = [f"{MARKS[finding.severity]} {finding.cause}" for finding in report.findings_at(step)]
     tensors = [
-        f"{words.tensor(it)}: own {words.error(it.own)}, inherited {words.error(it.inherited)}, "
-        f"size {words.number(_size(it, 'tested'))}"
-        for it in step.tensors[:4]
+        f"{words.tensor(tensor)}: own {words.error(tensor.own)}, inherited {words.error(tensor.inherited)}, "
+        f"size {words.number(_size(tensor, 'tested'))}"
+        for tensor in step.tensors[:4]
     ]
     return "<br>".join(map(words.for_plotly, [words.title(step), *causes, *tensors]))
 
@@ -134,7 +134,7 @@ def _errors(
     for column in faults:
         for values in (*own, *allowed):
             values[column] = None
-    figures = {column: it for column, it in faults.items() if it is not None}
+    figures = {column: fault for column, fault in faults.items() if fault is not None}
     scale = LogScale(chain(*own, *inherited, *allowed, *old, figures.values()), "exact")
     return scale, [
         marks.bars(scale, allowed),
@@ -158,7 +158,9 @@ def _sizes(marks: _Marks, now: list[Column], before: Column) -> tuple[LogScale, 
 
 def by_layer(report: Report, previous: Mapping[Place, Step], phase: str, plot: str) -> Figure:
     keys = list(columns(report))
-    indices = {(it.layer, it.call): index for index, it in enumerate(report.steps) if it.phase == phase}
+    indices = {
+        (step.layer, step.call): index for index, step in enumerate(report.steps) if step.phase == phase
+    }
     steps = [report.steps[indices[key]] if key in indices else None for key in keys]
     symbols, picks = zip(*_SERIES[phase], strict=True)
     now = [[pick(step) if step else None for step in steps] for pick in picks]
@@ -215,8 +217,8 @@ def drift(points: Sequence[Drift]) -> list[Figure]:
     x = list(range(1, len(points) + 1))
 
     def curves(zero: str, *series: tuple[str, str, float, list[float]], notes: list[str]) -> Figure:
-        sizes: list[list[float | None]] = [[abs(it) for it in values] for *_, values in series]
-        scale = LogScale([it for values in sizes for it in values], zero)
+        sizes: list[list[float | None]] = [[abs(value) for value in values] for *_, values in series]
+        scale = LogScale([value for values in sizes for value in values], zero)
         traces = [
             scale.trace(
                 x,
@@ -236,23 +238,23 @@ def drift(points: Sequence[Drift]) -> list[Figure]:
         f"step {step}: {words.number(it.tested_loss, 5)}, against {words.number(it.reference_loss, 5)}"
         for step, it in zip(x, points, strict=True)
     ]
-    furthest = [max(it.by_parameter, key=it.by_parameter.__getitem__, default="") for it in points]
+    furthest = [max(point.by_parameter, key=point.by_parameter.__getitem__, default="") for point in points]
     gaps = [
         words.for_plotly(f"{words.error(it.weights)}, most of it in {name}")
         for name, it in zip(furthest, points, strict=True)
     ]
-    loss_gaps = [(it.tested_loss - it.reference_loss) / (it.reference_loss or 1) for it in points]
+    loss_gaps = [(point.tested_loss - point.reference_loss) / (point.reference_loss or 1) for point in points]
     return [
         curves(
             "zero",
-            ("reference", axes.INHERITED, 5, [it.reference_loss for it in points]),
-            ("tested", axes.OWN, 1.5, [it.tested_loss for it in points]),
+            ("reference", axes.INHERITED, 5, [point.reference_loss for point in points]),
+            ("tested", axes.OWN, 1.5, [point.tested_loss for point in points]),
             notes=losses,
         ),
         curves(
             "exact",
             ("loss", axes.INHERITED, 1.5, loss_gaps),
-            ("weights", axes.OWN, 1.5, [it.weights for it in points]),
+            ("weights", axes.OWN, 1.5, [point.weights for point in points]),
             notes=gaps,
         ),
     ]

@@ -22,12 +22,14 @@ def status(report: Report, step: Step) -> str:
 
 def is_convicted_otherwise(report: Report, step: Step) -> bool:
     """Whether the step has an error that its own error does not show, such as a wrong backward rule."""
-    shown = any((it.own or 0.0) > (it.allowed or 0.0) for it in step.tensors)
+    shown = any((tensor.own or 0.0) > (tensor.allowed or 0.0) for tensor in step.tensors)
     return report.status(step) == "error" and not shown
 
 
 def conviction(report: Report, step: Step) -> float | None:
     """The figure behind such an error. A crash or a write into an input has none."""
-    errors = [it.error for it in report.findings_at(step)]
-    errors += [math.inf for it in step.tensors if it.tested.nans or it.tested.infs]  # in float64 too
-    return next((it for it in errors if it is not None), None)
+    errors = [finding.error for finding in report.findings_at(step)]
+    errors += [
+        math.inf for tensor in step.tensors if tensor.tested.nans or tensor.tested.infs
+    ]  # in float64 too
+    return next((error for error in errors if error is not None), None)

@@ -75,8 +75,12 @@ def _mark(row: Row, step: Step, status: str) -> None:
     row[step.phase] = min(status, row.get(step.phase, "clean"), key=_WORST_FIRST.index)
     row.setdefault("kind", "" if step.layer == "loss" and step.kind == "Lambda" else step.kind)
     # A parent's step also holds what it hands to its children, as "child:input".
-    results = (it for it in step.tensors if it.role == "output" and it.name.startswith("output"))
-    if not row.get("shape") and (result := next((it for it in results if ":" not in it.name), None)):
+    results = (
+        tensor for tensor in step.tensors if tensor.role == "output" and tensor.name.startswith("output")
+    )
+    if not row.get("shape") and (
+        result := next((result for result in results if ":" not in result.name), None)
+    ):
         row["shape"] = words.shape(result.shape)
     if step.twin not in (None, step.layer):
         row["twin"] = step.twin or "(model)"

@@ -53,7 +53,7 @@ def verdict(session: Session) -> Verdict:
 
 
 def as_html(said: Verdict) -> str:
-    details = "".join(f"<p>{words.as_html(it)}</p>" for it in said.details)
+    details = "".join(f"<p>{words.as_html(detail)}</p>" for detail in said.details)
     if said.traceback:
         details += (
             f"<details><summary>Traceback</summary><pre>{words.as_html(said.traceback)}</pre></details>"
@@ -103,7 +103,10 @@ def training(session: Session, running: bool) -> list[str]:
     return [
         f"{state} {done}{f' of {asked}' * (done < asked)} steps: loss {words.number(last.tested_loss, 4)}, "
         f"against {words.number(last.reference_loss, 4)}. The two sides' weights are {apart}.",
-        *(f"{text.MARKS[it.severity]} {it.evidence} {it.fix}" for it in session.drift_findings),
+        *(
+            f"{text.MARKS[finding.severity]} {finding.evidence} {finding.fix}"
+            for finding in session.drift_findings
+        ),
     ]
 
 

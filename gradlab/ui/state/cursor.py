@@ -37,7 +37,7 @@ class Cursor:
         usual = step.output or step.input_grad or step.worst
         if self.report.findings_at(step):
             usual = max(step.tensors, key=lambda it: ((it.score or 0) > LIMIT, it.own or 0), default=None)
-        return next((it for it in step.tensors if it.name == self.tensor_name), usual)
+        return next((tensor for tensor in step.tensors if tensor.name == self.tensor_name), usual)
 
     def go(self, index: int) -> None:
         index = max(0, min(index, len(self.report.steps) - 1))

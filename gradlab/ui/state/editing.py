@@ -37,7 +37,7 @@ def offer(session: Session, layers: Mapping[str, Any]) -> None:
 
 def layers_inside(recipe: Recipe | None) -> dict[str, nn.Module]:
     layers = [layer for _, layer in recipe.layers.walk()] if recipe else []
-    return {it.kind: it.source for it in layers if it.own and it.source is not None}
+    return {layer.kind: layer.source for layer in layers if layer.own and layer.source is not None}
 
 
 def own_layers(session: Session) -> dict[str, nn.Module]:

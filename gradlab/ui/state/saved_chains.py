@@ -24,7 +24,7 @@ def save(session: Session, path: Path) -> str:
     given, mine = subject.given, not subject.name
     parts = {"inputs": given.inputs} if mine and recipe.data.source == "given" else {}
     parts |= {"target": given.target} if mine and recipe.loss == "given" and given.target is not None else {}
-    batch = {name: array for name, it in parts.items() if (array := data.as_numpy(it)) is not None}
+    batch = {name: array for name, part in parts.items() if (array := data.as_numpy(part)) is not None}
     lacks = [f"the {name}, which is no array" for name in parts.keys() - batch.keys()]
     lacks += [f"`{name}`" for name in subject.selection]
     lacks += ["`reference_model`"] * (mine and given.reference_model is not None)
@@ -50,13 +50,13 @@ def load(session: Session, path: Path, given: dict[str, Any], settings: dict[str
     subjects = [it.subject for it in (*session.documents, session.document) if it.subject]
     own = {label: it for subject in subjects for label, it in editing.layers_inside(subject.recipe).items()}
     contents = file.load(path, own | session.own_layers)
-    recipe, remarks = contents.recipe, [f"The file does not hold {it}." for it in contents.lacks]
+    recipe, remarks = contents.recipe, [f"The file does not hold {lack}." for lack in contents.lacks]
     if contents.example:
         example = examples.load(contents.example)
     else:
         label, like = contents.given_loss or (None, "none")
-        losses = [getattr(nn, like, None), *(it.given.loss for it in subjects)]
-        loss = next((it for it in losses if it is not None and _label(it) == label), None)
+        losses = [getattr(nn, like, None), *(subject.given.loss for subject in subjects)]
+        loss = next((loss for loss in losses if loss is not None and _label(loss) == label), None)
         batch = contents.batch
         example = Example(nn.Chain().train(contents.training), batch.get("inputs"), batch.get("target"), loss)
         if contents.sides is None and session.subject and not session.subject.name:  # version 1 has no data
@@ -93,7 +93,7 @@ def load(session: Session, path: Path, given: dict[str, Any], settings: dict[str
         accepted=contents.accepted,
     )
     session.add(Document(path.name, subject, setup))
-    return "".join(f" {it}" for it in remarks)
+    return "".join(f" {remark}" for remark in remarks)
 
 
 def _label(loss: Any) -> str:

@@ -44,12 +44,13 @@ def code(session: Session) -> str:
         if layer.own or layer.source.state_dict()
     }
     lines = [] if session.training and setup.training is None else [f"model.train({session.training})"]
-    only_epsilons = all(it.kind == "epsilon" for it in setup.patches.values())
+    only_epsilons = all(patch.kind == "epsilon" for patch in setup.patches.values())
     if subject.name and only_epsilons and None not in kept.values():
         given, sources = f"gl.examples.load({subject.name!r})", {name: str(it) for name, it in kept.items()}
         lines += [
-            f"setattr(model.get_submodule({name!r}), {epsilon_of(model.get_submodule(name))!r}, {it.value!r})"
-            for name, it in setup.patches.items()
+            f"setattr(model.get_submodule({name!r}), {epsilon_of(model.get_submodule(name))!r}, "
+            f"{patch.value!r})"
+            for name, patch in setup.patches.items()
         ]
     else:
         key, sources = secrets.token_hex(4), {name: name for name in kept}

@@ -145,9 +145,9 @@ class Session:
         self.add(Document(label, None, Setup(report.on, report.against, seed=report.seed), report))
 
     def add(self, document: Document) -> None:
-        taken = {it.label for it in self.documents if it.holds_work}
+        taken = {document.label for document in self.documents if document.holds_work}
         labels = (f"{document.label} {number}" if number > 1 else document.label for number in count(1))
-        document.label = next(it for it in labels if it not in taken)
+        document.label = next(label for label in labels if label not in taken)
         document.before = self.document if self.documents else None
         self.resume(document)
 
@@ -310,7 +310,9 @@ class Session:
 
 def _as_listed(report: Report, setup: Setup) -> Report:
     kinds = {name: layer.kind for name, layer in setup.layers.walk()} if setup.layers else {}
-    return replace(report, steps=[replace(it, kind=kinds.get(it.layer, it.kind)) for it in report.steps])
+    return replace(
+        report, steps=[replace(step, kind=kinds.get(step.layer, step.kind)) for step in report.steps]
+    )
 
 
 def failure_notice(error: BaseException) -> Notice:

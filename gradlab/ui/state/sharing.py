@@ -32,7 +32,9 @@ def unused(name: str, suffix: str, *companions: str) -> Path:
     )
     stem = path.name.removesuffix(next(known, ""))
     paths = (path.with_name(f"{stem}{f'_{number}' if number > 1 else ''}{suffix}") for number in count(1))
-    return next(it for it in paths if not any(map(Path.exists, [it, *map(it.with_suffix, companions)])))
+    return next(
+        path for path in paths if not any(map(Path.exists, [path, *map(path.with_suffix, companions)]))
+    )
 
 
 def save(session: Session, what: str, name: str) -> Path:

@@ -76,7 +76,9 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
 
         def judge(framework: Any, stepper: Any, weights: dict[str, Any]) -> None:
             if len(points) % _JUDGED_EVERY == 0:
-                check = UpdateCheck(framework, stepper, {id(it): name for name, it in weights.items()})
+                check = UpdateCheck(
+                    framework, stepper, {id(weight): name for name, weight in weights.items()}
+                )
                 for finding in check.findings():
                     findings.setdefault((finding.cause, finding.fix), finding)
 

@@ -76,7 +76,9 @@ class Prepared:
 
 def copy_of(model: Any) -> Any:
     """Functions and None have no state, and are left as they are."""
-    framework = next((it for it in frameworks() if isinstance(model, it.module_type)), None)
+    framework = next(
+        (framework for framework in frameworks() if isinstance(model, framework.module_type)), None
+    )
     as_it_is: Any = (None, None)
     return model if framework is None else placed_copy(framework, model, lambda _: as_it_is, False)
 

@@ -85,10 +85,12 @@ def fixes(session: Session) -> list[Fix]:
     report = session.report
     if report is None or session.subject is None or not session.is_current:
         return []
-    finding = report.culprit or next((it for it in report.findings if it.remedies and not it.accepted), None)
+    finding = report.culprit or next(
+        (finding for finding in report.findings if finding.remedies and not finding.accepted), None
+    )
     if finding is None:
         return []
-    labelled = ((_label(report, finding, it), it) for it in finding.remedies if it.worked)
+    labelled = ((_label(report, finding, remedy), remedy) for remedy in finding.remedies if remedy.worked)
     return [Fix(label, finding, remedy) for label, remedy in labelled if label]
 
 
@@ -99,9 +101,12 @@ def _label(report: Report, finding: Finding, remedy: Remedy) -> str | None:
         return "Turn TF32 off"
     if remedy.kind == "dtype":
         # A result that does not fit would overflow as it is cast back. That takes a precision plan.
-        tensors = (it for step in report.steps if finding in report.findings_at(step) for it in step.tensors)
+        tensors = (
+            tensor for step in report.steps if finding in report.findings_at(step) for tensor in step.tensors
+        )
         peak = max(
-            (it.reference.largest for it in tensors if it.reference and it.role == "output"), default=0
+            (tensor.reference.largest for tensor in tensors if tensor.reference and tensor.role == "output"),
+            default=0,
         )
         return f"Run it in {remedy.value}" if peak <= limits(report.on.dtype).largest else None
     if finding.layer in ("", "loss"):

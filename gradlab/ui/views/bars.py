@@ -27,7 +27,7 @@ class Toolbar:
         self._mode = Switch(parts, "mode", {True: "train mode", False: "eval mode"}, toggling.set_training)
         for button in self._mode.buttons.values():
             button.tooltip = "As model.train() and model.eval(): it matters to dropout and batch norm"
-        on, against = ([it.box for it in switches] for switches in self._sides.values())
+        on, against = ([switch.box for switch in switches] for switches in self._sides.values())
         self._toggles = [
             parts.box("group on", parts.text("label", "Test"), *on, self._autocast),
             parts.box("group against", parts.text("label", "against"), *against),
@@ -61,8 +61,10 @@ class Toolbar:
     def _entries(session: Session) -> dict[str, Document]:
         """An example that is as it came has its entry already."""
         return {
-            it.subject.name if it.subject and it.subject.name and not it.holds_work else f"#{it.label}": it
-            for it in session.documents
+            document.subject.name
+            if document.subject and document.subject.name and not document.holds_work
+            else f"#{document.label}": document
+            for document in session.documents
         }
 
     def _open(self, session: Session, entry: str) -> None:
@@ -76,13 +78,13 @@ class Toolbar:
     def draw(self, session: Session) -> None:
         subject, setup, entries = session.subject, session.setup, self._entries(session)
         options = {
-            key: it.label + ", changed" * bool(it.is_stock and it.subject and it.subject.name)
-            for key, it in entries.items()
+            key: entry.label + ", changed" * bool(entry.is_stock and entry.subject and entry.subject.name)
+            for key, entry in entries.items()
             if key.startswith("#")
         }
-        entry = next((key for key, it in entries.items() if it is session.document), None)
+        entry = next((key for key, entry in entries.items() if entry is session.document), None)
         self._parts.write(
-            self._menu, entry, options | {_EMPTY: "New chain"} | {it: it for it in examples.names()}
+            self._menu, entry, options | {_EMPTY: "New chain"} | {name: name for name in examples.names()}
         )
         reason = why_no_gpu() if subject else None
         for side, (devices, dtypes) in self._sides.items():
@@ -105,7 +107,7 @@ class Toolbar:
         changes = [f"layer {name or '(model)'} in {dtype}" for name, dtype in setup.on.layers.items()]
         changes = [f"{len(changes)} layers in another dtype"] if len(changes) > 2 else changes
         changes += [f"loss × {setup.on.loss_scale:,g}"] * (setup.on.loss_scale != 1)
-        changes += [f"{name}: {it.kind} {it.value}" for name, it in setup.patches.items()]
+        changes += [f"{name}: {patch.kind} {patch.value}" for name, patch in setup.patches.items()]
         changes += [f"{name or 'the model'}: {', '.join(it)} accepted" for name, it in setup.accepted.items()]
         self._changed.description = f"With {', '.join(changes)}  ✕"
         show(self._changed, subject and changes)
@@ -215,7 +217,7 @@ class StepBar:
         self._undo.disabled, self._redo.disabled = not can_undo, not session.future
         show(self._history, session.subject or can_undo)
 
-        job = next((it for it in session.jobs if not it.cancelled), None)
+        job = next((job for job in session.jobs if not job.cancelled), None)
         show(self._busy, job)
         if job:
             amount = f'value="{job.done}" max="{job.total or 1}"'

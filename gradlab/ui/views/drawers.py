@@ -55,13 +55,15 @@ class SetupDrawer:
         if recipe and session.subject:
             given = session.subject.given
             sources = {
-                key: it for key, it in data.SOURCES.items() if key != "given" or given.inputs is not None
+                key: source
+                for key, source in data.SOURCES.items()
+                if key != "given" or given.inputs is not None
             }
             own_loss = recipe.loss == "given" or (given.loss is not None and source == "given")
             write(
                 self._loss,
                 recipe.loss,
-                {key: it for key, it in data.LOSSES.items() if key != "given" or own_loss},
+                {key: loss for key, loss in data.LOSSES.items() if key != "given" or own_loss},
             )
             for name, field in self._data.items():
                 write(field, getattr(recipe.data, name), sources if name == "source" else None)
@@ -77,7 +79,7 @@ class OverviewDrawer:
         }
         grid = [parts.text("label", it) for it in ("", *toggling.DTYPES)]
         for device, label in (("cpu", "CPU"), ("cuda", "GPU")):
-            grid += [parts.text("label", label), *(self._cells[device, it] for it in toggling.DTYPES)]
+            grid += [parts.text("label", label), *(self._cells[device, dtype] for dtype in toggling.DTYPES)]
         self.box = parts.box("drawer overview", *grid)
 
     @staticmethod
@@ -113,7 +115,7 @@ class TrainDrawer:
             parts.field(widgets.FloatText, "Learning rate", value=0.001),
         ]
         run = parts.button(
-            "Train both sides", lambda session: studies.train(session, *(it.value for it in fields))
+            "Train both sides", lambda session: studies.train(session, *(member.value for member in fields))
         )
         flag(run, "gl-primary", True)
         self._result = parts.text("result")
@@ -121,7 +123,7 @@ class TrainDrawer:
 
     def draw(self, session: Session) -> None:
         lines = verdict.training(session, session.is_busy_with(studies.TRAINING))
-        self._result.value = "".join(f"<p>{words.as_html(it)}</p>" for it in lines)
+        self._result.value = "".join(f"<p>{words.as_html(line)}</p>" for line in lines)
 
 
 class ShareDrawer:

@@ -109,6 +109,6 @@ def show(widget: Any, visible: Any) -> None:
 
 
 def tint(widget: Any, status: str) -> None:
-    others = (it for it in widget._dom_classes if not it.startswith("gl-is-"))
+    others = (cls for cls in widget._dom_classes if not cls.startswith("gl-is-"))
     if f"gl-is-{status}" not in widget._dom_classes:
         widget._dom_classes = (*others, f"gl-is-{status}")

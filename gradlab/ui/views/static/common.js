@@ -5,7 +5,7 @@ const MEANINGS = {
   error: "a fault",
   warning: "a warning",
   unjudged: "not judged",
-  affected: "sound, but far off through what it was handed",
+  affected: "sound, but far off because of its inputs",
   clean: "within rounding",
 };
 

@@ -52,7 +52,7 @@ function legends({ plot, before, buffers, convicts }) {
       ? [key("own", "●", "tested", "Root mean square"), key("inherited", "━", "reference")]
       : [
           key("own", "●", "own error", "What this layer added, relative to its values"),
-          key("inherited", "━", "inherited", "What it was handed by the layers before it"),
+          key("inherited", "━", "inherited", "What it received from the layers before it"),
           key("allowed", "█", "rounding allows", "Own error above this is a fault"),
           convicts && key("error", "★", "fault", "The error that the finding describes"),
         ];

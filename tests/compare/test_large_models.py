@@ -1,4 +1,7 @@
-"""A large model's reference run is only skimmed. Its report must be the one that a recorded run gives."""
+"""A large model's reference run keeps only statistics.
+
+Its report must be the one that a recorded run gives.
+"""
 
 import json
 
@@ -45,12 +48,12 @@ def recorded(request, monkeypatch):
 def test_the_figures_are_those_of_a_recorded_run(name, device, recorded, monkeypatch):
     model, inputs = MODELS[name]()
     on = gl.Config(device, "bfloat16", loss_scale=4)
-    skimmed = compare(model, inputs, on, against=f"{device}/float64")
+    sketched = compare(model, inputs, on, against=f"{device}/float64")
     monkeypatch.setattr(engine, "LARGE", 2**62)
     whole = compare(model, inputs, on, against=f"{device}/float64")
 
-    assert cases.errors(skimmed) == cases.errors(whole)
-    for mine, theirs in zip(skimmed.steps, whole.steps, strict=True):
+    assert cases.errors(sketched) == cases.errors(whole)
+    for mine, theirs in zip(sketched.steps, whole.steps, strict=True):
         for a, b in zip(mine.tensors, theirs.tensors, strict=True):
             where = mine.layer, mine.phase, a.name
             if b.reference and b.reference.rms > 1e-12:  # otherwise zero, but for float64's rounding
@@ -73,7 +76,7 @@ def test_a_buried_fault_is_still_blamed_alone(name, device, recorded):
     assert cases.errors(cases.compare(example)) == [(cases.shifted(layer, offset), phase, cause)]
 
 
-def test_a_toggle_keeps_the_skim_and_a_step_can_be_opened(recorded):
+def test_a_toggle_keeps_the_reference_and_a_step_can_be_opened(recorded):
     model, x = nn.Linear(8, 4), randn(3, 8)
     comparer = Comparer(Request(model, x))
     first, second = (comparer.sides(gl.Config("cpu", it), gl.Config("cpu", "f64")) for it in ("f16", "bf16"))
