@@ -45,6 +45,9 @@ class Autograd(Protocol):
     def hook_table(self, tensor: Tensor) -> Any:
         """None if the tensor has no hooks."""
 
+    def registered_hooks(self, weight: Tensor) -> dict[str, list[Hook]]:
+        """The user's hooks on a parameter, by the name of the method that registers them."""
+
     def parameter_hooks(self, weight: Tensor) -> list[Hook]:
         """The user's hooks that can change the parameter's `.grad`, each as a function of the gradient."""
 

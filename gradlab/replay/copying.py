@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlab.frameworks.modules import entries, walk
+from gradlab.frameworks.modules import entries, walk, weights_of
 from gradlab.frameworks.object_graph import ObjectGraph, Parts, is_open
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.tree import is_generator
@@ -186,4 +186,15 @@ def placed_copy(
     def place(tensor: Tensor) -> Tensor:
         return framework.placed(tensor, *places.get(id(tensor), others))
 
-    return Copier(framework, ObjectGraph(framework, [model], adopt=False), place)(model)
+    hooks = [
+        (weight, method, hook)
+        for weight in weights_of(model).values()
+        if weight.requires_grad
+        for method, registered in framework.autograd.registered_hooks(weight).items()
+        for hook in registered
+    ]
+    copier = Copier(framework, ObjectGraph(framework, [model, hooks], adopt=False), place)
+    twin = copier(model)
+    for weight, method, hook in hooks:
+        getattr(copier(weight), method)(copier(hook))
+    return twin

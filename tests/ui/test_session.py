@@ -255,3 +255,12 @@ def test_the_verdict_is_shown_before_the_fixes_are_tried(monkeypatch):
         ("overflow", False),
         ("overflow", True),
     ]
+
+
+def test_a_parameters_hook_is_judged_in_the_lab():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+    model[0].weight.register_hook(lambda gradient: gradient * float("nan"))
+    session = opened(model, values(2, 3))
+    assert where(session) == ("0.weight", "backward") and session.report.culprit.layer == "0.weight"
+    draw_all(session)

@@ -45,6 +45,9 @@ class NativeAutograd:
     def hook_table(self, tensor: Tensor) -> Any:
         return (tensor._slot and tensor._slot.hooks) or None
 
+    def registered_hooks(self, weight: Tensor) -> dict[str, list[Hook]]:
+        return {"register_hook": self.parameter_hooks(weight)}
+
     def parameter_hooks(self, weight: Tensor) -> list[Hook]:
         return [hook for hook in self.hook_table(weight) or () if not is_from("gradlab", hook)]
 

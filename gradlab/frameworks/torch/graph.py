@@ -71,11 +71,18 @@ class TorchAutograd:
     def hook_table(self, tensor: torch.Tensor) -> Any:
         return tensor._backward_hooks or None
 
+    def registered_hooks(self, weight: torch.Tensor) -> dict[str, list[Hook]]:
+        tables = {
+            "register_hook": weight._backward_hooks,
+            "register_post_accumulate_grad_hook": weight._post_accumulate_grad_hooks,
+        }
+        return {  # those of gl.watch only read
+            method: [hook for hook in (table or {}).values() if not is_from("gradlab", hook)]
+            for method, table in tables.items()
+        }
+
     def parameter_hooks(self, weight: torch.Tensor) -> list[Hook]:
-        before, after = (
-            [hook for hook in (table or {}).values() if not is_from("gradlab", hook)]  # gl.watch's only read
-            for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
-        )
+        before, after = self.registered_hooks(weight).values()
         hooks: list[Hook] = [partial(_cast_back, hook) for hook in before]
         return hooks + [partial(_after_accumulation, hook, weight) for hook in after]
 
