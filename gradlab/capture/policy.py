@@ -10,7 +10,7 @@ from gradlab.kernels.layout import converted, copy_of, place_in_memory, same_bit
 from gradlab.stats.array_stats import examine
 from gradlab.trace.call import Call, CallKey, Value
 
-WEIGHT_GRADIENT_BYTES = 1 << 29  # that a run keeps whole. Beyond that, a large one leaves its statistics
+WEIGHT_GRADIENT_BYTES = 1 << 28  # that a run keeps whole. Beyond that, a large one leaves its statistics
 _SMALL = 1 << 16  # bytes. Statistics take as much
 
 
