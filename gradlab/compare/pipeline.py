@@ -25,7 +25,12 @@ from gradlab.trace.call import Call, Listener
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
 _MANY_WEIGHTS, _FEW_WEIGHTS = 1 << 20, 1 << 27
-_HARMLESS = ("host_transfer", "dtype_leak", "tf32")  # causes that explain no difference in the results
+_HARMLESS = (
+    "host_transfer",
+    "dtype_leak",
+    "tf32",
+    "no_gradient",
+)  # causes that explain no difference in the results
 
 
 @dataclass
@@ -61,14 +66,13 @@ def diagnose(
     forward, backward = ([step for step in results.steps if step.phase == phase] for phase in PHASES)
     results.steps = forward + backward[::-1]
 
-    alarms = results.alarms + [
-        alarm for alarm in ends.long_sums(sides) if selection.judges(alarm.finding.layer)
-    ]
+    of_weights = [*ends.long_sums(sides), *ends.without_gradient(sides)]
+    alarms = results.alarms + [alarm for alarm in of_weights if selection.judges(alarm.finding.layer)]
     spoiled = math.inf in sides.ends.errors.values() and any(call.differentiates for call in calls)
     if spoiled and (origin := nan_origin(sides, record)):
         alarms = [origin, *(alarm for alarm in alarms if not alarm.may_be_inherited)]
     results.alarms, notes = judge_run(alarms, results.steps, sides)
-    results.notes += notes
+    results.notes += [*notes, *ends.notes(sides.ends)]
     results.left_out = len({call.layer for call in every} - {call.layer for call in calls})
     if results.left_out:
         results.notes.append(f"{results.left_out} layer(s) were left out by name, and are not judged.")

@@ -78,7 +78,14 @@ def _stable_builtin(facts: Measurement) -> Remedy | None:
     """A built-in layer that equals this one in float64, whatever this one is called."""
     feed = facts.feed
     x, y = feed.inputs.get("input"), facts.exact.outputs.get("output")
-    if facts.call.builtin or facts.call.children or not facts.oracle or x is None or y is None:
+    if (
+        facts.call.builtin
+        or facts.call.children
+        or facts.call.unhooked
+        or not facts.oracle
+        or x is None
+        or y is None
+    ):
         return None
     affine = list(feed.params.values())
     if x.shape != y.shape or not (x.ndim and is_float(x.dtype)):
@@ -102,7 +109,8 @@ def _stable_builtin(facts: Measurement) -> Remedy | None:
 
 
 def _builtins(width: int, scalars: set[float], affine: bool) -> Iterator[tuple[str, Builtin]]:
-    for eps in sorted({value for value in scalars if 0 < value <= 1e-2} | {0.0})[::-1]:
+    # With no epsilon at all, a row of zeros would be NaN.
+    for eps in sorted({value for value in scalars if 0 < value <= 1e-2} | {1e-12})[::-1]:
         yield f"LayerNorm({width}, eps={eps:g})", partial(_norm, Norm("layer", eps))
         yield f"RMSNorm({width}, eps={eps:g})", partial(_norm, Norm("rms", eps))
     if not affine:

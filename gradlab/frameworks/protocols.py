@@ -217,6 +217,9 @@ class Framework(Live, Protocol):
     def has_hooks(self, module: Module) -> bool:
         """Whether the user has registered forward hooks on it."""
 
+    def without_backward_hooks(self, module: Module) -> dict[str, Any]:
+        """The attributes that switch the user's backward hooks on it off. Empty if it has none."""
+
     def is_opaque(self, module: Module) -> bool:
         """Whether its children's calls cannot be intercepted."""
 

@@ -34,10 +34,12 @@ def unexamined(sides: Sides) -> Iterator[str]:
         return
     ends, tested = sides.ends, sides.tested
     if ends.broken_reference:
+        fix = "Compare against a wider dtype, such as float64."
+        if sides.separate_models and sides.against.dtype == "float64":
+            fix = "Run gl.compare on the reference_model alone to find the layer that makes them."
         yield (
             f"The reference run, on {sides.against}, is the broken side: {ends.broken_reference} holds "
-            "NaN or Inf "
-            "there, and is finite in the tested run. Compare against a wider dtype, such as float64."
+            f"NaN or Inf there, and is finite in the tested run. {fix}"
         )
     if not tested.outputs:
         yield "The model returned no tensor that gradlab can examine."
@@ -46,6 +48,28 @@ def unexamined(sides: Sides) -> Iterator[str]:
             yield f"The model's {call.unseen['forward']}, which cannot be examined."
     if any(call.summary.hidden_draws for call in tested.calls):
         yield "A fused op draws random numbers that the reference run cannot repeat. Compare in eval mode."
+
+
+def without_gradient(sides: Sides) -> Iterator[Alarm]:
+    """Layers that ran with trainable weights, and that backward never reached. They have no backward step."""
+    run = sides.tested
+    leaves = {call.layer: call for call in reversed(run.calls) if not call.children}
+    missed = [name for name in run.weights if name not in run.gradients and name.rpartition(".")[0] in leaves]
+    if missed and not sides.crashes and not set(missed) & set(sides.ends.unmatched):
+        call = min((leaves[name.rpartition(".")[0]] for name in missed), key=lambda call: call.ended)
+        evidence = (
+            f"{len(missed)} of {len(run.weights)} trainable parameters get no gradient, though their layers "
+            "run. This is the first of those layers. Their backward pass was not examined."
+        )
+        fix = "Look for `detach`, `no_grad` or an unused result after it. If that is intended, freeze it."
+        finding = Finding(call.layer, "backward", "warning", "no_gradient", evidence, fix, call.index)
+        yield Alarm(finding, -1, may_be_inherited=True)
+
+
+def notes(ends: Ends) -> Iterator[str]:
+    for name, share in ends.integers.items():
+        if share:
+            yield f"{percent(share)} of the integers in `{name}` differ from the reference's."
 
 
 @dataclass(frozen=True)

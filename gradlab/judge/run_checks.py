@@ -30,10 +30,23 @@ def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
         del state.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, state)], state
     alarms = _behind_faults_too(facts, state) + _with_another_gradient(facts, state)
+    if facts.call.is_hook:  # its input is the tensor that it is registered on
+        alarms = [
+            alarm.but(evidence=alarm.finding.evidence.replace("gradient of the input", "hook's result"))
+            for alarm in alarms
+        ]
+    if facts.call.unhooked:
+        alarms = [_mentioning_hooks(alarm) for alarm in alarms]
     _note_unexamined(
         facts, state, {alarm.finding.phase for alarm in alarms if alarm.finding.severity == "error"}
     )
     return alarms, state
+
+
+def _mentioning_hooks(alarm: Alarm) -> Alarm:
+    if alarm.finding.phase != "backward" or alarm.finding.cause == "wrong_backward":
+        return alarm
+    return alarm.but(evidence=f"{alarm.finding.evidence} That includes the layer's backward hooks.")
 
 
 def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]:

@@ -40,7 +40,8 @@ def makes_nonfinite(traced: TracedOp) -> bool:
     if is_finite(traced.result):
         return False
     if has_nan(traced.result):
-        return not any(map(has_nan, operands)) and not any(map(math.isnan, scalars))
+        is_filled = traced.op.phase == "forward"  # with a NaN that marks missing values
+        return not any(map(has_nan, operands)) and not (is_filled and any(map(math.isnan, scalars)))
     return bool(operands) and all(map(is_finite, operands)) and all(map(math.isfinite, scalars))
 
 

@@ -136,6 +136,7 @@ class ReplayRecorder(Recorder):
             )
             call.context = CallState(site, list(kwargs), instrument.randomness.state())
             call.context.hooked = site.name in self._hooked
+            call.unhooked = self.framework.without_backward_hooks(site.module)
             self._calls_at[site.name].append(call)
             names: dict[int, str] = {}
             for prefix, part in (

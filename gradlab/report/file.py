@@ -8,20 +8,21 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from gradlab.backend import Config
 from gradlab.report import text
 from gradlab.report.data import ReportData
-from gradlab.report.findings import Finding, Whole
+from gradlab.report.findings import Cause, Finding, Whole
 from gradlab.report.steps import Step
 
 FORMAT = "gradlab-report"
 # Raise it when an older release would misread a file; it ignores keys that it does not know.
 # A report is written in the lowest version that can hold it.
-VERSION = 3  # 2 adds findings of the optimizer's update, and 3 adds `unexamined`
+VERSION = 3  # 2 adds findings of the optimizer's update, and 3 adds `unexamined` and more causes
+_FIRST_CAUSES = get_args(Cause)[: get_args(Cause).index("unknown") + 1]  # those of versions 1 and 2
 MEMBER = "report.json"
 LARGEST = 128 * 2**20  # bytes, packed or unpacked
 
@@ -50,7 +51,8 @@ class _RefusalError(Exception):
 
 
 def to_json(report: ReportData) -> str:
-    version = 3 if report.unexamined else 2 if any(f.phase == "update" for f in report.findings) else 1
+    is_new = report.unexamined or any(finding.cause not in _FIRST_CAUSES for finding in report.findings)
+    version = 3 if is_new else 2 if any(f.phase == "update" for f in report.findings) else 1
     head = {"format": FORMAT, "version": version, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {member.name: getattr(report, member.name) for member in fields(Stored)}
     document = plain(head | {"culprit": report.culprit} | stored)

@@ -23,6 +23,7 @@ Cause = Literal[
     "dtype_leak",
     "tf32",
     "unknown",
+    "no_gradient",
 ]
 
 

@@ -120,6 +120,7 @@ class Call:
     compiled: bool = False
     is_loss: bool = False
     is_hook: bool = False  # the user's hooks on one gradient, as an identity layer with that backward rule
+    unhooked: dict[str, Any] = field(default_factory=dict)  # attributes that switch its backward hooks off
     tracked: bool = True  # gradients were switched on
     autocast: np.dtype | None = None
     placed: np.dtype | None = None  # the dtype that the configuration gives this layer, if not the model's

@@ -240,3 +240,29 @@ def test_a_nan_in_a_second_derivative_is_blamed_on_its_layer(eps, device):
         assert report.ok and report.whole.gradients < 1e-5
     else:
         assert "x.norm(" in report.culprit.evidence
+
+
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_modules_backward_hook_may_change_the_gradient(register):
+    def hooked(layer, factor):
+        getattr(layer, register)(lambda module, gradients, *_: (gradients[0] * factor,))
+        return compare(nn.Sequential(nn.Linear(8, 8), layer), randn(4, 8), "cpu/float32")
+
+    assert_clean(hooked(nn.Tanh(), 0.5))
+    assert hooked(wrong_tanh(), 0.5).culprit.cause == "wrong_backward"
+    culprit = hooked(nn.Tanh(), float("nan")).culprit
+    assert (culprit.layer, culprit.op) == ("1", "mul") and "hook" in culprit.evidence
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: x.data, None])
+def test_layers_that_backward_never_reaches_are_named(cut):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 4)
+
+        def forward(self, x):
+            return self.second((cut or torch.tanh)(self.first(x)))
+
+    report = compare(Model(), randn(4, 8), "cpu/float32")
+    assert [(f.layer, f.cause) for f in report.findings] == [("first", "no_gradient")] * bool(cut)

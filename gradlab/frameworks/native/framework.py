@@ -205,6 +205,9 @@ class Native(NativeLive):
 
     is_opaque = has_hooks = is_compiled
 
+    def without_backward_hooks(self, module: nn.Module) -> dict[str, Any]:
+        return {}
+
     def is_tracing(self) -> bool:
         return False
 

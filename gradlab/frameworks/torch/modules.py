@@ -72,6 +72,9 @@ class TorchModules:
             not _is_from_pytorch(hook) for table in _HOOKS[:2] for hook in vars(module)[table].values()
         )
 
+    def without_backward_hooks(self, module: torch.nn.Module) -> dict[str, Any]:
+        return {table: {} for table in _HOOKS[2:] if vars(module)[table]}
+
     def is_compiled(self, module: Any) -> bool:
         inner = module._modules.get(ITSELF) if type(module) is Lambda else None
         compiled = "_orig_mod" in module._modules or module._compiled_call_impl is not None

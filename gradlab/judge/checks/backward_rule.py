@@ -30,6 +30,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if facts.op_summary.differentiates_draws:  # a replay holds them still
         state.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
         return
+    if call.unhooked:  # a hook is there to change the gradient
+        facts = facts.with_feed(facts.feed, **call.unhooked)
     probe = Probe(facts, facts.nudged_feed)
     if probe.centre.crash:
         return
