@@ -182,7 +182,8 @@ class Gradients:
     def _plan_frame(self, frame: Frame) -> None:
         call, nodes = frame.call, frame.nodes
         for name, link in frame.results.items():
-            self._read(link, lambda number: number not in nodes, call.feed.cotangents, name, after=True)
+            made = name not in call.passes  # or else its hooks run after this call's backward
+            self._read(link, lambda number: number not in nodes, call.feed.cotangents, name, after=made)
         children = {child.call.tag: child.nodes for child in frame.children}
         # A port among the arguments is a tensor that a hook stored while that child ran.
         inputs = [

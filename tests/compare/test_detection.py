@@ -38,7 +38,7 @@ def test_a_stateful_mutant_moves_the_gradients_and_its_twin_does_not(mutation, e
     assert torch.equal(*(detection.step(case, model, "cpu", "float32")[0] for model in (healthy, mutated)))
 
 
-@pytest.mark.parametrize("seed", [5, 27, 136, 301])
+@pytest.mark.parametrize("seed", [5, 27, 136, 301, 80208, 80255, 80330])
 def test_a_chain_with_state_near_the_limits_of_rounding(seed):
     result = detection.run(seed, peers=False, stateful=True)
     assert not result.alarms["gradlab"], result.verdict

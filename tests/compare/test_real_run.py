@@ -10,7 +10,7 @@ from torch import nn
 import gradlab as gl
 from gradlab.capture import policy
 from tests.compare.cases import errors
-from tests.compare.models import assert_clean, compare, randn
+from tests.compare.models import assert_clean, compare, randn, wrong_tanh
 from tests.compare.torch_faults import Fn
 
 

@@ -1,6 +1,7 @@
 """The ops inside a layer, each paired with the same op of the exact replay."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.source import Site, current_site
 from gradlab.judge.thresholds import LIBRARY_SLACK, LIMIT, SINGLE_ELEMENT_LIMIT
 from gradlab.kernels.layout import copy_of, same_bits
-from gradlab.report.steps import OpStats, Phase
+from gradlab.report.steps import LARGE_SHARE, OpStats, Phase
 from gradlab.stats.arrays import finite_part, is_finite, largest, relative_error, rms, wide
 from gradlab.trace.call import LOWEST_HALF, Op, Outcome
 
@@ -215,7 +216,7 @@ class OpTrace:
             error, sizes = finite_part(values - exact), [exact] if strict else [exact, *traced.operands]
             rounds = all(norm(error) <= roundoff * max(map(norm, sizes)) for norm in (rms, largest))
             slight = max(rms(error), largest(error) / SINGLE_ELEMENT_LIMIT) <= LIBRARY_SLACK * rms(exact)
-            if traced.op.builtin and (rounds or slight):
+            if traced.op.builtin and (rounds or slight) and traced not in misled:
                 by_user = strict or (traced.written and traced.op.phase == self.phase)
                 errors[traced, id(tested)] = (
                     error * (abs(error) > roundoff * abs(exact)) if by_user else error
@@ -225,16 +226,32 @@ class OpTrace:
         def add(traced: TracedOp, tested: Array, exact: Array) -> None:
             exact += errors.pop((traced, id(tested)), 0.0)
 
-        self._replay(measure)
+        def check_operands(traced: TracedOp, op: Op) -> None:
+            """Code that is no op, such as a hook on an array, may have changed them."""
+            pairs = zip(traced.op.operands, op.operands, strict=False)
+            alike = [
+                (a, b) for a, b in pairs if a.shape == b.shape and is_float(a.dtype) and is_float(b.dtype)
+            ]
+            if any(max(roundoff, LARGE_SHARE) < relative_error(a, b) < math.inf for a, b in alike):
+                misled.add(traced)
+
+        misled: set[TracedOp] = set()
+        self._replay(measure, check_operands)
         return self._replay(add)
 
-    def _replay(self, edit: Callable[[TracedOp, Array, Array], None]) -> Outcome:
+    def _replay(
+        self,
+        edit: Callable[[TracedOp, Array, Array], None],
+        look: Callable[[TracedOp, Op], None] | None = None,
+    ) -> Outcome:
         """The exact replay. `edit` gets each op's tested and exact result, and may change the second."""
         tested_ops, exact_ops = {traced.exact: traced for traced in self.ops}, iter(self.exact_ops)
 
         def listen(op: Op) -> None:
             traced = (partner := next(exact_ops, None)) and tested_ops.get(partner)
             if traced and not op.view and op.name == traced.op.name:
+                if look:
+                    look(traced, op)
                 for tested, exact in zip(traced.op.results, op.results, strict=False):
                     if is_float(exact.dtype) and exact.shape == tested.shape and exact.size:
                         edit(traced, tested, exact)
