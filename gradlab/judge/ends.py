@@ -67,8 +67,9 @@ def without_gradient(sides: Sides) -> Iterator[Alarm]:
 
 
 def notes(ends: Ends) -> Iterator[str]:
+    """For a model whose output has no other figure."""
     for name, share in ends.integers.items():
-        if share:
+        if share and not ends.outputs:
             yield f"{percent(share)} of the integers in `{name}` differ from the reference's."
 
 

@@ -90,7 +90,7 @@ def _samples_an_index(forward: list[TracedOp]) -> bool:
 
 def _cuts(facts: Measurement, forward: list[TracedOp]) -> Iterator[Cut]:
     through_host = trips_through_host(facts)
-    for traced, after in zip(forward, [*forward[1:], None], strict=True):
+    for traced, after in zip(forward, [*forward[1:], None], strict=False):
         op, copies = traced.op, after and after.site == traced.site and after.op.name != "detach"
         # PyTorch also detaches the result of an op or a Function, to save it for backward.
         saves = any(

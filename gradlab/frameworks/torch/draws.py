@@ -124,7 +124,6 @@ def draw_privately(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         (private := _private.get()) is None
         or any(isinstance(value, torch.Generator) for value in values)
         or device.type == "meta"
-        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())  # it draws when replayed
     ):
         return func(*args, **kwargs)
     generator = private[device.type]

@@ -42,7 +42,8 @@ class OpMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         hooks, kwargs = self.hooks, kwargs or {}
-        if hooks.paused:
+        # Reading a tensor would invalidate a CUDA graph that is being captured.
+        if hooks.paused or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             return func(*args, **kwargs)
         for value in flat((*args, *kwargs.values())) if hooks.awaited else ():
             if id(value) in hooks.awaited:
