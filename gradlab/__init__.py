@@ -7,8 +7,9 @@ from gradlab import autograd, examples, nn, optim
 from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
 from gradlab.backend.devices import gpu_count
+from gradlab.capture.api import record
 from gradlab.compare import assert_close, compare
-from gradlab.diff import diff, record
+from gradlab.diff import diff
 from gradlab.repair import plan_precision, shrink, with_precision
 from gradlab.report import Finding, Report, Step
 from gradlab.report.report import load as load

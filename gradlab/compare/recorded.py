@@ -6,8 +6,9 @@ from dataclasses import replace
 from gradlab.backend import Config
 from gradlab.backend.devices import device_of
 from gradlab.backend.dtypes import is_float, limits
+from gradlab.capture.api import record
 from gradlab.compare.comparer import Comparer
-from gradlab.diff.api import diff, record
+from gradlab.diff.api import diff
 from gradlab.judge.alarm import describe
 from gradlab.judge.evidence import constant_factor, largest_gap
 from gradlab.judge.measure.measurement import Measurement

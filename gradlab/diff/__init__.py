@@ -1,5 +1,5 @@
 """Record any run of a model, line two such runs up, and find where they part."""
 
-from gradlab.diff.api import diff, record
+from gradlab.diff.api import diff
 
-__all__ = ["diff", "record"]
+__all__ = ["diff"]

@@ -73,6 +73,9 @@ class Match:
         return replace(other, distance=math.inf if spoiled else distance(*other.paired_rows()))
 
 
+Matches = dict[Track, Match]
+
+
 @lru_cache(128)
 def _rows(track: Track, axis: int, sketched: bool) -> np.ndarray:
     return track.rows(axis, sketched)

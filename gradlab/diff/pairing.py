@@ -1,16 +1,14 @@
 """Pair each tested tensor with its counterpart, and tell a wrong tensor from one that has none."""
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 
 from gradlab.backend.dtypes import limits
-from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
+from gradlab.diff.dumps import wrong_in_a_dump
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, Matches
 from gradlab.diff.tracks import Track, Tracks
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report.steps import LARGE_SHARE
-
-Matches = dict[Track, Match]
 
 
 def rounding_of(match: Match, floor: float) -> float:
@@ -42,7 +40,7 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Mat
         for track, it in matches.items()
         if not (track in good or _is_sure(it) or math.isinf(it.distance))
     }
-    wrong = _wrong_in_a_dump if mine.recording.is_dump else _wrong_in_a_recording
+    wrong = wrong_in_a_dump if mine.recording.is_dump else _wrong_in_a_recording
     strangers = doubtful.keys() - (wrong(mine, theirs, good, doubtful) if good else set())
     # The reference may end earlier, as an export without its head does.
     ends = [
@@ -73,19 +71,11 @@ def _is_gathered(match: Match) -> bool:
     return repeated and (resized or match.distance > RECOGNISABLE)
 
 
-def _made_from(track: Track) -> list[Track]:
-    """What its readers return, and the layers round it."""
-    later, node = [it for reader in track.readers for it in reader.outputs.values()], track.maker
-    while node := node and node.parent:
-        later += node.outputs.values()
-    return [it for it in later if it.place > track.place]
-
-
 def _wrong_in_a_recording(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Matches) -> set[Track]:
     """A tensor that is far off, though what is made from it is not, only has no counterpart."""
     last_good, wrong = max(track.place for track in good), set()
     for track, match in doubtful.items():
-        later = _made_from(track)
+        later = track.consequences
         # For the model's own arguments, and for results that nothing reads, only the order tells.
         is_loose = track.maker is None or (not (track.readers or later) and last_good == len(mine.all) - 2)
         passed_over = is_loose and match.distance > RECOGNISABLE and last_good > track.place
@@ -96,33 +86,4 @@ def _wrong_in_a_recording(mine: Tracks, theirs: Tracks, good: Matches, doubtful:
         )
         if not (passed_over or folded or any(it in good for it in later)):
             wrong.add(track)
-    return wrong
-
-
-def _wrong_in_a_dump(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Matches) -> set[Track]:
-    """A dump has no graph, and may hold every op's result. So ask which of the reference's it lacks."""
-    found = {it.theirs: track.place for track, it in reversed(good.items())}
-    if theirs.recording.is_dump:
-        end = len(theirs.all) if theirs.all[-1] in found else -1
-        lacking = [it for it in theirs.all if it not in found and it.place > end]
-    else:
-        lacking = [
-            it
-            for it in theirs.all
-            if it.maker and it not in found and found.keys().isdisjoint(_made_from(it))
-        ]
-    candidates: dict[Track, list[Match]] = defaultdict(list)
-    for match in doubtful.values():
-        candidates[match.theirs] += [match] * (match.distance < RECOGNISABLE)
-    wrong, start = set(), -1
-    for track in lacking:
-        # A result comes after what it was made from.
-        inputs = track.maker.inputs.values() if track.maker else ()
-        start = max([start, *(found[it] for it in inputs if it in found)])
-        if later := [it for it in candidates[track] if it.mine.place > start]:
-            wrong.add(nearest := min(later, key=lambda it: it.distance).mine)
-            start = nearest.place
-        elif track is lacking[0]:  # so wrong that it is like nothing
-            last_good = max(it.place for it in good)
-            wrong |= {it for it in doubtful if it.place > last_good}
     return wrong

@@ -7,8 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradlab.backend.dtypes import limits
-from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, distance, nearest_places, nearest_rows
-from gradlab.diff.pairing import Matches, rounding_of
+from gradlab.diff.matching import (
+    RECOGNISABLE,
+    Match,
+    Matcher,
+    Matches,
+    distance,
+    nearest_places,
+    nearest_rows,
+)
+from gradlab.diff.pairing import rounding_of
 from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.judge.thresholds import LIMIT
 

@@ -79,6 +79,14 @@ class Track:
             parts.append(sketch_rows(array) if sketched and value.kept == "whole" else array)
         return np.concatenate(parts, dtype=np.float64)
 
+    @property
+    def consequences(self) -> list["Track"]:
+        """What its readers return, and the layers around it."""
+        later, node = [track for reader in self.readers for track in reader.outputs.values()], self.maker
+        while node := node and node.parent:
+            later += node.outputs.values()
+        return [track for track in later if track.place > self.place]
+
     @cached_property
     def gradient(self) -> "Track | None":
         numbers = [self.recording.gradients.get(number, -1) for number in self.numbers]

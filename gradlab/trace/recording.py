@@ -20,6 +20,7 @@ class Value:
     # How its array stands for it: "whole"; "rows", a sketch of each row along `axis`; or "sample".
     kept: str = "whole"
     axis: int = -1
+    negative_infs: int | None = None  # None in a file of version 1
 
 
 @dataclass
@@ -30,6 +31,8 @@ class RecordedCall:
     parent: int | None = None  # its place among the calls
     inputs: dict[str, int] = field(default_factory=dict)  # places among the values
     outputs: dict[str, int] = field(default_factory=dict)
+    # Its arguments that are no tensors, as "start", and its layer's settings, as "self.eps". Each is a repr.
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -40,8 +43,13 @@ class Contents:
     environment: dict[str, str] = field(default_factory=dict)  # versions, the device, and switches
     calls: list[RecordedCall] = field(default_factory=list)  # in the order in which they began
     values: list[Value] = field(default_factory=list)  # in the order in which they appeared
-    gradients: dict[int, int] = field(default_factory=dict)  # of values, weights among them
-    weights: dict[str, int] = field(default_factory=dict)
+    gradients: dict[int, int] = field(default_factory=dict)  # of values. A weight's is that of its first pass
+    weights: dict[str, int] = field(default_factory=dict)  # with buffers, and tensors in plain attributes
+    # By weight: what each backward pass in this process added to its gradient, and `.grad` before the first.
+    pass_gradients: dict[str, list[int]] = field(default_factory=dict)
+    earlier_gradients: dict[str, int] = field(default_factory=dict)
+    # Each `.grad` after hooks, accumulation and all-reduce. None if the recorder could not see them.
+    final_gradients: dict[str, int] | None = None
     is_dump: bool = False  # a bare list of tensors, from another engine
 
 
