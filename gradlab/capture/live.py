@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from gradlab.backend.devices import Array
-from gradlab.capture.summariser import Summariser
+from gradlab.capture.settings import LONGEST_LIST, Settings, of_arguments
+from gradlab.capture.summariser import TensorSummariser
+from gradlab.capture.weight_gradients import WeightGradients
 from gradlab.frameworks.intercept import Tap
-from gradlab.frameworks.modules import entries, join, layers_of, walk, weights_of
+from gradlab.frameworks.modules import entries, join, layers_of, plain_attributes, walk, weights_of
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.trace import Recording
@@ -18,12 +19,10 @@ from gradlab.trace.recording import CallStack
 
 class LiveRecorder:
     def __init__(self, framework: Framework, recording: Recording, whole: bool) -> None:
-        self._framework, self._recording, self._summariser = (
-            framework,
-            recording,
-            Summariser(recording, whole),
-        )
-        self._stack, self._looking = CallStack(recording), True
+        self._framework, self._recording = framework, recording
+        self._summariser = TensorSummariser(framework, recording, whole)
+        self._weight_gradients = WeightGradients(framework, recording, whole)
+        self._stack, self._settings, self._looking = CallStack(recording), Settings(), True
         self._known: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
 
     @contextmanager
@@ -31,32 +30,58 @@ class LiveRecorder:
         framework, recording = self._framework, self._recording
         model = framework.unwrapped(model)
         recording.model, recording.environment = framework.kind(model), framework.environment(model)
-        buffers = {
-            join(name, key): entry for name, part in walk(model) for key, entry in entries(part._buffers)
-        }
-        sharded = framework.is_sharded(model)
         with ExitStack() as hooks:
             hooks.callback(self._summariser.finish)
             hooks.callback(setattr, self, "_looking", False)
-            for name, weight in (weights_of(model) | buffers).items():
-                if (number := self._add(framework.whole(weight), True)) is not None:
-                    recording.weights[name] = number
-                    if weight.requires_grad and not sharded:
-                        hooks.callback(weight.register_hook(partial(self._gradient, number, True)).remove)
+            hooks.enter_context(self._weight_gradients.attached(framework.is_sharded(model)))
+            for name, weight in (weights_of(model) | self._other_tensors(model)).items():
+                self._add_weight(name, weight)
             for name, module in layers_of(framework, model).items():
-                hooks.callback(Tap(module, partial(self._around, name, framework.kind(module))).remove)
+                hooks.callback(
+                    Tap(module, partial(self._around, name, framework.kind(module), module)).remove
+                )
             yield
-            for name, weight in weights_of(model).items() if sharded else ():  # once they are averaged
-                if weight.grad is not None:
-                    self._gradient(recording.weights[name], True, framework.whole(weight.grad))
+
+    def _other_tensors(self, model: Module) -> dict[str, Tensor]:
+        """The buffers, and the tensors in plain attributes."""
+        found, kind = dict[str, Tensor](), self._framework.tensor_type
+        for name, module in walk(model):
+            tensors = dict(entries(module._buffers))
+            for key, value in plain_attributes(module).items():
+                if isinstance(value, kind) or (
+                    type(value) in (list, tuple, dict) and len(value) <= LONGEST_LIST
+                ):
+                    # A result that the layer has kept from an earlier pass is not a part of the model.
+                    tensors |= {
+                        path: tensor
+                        for path, tensor in leaves(value, kind, key, objects=False).items()
+                        if tensor.is_leaf and type(tensor).__name__ != "Parameter"
+                    }
+            found |= {join(name, key): tensor for key, tensor in tensors.items()}
+        return found
+
+    def _add_weight(self, name: str, weight: Tensor) -> None:
+        if (number := self._summariser.add(self._framework.whole(weight), True)) is not None:
+            self._recording.weights[name] = number
+            if weight.requires_grad and weight.is_leaf:
+                self._weight_gradients.follow(name, weight)
 
     def _around(
-        self, name: str, kind: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        name: str,
+        kind: str,
+        module: Module,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         framework = self._framework
         if framework.is_tracing() or framework.in_backward():  # checkpointing makes a call again
             return call(*args, **kwargs)
         with self._stack.call(name, kind) as recorded:
+            attributes = plain_attributes(module) | {"training": module.training}
+            recorded.settings = of_arguments(module.forward, args, kwargs)
+            recorded.settings |= self._settings.of_layer(name, attributes)
             recorded.inputs = self._numbers(
                 leaves(named_arguments(args, kwargs), framework.tensor_type, objects=False)
             )
@@ -74,23 +99,16 @@ class LiveRecorder:
         known, version = self._known.get(id(tensor)), framework.version_of(tensor)
         if known and known[0]() is tensor and known[1] == version:
             return known[2]
-        if (number := self._add(tensor, False)) is not None:
+        if (number := self._summariser.add(tensor, False)) is not None:
             self._known[id(tensor)] = weakref.ref(tensor), version, number
             if tensor.requires_grad:
-                framework.on_gradient_tensor(tensor, partial(self._gradient, number, False))
+                framework.on_gradient_tensor(tensor, partial(self._gradient, number))
         return number
 
-    def _gradient(self, number: int, of_weight: bool, gradient: Tensor | Array) -> None:
-        wanted = self._looking and gradient is not None and number not in self._recording.gradients
-        if wanted and (added := self._add(gradient, of_weight)) is not None:
-            self._recording.gradients[number] = added
-
-    def _add(self, tensor: Tensor | Array, of_weight: bool) -> int | None:
-        is_tensor = isinstance(tensor, self._framework.tensor_type)
-        if (array := self._framework.array(tensor) if is_tensor else tensor) is None:
-            return None
-        axis = None if of_weight else 1 if array.ndim > 3 else -1  # images have their channels first
-        number = self._summariser.add(array, axis)
-        if is_tensor and not self._framework.shares_stream(tensor):  # it could be overwritten first
-            self._summariser.finish()
-        return number
+    def _gradient(self, number: int, gradient: Tensor) -> None:
+        if not self._looking:
+            return
+        self._weight_gradients.note_backward()
+        gradients = self._recording.gradients
+        if number not in gradients and (added := self._summariser.add(gradient, False)) is not None:
+            gradients[number] = added

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import is_float, widened
+from gradlab.frameworks.protocols import Framework, Tensor
 from gradlab.kernels.cast import cast
 from gradlab.kernels.gpu import on_gpu
 from gradlab.stats.summary_queue import Figures, SummaryQueue
@@ -33,8 +34,28 @@ class Summariser:
     def _receive(self, number: int, figures: Figures, kept: np.ndarray) -> None:
         value = self._recording.values[number]
         value.rms, value.largest = math.sqrt(figures.squares / math.prod(value.shape)), figures.largest
-        value.nans, value.infs = int(figures.nans), int(figures.infs)
+        value.nans, value.infs, value.negative_infs = int(figures.nans), int(figures.infs), int(figures.masks)
         whole = value.kept == "whole"
         self._recording.arrays[number] = (
             kept.reshape(value.shape) if whole else cast(kept, widened(kept.dtype))
         )
+
+
+class TensorSummariser:
+    """A `Summariser` for a framework's tensors."""
+
+    def __init__(self, framework: Framework, recording: Recording, whole: bool) -> None:
+        self._framework, self._arrays = framework, Summariser(recording, whole)
+        self.finish = self._arrays.finish
+
+    def add(self, tensor: Tensor | Array, of_weight: bool) -> int | None:
+        """The value's number, or None if the tensor's values cannot be read."""
+        framework = self._framework
+        is_tensor = isinstance(tensor, framework.tensor_type)
+        if (array := framework.readable(tensor) if is_tensor else tensor) is None:
+            return None
+        axis = None if of_weight else 1 if array.ndim > 3 else -1  # images have their channels first
+        number = self._arrays.add(array, axis)
+        if is_tensor and not framework.shares_stream(tensor):  # it could be overwritten first
+            self.finish()
+        return number

@@ -122,6 +122,9 @@ class Framework(Live, Protocol):
     def array(self, tensor: Tensor) -> Array:
         """The tensor's memory, or None for a kind that has no array, such as a sparse one."""
 
+    def readable(self, tensor: Tensor) -> Array:
+        """Like `array`, but only for reading, so that a sparse tensor can be given as a dense copy."""
+
     def why_unfit(self, tensor: Tensor) -> str | None:
         """For an error message: what kind of tensor this is, if it has no array, and the remedy."""
 

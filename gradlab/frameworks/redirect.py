@@ -7,7 +7,7 @@ back.
 
 import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -73,6 +73,17 @@ def redirected(replacements: Mapping[Attribute, Any]) -> Iterator[None]:
             _open_blocks.discard(block)
             while _installed and not _open_blocks:
                 _uninstall(_installed.pop())
+
+
+def preceded(owner: Any, name: str, hook: Callable[[Any], None]) -> dict[Attribute, Any]:
+    """A replacement for `redirected`, which calls `hook(self)` before a method."""
+    method = _replacements.get().get((owner, name)) or original(owner, name)
+
+    def replacement(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hook(self)
+        return method(self, *args, **kwargs)
+
+    return {(owner, name): replacement}
 
 
 def _install(attribute: Attribute) -> None:

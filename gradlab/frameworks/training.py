@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -34,6 +35,10 @@ def sample_index(shape: Sequence[int], size: int) -> Any:
     ):
         steps[lengths.index(max(lengths))] *= 2
     return tuple(slice(None, None, step) for step in steps) or ...
+
+
+def optimized_weights(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Reading(NamedTuple):
@@ -124,6 +129,13 @@ class Live(Protocol):
         """Call `hook(skipping, again)` before each step, and `again` after each further call of its closure.
 
         Returns a function that undoes this.
+        """
+
+    def before_updates(
+        self, step: Callable[[list[Tensor]], None], zero_grad: Callable[[], None]
+    ) -> AbstractContextManager[Any]:
+        """Call `step(weights)` before any optimizer updates its weights, and `zero_grad()` before any
+        reset.
         """
 
     def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]: ...

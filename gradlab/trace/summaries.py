@@ -47,7 +47,7 @@ def sample_of(array: np.ndarray) -> np.ndarray:
 
 def blank_value(array: Array, whole: bool, axis: int | None) -> Value:
     """With no figures yet. `axis` holds an activation's features; a weight has none."""
-    value = Value(tuple(array.shape), _name_of(array.dtype))
+    value = Value(tuple(array.shape), _name_of(array.dtype), negative_infs=0)
     if (
         whole
         or not is_float(array.dtype)
@@ -71,6 +71,8 @@ def summarised(array: Array, whole: bool, axis: int | None) -> tuple[Value, np.n
         figures = value_statistics(array)
         value.rms, value.largest = math.sqrt(figures.squares / array.size), figures.largest
         value.nans, value.infs = figures.nans, figures.infs
+        if value.infs:
+            value.negative_infs = int(np.count_nonzero(array == -math.inf))
     if value.kept == "rows":
         return value, sketch_rows(rows_of(array, value.axis))
     if value.kept == "sample":

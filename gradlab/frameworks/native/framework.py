@@ -128,7 +128,7 @@ class Native(NativeLive):
     def unpacked(self, weight: Tensor) -> None:
         return None
 
-    outline = array
+    outline = readable = array
 
     def meta_of(self, tensor: Tensor) -> TensorMeta:
         return TensorMeta(tensor.device)

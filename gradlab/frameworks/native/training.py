@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
 from gradlab.backend.devices import Array, is_array, on_device
-from gradlab.frameworks.training import SAMPLE_SIZE, Reading, Update, sample_index
+from gradlab.frameworks.redirect import preceded, redirected
+from gradlab.frameworks.training import SAMPLE_SIZE, Reading, Update, optimized_weights, sample_index
 from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.layout import converted, copy_of
+from gradlab.optim.optimizer import Optimizer
 from gradlab.stats.statistics import queue_value_statistics
 
 
@@ -120,6 +123,15 @@ class NativeLive:
 
         optimizer.step = watched_step
         return partial(delattr, optimizer, "step")
+
+    def before_updates(
+        self, step: Callable[[list[Tensor]], None], zero_grad: Callable[[], None]
+    ) -> AbstractContextManager[Any]:
+        return redirected(
+            preceded(Optimizer, "step", lambda optimizer: step(optimized_weights(optimizer)))
+            | preceded(Optimizer, "zero_grad", lambda _: zero_grad())
+            | preceded(nn.Module, "zero_grad", lambda _: zero_grad())
+        )
 
     def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]:
         return lambda: None  # no step is guarded, so each is checked before it is taken

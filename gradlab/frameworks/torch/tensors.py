@@ -27,12 +27,28 @@ from gradlab.frameworks.torch.backward import Activation, Bridge
 from gradlab.frameworks.torch.offload import STORED
 from gradlab.frameworks.tree import leaves as leaves_of
 
+_LARGEST_DENSE_COPY = 1 << 27  # elements. A graph's adjacency matrix may not fit in memory
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
 
 class TorchTensors:
     def array(self, tensor: torch.Tensor) -> Array:
         if quantized.is_opaque(tensor):
             return None
         return array_of(vars(tensor).get(STORED, tensor) if type(tensor) is torch.nn.Parameter else tensor)
+
+    def readable(self, tensor: torch.Tensor) -> Array:
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+        if (array := self.array(tensor)) is not None or tensor.is_meta or tensor.is_nested:
+            return array
+        if tensor.is_quantized:
+            return array_of(tensor.dequantize())
+        if tensor.layout is not torch.strided and tensor.numel() <= _LARGEST_DENSE_COPY:
+            return array_of(tensor.detach().to_dense())
+        if type(tensor) is torch.Tensor and tensor.dtype in _UNSIGNED:
+            return tensor.cpu().clone().numpy()
+        return None
 
     def unpacked(self, weight: torch.Tensor) -> tuple[Array, float] | None:
         if quantized.is_opaque(weight):

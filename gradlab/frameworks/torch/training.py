@@ -4,17 +4,20 @@ import itertools
 import math
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradlab.backend.torch_bridge import on_one_stream, shares_memory
+from gradlab.frameworks.redirect import preceded, redirected
 from gradlab.frameworks.torch import guard, shadow
 from gradlab.frameworks.torch.sharding import TorchSharding, local
 from gradlab.frameworks.torch.switches import uses_tf32
-from gradlab.frameworks.training import Reading
+from gradlab.frameworks.training import Reading, optimized_weights
 
 _form = attrgetter("shape", "dtype")
 
@@ -73,6 +76,9 @@ class TorchLive(TorchSharding):
                 for module in model.modules()
             )
             found |= {"gpu": torch.cuda.get_device_name(device), "tf32": str(uses_tf32(convolves))}
+        if self.is_distributed:
+            group = torch.distributed
+            found |= {"world_size": str(group.get_world_size()), "rank": str(group.get_rank())}
         return found
 
     def in_backward(self) -> bool:
@@ -166,6 +172,31 @@ class TorchLive(TorchSharding):
             return check() if closure is None else (args[:1], kwargs | {"closure": checked})
 
         return optimizer.register_step_pre_hook(before).remove
+
+    @contextmanager
+    def before_updates(
+        self, step: Callable[[list[torch.Tensor]], None], zero_grad: Callable[[], None]
+    ) -> Iterator[None]:
+        def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return None
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if not callable(closure):
+                return step(optimized_weights(optimizer))
+
+            def followed() -> Any:  # backward runs inside the step
+                loss = closure()
+                step(optimized_weights(optimizer))
+                return loss
+
+            if len(args) > 1:
+                return (args[0], followed, *args[2:]), kwargs
+            return args, kwargs | {"closure": followed}
+
+        resets = preceded(torch.nn.Module, "zero_grad", lambda _: zero_grad())
+        resets |= preceded(torch.optim.Optimizer, "zero_grad", lambda _: zero_grad())
+        with register_optimizer_step_pre_hook(before_step), redirected(resets):
+            yield
 
     def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]:
         return optimizer.register_step_post_hook(lambda *_: hook()).remove
