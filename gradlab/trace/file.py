@@ -1,11 +1,8 @@
-"""The recording file, which is safetensors, and the dumps of other engines."""
+"""The recording file, which is safetensors with a checksum."""
 
+import hashlib
 import json
 import math
-import re
-import zipfile
-import zlib
-from collections.abc import Mapping
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -13,24 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from gradlab.backend.dtypes import FLOATS, as_dtype
+from gradlab.backend.dtypes import FLOATS
 from gradlab.report.atomic import StrPath, replace_atomically
 from gradlab.report.file import plain
 from gradlab.stats.summary_queue import CHUNK, SUMS
-from gradlab.trace.recording import Contents, RecordedCall, Recording, Value
-from gradlab.trace.summaries import summarised
+from gradlab.trace.dump import from_arrays
+from gradlab.trace.dump_files import Arrays, damaged, read_arrays
+from gradlab.trace.recording import Contents, Recording, Value
 
-FORMAT, VERSION = "gradlab-recording", 1
-_CONTENTS = "gradlab"  # the tensor that holds the JSON, as bytes
-_CODES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "BOOL": "bool",
-    "U8": "uint8",
-}
-_CODES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+FORMAT, VERSION = "gradlab-recording", 2
+_CONTENTS, _CHECKSUM = "gradlab", "gradlab.sha256"  # tensors of bytes: the JSON, and a digest of all others
 
 
 def save(recording: Recording, path: StrPath) -> Path:
@@ -43,6 +32,7 @@ def save(recording: Recording, path: StrPath) -> Path:
         str(number): np.array(array, order="C", copy=None) for number, array in recording.arrays.items()
     }
     tensors[_CONTENTS] = np.frombuffer(document.encode(), np.uint8)
+    tensors[_CHECKSUM] = np.frombuffer(_checksum(tensors), np.uint8)
     try:
         return replace_atomically(path, partial(save_file, tensors))
     except SafetensorError as error:
@@ -50,86 +40,62 @@ def save(recording: Recording, path: StrPath) -> Path:
 
 
 def load(path: StrPath) -> Recording:
-    """A recording, or an .npz or .safetensors dump. It needs no framework, and runs no code."""
+    """A recording or a dump. It runs no code, and only a file from `torch.save` needs a framework."""
     path = Path(path).expanduser()
     try:
-        arrays = _read_zip(path) if zipfile.is_zipfile(path) else _read_safetensors(path)
-        if _CONTENTS in arrays:
-            return _validated(json.loads(arrays.pop(_CONTENTS).tobytes()), arrays)
-        return from_arrays(arrays, path.name)
+        arrays, keeps_order = read_arrays(path)
+        if _CONTENTS in arrays or _CHECKSUM in arrays:
+            return _validated(_document(arrays), arrays)
+        return from_arrays(arrays, path.name, "saved" if keeps_order else "guessed")
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot open {path}: {error}") from None
 
 
-def _read_zip(path: Path) -> dict[str, np.ndarray]:
+def _checksum(tensors: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(tensors.keys() - {_CHECKSUM}):
+        array = tensors[name]
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.digest()
+
+
+def _document(arrays: Arrays) -> dict[str, Any]:
+    # The checksum comes first, so that a spoiled version number does not pass for a newer file.
+    if _CHECKSUM in arrays and arrays[_CHECKSUM].tobytes() != _checksum(arrays):
+        raise damaged("its checksum is wrong")
     try:
-        with np.load(path) as archive:
-            arrays = dict(archive)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"it is damaged ({error}). Copy or save it again.") from None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise ValueError("it is a zip, but no .npz. Open a report with gl.load; save tensors with np.savez.")
-    # NumPy writes bfloat16 as two bytes of no type.
-    return {
-        name: array.view(as_dtype("bfloat16")) if array.dtype.str == "|V2" else array
-        for name, array in arrays.items()
-    }
-
-
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    from safetensors import SafetensorError, deserialize
-
-    try:
-        tensors = dict(deserialize(path.read_bytes()))
-    except SafetensorError as error:
-        raise ValueError(
-            f"it is damaged, or is no recording, .npz or .safetensors file ({error}). gl.record writes one."
-        ) from None
-    if strange := {tensor["dtype"] for tensor in tensors.values()} - _CODES.keys():
-        raise ValueError(f"it has tensors of type {', '.join(sorted(strange))}. Save them as floats.")
-    # The format keeps no order. Names that count up are the best guess.
-    names = sorted(tensors, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
-    return {
-        n: np.frombuffer(tensors[n]["data"], as_dtype(_CODES[tensors[n]["dtype"]])).reshape(
-            tensors[n]["shape"]
-        )
-        for n in names
-    }
-
-
-def from_arrays(arrays: Mapping[str, np.ndarray], name: str) -> Recording:
-    """Each tensor counts as a layer's output."""
-    recording = Recording(name, is_dump=True)
-    for key, array in arrays.items():
-        if array.dtype in FLOATS and array.size:
-            number = recording.add(*summarised(array, True, -1))
-            recording.calls.append(RecordedCall(str(key), "tensor", outputs={"output": number}))
-    if not recording.calls:
-        raise ValueError("it holds no tensor of floats.")
-    return recording
-
-
-def _validated(document: Any, arrays: dict[str, np.ndarray]) -> Recording:
-    from pydantic import TypeAdapter, ValidationError
-
+        document = json.loads(arrays[_CONTENTS].tobytes())
+    except (KeyError, ValueError):
+        raise damaged("its table of contents cannot be read") from None
     if (
         not isinstance(document, dict)
         or document.get("format") != FORMAT
         or type(document.get("version")) is not int
     ):
-        raise ValueError("it is damaged (it names no format or version). Copy or record it again.")
+        raise damaged("it names no format or version")
     if document["version"] > VERSION:
         raise ValueError(
-            f"a newer gradlab wrote it, in format version {document['version']}, and this one reads up to "
-            f"{VERSION}. Update gradlab from its repository."
+            f"It comes from a newer gradlab, in format version {document['version']}, and this one reads "
+            f"up to {VERSION}. Update gradlab from its repository."
         )
+    if document["version"] != 1 and _CHECKSUM not in arrays:
+        raise damaged("it has no checksum")
+    return document
+
+
+def _validated(document: dict[str, Any], arrays: Arrays) -> Recording:
+    from pydantic import TypeAdapter, ValidationError
+
     try:
         recording = Recording(**vars(TypeAdapter(Contents).validate_python(document)))
     except ValidationError as error:
-        raise ValueError(f"it is damaged ({error.errors()[0]['msg']}). Copy or record it again.") from None
+        raise damaged(error.errors()[0]["msg"]) from None
     recording.arrays = {n: arrays[str(n)] for n in range(len(recording.values)) if str(n) in arrays}
     used = [n for call in recording.calls for n in (*call.inputs.values(), *call.outputs.values())]
     used += [*recording.gradients, *recording.gradients.values(), *recording.weights.values()]
+    used += [n for passes in recording.pass_gradients.values() for n in passes]
+    used += [*recording.earlier_gradients.values(), *(recording.final_gradients or {}).values()]
     nested = all(
         call.parent is None or 0 <= call.parent < place for place, call in enumerate(recording.calls)
     )
@@ -137,7 +103,11 @@ def _validated(document: Any, arrays: dict[str, np.ndarray]) -> Recording:
         nested
         and all(n in recording.arrays and _fits(recording.values[n], recording.arrays[n]) for n in used)
     ):
-        raise ValueError("it is damaged (its calls do not fit its tensors). Copy or record it again.")
+        raise damaged("its calls do not fit its tensors")
+    if not all(
+        value.nans >= 0 and 0 <= (value.negative_infs or 0) <= value.infs for value in recording.values
+    ):
+        raise damaged("its counts of NaN and Inf are impossible")
     return recording
 
 
