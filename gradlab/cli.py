@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from gradlab import examples
 from gradlab.backend import Config
 from gradlab.compare.api import compare
-from gradlab.diff import diff
+from gradlab.diff import diff, onnx
 from gradlab.frameworks.native import Native
 from gradlab.report import Report, text
 from gradlab.report.atomic import require_writable, write_atomically
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", _compare, "compare a model under two configurations", statuses)
     add("source", help="module:function, file.py:function, or the name of an example")
     add("--on", metavar="CONFIG", help="such as cuda/float16 (default: the best device, the model's dtype)")
-    add("--against", metavar="CONFIG", help="the reference (default: cpu/float64)")
+    add("--against", metavar="CONFIG", help="the reference, or a recording of it (default: cpu/float64)")
     add("--autocast", metavar="DTYPE", help="run under PyTorch's autocast")
     add("--tf32", action=argparse.BooleanOptionalAction, help="let float32 products use TF32")
     add("--loss-scale", type=float, metavar="N", help="multiply the loss before backward")
@@ -106,7 +106,11 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add = command("diff", _diff, "find where two recorded runs part", statuses)
-    add("file", metavar="TESTED", help="a recording, or an .npz or .safetensors dump")
+    add(
+        "file",
+        metavar="TESTED",
+        help="a recording, an .onnx graph, or a dump (a file, or a folder of .npy files)",
+    )
     add("reference", metavar="REFERENCE", help="the same, of the run that is trusted")
     add("--name", action="append", default=[], metavar="LAYER=TWIN", help="line two layers up; repeatable")
     return parser
@@ -126,6 +130,7 @@ def _compare(args: argparse.Namespace) -> int:
     with _prints_to_stderr():
         arguments = {"progress": sys.stderr.isatty(), **_arguments(args.source)}
         arguments |= _given(args, "on", "against", "include", "exclude", "accept", "seed")
+        _refuse_overwriting(exports, [arguments.get("against")])  # the function may name a recording
         if mixed := _given(args, "autocast", "tf32", "loss_scale"):
             arguments["on"] = replace(Config.parse(arguments.get("on") or "float32"), **mixed)
         report = compare(**arguments)
@@ -143,13 +148,26 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 def _exports(args: argparse.Namespace) -> dict[str, Path]:
     """The files to write, checked before any long work."""
     paths = {kind: require_writable(path) for kind, path in _given(args, *EXPORTS).items()}
-    files = [path.resolve() for path in paths.values()]
     module = getattr(args, "source", "").rpartition(":")[0]
     source = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
-    read = [getattr(args, "file", source), getattr(args, "reference", source)]
-    if len(set(files)) < len(files) or {Path(it).expanduser().resolve() for it in read} & set(files):
-        raise ValueError("One file is named twice, and would be overwritten. Give each output its own name.")
+    _refuse_overwriting(paths, [source, *(vars(args).get(name) for name in ("file", "reference", "against"))])
     return paths
+
+
+def _refuse_overwriting(exports: dict[str, Path], inputs: list[Any]) -> None:
+    taken = [Path(name).expanduser() for name in inputs if isinstance(name, str | os.PathLike)]
+    taken += [file for path in taken if path.is_dir() for file in path.rglob("*.npy")]
+    taken += [file for path in taken if onnx.is_graph(path) for file in onnx.weight_files(path)]
+    for option, path in exports.items():
+        for other in taken:
+            if path.resolve() == other.resolve() or (
+                path.exists() and other.exists() and path.samefile(other)
+            ):
+                raise ValueError(
+                    f"{path} is named twice, and --{option} would overwrite it. Give each output its "
+                    "own name."
+                )
+        taken.append(path)
 
 
 def _deliver(report: Report, exports: dict[str, Path], as_json: bool) -> int:

@@ -191,3 +191,25 @@ def test_view_opens_a_notebook_that_loads_the_file(gradlab, launched, monkeypatc
     monkeypatch.setitem(vars(gl), "Lab", opened.append)
     exec("".join(json.loads(notebook.read_bytes())["cells"][0]["source"]), {})
     assert opened[0].culprit.cause == "overflow"
+
+
+@pytest.mark.parametrize("option", ["--save", "--html", "--markdown"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compare my_models:raises --against old.gradrun {} ./old.gradrun",
+        "compare my_models:raises --against link.gradrun {} old.gradrun",
+        "compare against_a_file.py:build {} old.gradrun",
+        "diff absent.gradrun old.gradrun {} old.gradrun",
+        "diff . absent.gradrun {} layer.npy",
+    ],
+)
+def test_no_output_overwrites_an_input(gradlab, line, option):
+    inputs = [Path("old.gradrun"), Path("layer.npy")]
+    for path in inputs:
+        path.write_text("precious")
+    Path("link.gradrun").symlink_to("old.gradrun")
+    Path("against_a_file.py").write_text("def build(): return dict(model=0, inputs=0, against='old.gradrun')")
+    status, _, err = gradlab(line.format(option))
+    assert status == 2 and f"{option} would overwrite it" in err
+    assert all(path.read_text() == "precious" for path in inputs)
