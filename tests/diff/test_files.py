@@ -92,3 +92,15 @@ def test_a_released_version_opens_whole(name, version):
     assert all(np.array_equal(array, tensors[str(number)]) for number, array in recording.arrays.items())
     assert (recording.final_gradients is None) == (version == 1)
     assert gl.diff(path, path).ok
+
+
+def test_version_2_holds_settings_and_each_gradient():
+    """The sample is two micro-batches, on top of an earlier gradient."""
+    recording = file.load(HERE / "version2.gradrun")
+    assert recording.calls[2].settings["self.eps"] == "1e-05"
+    for name, final in recording.final_gradients.items():
+        parts = [recording.earlier_gradients[name], *recording.pass_gradients[name]]
+        assert len(parts) == 3
+        np.testing.assert_allclose(
+            sum(recording.arrays[n] for n in parts), recording.arrays[final], atol=1e-5
+        )
