@@ -27,7 +27,8 @@ def record(model: Any, path: StrPath | None = None, *, whole: bool = False) -> I
     if not any(call.outputs for call in recording.calls):
         raise ValueError(
             "Nothing was recorded: no layer of this model ran inside the block. Run it there. "
-            "A function under jax.jit must be traced there too: call jax.clear_caches() first."
+            "A function under jax.jit must be traced there too: call jax.clear_caches() first. "
+            "An NNX model is known by its weights, so it must hold those that run: see nnx.update."
         )
     packages = {type(model).__module__.partition(".")[0], "numpy"} - {"gradlab"}
     versions = {

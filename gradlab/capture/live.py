@@ -4,17 +4,25 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradlab.capture.settings import LONGEST_LIST, Settings, of_arguments
+import numpy as np
+
 from gradlab.capture.summariser import TensorSummariser
 from gradlab.capture.weight_gradients import WeightGradients
 from gradlab.frameworks.intercept import Tap
 from gradlab.frameworks.modules import entries, join, layers_of, plain_attributes, walk, weights_of
 from gradlab.frameworks.protocols import Framework, Module, Tensor
+from gradlab.frameworks.settings import LONGEST_LIST, Settings, of_arguments
 from gradlab.frameworks.tree import leaves, named_arguments
-from gradlab.trace import Recording
+from gradlab.trace import Recording, Value
 from gradlab.trace.recording import CallStack
+
+
+class _Layer(NamedTuple):
+    name: str
+    kind: str
+    module: Module
 
 
 class LiveRecorder:
@@ -24,23 +32,36 @@ class LiveRecorder:
         self._weight_gradients = WeightGradients(framework, recording, whole)
         self._stack, self._settings, self._looking = CallStack(recording), Settings(), True
         self._known: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+        self._unread: dict[str, Tensor] = {}  # weights that had no values
+        self._handles: list[Any] = []  # of taps and hooks
 
     @contextmanager
     def attached(self, model: Module) -> Iterator[None]:
         framework, recording = self._framework, self._recording
-        model = framework.unwrapped(model)
+        root = framework.unwrapped(model)
+        replicated = framework.replicated(root)
+        model = root if replicated is None else replicated
         recording.model, recording.environment = framework.kind(model), framework.environment(model)
         with ExitStack() as hooks:
-            hooks.callback(self._summariser.finish)
-            hooks.callback(setattr, self, "_looking", False)
+            hooks.callback(self._finish)
             hooks.enter_context(self._weight_gradients.attached(framework.is_sharded(model)))
-            for name, weight in (weights_of(model) | self._other_tensors(model)).items():
-                self._add_weight(name, weight)
-            for name, module in layers_of(framework, model).items():
-                hooks.callback(
-                    Tap(module, partial(self._around, name, framework.kind(module), module)).remove
+            self._add_weights(weights_of(model) | self._other_tensors(model))
+            # Replicas are not tapped, so their wrapper stands for the model.
+            for name, module in (layers_of(framework, model) | {"": root}).items():
+                layer = _Layer(name, framework.kind(module if name else model), module if name else model)
+                self._handles.append(
+                    Tap(module, partial(self._around, layer), framework.call_attribute(module))
                 )
+            if not framework.is_opaque(model):
+                layer = _Layer("", recording.model, model)
+                self._handles.append(Tap(model, partial(self._around_forward, layer), "forward"))
             yield
+
+    def _finish(self) -> None:
+        self._looking = False
+        while self._handles:
+            self._handles.pop().remove()
+        self._summariser.finish()
 
     def _other_tensors(self, model: Module) -> dict[str, Tensor]:
         """The buffers, and the tensors in plain attributes."""
@@ -60,34 +81,56 @@ class LiveRecorder:
             found |= {join(name, key): tensor for key, tensor in tensors.items()}
         return found
 
-    def _add_weight(self, name: str, weight: Tensor) -> None:
-        if (number := self._summariser.add(self._framework.whole(weight), True)) is not None:
+    def _add_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            if (number := self._summariser.add(self._framework.whole(weight), True)) is None:
+                self._unread[name] = weight
+                continue
             self._recording.weights[name] = number
             if weight.requires_grad and weight.is_leaf:
                 self._weight_gradients.follow(name, weight)
 
-    def _around(
-        self,
-        name: str,
-        kind: str,
-        module: Module,
-        call: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+    def _around_forward(
+        self, layer: _Layer, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        framework = self._framework
+        """For `model.forward(x)`, which does not go through the model's `__call__`."""
+        if self._framework.is_tracing() or not self._stack.is_empty:
+            return call(*args, **kwargs)
+        return self._around(layer, call, args, kwargs)
+
+    def _around(
+        self, layer: _Layer, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        framework, module = self._framework, layer.module
         if framework.is_tracing() or framework.in_backward():  # checkpointing makes a call again
             return call(*args, **kwargs)
-        with self._stack.call(name, kind) as recorded:
-            attributes = plain_attributes(module) | {"training": module.training}
+        with self._stack.call(layer.name, layer.kind) as recorded:
             recorded.settings = of_arguments(module.forward, args, kwargs)
-            recorded.settings |= self._settings.of_layer(name, attributes)
+            recorded.settings |= self._settings.of_layer(layer.name, plain_attributes(module))
+            recorded.settings["self.training"] = repr(module.training)
             recorded.inputs = self._numbers(
                 leaves(named_arguments(args, kwargs), framework.tensor_type, objects=False)
             )
             result = call(*args, **kwargs)
-            recorded.outputs = self._numbers(leaves(result, framework.tensor_type, "output", objects=False))
+            outputs = leaves(result, framework.tensor_type, "output", objects=False)
+            recorded.outputs = (
+                self._ends(result, outputs) if recorded.parent is None else self._numbers(outputs)
+            )
+        if self._unread and recorded.parent is None:  # a lazy layer has its weights now
+            unread, self._unread = self._unread, {}
+            self._add_weights(unread)
         return result
+
+    def _ends(self, result: Any, outputs: dict[str, Tensor]) -> dict[str, int]:
+        """What the user gets must not vanish: not in an object, and not if its values cannot be read."""
+        outputs = outputs or leaves(result, self._framework.tensor_type, "output")
+        numbers = {}
+        for name, tensor in outputs.items():
+            if (number := self._number(tensor)) is None:
+                value = Value(*self._framework.shape_and_dtype(tensor), kept="sample", negative_infs=0)
+                number = self._recording.add(value, np.empty(0, np.float32))
+            numbers[name] = number
+        return numbers
 
     def _numbers(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         return {
@@ -102,7 +145,7 @@ class LiveRecorder:
         if (number := self._summariser.add(tensor, False)) is not None:
             self._known[id(tensor)] = weakref.ref(tensor), version, number
             if tensor.requires_grad:
-                framework.on_gradient_tensor(tensor, partial(self._gradient, number))
+                self._handles += framework.on_gradient_tensor(tensor, partial(self._gradient, number))
         return number
 
     def _gradient(self, number: int, gradient: Tensor) -> None:

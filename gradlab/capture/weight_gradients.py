@@ -107,7 +107,9 @@ class WeightGradients:
             if history.reads
         }
         if not (self._stepped or self._cleared) and all(map(self._is_zero, finals.values())):
-            finals = {}  # a hand-written update has zeroed them
+            added = (added for history in self._histories.values() for _, added in history.passes)
+            if not all(map(self._is_zero, added)):
+                finals = {}  # a hand-written update has zeroed them
         for name, history in self._histories.items():
             first = finals.get(name) if self._sharded else history.first
             if first is not None:

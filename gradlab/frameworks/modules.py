@@ -85,14 +85,24 @@ def is_large(weight: Tensor) -> bool:
 
 def plain_attributes(module: Module) -> dict[str, Any]:
     """A module's attributes, without those that the framework's base class sets."""
-    kind: Any = type(module)
-    internal = _base_attributes(kind)
+    base: Any = base_class(module)
+    internal = _base_attributes(base)
     return {key: value for key, value in vars(module).items() if key not in internal}
 
 
+def base_class(module: Module) -> type:
+    """The framework's `Module`."""
+    kind: Any = type(module)
+    return _base_class(kind)
+
+
 @cache
-def _base_attributes(kind: type) -> frozenset[str]:
-    base = next(base for base in kind.__mro__[::-1] if "_call_impl" in base.__dict__)
+def _base_class(kind: type) -> type:
+    return next(base for base in kind.__mro__[::-1] if "_call_impl" in base.__dict__)
+
+
+@cache
+def _base_attributes(base: type) -> frozenset[str]:
     return frozenset(vars(base())) | {"_call_impl"}
 
 

@@ -125,6 +125,9 @@ class Framework(Live, Protocol):
     def readable(self, tensor: Tensor) -> Array:
         """Like `array`, but only for reading, so that a sparse tensor can be given as a dense copy."""
 
+    def shape_and_dtype(self, tensor: Tensor) -> tuple[tuple[int, ...], str]:
+        """Of any tensor, also one that has no array. A ragged axis has the length 0."""
+
     def why_unfit(self, tensor: Tensor) -> str | None:
         """For an error message: what kind of tensor this is, if it has no array, and the remedy."""
 

@@ -78,6 +78,9 @@ class Live(Protocol):
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
 
+    def replicated(self, model: Module) -> Module | None:
+        """The model inside a wrapper that runs copies of it in threads. None for any other module."""
+
     def is_sharded(self, model: Module) -> bool: ...
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -103,8 +106,8 @@ class Live(Protocol):
     def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
         """`into` offers an earlier result to write over."""
 
-    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> None:
-        """Call `receive` with the gradient of the value that `tensor` has now."""
+    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> list[Any]:
+        """Call `receive` with the gradient of the value that `tensor` has now. Returns the hooks' handles."""
 
     def shares_stream(self, tensor: Tensor) -> bool:
         """Whether work that is queued on the tensor's array is sure to run before the framework's next op."""

@@ -1,7 +1,11 @@
 """What `gl.record` keeps of a run, judged by plain PyTorch, and that it leaves the run alone."""
 
+import contextlib
+import copy
 import dataclasses
 import enum
+import pickle
+import random
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ import gradlab as gl
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+pytest.importorskip("torch.utils.checkpoint")
 
 
 def network():
@@ -247,3 +252,226 @@ def test_settings_are_stable_and_hold_no_secret():
         "self.prompt": second["self.prompt"],
     }
     np.testing.assert_array_equal(run.arrays[run.weights["1.order"]], [3, 1, 2, 0])
+
+
+# The run is left alone
+
+
+def objects_of(model):
+    """What a recorder could leave behind."""
+    return (
+        [sorted(vars(module)) for module in model.modules()],
+        [len(weight._backward_hooks or ()) for weight in model.parameters()],
+        dict(vars(nn.Module)),
+        dict(vars(torch.optim.Optimizer)),
+    )
+
+
+def replicate(module):
+    """As `torch.nn.parallel.replicate` does for each GPU, but with weights of zero."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = replicate(child)
+    for name, weight in module._parameters.items():
+        setattr(replica, name, weight * 0)
+    return replica
+
+
+OBSERVERS = {
+    "plain": lambda model: contextlib.nullcontext(),
+    "record": gl.record,
+    "watch": lambda model: gl.watch(model, torch.optim.SGD(model.parameters(), 0.1)),
+}
+
+
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_a_replica_runs_its_own_weights(observer):
+    model, x = network(), batches()[0]
+    with OBSERVERS[observer](model):
+        assert not replicate(model)(x).any()
+        assert model(x).all()
+        assert not replicate(model)(x).any()
+
+
+@pytest.mark.parametrize("replicas", [False, True])
+def test_data_parallel_is_recorded_under_the_models_own_names(replicas, monkeypatch):
+    model, x = nn.DataParallel(network()), batches()[0]
+    if replicas:
+        monkeypatch.setattr(nn.DataParallel, "forward", lambda self, x: replicate(self.module)(x))
+    with gl.record(model) as run:
+        (result := model(x)).sum().backward()
+    assert [call.layer for call in run.calls] == ([""] if replicas else ["", "0", "1", "2"])
+    np.testing.assert_array_equal(run.arrays[run.calls[0].outputs["output"]], result.detach())
+    np.testing.assert_array_equal(final(run), model.module[0].weight.grad)
+
+
+@pytest.mark.parametrize("observer", OBSERVERS)
+@pytest.mark.parametrize("clone", [copy.deepcopy, copy.copy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_in_the_block_is_plain(clone, observer):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 3))
+    before = objects_of(model)[0]
+    with OBSERVERS[observer](model):
+        copied = clone(model)
+        model(batches()[0])
+    assert objects_of(copied)[0] == before
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("convert", [torch.jit.trace, lambda model, x: torch.compile(model, backend="eager")])
+def test_a_model_can_be_traced_in_the_block(convert):
+    model, (x, other) = network(), batches()
+    with gl.record(model) as run:
+        converted = convert(model, x)
+        converted(x), model(x)
+    assert torch.equal(converted(other), model(other)) and run.calls
+
+
+def test_a_model_that_is_compiled_in_place():
+    model, x = network(), batches()[0]
+    model.compile(backend="eager")
+    model(x)
+    with gl.record(model) as run:
+        model(x).square().sum().backward()
+    assert [call.layer for call in run.calls] == [""]
+    np.testing.assert_array_equal(final(run), gradient_of(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fresh_model_for_quantisation_aware_training():
+    def prepared():
+        model = network()
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+        return torch.ao.quantization.prepare_qat(model)
+
+    model, plain, (x, later) = prepared(), prepared(), batches()
+    with gl.record(model):
+        assert torch.equal(model(x), plain(x))
+    assert torch.equal(model(later), plain(later))
+
+
+def test_lazy_layers():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    with gl.record(model) as run:
+        model(batches()[0]).exp().sum().backward()
+    np.testing.assert_array_equal(final(run), model[0].weight.grad)
+
+
+def test_storages_stay_resizable():
+    model, x = network(), batches()[0]
+    with gl.record(model):
+        (result := model(x)).sum().backward()
+    tensors = [x, result, model[0].weight, model[0].weight.grad]
+    assert all(tensor.untyped_storage().resizable() for tensor in tensors)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_exception_leaves_nothing_behind(error, tmp_path):
+    def fail(*_):
+        raise error
+
+    model, x = network(), batches()[0].requires_grad_()
+    torch.optim.SGD(model.parameters(), 0.1)  # the first optimizer changes PyTorch's classes
+    model[2].register_forward_hook(fail)
+    before = objects_of(model)
+    with pytest.raises(error), gl.record(model, tmp_path / "run.gradrun"):
+        model(x)
+    assert objects_of(model) == before and not x._backward_hooks and not list(tmp_path.iterdir())
+
+
+def test_forward_called_directly():
+    model, x = network(), batches()[0]
+    with gl.record(model) as run:
+        model.forward(x), model(x)
+    assert [(call.layer, call.run) for call in run.calls] == [
+        (name, n) for n in (0, 1) for name in ("", *"012")
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "uint8", "uint16", "uint32", "uint64", "bool"])
+def test_outputs_of_every_dtype(dtype):
+    model, x = nn.Identity(), torch.tensor([0, 1, 2]).to(getattr(torch, dtype))
+    with gl.record(model) as run:
+        model(x)
+    wanted = torch.view_as_real(x) if x.is_complex() else x.double()
+    np.testing.assert_array_equal(run.arrays[run.calls[0].outputs["output"]].astype(float), wanted)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_output_that_cannot_be_read_keeps_its_place(nested, tmp_path):
+    model = nn.Identity()
+    x = (
+        torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+        if nested
+        else torch.ones(2, 3, device="meta")
+    )
+    with gl.record(model, tmp_path / "run.gradrun") as run:
+        model(x)
+    value = run.values[number := run.calls[0].outputs["output"]]
+    assert (value.shape, value.dtype, value.kept) == ((2, 0 if nested else 3), "float32", "sample")
+    assert run.arrays[number].size == 0
+
+
+def test_an_output_inside_an_object():
+    class Policy(nn.Module):
+        def forward(self, x):
+            return torch.distributions.Normal(x, 1.0)
+
+    with gl.record(model := Policy()) as run:
+        model(x := batches()[0])
+    np.testing.assert_array_equal(run.arrays[run.calls[0].outputs["output.loc"]], x)
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+LAYERS = [
+    lambda: nn.Linear(4, 4),
+    lambda: Checkpointed(4, 4),
+    lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)),
+    lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Flatten()),
+    lambda: nn.Dropout(0.3),
+    lambda: nn.BatchNorm1d(4),
+    lambda: nn.LayerNorm(4),
+    lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    lambda: nn.TransformerEncoderLayer(4, 2, 8),
+]
+
+
+def random_program(seed, observe):
+    choose = random.Random(seed)
+    torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+    dtype = choose.choice([torch.float32, torch.bfloat16, torch.float64])
+    model = nn.Sequential(nn.Linear(4, 4), *(make() for make in choose.choices(LAYERS, k=4))).to(dtype)
+    optimizer = choose.choice([torch.optim.SGD, torch.optim.AdamW])(model.parameters(), 0.01)
+    x, tensors = torch.randn(6, 4, dtype=dtype, requires_grad=True), []
+    with observe(model):
+        for action in [
+            "backward",
+            *choose.choices(["backward", "step", "zero", "clip", "eval", "infer"], k=8),
+        ]:
+            if action == "backward":
+                tensors.append(choose.choice([model, model.forward])(x))
+                tensors[-1].square().mean().backward()
+            elif action == "step":
+                optimizer.step()
+            elif action == "zero":
+                optimizer.zero_grad(set_to_none=choose.random() < 0.5)
+            elif action == "clip":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            elif action == "eval":
+                model.train(not model.training)
+            else:
+                with torch.no_grad():
+                    tensors.append(model(x))
+    tensors += [x.grad, *model.state_dict().values(), *(weight.grad for weight in model.parameters())]
+    bits = [None if tensor is None else tensor.detach().double().numpy().tobytes() for tensor in tensors]
+    draws = torch.rand(()).item(), np.random.rand(), random.random()
+    return bits, draws, objects_of(model), len(x._backward_hooks or ())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_is_the_same_as_unobserved(seed):
+    assert random_program(seed, OBSERVERS["plain"]) == random_program(seed, gl.record)

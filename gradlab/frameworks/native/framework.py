@@ -130,6 +130,9 @@ class Native(NativeLive):
 
     outline = readable = array
 
+    def shape_and_dtype(self, tensor: Tensor) -> tuple[tuple[int, ...], str]:
+        return tuple(tensor.shape), tensor.dtype.name
+
     def meta_of(self, tensor: Tensor) -> TensorMeta:
         return TensorMeta(tensor.device)
 

@@ -26,6 +26,9 @@ class NativeLive:
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
 
+    def replicated(self, model: nn.Module) -> None:
+        return None
+
     def call_attribute(self, module: nn.Module) -> str:
         return "_call_impl"
 
@@ -89,11 +92,11 @@ class NativeLive:
     def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
         return [self.copy(tensor) for tensor in tensors]
 
-    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> None:
+    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> list[Any]:
         def hand_over(grad: Array) -> None:
             receive(Tensor(grad))
 
-        tensor.register_hook(hand_over)
+        return [tensor.register_hook(hand_over)]
 
     def shares_stream(self, tensor: Tensor) -> bool:
         return True

@@ -86,6 +86,7 @@ class TorchModules:
     def is_tracing(self) -> bool:
         return (
             torch.compiler.is_dynamo_compiling()
+            or torch._C._is_tracing()
             or torch._C._functorch.maybe_current_level() is not None
             or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         )

@@ -50,6 +50,10 @@ class TorchTensors:
             return tensor.cpu().clone().numpy()
         return None
 
+    def shape_and_dtype(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
+        shape = (tensor.size(0), *[0] * (tensor.dim() - 1)) if tensor.is_nested else tuple(tensor.shape)
+        return shape, str(tensor.dtype).removeprefix("torch.")
+
     def unpacked(self, weight: torch.Tensor) -> tuple[Array, float] | None:
         if quantized.is_opaque(weight):
             return None, 0.0

@@ -44,6 +44,9 @@ class TorchLive(TorchSharding):
     def unwrapped(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
+    def replicated(self, model: torch.nn.Module) -> torch.nn.Module | None:
+        return model.module if isinstance(model, torch.nn.DataParallel) else None
+
     def call_attribute(self, module: torch.nn.Module) -> str:
         return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
@@ -95,15 +98,17 @@ class TorchLive(TorchSharding):
         into.fill(tensors)
         return into
 
-    def on_gradient_tensor(self, tensor: torch.Tensor, receive: Callable[[torch.Tensor], object]) -> None:
+    def on_gradient_tensor(
+        self, tensor: torch.Tensor, receive: Callable[[torch.Tensor], object]
+    ) -> list[Any]:
         def hand_over(grad: torch.Tensor | None) -> None:
             if grad is not None:
                 receive(grad)
 
-        tensor.register_hook(hand_over)
+        handle = tensor.register_hook(hand_over)
         base, version = tensor._base, tensor._version
         if base is None or not base.requires_grad or base.numel() != tensor.numel():
-            return
+            return [handle]
         # Changing a view in place rewrites its history and loses its hook. Its base still gets the gradient.
         counter, shape, stride = tensor.detach(), tensor.shape, tensor.stride()
         layout = base.stride()
@@ -112,7 +117,7 @@ class TorchLive(TorchSharding):
             if grad is not None and counter._version != version:
                 receive(grad.new_empty_strided(grad.shape, layout).copy_(grad).as_strided(shape, stride))
 
-        base.register_hook(from_base)
+        return [handle, base.register_hook(from_base)]
 
     def shares_stream(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu or not shares_memory(tensor) or on_one_stream(tensor.get_device())
