@@ -83,7 +83,7 @@ class WeightGradients:
                 history.reads.append(number)
 
     def _before_zero_grad(self) -> None:
-        if not self._cleared and not self._framework.in_backward():
+        if not self._framework.in_backward():
             self._read(list(self._histories.values()))
             self._cleared = self._ran
 

@@ -12,6 +12,7 @@ from gradlab.backend.devices import Array
 from gradlab.frameworks.autograd import Autograd
 from gradlab.frameworks.training import Live
 from gradlab.report.steps import Phase
+from gradlab.stats.summary_queue import GpuMemory
 from gradlab.trace.call import Listener
 
 Module: TypeAlias = Any  # has `_parameters`, `_buffers`, `_modules`, `training` and `_call_impl`
@@ -124,6 +125,9 @@ class Framework(Live, Protocol):
 
     def readable(self, tensor: Tensor) -> Array:
         """Like `array`, but only for reading, so that a sparse tensor can be given as a dense copy."""
+
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        """A shortcut past `readable`, for the common tensor that a kernel can read as it lies. Or None."""
 
     def shape_and_dtype(self, tensor: Tensor) -> tuple[tuple[int, ...], str]:
         """Of any tensor, also one that has no array. A ragged axis has the length 0."""

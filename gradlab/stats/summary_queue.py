@@ -39,6 +39,16 @@ class Figures(NamedTuple):
     subnormal: float
 
 
+class GpuMemory(NamedTuple):
+    """Contiguous, aligned floats. Making an array for them would take longer than the launch."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    size: int
+    device: int
+
+
 Receive = Callable[[Figures, np.ndarray], None]
 
 
@@ -62,12 +72,19 @@ class SummaryQueue:
         The array holds floats, and is not empty.
         """
         with array.device as device:
-            array, stream = packed(array), namespace_of("cuda").cuda.get_current_stream()
-            plan = _plan(array.shape, array.dtype, picks, device.id)
-            if self._bytes + plan.size > _TRAY:
-                self.finish()
-            slot = self._tray.take(plan.size, device.id, stream)
-            plan.launcher(stream.ptr, 0, slot.address + plan.figures_at, slot.address, array.data.ptr)
+            array = packed(array)
+            self.add_memory(
+                GpuMemory(array.data.ptr, array.shape, array.dtype, array.size, device.id), receive, picks
+            )
+
+    def add_memory(self, memory: GpuMemory, receive: Receive, picks: range | None) -> None:
+        """As `add`. The memory is on the current GPU, and its values are ready on the current stream."""
+        stream = namespace_of("cuda").cuda.get_current_stream()
+        plan = _plan(memory.shape, memory.dtype, picks, memory.device)
+        if self._bytes + plan.size > _TRAY:
+            self.finish()
+        slot = self._tray.take(plan.size, memory.device, stream)
+        plan.launcher(stream.ptr, 0, slot.address + plan.figures_at, slot.address, memory.address)
         self._waiting.append((plan, slot, receive))
         self._bytes += plan.size
 

@@ -6,16 +6,16 @@ from functools import cache
 import numpy as np
 
 from gradlab.backend.devices import Array, to_numpy
-from gradlab.backend.dtypes import is_float, widened
+from gradlab.backend.dtypes import float64, is_float, widened
 from gradlab.kernels.cast import cast
 from gradlab.stats.sketch import mask_level
-from gradlab.stats.statistics import value_statistics
 from gradlab.stats.summary_queue import CHUNK, SIGNS
 from gradlab.trace.recording import Value
 
 LARGEST_WHOLE = 1 << 17  # elements
 LARGEST_WHOLE_WEIGHT = 1 << 12
 _SAMPLE = 1024
+_PIECE = 1 << 15  # elements that stay in the cache
 
 
 def rows_of(array: np.ndarray, axis: int) -> np.ndarray:
@@ -63,16 +63,28 @@ def _name_of(dtype: np.dtype) -> str:
     return dtype.name  # NumPy works it out each time
 
 
+def _measure(value: Value, array: np.ndarray) -> None:
+    flat, squares, negative_infs = array.ravel("K"), 0.0, 0
+    for start in range(0, flat.size, _PIECE):
+        piece = cast(flat[start : start + _PIECE], float64)
+        largest = float(np.abs(piece).max())
+        if not math.isfinite(largest):
+            value.nans += int(np.isnan(piece).sum())
+            value.infs += int(np.isinf(piece).sum())
+            negative_infs += int((piece == -math.inf).sum())
+            piece = np.where(np.isfinite(piece), piece, 0.0)
+            largest = float(np.abs(piece).max())
+        squares += float(np.einsum("i,i->", piece, piece))  # not BLAS, which would wake its threads
+        value.largest = max(value.largest, largest)
+    value.rms, value.negative_infs = math.sqrt(squares / flat.size), negative_infs
+
+
 @np.errstate(all="ignore")
 def summarised(array: Array, whole: bool, axis: int | None) -> tuple[Value, np.ndarray]:
     """On the host. `summariser.py` does the same on a GPU."""
     value, array = blank_value(array, whole, axis), to_numpy(array)
     if is_float(array.dtype) and array.size:
-        figures = value_statistics(array)
-        value.rms, value.largest = math.sqrt(figures.squares / array.size), figures.largest
-        value.nans, value.infs = figures.nans, figures.infs
-        if value.infs:
-            value.negative_infs = int(np.count_nonzero(array == -math.inf))
+        _measure(value, array)
     if value.kept == "rows":
         return value, sketch_rows(rows_of(array, value.axis))
     if value.kept == "sample":

@@ -475,3 +475,52 @@ def random_program(seed, observe):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_program_is_the_same_as_unobserved(seed):
     assert random_program(seed, OBSERVERS["plain"]) == random_program(seed, gl.record)
+
+
+# On a GPU
+
+
+def odd_layouts(device):
+    values = torch.randn(300, 512, generator=torch.Generator().manual_seed(0))
+    values[0, :3] = torch.tensor([np.inf, -np.inf, np.nan])
+    x = values.to(device)
+    return [
+        x,
+        x[1:],
+        x.bfloat16(),
+        x[0, 5],
+        x.T,
+        x.flatten()[1:],
+        x.view(2, 150, 16, 32),
+        x[:0],
+        (x > 0).long(),
+    ]
+
+
+def test_only_packed_floats_are_read_by_their_address():
+    from gradlab.frameworks.torch.tensors import packed_address
+
+    tensors, freed = odd_layouts("cpu"), torch.ones(8)
+    freed.untyped_storage().resize_(0)
+    wanted = [tensor.data_ptr() * (place in (0, 1, 2, 6)) for place, tensor in enumerate(tensors)]
+    assert list(map(packed_address, tensors)) == wanted
+    assert packed_address(freed) == packed_address(torch.eye(4).to_sparse()) == 0
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_is_recorded_like_one_on_the_host():
+    runs = []
+    for device in ("cpu", "cuda"):
+        with gl.record(model := nn.Identity()) as run:
+            for x in odd_layouts(device):
+                model(x)
+        with gl.record(model := network().to(device)) as step:
+            model(batches()[0].to(device)).square().sum().backward()
+        runs.append((run, step))
+    for host, gpu in zip(*runs, strict=True):
+        assert len(host.values) == len(gpu.values)
+        for number, value in enumerate(host.values):
+            sizes = {name: pytest.approx(getattr(value, name), 1e-4) for name in ("rms", "largest")}
+            assert vars(gpu.values[number]) == vars(value) | sizes
+            got, wanted = (run.arrays[number].astype(float) for run in (gpu, host))
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)

@@ -130,6 +130,9 @@ class Native(NativeLive):
 
     outline = readable = array
 
+    def gpu_memory(self, tensor: Tensor) -> None:
+        return None  # it has its array already
+
     def shape_and_dtype(self, tensor: Tensor) -> tuple[tuple[int, ...], str]:
         return tuple(tensor.shape), tensor.dtype.name
 

@@ -8,14 +8,17 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from gradlab.backend.devices import Array, as_device
-from gradlab.backend.dtypes import float64
+from gradlab.backend.cuda import ALIGNMENT
+from gradlab.backend.devices import Array, as_device, gpu_count, namespace_of
+from gradlab.backend.dtypes import FLOATS, float64
 from gradlab.backend.torch_bridge import (
     FLOAT8,
+    PLAIN,
     array_of,
     is_freed,
     is_wrapper,
     lazy_copy,
+    on_one_stream,
     outline_of,
     special_dtype,
     tensor_of,
@@ -26,8 +29,10 @@ from gradlab.frameworks.torch import packed, quantized
 from gradlab.frameworks.torch.backward import Activation, Bridge
 from gradlab.frameworks.torch.offload import STORED
 from gradlab.frameworks.tree import leaves as leaves_of
+from gradlab.stats.summary_queue import GpuMemory
 
 _LARGEST_DENSE_COPY = 1 << 27  # elements. A graph's adjacency matrix may not fit in memory
+_FLOATS = {torch_dtype(dtype): dtype for dtype in FLOATS}
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -49,6 +54,17 @@ class TorchTensors:
         if type(tensor) is torch.Tensor and tensor.dtype in _UNSIGNED:
             return tensor.cpu().clone().numpy()
         return None
+
+    def gpu_memory(self, tensor: torch.Tensor) -> GpuMemory | None:
+        with torch._C.DisableTorchFunction():  # the model's modes must not see these calls
+            if not (type(tensor) in PLAIN and tensor.is_cuda and gpu_count()):
+                return None
+            address, device = packed_address(tensor), tensor.get_device()
+            if not (
+                address and device == namespace_of("cuda").cuda.runtime.getDevice() and on_one_stream(device)
+            ):
+                return None
+            return GpuMemory(address, tuple(tensor.shape), _FLOATS[tensor.dtype], tensor.numel(), device)
 
     def shape_and_dtype(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
         shape = (tensor.size(0), *[0] * (tensor.dim() - 1)) if tensor.is_nested else tuple(tensor.shape)
@@ -165,6 +181,19 @@ class TorchTensors:
 
     def relocate(self, value: Any, device: str) -> Any:
         return torch.device(device) if isinstance(value, torch.device) else value
+
+
+def packed_address(tensor: torch.Tensor) -> int:
+    """Where a plain tensor's floats lie, if they are contiguous and aligned. Otherwise 0."""
+    dense = tensor.dtype in _FLOATS and tensor.layout is torch.strided and not tensor.is_nested
+    if not dense or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or STORED in vars(tensor):
+        return 0
+    if tensor.is_neg() or tensor._is_zerotensor() or not (tensor.numel() and tensor.is_contiguous()):
+        return 0
+    # `data_ptr` would end a lazy copy's sharing. A storage that was freed has the address 0.
+    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    address = start and start + tensor.storage_offset() * tensor.itemsize
+    return 0 if address % ALIGNMENT else address
 
 
 def _is_float64(dtype: np.dtype | None) -> bool:
