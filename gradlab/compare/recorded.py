@@ -9,6 +9,7 @@ from gradlab.backend.dtypes import is_float, limits
 from gradlab.capture.api import record
 from gradlab.compare.comparer import Comparer
 from gradlab.diff.api import diff
+from gradlab.diff.state import GIVEN
 from gradlab.judge.alarm import describe
 from gradlab.judge.evidence import constant_factor, largest_gap
 from gradlab.judge.measure.measurement import Measurement
@@ -21,17 +22,38 @@ from gradlab.report.text import percent
 from gradlab.stats.arrays import compare_arrays, relative
 from gradlab.stats.masks import with_masks_alike
 from gradlab.trace import RecordedCall, Recording
-from gradlab.trace.call import Arrays, Call, CallKey, Port
+from gradlab.trace.call import LOSS, Arrays, Call, CallKey, Port
 
 
-def recording_of(engine: Engine, config: Config, backward: bool) -> Recording:
-    return engine.run_inside(config, record, backward)
+def recording_of(
+    engine: Engine, config: Config, backward: bool, cotangents: Arrays | None = None
+) -> Recording:
+    return engine.run_inside(config, record, backward, cotangents)
+
+
+def _incoming_gradients(recording: Recording) -> Arrays:
+    """What backward gave the recorded model's outputs. Empty unless one pass has them all whole."""
+    roots = [call for call in recording.calls if call.parent is None]
+    read = {number for call in recording.calls for number in call.inputs.values()}
+    found = {
+        name: recording.gradients[number]
+        for name, number in (roots[0].outputs.items() if len(roots) == 1 else ())
+        if number in recording.gradients and number not in read
+    }
+    # The gradient of the other outputs came through the model's own loss.
+    found = {name: number for name, number in found.items() if not recording.values[number].shape} or found
+    whole = all(recording.values[number].kept == "whole" for number in found.values())
+    return {name: recording.arrays[number] for name, number in found.items() if whole}
 
 
 def against_recording(comparer: Comparer, report: Report, recording: Recording) -> Report:
     """Add to a comparison how its layers differ from the recording's, on the recorded input if possible."""
     backward = bool(recording.gradients) and any(step.param_grads for step in report.steps)
-    parted = diff(recording_of(comparer.engine, report.on, backward), recording)
+    cotangents = None if LOSS in comparer.engine.layer_names() else _incoming_gradients(recording)
+    if backward and cotangents == {}:
+        note = "Backward was not compared with the recording. Pass its `loss`, or record with whole=True."
+        backward, report = False, replace(report, notes=[*report.notes, note])
+    parted = diff(recording_of(comparer.engine, report.on, backward, cotangents), recording)
     sides = comparer.sides(report.on, report.against)
     twins = _by_key(recording)
     replayed = {
@@ -61,13 +83,14 @@ def merged(
         for finding in report.findings
         if finding.severity == "error"
     }
-    found = [finding for findings in replayed.values() for finding in findings]
+    explained = {(f.layer, f.call): f for f in parted.findings if f.phase == "forward"}  # these say why
+    found = [explained.get(key, finding) for key, findings in replayed.items() for finding in findings]
     found += [
         finding
         for finding in parted.findings
         if finding.phase == "backward"
         or (finding.layer, finding.call) not in replayed
-        or "other inputs" in finding.evidence
+        or finding.op == GIVEN.kind
     ]
     found = [
         comparer.selection.mark(it)
@@ -167,6 +190,6 @@ def _replayed(
                 evidence += f" All of it is {error} off, where rounding allows {limit}."
             if factor := constant_factor(pair):
                 evidence += f" It is {1 / factor:.5g} times the recorded value throughout."
-            fix = "Compare this layer's weights, arguments and code with those of the recorded run."
+            fix = "Compare this layer's code with that of the recorded run."
             return [Finding(call.layer, "forward", "error", "mismatch", evidence, fix, call.index)]
     return []

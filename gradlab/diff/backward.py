@@ -1,22 +1,16 @@
-"""Where the gradients of two runs part, if their values do not."""
+"""Find the first layer whose input gradient differs, if the runs agree in forward."""
 
 import math
-import re
 
 import numpy as np
 
 from gradlab.diff import likeness
-from gradlab.diff.figures import stats_of
 from gradlab.diff.matching import Match, distance
-from gradlab.diff.state import DiffState, Sheet
+from gradlab.diff.state import DiffState
 from gradlab.diff.tracks import Node, Track
+from gradlab.diff.weight_gradients import judge_weight_gradients
+from gradlab.diff.weighting import take_out_factors
 from gradlab.judge.thresholds import LIMIT
-from gradlab.report import Finding
-from gradlab.report.steps import LARGE_SHARE
-from gradlab.report.text import percent
-
-# An error of e in forward flips about e of their gradients.
-_FLIPPING = re.compile("relu|pool", re.IGNORECASE)
 
 
 def judge_backward(state: DiffState) -> None:
@@ -26,7 +20,9 @@ def judge_backward(state: DiffState) -> None:
             mine.gradients or theirs.gradients
         )
         return
-    parted = bool(state.findings)
+    parted = state.has_error
+    if not parted:
+        take_out_factors(state)
     rounding, distances, worst = state.forward_rounding, dict[Track, float](), state.rerouted
     noise = set[Track]()
     for track in reversed(state.mine.all):
@@ -38,9 +34,9 @@ def judge_backward(state: DiffState) -> None:
         match = None if parted or not forward else forward.of_gradients()
         if match and _is_a_branch(state, match, LIMIT * max(rounding, worst)):
             match = None
-        if node is None or forward is None or match is None or len(set(map(len, match.rows()))) > 1:
+        if node is None or forward is None or match is None or not _is_comparable(state, match):
             reason = (
-                "the runs part in forward already"
+                "the runs already differ in forward"
                 if parted
                 else "its gradient has no counterpart in the reference"
             )
@@ -55,7 +51,8 @@ def judge_backward(state: DiffState) -> None:
             ].unjudged = "a gradient in it is zero but for rounding, on both sides"
             distances[track] = match.distance
             continue
-        if node.children or _FLIPPING.search(node.kind):
+        if node.children or _may_flip(state, node, match, rounding):
+            # An error of e in forward flips about e of the gradients at a kink.
             rounding = max(rounding, min(match.distance, 2 * math.sqrt(state.forward_rounding)) / 2)
             if _only_at_kinks(forward, match, LIMIT * rounding):
                 rounding = max(rounding, match.distance)
@@ -65,7 +62,31 @@ def judge_backward(state: DiffState) -> None:
         )
         gap, rounding = state.judge("backward", node, name, "input_grad", match, worst, rounding)
         distances[track], worst = match.distance, max(worst, gap)
-    _weight_gradients(state, distances, rounding, parted)
+    judge_weight_gradients(state, distances, rounding)
+    if state.weighting and state.gradient_error is None and not (state.rows_left_out or state.has_error):
+        state.add(state.mine.root, state.weighting)
+
+
+def _is_comparable(state: DiffState, gradients: Match) -> bool:
+    """The gradient of a tensor that all samples share, such as positions, is a sum over each pass's own."""
+    mine, theirs = map(len, gradients.rows())
+    per_sample = all(
+        track.shapes[0][:1] == track.recording.values[track.owner.first_inputs[0]].shape[:1]
+        for track in gradients.tracks
+        if track.owner.first_inputs
+    )
+    return per_sample if state.mine.ranks != state.theirs.ranks else mine == theirs
+
+
+def _may_flip(state: DiffState, node: Node, gradients: Match, rounding: float) -> bool:
+    """Whether the difference is one that kinks make, as a ReLU's or a pool's: large, in a few elements."""
+    if state.mine.weights_of.get(node) and gradients.sketched:
+        return False
+    a, b = gradients.paired_rows()
+    if gradients.sketched:
+        return likeness.factor_between(a, b) is None
+    wrong = abs(a - b) > LIMIT * rounding * np.maximum(abs(b), math.sqrt(float(np.square(b).mean())))
+    return int(wrong.sum()) <= 2 + LIMIT * state.forward_rounding * wrong.size
 
 
 def _is_a_branch(state: DiffState, gradients: Match, allowed: float) -> bool:
@@ -87,61 +108,6 @@ def _is_noise(state: DiffState, node: Node, gradients: Match) -> bool:
     return bool(node.children) and all(
         track.values[0].rms <= LIMIT * incoming * max(state.floor, side.roundoff) for side, track in sides
     )
-
-
-def _weight_gradients(state: DiffState, distances: dict[Track, float], rounding: float, parted: bool) -> None:
-    mine, theirs = state.mine.recording, state.theirs.recording
-    largest = max(
-        (mine.values[mine.gradients[n]].rms for n in mine.weights.values() if n in mine.gradients),
-        default=0.0,
-    )
-    for name, number in reversed(mine.weights.items()):
-        layer, _, key = name.rpartition(".")
-        node, own = state.mine.nodes.get((layer, 0)), mine.gradients.get(number)
-        if node is None or own is None:
-            continue
-        sheet, twin = state.sheets["backward", node], state.sheets.get(("forward", node), Sheet()).twin
-        other = theirs.gradients.get(theirs.weights.get(f"{twin}.{key}".lstrip("."), -1))
-        same = (
-            other is not None
-            and likeness.describe_weight(mine, name, theirs, f"{twin}.{key}".lstrip(".")) is None
-        )
-        gap = likeness.weight_distance(mine, own, theirs, other) if other is not None and same else None
-        handed = [distances[it] for it in node.outputs.values() if it in distances]
-        if parted or gap is None or other is None or not handed:
-            sheet.unjudged = sheet.unjudged or (
-                "the runs part in forward already"
-                if parted
-                else f"the gradient of `{key}` has no counterpart in the reference"
-            )
-            continue
-        value = mine.values[own]
-        # A gradient that is a sum of terms which cancel is mostly rounding.
-        terms = _bias_terms(node, value.shape) if key == "bias" else 0.0
-        size = max(value.rms, theirs.values[other].rms)
-        limit = LIMIT * max(1.0, largest / (value.rms or math.inf) / 16, terms / (size or math.inf))
-        earlier = distances.values() if state.findings else ()
-        allowed = limit * max(rounding, state.rerouted, *handed, *earlier)
-        sheet.tensors.append(
-            stats_of(key, "param_grad", (mine, own), (theirs, other), gap, gap, max(handed), allowed)
-        )
-        block = state.routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
-        if block and block.rerouted.any():
-            sheet.unjudged = block.reason
-        elif limit * rounding < gap <= allowed:
-            sheet.unjudged = sheet.unjudged or "it is handed values that differ already"
-        elif gap > allowed and not any((it.layer, it.phase) == (layer, "backward") for it in state.findings):
-            how = f"is {percent(gap)} off the reference's, where rounding allows {percent(allowed)}"
-            how = "holds NaN, and the reference's does not" if value.nans > theirs.values[other].nans else how
-            evidence = f"The runs part here: the gradient of `{key}` {how}."
-            fix = "Compare this layer's backward rule on the two sides."
-            state.findings.append(Finding(layer, "backward", "error", "wrong_backward", evidence, fix))
-
-
-def _bias_terms(node: Node, shape: tuple[int, ...]) -> float:
-    """A bias's gradient sums the incoming one. This is the size that it has if nothing cancels."""
-    norms = (it.gradient.bulk[1] for it in node.outputs.values() if it.gradient)
-    return max(norms, default=0.0) / math.sqrt(math.prod(shape))
 
 
 def _only_at_kinks(forward: Match, gradients: Match, allowed: float) -> bool:

@@ -4,18 +4,21 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 
-from gradlab.diff.tracks import Track, Tracks
+from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.trace.summaries import CHUNK
 
 RECOGNISABLE = 0.5  # two unrelated tensors are about 1.4 apart
 _NEAR = 48  # reference tensors on each side of the last match that are tried
+_LONG_ROW = 8
 _PROBES = 4  # rows that rank the candidates
 _MOST_PAIRS = 1 << 26  # of rows, beyond which only a sample of one side's is looked up
+
+Places = tuple[np.ndarray, np.ndarray]  # of the same rows on the two sides
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,27 @@ class Match:
     distance: float = math.inf
     in_order: bool = False  # row for row, and not each with its nearest
     by_name: bool = False
+    pairs: Places | None = field(default=None, compare=False)  # if the inputs say which rows go together
+
+    @property
+    def tracks(self) -> tuple[Track, Track]:
+        return self.mine, self.theirs
+
+    def real_rows(self) -> list[np.ndarray]:
+        """The places of each side's rows that are no padding."""
+        flags = (track.flags("padding", axis) for track, axis in zip(self.tracks, self.axes, strict=True))
+        return [
+            np.arange(len(rows)) if padding is None or padding.all() else np.flatnonzero(~padding)
+            for rows, padding in zip(self.rows(), flags, strict=True)
+        ]
+
+    def places(self) -> Places:
+        a, b = self.rows()
+        if self.pairs or self.in_order:
+            return self.pairs or (np.arange(len(a)), np.arange(len(b)))
+        mine, theirs = self.real_rows()
+        asked, found = nearest_places(a[mine], b[theirs])
+        return mine[asked], theirs[found]
 
     @property
     def sketched(self) -> bool:
@@ -40,7 +64,10 @@ class Match:
 
     def paired_rows(self) -> tuple[np.ndarray, np.ndarray]:
         a, b = self.rows()
-        return (a, b) if self.in_order else nearest_rows(a, b)
+        if self.in_order:
+            return a, b
+        mine, theirs = self.places()
+        return a[mine], b[theirs]
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -69,7 +96,7 @@ class Match:
         if not (mine and theirs and self.axes[0] in mine.widths and self.axes[1] in theirs.widths):
             return None
         other = replace(self, mine=mine, theirs=theirs)
-        spoiled = mine.has_nans > theirs.has_nans
+        spoiled = mine.nonfinite_unlike(theirs)
         return replace(other, distance=math.inf if spoiled else distance(*other.paired_rows()))
 
 
@@ -88,6 +115,16 @@ def forget_rows() -> None:
 def distance(a: np.ndarray, b: np.ndarray) -> float:
     size = max(float(np.linalg.norm(a)), float(np.linalg.norm(b)))
     return float(np.linalg.norm(a - b)) / size if size else 0.0
+
+
+def worst_row(match: Match) -> float:
+    """The largest error of one row, relative to that row or a usual one. Short rows say too little."""
+    if min(match._widths) < _LONG_ROW:
+        return 0.0
+    a, b = match.paired_rows()
+    sizes, errors = np.einsum("ij,ij->i", b, b), np.einsum("ij,ij->i", a - b, a - b)
+    usual = float(np.median(sizes[sizes > 0])) if sizes.any() else math.inf
+    return math.sqrt(float((errors / np.maximum(sizes, usual)).max()))
 
 
 def _rough_distance(match: Match) -> float:
@@ -118,6 +155,12 @@ def nearest_places(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray
 class Matcher:
     def __init__(self, reference: Tracks, names: dict[str, str]) -> None:
         self._names, self._last = names, 0
+        self._readers: dict[Track | None, list[Node]] = defaultdict(
+            list
+        )  # leaves with weights, by their input
+        for node in reference.nodes.values():
+            if not node.children and node.outputs and (reference.weights_of.get(node) or not node.inputs):
+                self._readers[next(iter(node.inputs.values()), None)].append(node)
         self._by_label = {label: track for track in reference.all for label in track.labels}
         self._by_width: dict[int, list[tuple[Track, int]]] = defaultdict(list)
         for track in reference.all:
@@ -162,6 +205,27 @@ class Matcher:
         if best and best.distance < RECOGNISABLE:
             self._last = best.theirs.place
         return best
+
+    def match_by_place(self, track: Track, matches: "Matches", taken: set[Track]) -> Match | None:
+        """A layer whose result is like nothing still has a twin: one that reads the same, with such
+        weights.
+        """
+        node, tracks = track.maker, track.owner
+        if not node or node.children or not tracks.weights_of.get(node):
+            return None
+        source = next(iter(node.inputs.values()), None)
+        if source and source not in matches:
+            return None
+        options = [
+            Match(track, result, (axis, axis), in_order=True, by_name=True)
+            for twin in self._readers[matches[source].theirs if source else None]
+            if (result := next(iter(twin.outputs.values()))).shapes == track.shapes and result not in taken
+            # A tied weight is listed under one of its layers only.
+            if _weight_sizes(result.owner, twin) in ([], _weight_sizes(tracks, node))
+            for axis in list(track.widths.keys() & result.widths.keys())[:1]
+        ]
+        best = min(options, key=lambda match: abs(match.theirs.bulk[1] - track.bulk[1]), default=None)
+        return best and replace(best, distance=distance(*best.rows()))
 
     def _namesakes(self, track: Track) -> list[Track]:
         labels = sorted(((self.twin_name(key[0]), key[1]), port) for key, port in track.labels)
@@ -219,6 +283,13 @@ class Matcher:
                     )
 
 
+def _weight_sizes(tracks: Tracks, node: Node) -> list[int]:
+    recording = tracks.recording
+    return sorted(
+        math.prod(recording.values[recording.weights[name]].shape) for name in tracks.weights_of[node]
+    )
+
+
 def _same_values(a: Track, b: Track) -> bool:
     return a is not b and np.array_equal(a.recording.arrays[a.numbers[0]], b.recording.arrays[b.numbers[0]])
 
@@ -231,5 +302,5 @@ def _measured(match: Match, tolerance: float, ordered: bool) -> Match:
         return direct
     if not match.has_telling_rows:
         return direct if direct and (ordered or shapes[0] == shapes[1]) else match
-    loose = replace(match, distance=distance(*nearest_rows(a, b)))
+    loose = replace(match, distance=distance(*match.paired_rows()))
     return direct if direct and direct.distance < 4 * loose.distance else loose

@@ -20,9 +20,9 @@ def within(rounding: float) -> float:
     return min(LIMIT * rounding, LARGE_SHARE)
 
 
-def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Matches:
+def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float, same_batches: bool) -> Matches:
     matches: Matches = {}
-    level, ordered = floor, False
+    level, ordered = floor, same_batches and bool(mine.first_inputs and theirs.first_inputs)
     for track in mine.all:
         level = max(level, limits(track.values[0].dtype).roundoff)
         match = matcher.match(track, within(level), ordered)
@@ -32,9 +32,19 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float) -> Mat
         if match.distance <= within(level):
             level, ordered = max(level, match.distance), match.in_order
         matches[track] = (
-            replace(match, distance=math.inf) if track.has_nans > match.theirs.has_nans else match
+            replace(match, distance=math.inf)
+            if track.nonfinite_unlike(match.theirs) in ("NaN", "Inf")
+            else match
         )
     good = {track: it for track, it in matches.items() if it.distance <= within(level)}
+    taken = {match.theirs for match in good.values()}
+    for track in mine.all if same_batches else ():
+        match = matches.get(track)
+        is_lost = match is None or (not match.by_name and RECOGNISABLE < match.distance < math.inf)
+        is_lost = is_lost and not any(later in good for later in track.consequences)
+        if is_lost and (found := matcher.match_by_place(track, good, taken)):
+            matches[track] = found
+            taken.add(found.theirs)
     doubtful = {
         track: it
         for track, it in matches.items()

@@ -12,6 +12,7 @@ from gradlab.diff.matching import (
     Match,
     Matcher,
     Matches,
+    Places,
     distance,
     nearest_places,
     nearest_rows,
@@ -22,8 +23,6 @@ from gradlab.judge.thresholds import LIMIT
 
 _MOST_PICKS = 16  # experts for one position
 _CHANCE = 1 / 20  # that rows which differ for another reason all have a near tie too
-
-Places = tuple[np.ndarray, np.ndarray]  # of the same positions on the two sides
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,30 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gradlab.backend.dtypes import limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diff import likeness
+from gradlab.diff.alignment import same_batches
 from gradlab.diff.figures import located, stats_of
-from gradlab.diff.matching import RECOGNISABLE, Match, Matcher
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, worst_row
 from gradlab.diff.pairing import pair_up, within
 from gradlab.diff.routing import Routing
-from gradlab.diff.tracks import Node, Tracks
-from gradlab.judge.alarm import describe
+from gradlab.diff.tracks import Node, Track, Tracks
+from gradlab.judge.alarm import capitalised, describe
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
-from gradlab.report.findings import Cause
-from gradlab.report.steps import Phase, Role, TensorStats
+from gradlab.report.steps import LARGE_SHARE, Phase, Role, TensorStats
 from gradlab.report.text import percent
+from gradlab.stats.sketch import MASK_VALUE
 from gradlab.trace import Recording
 
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
+_MOST_MAGNIFIED = 2.0**-10  # the largest error that is put down to a layer's large values
+_MAGNIFIED = "the rounding of its large values"
 GIVEN = Node(("", 0), "input", None)
 
 
@@ -33,6 +36,7 @@ class Sheet:
     tensors: list[TensorStats] = field(default_factory=list)
     unjudged: str | None = None
     twin: str | None = None
+    allowances: tuple[str, ...] = ()
 
 
 class DiffState:
@@ -45,112 +49,189 @@ class DiffState:
         self.matcher = Matcher(self.theirs, names)
         tf32 = any(it.environment.get("tf32") == "True" for it in (tested, reference))
         self.floor = TF32_ROUNDOFF if tf32 else _LEAST_ROUNDING
-        self.matches = pair_up(self.mine, self.theirs, self.matcher, self.floor)
+        self.same_batches = same_batches(self.mine, self.theirs)
+        self.matches = pair_up(self.mine, self.theirs, self.matcher, self.floor, self.same_batches)
         self.routing = Routing(self.theirs, self.matcher, self.matches, self.floor)
         self.forward_rounding = 0.0
         self.rerouted = 0.0  # the largest error that near ties in a router have let out of its block
         self.sheets: dict[tuple[Phase, Node], Sheet] = defaultdict(Sheet)
         self.findings: list[Finding] = []
         self.notes = likeness.environment_notes(tested, reference)
+        self.unexamined: list[str] = []  # why the outputs or the weights' gradients could not be examined
+        self.doubtful: set[Track] = set()  # far off, though no layer was blamed for that
+        self.near_ties: set[Track] = set()  # those of them that a router explains
+        self.growth: dict[str, float] = defaultdict(float)  # of the squared error, in each layer
+        self.output_errors: dict[str, float] = {}
+        self.gradient_error: float | None = None
+        self.rows_left_out = False
+        self.weighting: Finding | None = None  # how the passes' losses are weighted, if wrongly
+        self._blamed: set[tuple[Phase, Node]] = set()
+        self._noted: set[str] = set()
+        self._worst_row = 0.0
+
+    @property
+    def tolerance(self) -> float:
+        """The distance that rounding may have come to by the end of forward."""
+        return within(max(self.forward_rounding, self.floor))
+
+    @property
+    def has_error(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+    def differs_in(self, phase: Phase) -> bool:
+        return any((finding.severity, finding.phase) == ("error", phase) for finding in self.findings)
+
+    def is_blamed(self, node: Node, phase: Phase) -> bool:
+        return (phase, node) in self._blamed
+
+    def add(self, node: Node, finding: Finding, place: int | None = None) -> None:
+        """File a finding at a layer, unless it has an error in that phase already."""
+        if not self.is_blamed(node, finding.phase):
+            self._blamed |= {(finding.phase, node)} if finding.severity == "error" else set()
+            self.sheets[finding.phase, node].unjudged = None
+            finding = replace(finding, layer=node.key[0], call=node.key[1])
+            self.findings.insert(len(self.findings) if place is None else place, finding)
+
+    def note_once(self, topic: str, note: str) -> None:
+        self.notes += [note] * (topic not in self._noted)
+        self._noted.add(topic)
+
+    def twin_of(self, node: Node) -> Node | None:
+        """The reference's layer that made the counterpart of its result, or else its namesake."""
+        namesake = self.theirs.nodes.get((self.matcher.twin_name(node.key[0]), node.key[1]))
+        result = next(iter(node.outputs.values()), None)
+        match = self.matches.get(result) if result and result.maker is node else None
+        found = match.theirs.maker if match and (match.by_name or match.distance < RECOGNISABLE) else None
+        return namesake if namesake and (not match or match.by_name or not found) else found
+
+    def weights_differ(self, node: Node, twin: Node) -> str | None:
+        """How the tensors that the two layers hold differ, in words."""
+        for name in self.mine.weights_of.get(node, ()):
+            other = f"{twin.key[0]}.{name.removeprefix(f'{node.key[0]}.')}".lstrip(".")
+            if words := likeness.describe_weight(self.mine.recording, name, self.theirs.recording, other):
+                return words
+        return None
+
+    def row_stands_out(self, error: float, rounding: float) -> bool:
+        """One wrong position among thousands hardly moves the distance of the whole tensor."""
+        least = max(LARGE_SHARE, 2 * LIMIT * rounding, LIMIT * self._worst_row)
+        return error > least and not self.rerouted
 
     def judge(
-        self, phase: Phase, node: Node, name: str, role: Role, match: Match, handed: float, rounding: float
+        self, phase: Phase, node: Node, name: str, role: Role, match: Match, received: float, rounding: float
     ) -> tuple[float, float]:
-        """Returns the error that the tensor hands on, and the error that rounding has now come to."""
-        sheet, allowed, gap = self.sheets[phase, node], LIMIT * max(rounding, handed), match.distance
+        """Returns the error that the tensor passes on, and the error that rounding has now come to."""
+        sheet, allowed, gap = self.sheets[phase, node], LIMIT * max(rounding, received), match.distance
         if role == "output" and match.theirs.maker and match.distance < RECOGNISABLE:
-            # A parent also makes what it hands to its children. Its own result says more.
+            # A parent also makes what it passes to its children. Its own result says more.
             twin = match.theirs.maker.key[0]
             sheet.twin = twin if sheet.twin is None or name == "output" else sheet.twin
-        block = self.routing.block_round(node) if rounding < gap < math.inf else None
+        row = worst_row(match) if phase == "forward" and match.in_order and 0 < gap < math.inf else 0.0
+        stands_out = not self.findings and match.by_name and self.row_stands_out(row, rounding)
+        block = self.routing.block_round(node) if (rounding < gap or stands_out) and gap < math.inf else None
+        self._worst_row = max(self._worst_row, row)
         if block and phase == "forward" and match.mine.place < block.start:
             block = None
         rest = min(gap, block.rest(match, phase == "backward")) if block else gap
-        own = gap if rest > allowed or (handed <= LIMIT * rounding and gap <= allowed) else None
-        numbers = (
-            (match.mine.recording, match.mine.numbers[0]),
-            (match.theirs.recording, match.theirs.numbers[0]),
-        )
-        stats = stats_of(name, role, *numbers, gap, own, handed, allowed)
-        sheet.tensors.append(located(stats, match) if gap > allowed else stats)
+        own = gap if rest > allowed or (received <= LIMIT * rounding and gap <= allowed) else None
+        numbers = [(track.recording, track.numbers[0]) for track in match.tracks]
+        stats = stats_of(name, role, numbers[0], numbers[1], gap, own, received, allowed)
+        sheet.tensors.append(located(stats, match) if gap > allowed or stands_out else stats)
         if block and rest <= allowed:
             if gap > within(rounding):
                 sheet.unjudged = block.reason
+            self.doubtful.add(match.mine)
+            self.near_ties.add(match.mine)
             if not block.is_edge(match):
-                return max(rest, min(gap, handed)), rounding
+                return max(rest, min(gap, received)), rounding
             self.rerouted = max(self.rerouted, gap if gap > LIMIT * rounding else 0.0)
             return gap, rounding
-        if gap <= within(rounding):
+        if gap <= within(rounding) and not stands_out:
             return gap, max(rounding, gap)
+        if not self.findings and self._is_magnified(node, match, rounding):
+            sheet.allowances = (_MAGNIFIED,)
+            return gap, gap
         unknown = not match.by_name and gap > RECOGNISABLE  # it may only have no counterpart
-        if gap <= LIMIT * rounding and not self.findings:
+        if stands_out and gap <= allowed:
+            self.add(node, self._finding(phase, node, name, match, None))
+        elif gap <= LIMIT * rounding and not self.findings:
             sheet.unjudged = "rounding has moved the runs too far apart to tell a fault from it"
-        elif gap <= allowed or (self.findings and (unknown or handed > RECOGNISABLE / LIMIT)):
-            sheet.unjudged = "it is handed values that differ already"
-        elif not any((it.layer, it.call, it.phase) == (*node.key, phase) for it in self.findings):
-            lost = _underflow(phase, node, name, match)
-            self.findings.append(lost or self._finding(phase, node, name, match, allowed))
+        elif gap <= allowed or (self.findings and (unknown or received > RECOGNISABLE / LIMIT)):
+            sheet.unjudged = "its inputs already differ"
+        else:
+            self.add(node, _underflow(phase, name, match) or self._finding(phase, node, name, match, allowed))
+        self.doubtful.add(match.mine)
+        self.near_ties |= {match.mine} if self.rerouted else set()
         return gap, rounding
 
-    def _finding(self, phase: Phase, node: Node, name: str, match: Match, allowed: float) -> Finding:
-        what = describe(phase, name)
+    def _is_magnified(self, node: Node, match: Match, rounding: float) -> bool:
+        """A softmax or a sine turns the absolute rounding of large values into a relative error."""
+        if match.distance > _MOST_MAGNIFIED or likeness.factor_between(*match.paired_rows()) is not None:
+            return False
+        recording = self.mine.recording
+        tracks = [*node.inputs.values(), *(x for child in node.children for x in child.outputs.values())]
+        values = [track.values[0] for track in tracks]
+        values += [recording.values[recording.weights[name]] for name in self.mine.weights_of.get(node, ())]
+        size = max((value.rms for value in values if value.largest < -MASK_VALUE), default=0.0)
+        size *= size if node.children else 1  # it may multiply two of them, as attention does
+        twin = self.twin_of(node)
+        alike = not (twin and (self.weights_differ(node, twin) or node.settings_unlike(twin)))
+        return match.distance <= LIMIT * rounding * size and (alike or not self.same_batches)
+
+    def _finding(self, phase: Phase, node: Node, name: str, match: Match, allowed: float | None) -> Finding:
+        """`allowed` is None if only single rows are wrong."""
+        what = capitalised(describe(phase, name))
         twin = match.theirs.maker.key[0] if match.theirs.maker else ""
-        known = match.by_name or match.distance < RECOGNISABLE
-        other = (
-            f"that of the reference's `{twin}`"
-            if twin and twin != node.key[0] and phase == "forward"
-            else "the reference's"
-        )
-        if math.isinf(match.distance):
-            evidence = f"The runs part here: {what} holds NaN, and {other} does not."
-        elif match.theirs.has_nans and not match.mine.has_nans:
-            evidence = f"The runs part here: {what} holds no NaN, and {other} does."
-        elif known:
+        renamed = twin and twin != node.key[0] and phase == "forward"
+        other = f"that of the reference's `{twin}`" if renamed else "the reference's"
+        if kind := match.mine.nonfinite_unlike(match.theirs):
+            evidence = f"{what} holds {kind}, and {other} does not."
+        elif kind := match.theirs.nonfinite_unlike(match.mine):
+            evidence = f"{what} holds no {kind}, and {other} does."
+        elif allowed is None:
+            evidence = f"{what} has a row that is {percent(worst_row(match))} off {other}."
+        elif match.by_name or match.distance < RECOGNISABLE:
             evidence = (
-                f"The runs part here: {what} is {percent(match.distance)} off {other}, "
-                f"where rounding allows {percent(allowed)}. {likeness.describe_difference(match)}"
+                f"{what} is {percent(match.distance)} off {other}, where rounding allows {percent(allowed)}."
             )
         else:
-            hint = likeness.describe_difference(match)
-            evidence = f"The runs part here: {what} is like no tensor of the reference. {hint}"
-        cause: Cause = "mismatch" if phase == "forward" else "wrong_backward"
-        fix = "Compare this layer's weights, arguments and code on the two sides."
-        if node is GIVEN or self._has_other_indices(node):
+            evidence = f"{what} is like no tensor of the reference."
+        evidence = evidence if kind else f"{evidence} {likeness.describe_difference(match)}".strip()
+        if node is GIVEN or self._has_other_tokens(node):
             evidence, fix = (
-                f"{evidence.strip()} The two runs were given other inputs.",
+                f"{evidence} The two runs were given other inputs.",
                 "Give both runs the same inputs.",
             )
-        return Finding(node.key[0], phase, "error", cause, evidence.strip(), fix, node.key[1])
+            return Finding("", phase, "error", "mismatch", evidence, fix, op=GIVEN.kind)
+        if phase == "backward":
+            fix = "Compare this layer's backward rule on the two sides."
+            return Finding("", phase, "error", "wrong_backward", evidence, fix)
+        return Finding(
+            "", phase, "error", "mismatch", evidence, "Compare this layer's code on the two sides."
+        )
 
-    def _has_other_indices(self, node: Node) -> bool:
-        """Whether its namesake was given other integers, such as tokens or positions."""
-        sides = []
-        for recording, layer in (
-            (self.mine.recording, node.key[0]),
-            (self.theirs.recording, self.matcher.twin_name(node.key[0])),
-        ):
-            arrays = [
-                recording.arrays[n]
-                for call in recording.calls
-                if call.layer == layer
-                for n in call.inputs.values()
-            ]
-            sides.append([it for it in arrays if it.dtype.kind in "iu"])
-        alike = [it.shape for it in sides[0]] == [it.shape for it in sides[1]]
-        return not node.children and alike and not all(map(np.array_equal, *sides))
+    def _has_other_tokens(self, node: Node) -> bool:
+        """Whether it reads the model's first input, and the two runs' differ there."""
+        a, b = (
+            [tracks.recording.arrays[n] for n in tracks.first_inputs] for tracks in (self.mine, self.theirs)
+        )
+        if self.same_batches or node.children or [x.shape for x in a] != [x.shape for x in b]:
+            return False
+        given = (self.mine.recording.arrays[number] for number in node.calls[0].inputs.values())
+        return any(x.dtype.kind in "iu" and np.array_equal(x.ravel(), a[0].ravel()) for x in given)
 
 
-def _underflow(phase: Phase, node: Node, name: str, match: Match) -> Finding | None:
+def _underflow(phase: Phase, name: str, match: Match) -> Finding | None:
     """A tensor so small that the gaps between its type's subnormal numbers explain its error."""
     sides = (match.mine.values[0], match.theirs.values[0])
     dtype = max((it.dtype for it in sides), key=lambda it: limits(it).smallest_subnormal)
     size = max(it.rms for it in sides)
-    if match.distance * size > LIMIT * limits(dtype).smallest_subnormal:
+    if not 0 < match.distance * size <= LIMIT * limits(dtype).smallest_subnormal:
         return None
     evidence = (
-        f"The runs part here: {describe(phase, name)} is {percent(match.distance)} off the reference's. "
+        f"{capitalised(describe(phase, name))} is {percent(match.distance)} off the reference's. "
         f"Its values are about {size:.1g}, too small for {dtype} to hold well."
     )
     if phase == "forward":
-        return Finding(node.key[0], phase, "error", "underflow", evidence, "Use a wider dtype.", node.key[1])
-    return Finding(node.key[0], phase, "warning", "underflow", evidence, "Scale the loss.", node.key[1])
+        return Finding("", phase, "error", "underflow", evidence, "Use a wider dtype.")
+    return Finding("", phase, "warning", "underflow", evidence, "Scale the loss.")

@@ -180,15 +180,30 @@ class Engine:
         return self._record(config, partial(Window, set(), 1.0))
 
     def run_inside(
-        self, config: Config, block: Callable[[Any], AbstractContextManager[Any]], backward: bool
+        self,
+        config: Config,
+        block: Callable[[Any], AbstractContextManager[Any]],
+        backward: bool,
+        given: Arrays | None = None,
     ) -> Any:
+        """`given` has the gradients that backward starts from, by output."""
         instrument = Instrument(self._task, config)
         running = instrument.running(
             OpHooks(), device=config.device, tf32=config.tf32, eager=False, seed=self._task.seed
         )
         with running, block(instrument.model) as result:
             args, kwargs, target, sources = instrument.begin()
-            outputs, cotangents = instrument.starting_points(instrument.forward(args, kwargs, target))
+            returned = instrument.forward(args, kwargs, target)
+            outputs, cotangents = instrument.starting_points(returned)
+            if given:
+                named = leaves(returned, self._framework.tensor_type, "output", objects=False)
+                named = {n: t for n, t in named.items() if n in given and given[n].shape == tuple(t.shape)}
+                outputs, device = [t for t in named.values() if t.requires_grad], array_device(config.device)
+                cotangents = [
+                    converted(given[name], device, self._framework.outline(tensor).dtype, copy=True)
+                    for name, tensor in named.items()
+                    if tensor.requires_grad
+                ]
             if backward and outputs:
                 self._framework.backward(outputs, cotangents, [*sources, *instrument.parameters().values()])
         instrument.release()

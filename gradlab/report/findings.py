@@ -24,6 +24,7 @@ Cause = Literal[
     "tf32",
     "unknown",
     "no_gradient",
+    "uneven_weighting",
 ]
 
 
@@ -82,4 +83,5 @@ class Whole:
     reason: str | None = (
         None  # why correct layers add up to results that are far off, or why a figure is missing
     )
+    output_name: str | None = None  # of the worst output, if there are several
     padded: bool = False  # the output's figure leaves out the padding

@@ -58,7 +58,8 @@ def whole(report: ReportData) -> str:
     """How far the runs end up apart, or nothing if that was not measured."""
     figures, parts = report.whole, []
     if figures.output is not None:
-        parts.append(f"output is {off(figures.output)}" + ", not counting padding," * figures.padded)
+        which = f" `{figures.output_name}`" if figures.output_name else ""
+        parts.append(f"output{which} is {off(figures.output)}" + ", not counting padding," * figures.padded)
     if figures.gradients is not None:
         parts.append(f"parameter gradients are {off(figures.gradients)}")
     sentences = (

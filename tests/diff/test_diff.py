@@ -20,7 +20,7 @@ from gradlab import cli
 from gradlab.trace import summaries
 from tests.compare.cases import errors
 from tests.compare.torch_faults import Fn, custom
-from tests.diff.runs import assert_clean, gpt2, run
+from tests.diff.runs import Port, assert_clean, gpt2, run
 
 WORDS = torch.randint(1, 100, (2, 12), generator=torch.Generator().manual_seed(0))
 SAMPLE = Path(__file__).with_name("version1.gradrun")
@@ -30,46 +30,6 @@ SAMPLE = Path(__file__).with_name("version1.gradrun")
 def size(request, monkeypatch):
     if request.param == "summarised":
         monkeypatch.setattr(summaries, "LARGEST_WHOLE", 256)
-
-
-class Block(nn.Module):
-    """GPT-2's, with other names, split q, k and v, and transposed weights."""
-
-    def __init__(self, original):
-        super().__init__()
-
-        def linear(weight, bias):
-            layer = nn.Linear(*weight.shape)
-            layer.load_state_dict({"weight": weight.T, "bias": bias})
-            return layer
-
-        attention, mlp = original.attn, original.mlp
-        self.first, self.second = copy.deepcopy(original.ln_1), copy.deepcopy(original.ln_2)
-        self.q, self.k, self.v = map(
-            linear, attention.c_attn.weight.chunk(3, 1), attention.c_attn.bias.chunk(3)
-        )
-        self.mix, self.up, self.down = (
-            linear(it.weight, it.bias) for it in (attention.c_proj, mlp.c_fc, mlp.c_proj)
-        )
-        self.gelu = nn.GELU("tanh")
-
-    def forward(self, x):
-        h = self.first(x)
-        q, k, v = (it(h).unflatten(-1, (4, -1)).transpose(1, 2) for it in (self.q, self.k, self.v))
-        x = x + self.mix(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(self.gelu(self.up(self.second(x))))
-
-
-class Port(nn.Module):
-    def __init__(self, original):
-        super().__init__()
-        trunk = copy.deepcopy(original.transformer)
-        self.words, self.places, self.last = trunk.wte, trunk.wpe, trunk.ln_f
-        self.blocks = nn.Sequential(*map(Block, trunk.h))
-
-    def forward(self, words):
-        x = self.words(words) + self.places(torch.arange(words.shape[1])[None])
-        return self.last(self.blocks(x)) @ self.words.weight.T
 
 
 def test_recording_changes_no_bit_and_leaves_nothing():

@@ -1,0 +1,253 @@
+"""Compare what the two models returned: its structure, shapes, dtypes and values."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from gradlab.backend.dtypes import limits
+from gradlab.diff import likeness
+from gradlab.diff.alignment import aligned_places
+from gradlab.diff.matching import RECOGNISABLE, Match, distance, worst_row
+from gradlab.diff.pairing import rounding_of, within
+from gradlab.diff.state import DiffState
+from gradlab.diff.tracks import Node, Output, Track
+from gradlab.judge.thresholds import LIMIT
+from gradlab.report import Finding
+from gradlab.report.text import percent
+
+_CHECK_CODE = "Compare this layer's code on the two sides."
+_TIES = 4  # integers may differ in this many times the share by which the floats before them do
+
+
+def judge_outputs(state: DiffState) -> None:
+    if state.mine.recording.is_dump or state.theirs.recording.is_dump:
+        _judge_dump(state)
+        return
+    mine, theirs = dict(state.mine.outputs), dict(state.theirs.outputs)
+    pairs = [(mine.pop(name), theirs.pop(name)) for name in list(mine) if name in theirs]
+    # A port names its results otherwise. The closest pairs are taken first.
+    options = [(_gap(state, a, b), a, b) for a in mine.values() for b in theirs.values()]
+    for gap, a, b in sorted(options, key=lambda option: option[0]):
+        if a.name in mine and b.name in theirs and (gap < math.inf or not pairs):
+            pairs.append((mine.pop(a.name), theirs.pop(b.name)))
+    examined = [_judge_pair(state, a, b) for a, b in pairs]
+    if lacking := [output for output in theirs.values() if _is_expected(state, output)]:
+        _blame(state, f"The reference returns `{lacking[0].name}`, and the tested model does not.")
+    if extra := [name for name in (*mine, *theirs) if name not in {output.name for output in lacking}]:
+        state.notes.append(f"Only one run returns `{extra[0]}`, so {len(extra)} output(s) were not compared.")
+    if not any(examined) and not state.has_error and not state.unexamined:
+        state.unexamined.append("The two runs have no output that can be compared.")
+
+
+def _is_expected(state: DiffState, output: Output) -> bool:
+    """Whether the tested run should have this output too. Each version returns its cache in its own way."""
+    is_nested = output.name.count(".") > 2
+    return state.same_batches and state.mine.arguments >= state.theirs.arguments and not is_nested
+
+
+def _gap(state: DiffState, a: Output, b: Output) -> float:
+    if a.track and b.track:
+        match = compare(state, a.track, b.track)
+        return min(match.distance, 2.0) if match else math.inf
+    return 1.0 if not (a.track or b.track) and a.shapes == b.shapes else math.inf
+
+
+def compare(state: DiffState, mine: Track, theirs: Track) -> Match | None:
+    """Row for row, unless the inputs were grouped otherwise. None if their shapes do not fit."""
+    options = [
+        Match(mine, theirs, (axis, other), by_name=True, in_order=True)
+        for axis, width in mine.widths.items()
+        for other, their_width in theirs.widths.items()
+        if width == their_width
+    ]
+    found = []
+    for match in options[:1] if mine.shapes == theirs.shapes else options:
+        a, b = match.rows()
+        if len(a) == len(b):
+            found.append(replace(match, distance=distance(a, b)))
+        if state.same_batches:
+            shape, other = mine.shapes[0], theirs.shapes[0]
+            swapped = len(shape) == 3 and shape != other == (shape[1], shape[0], shape[2])
+            if not (swapped and len(mine.shapes) == 1 and match.axes == (-1, -1)):
+                continue
+            order = np.arange(len(a))  # time first on one side, and batch first on the other
+            places = order, order.reshape(other[:2]).T.ravel()
+        elif match.has_telling_rows and not (found and found[-1].distance <= state.tolerance):
+            places = aligned_places(match)
+        else:
+            continue
+        gap = distance(a[places[0]], b[places[1]])
+        found.append(replace(match, in_order=False, pairs=places, distance=gap))
+    return min(found, key=lambda match: match.distance, default=None)
+
+
+def _judge_pair(state: DiffState, a: Output, b: Output) -> bool:
+    """Whether the two could be compared."""
+    forms = f"`{a.name}` is {a.form}, and the reference's is {b.form}."
+    same_model = state.mine.recording.model == state.theirs.recording.model
+    if bool(a.track) != bool(b.track) or (state.same_batches and same_model and a.shapes != b.shapes):
+        return _blame(state, f"The model's {forms}")
+    if not (a.track and b.track):
+        return _judge_exactly(state, a, b)
+    if (match := compare(state, a.track, b.track)) is None:
+        widths_fit = set(a.track.widths.values()) & set(b.track.widths.values())
+        if state.same_batches and sorted(a.shapes[0]) == sorted(b.shapes[0]):
+            state.unexamined.append(f"The model's {forms} Record both with whole=True to compare them.")
+        elif state.same_batches or not (widths_fit or len(a.shapes[0]) < 2):
+            return _blame(state, f"The model's {forms}")
+        else:
+            state.notes.append(
+                f"`{a.name}` was not compared, since the two runs group their samples otherwise."
+            )
+        return False
+    if a.values[0].dtype != b.values[0].dtype and state.mine.config.dtype == state.theirs.config.dtype:
+        fix = "Look for a cast, or a constant of another dtype."
+        state.add(
+            state.mine.root, Finding("", "forward", "warning", "dtype_leak", f"The model's {forms}", fix)
+        )
+    _count_rows(state, a.name, match)
+    return _judge_values(state, a.name, match)
+
+
+def _judge_values(state: DiffState, name: str, match: Match) -> bool:
+    a, b = match.paired_rows()
+    size, spoiled = float(np.linalg.norm(b)), _nonfinite_difference(match)
+    state.output_errors[name] = (
+        math.inf if spoiled else float(np.linalg.norm(a - b)) / size if size else match.distance
+    )
+    if spoiled:
+        return _blame(state, f"The model's `{name}` {spoiled}.")
+    if match.mine.has_nans:
+        state.unexamined.append(f"The model's `{name}` holds NaN in both runs.")
+        return False
+    rounding = rounding_of(match, state.forward_rounding)
+    is_far = match.distance > max(within(rounding), LIMIT * state.rerouted)
+    if not (is_far or state.row_stands_out(worst_row(match), rounding)):
+        return True
+    seen = state.matches.get(match.mine)
+    if seen and match.mine in state.doubtful and seen.distance > match.distance / 2:
+        if not state.has_error and match.mine not in state.near_ties:
+            state.unexamined.append(
+                f"Rounding has moved `{name}` {percent(match.distance)} off the reference's, which is "
+                "too far to "
+                "tell a fault from it. Record both runs in float32."
+            )
+        return True
+    evidence = f"The model's `{name}` is {percent(match.distance)} off the reference's."
+    place = match.mine.maker if state.mine.recording.is_dump else None
+    return _blame(state, f"{evidence} {likeness.describe_difference(match)}".strip(), place)
+
+
+def _nonfinite_difference(match: Match) -> str | None:
+    for track, other, words in (
+        (match.mine, match.theirs, "holds {}, and the reference's does not"),
+        (match.theirs, match.mine, "does not hold the reference's {}"),
+    ):
+        if kind := track.nonfinite_unlike(other):
+            return words.format(kind)
+    arrays = [track.recording.arrays[track.numbers[0]] for track in match.tracks]
+    if match.in_order and not match.sketched and arrays[0].shape == arrays[1].shape:
+        a, b = (np.nan_to_num(array.astype(np.float64), nan=1, posinf=2, neginf=3) for array in arrays)
+        both = ~np.isfinite(arrays[0]) | ~np.isfinite(arrays[1])
+        if all(value.infs or value.nans for value in match.mine.values + match.theirs.values):
+            return None if np.array_equal(a[both], b[both]) else "has its NaN or Inf in other places"
+    return None
+
+
+def _count_rows(state: DiffState, name: str, match: Match) -> None:
+    real, used = match.real_rows(), match.places()
+    counts = [len(rows) for rows in match.rows()]
+    if padding := max(count - len(rows) for count, rows in zip(counts, real, strict=True)):
+        state.note_once("padding", f"{padding:,} positions of `{name}` are padding, and were not compared.")
+    left = [len(rows) - len(places) for rows, places in zip(real, used, strict=True)]
+    if not match.in_order and max(left) > 0:
+        side = int(left[1] > left[0])
+        track, state.rows_left_out = match.tracks[side], True
+        samples = [sum(shape[0] for shape in other.shapes) for other in (track, match.tracks[1 - side])]
+        fewer = samples[0] - samples[1] if len(match.mine.shapes) == len(match.theirs.shapes) else 0
+        whose = ("the tested run", "the reference")[side]
+        note = (
+            f"{left[side]:,} of {len(real[side]):,} rows of `{name}` are only in {whose}, and were not "
+            "compared"
+        )
+        state.note_once("rows", note + f": {fewer:,} of its {samples[0]:,} samples" * (fewer > 0) + ".")
+
+
+def _judge_exactly(state: DiffState, a: Output, b: Output) -> bool:
+    """Integers and booleans, and any other kind of tensor that was kept whole."""
+    x, y = (np.concatenate([array.ravel() for array in output.arrays]) for output in (a, b))
+    if any(value.kept != "whole" for value in a.values + b.values):
+        state.unexamined.append(f"The model's `{a.name}` is {a.form}, which cannot be examined.")
+        return False
+    if x.size != y.size and state.same_batches:
+        return _blame(state, f"The model's `{a.name}` is {a.form}, and the reference's is {b.form}.")
+    rounding = max(state.forward_rounding, state.rerouted)
+    if x.dtype.kind == "c" and x.size == y.size:
+        share, allowed = distance(x, y), within(max(rounding, limits("float32").roundoff))
+    else:
+        share = float((x != y).mean()) if x.size == y.size and x.size else float(x.size != y.size)
+        allowed = min(_TIES * LIMIT * rounding + bool(rounding > state.floor) / max(x.size, 1), RECOGNISABLE)
+    if (
+        share > allowed
+        and not state.same_batches
+        and (x.size != y.size or a.shapes[0][1:] != b.shapes[0][1:])
+    ):
+        state.notes.append(f"`{a.name}` was not compared, since the two runs group their samples otherwise.")
+        return False
+    words = f"`{a.name}` differs from the reference's in {percent(share)} of its elements"
+    if not share <= allowed:
+        first = int((x != y).argmax())
+        return _blame(state, f"The model's {words}. The first is {x[first]} in place of {y[first]}.")
+    state.notes += [f"{words}, as near ties may explain."] * bool(share and x.dtype.kind != "c")
+    return True
+
+
+def _blame(state: DiffState, evidence: str, place: Node | None = None) -> bool:
+    """Unless a layer explains it already, at the first layer from which the runs differ to the end."""
+    if state.has_error:
+        return True
+    blamed = place or state.mine.root
+    for node in () if place else reversed(state.mine.returned):
+        twin = state.twin_of(node)
+        if not (twin and node.outputs and twin.outputs):
+            continue
+        match = compare(state, *(next(iter(side.outputs.values())) for side in (node, twin)))
+        differs = match is None or match.distance > state.tolerance or _nonfinite_difference(match)
+        if not differs:
+            break
+        blamed = node
+    ours = {state.matcher.twin_name(layer) for layer, _ in state.mine.nodes}
+    last = next((node for node in reversed(state.theirs.returned) if not node.children), None)
+    if (
+        last
+        and last.key[0] not in ours
+        and 2 * len(ours & {key[0] for key in state.theirs.nodes}) > len(ours)
+    ):
+        evidence += f" The tested run never calls the reference's last layer, `{last.key[0]}`."
+    state.add(blamed, Finding("", "forward", "error", "mismatch", evidence, _CHECK_CODE))
+    return True
+
+
+def _judge_dump(state: DiffState) -> None:
+    """A dump does not say which of its tensors are outputs. The other side's must be among them."""
+    known = state.mine if not state.mine.recording.is_dump else state.theirs
+    dump = state.theirs if known is state.mine else state.mine
+    ends = known.all[-1:] if known.recording.is_dump else [o.track for o in known.outputs.values() if o.track]
+    examined = False
+    for track in ends:
+        name = track.maker.key[0] if track.maker and known.recording.is_dump else known.name_of(track)
+        pairs = ((track, other) if known is state.mine else (other, track) for other in dump.all)
+        fitting = [pair for pair in pairs if pair[0].bulk[0] == pair[1].bulk[0]]
+        matches = [match for pair in fitting if (match := compare(state, *pair))]
+        # The last of them is what the other engine returned, if it is anything like the output.
+        best = min(reversed(matches), key=lambda match: max(match.distance, state.tolerance), default=None)
+        if best and (best.distance < RECOGNISABLE or not examined):
+            best = best if best.distance < RECOGNISABLE else matches[-1]
+            examined |= _judge_values(state, name, best)
+        else:
+            state.notes.append(f"The dump has no tensor like `{name}`, so that was not compared.")
+    if not (examined or state.has_error or state.unexamined):
+        state.unexamined.append(
+            "The dump has no tensor with the shape of the model's output. Add that to it."
+        )

@@ -1,0 +1,316 @@
+"""Compare each parameter's final gradient, after hooks, accumulation and all-reduce."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlab.backend.dtypes import limits
+from gradlab.diff import likeness
+from gradlab.diff.figures import stats_of
+from gradlab.diff.matching import distance
+from gradlab.diff.state import DiffState
+from gradlab.diff.tracks import Node, Track, Tracks
+from gradlab.judge.thresholds import LIMIT
+from gradlab.report import Finding
+from gradlab.report.findings import Cause
+from gradlab.report.steps import LARGE_SHARE
+from gradlab.report.text import percent
+from gradlab.trace import Recording
+from gradlab.trace.summaries import sample_of
+
+_MOST_FAULTS = 8  # findings at single weights
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """A signed sum of recorded values."""
+
+    recording: Recording
+    terms: dict[int, int]
+
+    @classmethod
+    def of(cls, recording: Recording, name: str | None, final: bool) -> "Gradient | None":
+        if name is None:
+            return None
+        if final and recording.final_gradients:
+            stale = {recording.earlier_gradients[name]: -1} if name in recording.earlier_gradients else {}
+            return cls(recording, {recording.final_gradients[name]: 1} | stale)
+        first = recording.gradients.get(recording.weights[name])
+        numbers = recording.pass_gradients.get(name) or ([] if first is None else [first])
+        return cls(recording, dict.fromkeys(numbers, 1)) if numbers else None
+
+    @property
+    def number(self) -> int:
+        return next(iter(self.terms))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.recording.values[self.number].shape
+
+    @property
+    def is_whole(self) -> bool:
+        return self.recording.values[self.number].kept == "whole"
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(self.recording.values[n].nans or self.recording.values[n].infs for n in self.terms)
+
+    def values(self, whole: bool) -> np.ndarray:
+        total = sum(sign * self.recording.arrays[n].astype(np.float64) for n, sign in self.terms.items())
+        total = np.nan_to_num(total, posinf=0, neginf=0)
+        return sample_of(total) if self.is_whole and not whole else total
+
+    @property
+    def rms(self) -> float:
+        if len(self.terms) == 1:
+            return self.recording.values[self.number].rms
+        return math.sqrt(float(np.square(self.values(self.is_whole)).mean()))
+
+    @property
+    def squares(self) -> float:
+        return self.rms * self.rms * math.prod(self.shape)
+
+
+def judge_weight_gradients(state: DiffState, distances: dict[Track, float], rounding: float) -> None:
+    mine, theirs = state.mine.recording, state.theirs.recording
+    trained = [{name for name in side.weights if _has_gradient(side, name)} for side in (mine, theirs)]
+    for side, names in zip((state.mine, state.theirs), trained, strict=True):
+        if side.recording.final_gradients is None and not (names and len(side.first_inputs) < 2):
+            state.notes += [
+                "One recording lacks the weights' final gradients, so they were not compared."
+            ] * any(trained)
+            return
+    twins = _twins(state)
+    judge = _Judge(state, distances, rounding)
+    for name in reversed(mine.weights):
+        if (twin := twins.get(name)) and (name in trained[0] or twin in trained[1]):
+            final = name in (mine.final_gradients or ()) and twin in (theirs.final_gradients or ())
+            judge.weight(name, twin, Gradient.of(mine, name, final), Gradient.of(theirs, twin, final))
+    judge.remainder(sorted(trained[0] - twins.keys()), sorted(trained[1] - set(twins.values())))
+    judge.finish()
+
+
+def _has_gradient(recording: Recording, name: str) -> bool:
+    return Gradient.of(recording, name, False) is not None
+
+
+def _twins(state: DiffState) -> dict[str, str]:
+    """Each weight's counterpart: its namesake in the twin layer, or else the only one of the same size."""
+    mine, theirs, twins = state.mine.recording, state.theirs.recording, {}
+    by_count = defaultdict(list)
+    for name, number in theirs.weights.items():
+        by_count[math.prod(theirs.values[number].shape)].append(name)
+    for name, number in mine.weights.items():
+        value, (layer, _, key) = mine.values[number], name.rpartition(".")
+        node = state.mine.nodes.get((layer, 0))
+        twin = state.twin_of(node) if node else None
+        namesake = f"{twin.key[0] if twin else state.matcher.twin_name(layer)}.{key}".lstrip(".")
+        fitting = by_count[math.prod(value.shape)]
+        if namesake not in theirs.weights or math.prod(
+            theirs.values[theirs.weights[namesake]].shape
+        ) != math.prod(value.shape):
+            rounding = limits(value.dtype).roundoff if "float" in value.dtype else 0.0
+            sizes = ((other, theirs.values[theirs.weights[other]].rms) for other in fitting)
+            alike = [other for other, rms in sizes if abs(rms - value.rms) <= rounding * rms]
+            if len(alike) != 1 or not value.rms:
+                continue
+            namesake = alike[0]
+        twins[name] = namesake
+    return twins
+
+
+class _Judge:
+    def __init__(self, state: DiffState, distances: dict[Track, float], rounding: float) -> None:
+        self._state, self._distances, self._rounding = state, distances, rounding
+        self._behind_a_fault, self._forward_differs = state.has_error, state.differs_in("forward")
+        gradients = (
+            Gradient.of(state.theirs.recording, name, False) for name in state.theirs.recording.weights
+        )
+        self._largest = max((gradient.rms for gradient in gradients if gradient), default=0.0)
+        self._errors = self._squares = 0.0
+        self._faults: list[tuple[Node, Finding]] = []
+
+    def weight(self, name: str, twin: str, own: Gradient | None, other: Gradient | None) -> None:
+        state, node = self._state, self._state.mine.owner_of(name)
+        sheet, key = state.sheets["backward", node], name.removeprefix(f"{node.key[0]}.")
+        self._squares += other.squares if other else 0.0
+        if own is None or other is None:
+            self._one_sided(node, name, own or other, tested_has_it=other is None)
+            return
+        gap, factor = self._gap(name, twin, own, other)
+        self._errors += gap * gap * max(own.squares, other.squares) if gap < math.inf else math.inf
+        if self._forward_differs:
+            sheet.unjudged = sheet.unjudged or "the runs already differ in forward"
+            return
+        received = max((self._distances.get(track, 0.0) for track in node.outputs.values()), default=0.0)
+        # A gradient that is a sum of terms which cancel is mostly rounding.
+        size = max(own.rms, other.rms) or math.inf
+        terms = _bias_terms(node, own.shape) if len(own.shape) == 1 else 0.0
+        limit = LIMIT * max(1.0, self._largest / size / 16, terms / size)
+        earlier = self._distances.values() if self._behind_a_fault else ()
+        rounding = max(self._rounding, limits(own.recording.values[own.number].dtype).roundoff)
+        allowed = limit * max(rounding, state.rerouted, received, *earlier)
+        if (
+            factor and math.prod(own.shape) > LIMIT and not self._behind_a_fault
+        ):  # rounding does not scale a gradient as a whole
+            allowed = min(allowed, max(LIMIT * rounding, LARGE_SHARE))
+        places = (own.recording, own.number), (other.recording, other.number)
+        sheet.tensors.append(stats_of(key, "param_grad", *places, gap, gap, received, allowed))
+        block = state.routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
+        if block and block.rerouted.any() and gap < math.inf:
+            sheet.unjudged = block.reason
+        elif limit * rounding < gap <= allowed:
+            sheet.unjudged = sheet.unjudged or "its inputs already differ"
+        elif gap > allowed:
+            how = f"is {percent(min(gap, 2))} off the reference's, where rounding allows {percent(allowed)}."
+            how = "holds NaN or Inf, and the reference's does not." if math.isinf(gap) else how
+            how += f" It is {factor:.4g} times the reference's." if factor is not None else ""
+            evidence = f"The gradient of `{key}` {how} {self._passes(name, twin, other)}".strip()
+            self._fault(
+                node,
+                "wrong_backward",
+                evidence,
+                "Compare this layer's backward rule and gradient hooks on the two sides.",
+            )
+
+    def _gap(self, name: str, twin: str, own: Gradient, other: Gradient) -> tuple[float, float | None]:
+        """Their distance, and the factor between them if one explains it."""
+        if not own.is_finite or not other.is_finite:
+            if own.is_finite or not other.is_finite:
+                self._state.unexamined[:] = self._state.unexamined or [
+                    f"The reference's gradient of `{twin}` holds NaN or Inf."
+                ]
+            return math.inf if other.is_finite else 0.0, None
+        whole = own.is_whole and other.is_whole
+        sizes = abs(own.rms - other.rms) / (max(own.rms, other.rms) or 1.0)
+        order = likeness.axes_between(own.recording, name, other.recording, twin)
+        if order is None or (not whole and order != tuple(range(len(order)))):
+            self._state.note_once(
+                "sizes", "Gradients of weights that are laid out otherwise were compared by their norms only."
+            )
+            return sizes, None
+        a, b = own.values(whole), other.values(whole)
+        a = a.transpose(order) if whole else a
+        return max(
+            distance(a, b), sizes * (len(own.terms) == len(other.terms) == 1)
+        ), likeness.factor_between(a, b)
+
+    def _passes(self, name: str, twin: str, other: Gradient) -> str:
+        """The factor that is wrong in each pass, if such factors explain the difference."""
+        recording = self._state.mine.recording
+        parts = [Gradient(recording, {number: 1}) for number in recording.pass_gradients.get(name, ())]
+        if len(parts) < 2 or parts[0].shape != other.shape or not all(part.is_finite for part in parts):
+            return ""
+        whole = parts[0].is_whole and other.is_whole
+        terms, wanted = (
+            np.stack([part.values(whole).ravel() for part in parts], 1),
+            other.values(whole).ravel(),
+        )
+        weights = np.linalg.lstsq(terms, wanted)[0]
+        if (
+            len(wanted) < 2 * len(parts)
+            or distance(terms @ weights, wanted) > LIMIT * self._rounding
+            or not weights.all()
+        ):
+            return ""
+        return f"Its {len(parts)} passes count {likeness.listed(1 / weights)} times as much as they should."
+
+    def _one_sided(self, node: Node, name: str, gradient: Gradient | None, tested_has_it: bool) -> None:
+        state = self._state
+        if gradient is None or not gradient.rms:
+            return
+        self._errors += gradient.squares
+        if self._forward_differs or state.routing.block_round(node):
+            state.sheets["backward", node].unjudged = f"`{name}` has a gradient in one run only"
+        elif tested_has_it:
+            self._fault(
+                node,
+                "mismatch",
+                f"`{name}` gets a gradient, and in the reference it gets none.",
+                "Freeze the same weights on both sides.",
+            )
+        else:
+            fix = "Look for `detach`, `no_grad` or `requires_grad=False` at this layer or just after it."
+            self._fault(
+                node, "no_gradient", f"`{name}` gets no gradient, and in the reference it gets one.", fix
+            )
+
+    def remainder(self, mine: list[str], theirs: list[str]) -> None:
+        """Weights that are split or fused in a port. Together, their gradients must have the same norm."""
+        state = self._state
+        sides = [_gradients(tracks, names) for tracks, names in ((state.mine, mine), (state.theirs, theirs))]
+        if not (mine or theirs):
+            return
+        counts = [sum(math.prod(gradient.shape) for gradient in side) for side in sides]
+        a, b = (math.sqrt(sum(gradient.squares for gradient in side)) for side in sides)
+        for name in mine:
+            sheet = state.sheets["backward", state.mine.owner_of(name)]
+            sheet.unjudged = sheet.unjudged or f"`{name}` has no counterpart in the reference"
+        finite = all(gradient.is_finite for gradient in sides[0])
+        if finite and counts[0] != counts[1] and abs(a - b) > LIMIT * self._rounding * max(a, b):
+            names = ", ".join(f"`{name}`" for name in [*mine, *theirs][:3])
+            state.unexamined.append(
+                f"Some weights have a gradient but no counterpart in the other run: {names}."
+            )
+        elif (not finite or abs(a - b) > LIMIT * self._rounding * max(a, b)) and not self._forward_differs:
+            how = (
+                f"have {a / (b or math.nan):.4g} times the reference's norm" if finite else "hold NaN or Inf"
+            )
+            evidence = (
+                f"The gradients of the {len(mine)} weights that have no counterpart, such as `{mine[-1]}`, "
+                f"{how}."
+            )
+            self._fault(
+                state.mine.root, "wrong_backward", evidence, "Compare those weights' gradients by hand."
+            )
+        else:
+            state.notes.append(
+                f"{len(mine)} weights have no counterpart, so only the norm of their gradients was compared."
+            )
+
+    def _fault(self, node: Node, cause: Cause, evidence: str, fix: str) -> None:
+        self._faults.append((node, Finding("", "backward", "error", cause, evidence, fix)))
+
+    def finish(self) -> None:
+        state = self._state
+        if self._squares:
+            state.gradient_error = math.sqrt(self._errors / self._squares)
+        if not self._faults:
+            return
+        if state.rows_left_out and state.mine.ranks == state.theirs.ranks:
+            state.gradient_error = None
+            state.unexamined.append(
+                "The runs trained on other samples, so their weights' gradients cannot be compared."
+            )
+            skipped = self._faults
+        elif state.weighting:
+            state.add(state.mine.root, state.weighting)
+            skipped = self._faults
+        else:
+            # A cut leaves every layer before it without a gradient. The last of them is next to the cut.
+            self._faults.sort(key=lambda fault: -state.mine.order[fault[0]])
+            lost = [fault for fault in self._faults if fault[1].cause == "no_gradient"]
+            skipped = (
+                lost[1:] if len(self._faults) - len(lost) <= _MOST_FAULTS else self._faults[_MOST_FAULTS:]
+            )
+            for fault in self._faults:
+                if not any(fault is other for other in skipped):
+                    state.add(*fault)
+        for node, _ in skipped:
+            if not state.is_blamed(node, "backward"):
+                state.sheets["backward", node].unjudged = "the gradient that it receives already differs"
+
+
+def _gradients(tracks: Tracks, names: list[str]) -> list[Gradient]:
+    recording = tracks.recording
+    found = (Gradient.of(recording, name, name in (recording.final_gradients or ())) for name in names)
+    return [gradient for gradient in found if gradient]
+
+
+def _bias_terms(node: Node, shape: tuple[int, ...]) -> float:
+    """A bias's gradient sums the incoming one. This is the size that it has if nothing cancels."""
+    incoming = (track.gradient for track in node.outputs.values())
+    norms = (gradient.bulk[1] for gradient in incoming if gradient and shape[0] in gradient.widths.values())
+    return max(norms, default=0.0) / math.sqrt(shape[0])

@@ -1,0 +1,269 @@
+"""A diff compares what the user gets, and never passes what it could not pair."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import gradlab as gl
+from gradlab.trace import summaries
+from tests.compare.cases import errors
+from tests.compare.torch_faults import Fn
+from tests.diff.runs import assert_clean, gpt2, run
+
+WORDS = torch.randint(1, 100, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(params=["whole", "summarised"])
+def size(request, monkeypatch):
+    if request.param == "summarised":
+        monkeypatch.setattr(summaries, "LARGEST_WHOLE", 256)
+
+
+class Model(nn.Module):
+    def __init__(self, end=lambda y: y, middle=lambda h: h):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.act, self.norm, self.head = (
+            nn.Linear(128, 128),
+            nn.Tanh(),
+            nn.LayerNorm(128),
+            nn.Linear(128, 96),
+        )
+        self.end, self.middle = end, middle
+
+    def forward(self, x):
+        return self.end(self.head(self.norm(self.middle(self.act(self.first(x))))))
+
+
+def rows(*shape):
+    return torch.randn(*shape, 128, generator=torch.Generator().manual_seed(1))
+
+
+def put(value, index):
+    def end(y):
+        y = y.clone()
+        y[index] = value
+        return y
+
+    return end
+
+
+ENDS = {
+    "one Inf": (put(torch.inf, (3, 5)), None),
+    "one -Inf": (put(-torch.inf, (3, 5)), None),
+    "Inf against zeros": (lambda y: y + torch.inf, lambda y: y * 0),
+    "zeros against Inf": (lambda y: y * 0, lambda y: y + torch.inf),
+    "Inf against -Inf": (lambda y: y + torch.inf, lambda y: y - torch.inf),
+    "last row cut": (lambda y: y[:-1], None),
+    "half dropped": (lambda y: y[::2], None),
+    "reversed": (lambda y: y.flip(0), None),
+    "all row 0": (lambda y: y[:1].expand_as(y), None),
+    "shifted": (lambda y: y.roll(1, 0), None),
+    "argmin": (lambda y: y.argmin(-1), lambda y: y.argmax(-1)),
+    "one token zeroed": (put(0, 777), None),
+    "a result is missing": (lambda y: {"a": y}, lambda y: {"a": y, "b": y.sin()}),
+    "integers for floats": (lambda y: y.long(), None),
+}
+
+
+@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_output_that_differs_is_an_error(name, dtype, size):
+    wrong, right = (Model(end) if end else Model() for end in ENDS[name])
+    x, twin = rows(2048), copy.deepcopy(right).to(dtype)
+    reference = run(right, x)
+    assert errors(gl.diff(run(wrong.to(dtype), x.to(dtype)), reference)) == [("", "forward", "mismatch")]
+    assert gl.diff(run(twin, x.to(dtype)), reference).ok
+
+
+@pytest.mark.parametrize("layer", ["norm", "head"])
+def test_a_layer_that_is_left_out_is_named(layer, size):
+    setattr(model := Model(), layer, nn.Identity())
+    report = gl.diff(run(model, rows(4, 8)), run(Model(), rows(4, 8)))
+    assert errors(report) == [(layer, "forward", "mismatch")], report.diagnosis
+
+
+def test_a_dump_of_garbage_is_an_error():
+    reference = run(Model(), rows(16))
+    assert gl.diff({"logits": np.random.default_rng(0).normal(size=(16, 96))}, reference).culprit
+    assert gl.diff({"logits": Model()(rows(16)).detach()}, reference).ok
+    assert not gl.diff({"hidden": Model().first(rows(16)).detach()}, reference).ok
+
+
+def test_nan_on_both_sides_is_no_verdict():
+    report = gl.diff(*(run(Model(lambda y: y * torch.nan), rows(4)) for _ in range(2)))
+    assert not report.ok and not report.culprit
+
+
+def test_the_worst_output_is_named():
+    report = gl.diff(
+        *(
+            run(Model(lambda y, a=a, b=b: {"a": y * a, "b": y * b}), rows(4))
+            for a, b in ((1.35, 1.24), (1, 1))
+        )
+    )
+    assert report.whole.output == pytest.approx(0.35, 1e-3) and "`output.a` is 35% off" in report.verdict
+
+
+def test_a_batch_against_its_first_sample(size):
+    report = gl.diff(run(gpt2(), WORDS), run(gpt2(), WORDS[:1]))
+    assert_clean(report)
+    assert report.ok and any("1 of its 2 samples" in note for note in report.notes), report.notes
+
+
+def test_rows_out_of_order_in_a_sample_taken_out_of_its_batch(size):
+    report = gl.diff(run(Model(lambda y: y.flip(1)), rows(3, 8)[1:2]), run(Model(), rows(3, 8)))
+    assert errors(report) == [("", "forward", "mismatch")]
+    assert gl.diff(run(Model(), rows(3, 8)[1:2]), run(Model(), rows(3, 8))).ok
+
+
+def test_padding_is_left_out_and_counted():
+    mask = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+    runs = [run(gpt2(attn_implementation=kind), WORDS, attention_mask=mask) for kind in ("eager", "sdpa")]
+    assert_clean(report := gl.diff(*runs))
+    assert any("5 positions" in note for note in report.notes)
+
+
+def test_a_stray_detach_leaves_a_layer_without_gradient(size):
+    report = gl.diff(
+        run(Model(middle=torch.Tensor.detach), rows(8), backward=True), run(Model(), rows(8), backward=True)
+    )
+    assert errors(report) == [("first", "backward", "no_gradient")], report.diagnosis
+
+
+def accumulated(model, sizes, weigh):
+    x, labels = rows(sum(sizes)), torch.arange(sum(sizes)) % 96
+    with gl.record(model) as recording:
+        for part, wanted in zip(x.split(sizes), labels.split(sizes), strict=True):
+            (F.cross_entropy(model(part), wanted, reduction="sum") * weigh(len(part))).backward()
+    return recording
+
+
+SIZES = [5, 31, 10, 28]
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_micro_batches_against_one_batch(swapped, size):
+    runs = [accumulated(Model(), sizes, lambda _: 1 / 74) for sizes in (SIZES, [74])]
+    assert_clean(report := gl.diff(*runs[:: -1 if swapped else 1]))
+    assert report.ok and report.whole.gradients < 1e-5
+
+
+def test_micro_batches_of_a_language_model(size):
+    def step(model, count):
+        with gl.record(model) as recording:
+            for words in (
+                WORDS.repeat(2, 1).roll(1, 1).add(torch.arange(4)[:, None]).remainder(100).chunk(count)
+            ):
+                (model(words, labels=words).loss / count).backward()
+        return recording
+
+    assert_clean(report := gl.diff(step(gpt2(), 4), step(gpt2(), 1)))
+    assert report.ok and report.whole.gradients < 1e-5
+
+
+def test_the_mean_of_unequal_means_gets_each_factor(size):
+    report = gl.diff(
+        accumulated(Model(), SIZES, lambda n: 1 / n / 4), accumulated(Model(), [74], lambda _: 1 / 74)
+    )
+    assert errors(report) == [("", "backward", "uneven_weighting")], report.diagnosis
+    assert "3.7, 0.597, 1.85 and 0.661" in report.culprit.evidence  # 74 / 4 / n
+
+
+@pytest.mark.parametrize("sizes", [[8, 8], [16]])
+def test_a_weights_gradient_that_is_wrong_in_the_second_pass(sizes):
+    model, factors = Model(), iter([1, -50])
+    model.first.weight.register_hook(lambda gradient: gradient * next(factors))
+    report = gl.diff(accumulated(model, [8, 8], lambda _: 1), accumulated(Model(), sizes, lambda _: 1))
+    assert errors(report) == [("first", "backward", "wrong_backward")] and "1 and -50" in report.verdict
+
+
+def test_a_gradient_from_before_the_block_is_not_counted():
+    model = Model()
+    runs = [run(model, rows(8), backward=True) for _ in range(2)]
+    assert_clean(gl.diff(*runs))
+
+
+def test_a_loss_scale_that_is_taken_out_again():
+    def step(model, scale):
+        with gl.record(model) as recording:
+            (model(rows(8)).square().mean() * scale).backward()
+            for weight in model.parameters():
+                weight.grad /= scale
+        return recording
+
+    assert_clean(gl.diff(step(Model(), 1024), step(Model(), 1)))
+
+
+def gathering_rank(rank, folder, factor):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(Model())
+    with gl.record(model, folder / f"{rank}.gradrun"):
+        own = model(rows(8).chunk(2)[rank])
+        torch.distributed.all_gather(parts := [torch.empty_like(own) for _ in range(2)], own)
+        parts[rank] = own
+        (contrastive(torch.cat(parts)) * factor).backward()
+    torch.distributed.destroy_process_group()
+
+
+def contrastive(y):
+    return F.cross_entropy(y @ y.T / 100, torch.arange(8).flip(0))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_ranks_that_gather_their_embeddings(factor, tmp_path):
+    torch.multiprocessing.spawn(gathering_rank, (tmp_path, factor), nprocs=2)
+    with gl.record(model := Model()) as reference:
+        contrastive(model(rows(8))).backward()
+    report = gl.diff(tmp_path / "1.gradrun", reference)
+    assert report.ok if factor == 2 else "0.5 times" in report.verdict and "rank 1" in report.verdict, (
+        report.diagnosis
+    )
+    assert len(report.findings) == 2 - factor
+
+
+def test_a_live_model_against_its_own_training_step():
+    reference = run(Model(), rows(8), backward=True)
+    assert_clean(report := gl.compare(Model(), rows(8), "cpu/float32", against=reference))
+    assert report.whole.gradients < 1e-5
+
+
+CHANGES = {
+    "none": lambda h: h,
+    "scale": lambda h: h * 1.05,
+    "flip": lambda h: h.flip(0),
+    "roll": lambda h: h.roll(1, -1),
+    "zero a row": put(0, -1),
+    "detach": torch.Tensor.detach,
+    "halve the gradient": lambda h: h / 2 + h.detach() / 2,
+    "drop a row": lambda h: h[1:],
+}
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**16), st.sampled_from(list(CHANGES)), st.integers(0, 4), st.integers(2, 9))
+def test_a_diff_is_clean_exactly_if_plain_pytorch_sees_no_change(seed, change, place, count):
+    torch.manual_seed(seed)
+    kinds = [nn.Tanh, nn.GELU, nn.ReLU, lambda: nn.LayerNorm(16), lambda: nn.Linear(16, 16)]
+    layers = [nn.Linear(16, 16), *(kinds[index]() for index in torch.randint(5, (3,))), nn.Linear(16, 16)]
+    x, results, recordings = torch.randn(count, 16), [], []
+    for function in (CHANGES[change], CHANGES["none"]):
+        model = nn.Sequential(*copy.deepcopy(layers[:place]), Fn(function), *copy.deepcopy(layers[place:]))
+        with gl.record(model) as recording:
+            y = model(x)
+            (y * torch.arange(16)).sin().sum().backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+        results.append([y.detach(), *gradients])
+        recordings.append(recording)
+    pairs = list(zip(*results, strict=True))
+    report = gl.diff(*recordings)
+    if all(a.shape == b.shape and a.equal(b) for a, b in pairs):
+        assert report.ok, report.diagnosis
+    elif any(a.shape != b.shape or (a - b).norm() > 1e-3 * b.norm() for a, b in pairs):
+        assert not report.ok, report.diagnosis
