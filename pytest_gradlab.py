@@ -77,7 +77,10 @@ class Golden:
         if updating:
             path.parent.mkdir(parents=True, exist_ok=True)
             file.save(recording, path)
-        elif not (report := gl.diff(recording, path, names=names)).ok:
+            return
+        golden = file.load(path)
+        report = gl.diff(recording, golden, names=names)
+        if not report.ok or bool(recording.gradients) != bool(golden.gradients):
             pytest.fail(
                 f"This run does not match the golden recording {path}.\n\n{report.diagnosis}\n\n"
                 f"If the change is intended, run `{command}`.",

@@ -49,7 +49,7 @@ def build(name):
 
 def step(model):
     words = torch.randint(5, 256, (2, 24), generator=torch.Generator().manual_seed(0))
-    keep = torch.arange(24) < torch.tensor([[24], [18]])
+    keep = torch.arange(24) < torch.tensor([[18], [24]])
     logits = model(input_ids=words, attention_mask=keep.long()).logits
     torch.nn.functional.cross_entropy(logits[keep].float(), words.roll(-1, 1)[keep]).backward()
 

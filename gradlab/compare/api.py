@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from gradlab.backend import Config
@@ -14,6 +15,8 @@ from gradlab.compare.selection import Accept, Patterns
 from gradlab.diff.api import as_recording
 from gradlab.report import Report
 from gradlab.trace import Recording
+
+_FILES = (".gradrun", ".npz", ".npy", ".safetensors", ".pt", ".pth", ".onnx")
 
 
 def compare(
@@ -61,7 +64,7 @@ def compare(
         'overflow'
     """
     request = Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept)
-    named = isinstance(against, str) and against.endswith((".gradrun", ".npz", ".safetensors"))
+    named = isinstance(against, str) and (against.endswith(_FILES) or any(Path(against).glob("*.npy")))
     recording = as_recording(against) if named or isinstance(against, Recording | PathLike) else None
     comparer = twins = Comparer(request)
     if not twins.names_agree:  # each model is judged by itself first

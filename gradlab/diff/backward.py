@@ -28,7 +28,11 @@ def judge_backward(state: DiffState) -> None:
     for track in reversed(state.mine.all):
         if not track.gradient:
             continue
-        readers = [it for it in track.readers if not it.children] or track.readers[-1:]
+        readers = [
+            leaf
+            for leaf in track.readers
+            if not leaf.children and any(x.gradient for x in leaf.outputs.values())
+        ] or track.readers[-1:]
         node = readers[0] if readers else track.maker and (track.maker.parent or track.maker)
         forward = state.matches.get(track)
         match = None if parted or not forward else forward.of_gradients()

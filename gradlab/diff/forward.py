@@ -62,9 +62,7 @@ def _blame_idle_layer(state: DiffState) -> None:
                     "output "
                     f"is {percent(match.distance)} off."
                 )
-                if first and (blamed := state.mine.nodes.get((first.layer, first.call))):
-                    state.sheets["forward", blamed].unjudged = "its inputs already differ"
-                del state.findings[0]
+                state.withdraw(0)
                 fix = "Use the same layer on both sides, in the same mode."
                 state.add(node, Finding("", "forward", "error", "mismatch", evidence, fix), place=0)
                 return

@@ -26,7 +26,7 @@ def factor_between(a: np.ndarray, b: np.ndarray) -> float | None:
     if not (squares := float((b * b).sum())) or a.size < 2:
         return None
     factor = float((a * b).sum()) / squares
-    return factor if np.linalg.norm(a - factor * b) < _EXPLAINED * np.linalg.norm(a - b) else None
+    return factor if np.linalg.norm(a - factor * b) < 2 * _EXPLAINED * np.linalg.norm(a - b) else None
 
 
 def listed(factors: np.ndarray) -> str:

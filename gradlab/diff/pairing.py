@@ -50,7 +50,7 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float, same_b
         for track, it in matches.items()
         if not (track in good or _is_sure(it) or math.isinf(it.distance))
     }
-    wrong = wrong_in_a_dump if mine.recording.is_dump else _wrong_in_a_recording
+    wrong = wrong_in_a_dump if mine.recording.is_dump or theirs.recording.is_dump else _wrong_in_a_recording
     strangers = doubtful.keys() - (wrong(mine, theirs, good, doubtful) if good else set())
     # The reference may end earlier, as an export without its head does.
     ends = [

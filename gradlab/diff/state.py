@@ -12,7 +12,7 @@ from gradlab.diff import likeness
 from gradlab.diff.alignment import same_batches
 from gradlab.diff.figures import located, stats_of
 from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, worst_row
-from gradlab.diff.pairing import pair_up, within
+from gradlab.diff.pairing import pair_up, rounding_of, within
 from gradlab.diff.routing import Routing
 from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.judge.alarm import capitalised, describe
@@ -26,6 +26,8 @@ from gradlab.trace import Recording
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
 _MOST_MAGNIFIED = 2.0**-10  # the largest error that is put down to a layer's large values
 _MAGNIFIED = "the rounding of its large values"
+# Rounding does not scale many values alike. So an error that one factor explains is allowed less.
+SCALED, MANY_VALUES = 4, 64
 GIVEN = Node(("", 0), "input", None)
 
 
@@ -92,6 +94,13 @@ class DiffState:
             finding = replace(finding, layer=node.key[0], call=node.key[1])
             self.findings.insert(len(self.findings) if place is None else place, finding)
 
+    def withdraw(self, place: int) -> None:
+        """Take back a finding that only follows from another."""
+        finding = self.findings.pop(place)
+        key = finding.phase, self.mine.nodes[finding.layer, finding.call]
+        self._blamed.discard(key)
+        self.sheets[key].unjudged = "its inputs already differ"
+
     def note_once(self, topic: str, note: str) -> None:
         self.notes += [note] * (topic not in self._noted)
         self._noted.add(topic)
@@ -126,8 +135,14 @@ class DiffState:
             # A parent also makes what it passes to its children. Its own result says more.
             twin = match.theirs.maker.key[0]
             sheet.twin = twin if sheet.twin is None or name == "output" else sheet.twin
-        row = worst_row(match) if phase == "forward" and match.in_order and 0 < gap < math.inf else 0.0
+        least = SCALED * max(received, rounding_of(match, self.floor))
+        is_scaled = least < gap < allowed and match.mine.bulk[0] >= MANY_VALUES and not self.rerouted
+        if is_scaled and likeness.factor_between(*match.paired_rows()) is not None:
+            allowed, rounding = least, min(rounding, least / LIMIT)
+        row = worst_row(match) if match.in_order and 0 < gap < math.inf else 0.0
         stands_out = not self.findings and match.by_name and self.row_stands_out(row, rounding)
+        # In backward, a kink that flips can change a whole row. A layer with weights seldom has one.
+        stands_out &= phase == "forward" or (not node.children and bool(self.mine.weights_of.get(node)))
         block = self.routing.block_round(node) if (rounding < gap or stands_out) and gap < math.inf else None
         self._worst_row = max(self._worst_row, row)
         if block and phase == "forward" and match.mine.place < block.start:
@@ -166,14 +181,16 @@ class DiffState:
 
     def _is_magnified(self, node: Node, match: Match, rounding: float) -> bool:
         """A softmax or a sine turns the absolute rounding of large values into a relative error."""
-        if match.distance > _MOST_MAGNIFIED or likeness.factor_between(*match.paired_rows()) is not None:
+        if match.distance > LARGE_SHARE or likeness.factor_between(*match.paired_rows()) is not None:
             return False
         recording = self.mine.recording
         tracks = [*node.inputs.values(), *(x for child in node.children for x in child.outputs.values())]
-        values = [track.values[0] for track in tracks]
-        values += [recording.values[recording.weights[name]] for name in self.mine.weights_of.get(node, ())]
+        weights = [recording.values[recording.weights[name]] for name in self.mine.weights_of.get(node, ())]
+        values = [track.values[0] for track in tracks] + weights
         size = max((value.rms for value in values if value.largest < -MASK_VALUE), default=0.0)
         size *= size if node.children else 1  # it may multiply two of them, as attention does
+        if match.distance > _MOST_MAGNIFIED:  # in half precision, only for weights that the cast has rounded
+            size = min(max((weight.rms for weight in weights), default=0.0), 2)
         twin = self.twin_of(node)
         alike = not (twin and (self.weights_differ(node, twin) or node.settings_unlike(twin)))
         return match.distance <= LIMIT * rounding * size and (alike or not self.same_batches)

@@ -9,8 +9,8 @@ import numpy as np
 from gradlab.backend.dtypes import limits
 from gradlab.diff import likeness
 from gradlab.diff.figures import stats_of
-from gradlab.diff.matching import distance
-from gradlab.diff.state import DiffState
+from gradlab.diff.matching import RECOGNISABLE, distance
+from gradlab.diff.state import MANY_VALUES, SCALED, DiffState
 from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
@@ -130,6 +130,7 @@ class _Judge:
         )
         self._largest = max((gradient.rms for gradient in gradients if gradient), default=0.0)
         self._errors = self._squares = 0.0
+        self._added: set[Node] = set()
         self._faults: list[tuple[Node, Finding]] = []
 
     def weight(self, name: str, twin: str, own: Gradient | None, other: Gradient | None) -> None:
@@ -144,18 +145,27 @@ class _Judge:
         if self._forward_differs:
             sheet.unjudged = sheet.unjudged or "the runs already differ in forward"
             return
-        received = max((self._distances.get(track, 0.0) for track in node.outputs.values()), default=0.0)
+        incoming = [self._distances.get(track) for track in node.outputs.values() if track.gradient]
+        received = max((error or 0.0 for error in incoming), default=0.0)
+        # All of a leaf's gradient comes from its results, unless another layer or call uses the weight too.
+        is_alone = (
+            not node.children
+            and bool(incoming)
+            and None not in incoming
+            and (node.key[0], 1) not in state.mine.nodes
+        )
+        is_alone &= not (self._behind_a_fault and self._is_tied(own.shape))
         # A gradient that is a sum of terms which cancel is mostly rounding.
         size = max(own.rms, other.rms) or math.inf
-        terms = _bias_terms(node, own.shape) if len(own.shape) == 1 else 0.0
-        limit = LIMIT * max(1.0, self._largest / size / 16, terms / size)
-        earlier = self._distances.values() if self._behind_a_fault else ()
-        rounding = max(self._rounding, limits(own.recording.values[own.number].dtype).roundoff)
+        terms = _size_of_terms(node, own.shape) if is_alone else self._largest / 16
+        limit = LIMIT * max(1.0, terms / size)
+        earlier = self._distances.values() if self._behind_a_fault and not is_alone else ()
+        roundoff = limits(own.recording.values[own.number].dtype).roundoff
+        rounding = max(self._rounding, roundoff)
         allowed = limit * max(rounding, state.rerouted, received, *earlier)
-        if (
-            factor and math.prod(own.shape) > LIMIT and not self._behind_a_fault
-        ):  # rounding does not scale a gradient as a whole
-            allowed = min(allowed, max(LIMIT * rounding, LARGE_SHARE))
+        if factor and math.prod(own.shape) >= MANY_VALUES and is_alone:
+            given = (state.matches[x].distance for x in node.inputs.values() if x in state.matches)
+            allowed = min(allowed, SCALED * max(roundoff, state.floor, state.rerouted, received, *given))
         places = (own.recording, own.number), (other.recording, other.number)
         sheet.tensors.append(stats_of(key, "param_grad", *places, gap, gap, received, allowed))
         block = state.routing.block_round(node) if gap > min(allowed, LARGE_SHARE) else None
@@ -174,6 +184,16 @@ class _Judge:
                 evidence,
                 "Compare this layer's backward rule and gradient hooks on the two sides.",
             )
+
+    def _is_tied(self, shape: tuple[int, ...]) -> bool:
+        """A tied weight is listed under one layer only. An embedding that lists none may share it."""
+        tracks = self._state.mine
+        bare = (
+            node
+            for node in tracks.returned
+            if not (node.children or node.inputs or tracks.weights_of.get(node))
+        )
+        return len(shape) == 2 and any(track.gradient for node in bare for track in node.outputs.values())
 
     def _gap(self, name: str, twin: str, own: Gradient, other: Gradient) -> tuple[float, float | None]:
         """Their distance, and the factor between them if one explains it."""
@@ -273,11 +293,41 @@ class _Judge:
     def _fault(self, node: Node, cause: Cause, evidence: str, fix: str) -> None:
         self._faults.append((node, Finding("", "backward", "error", cause, evidence, fix)))
 
+    def _add(self, node: Node, finding: Finding) -> None:
+        """A tensor that several layers read was blamed on the first of them.
+
+        A weight's gradient says more.
+        """
+        state = self._state
+        for place, other in enumerate(state.findings):
+            blamed = state.mine.nodes.get((other.layer, other.call))
+            if (
+                other.cause == finding.cause == "wrong_backward"
+                and blamed
+                and blamed is not node
+                and blamed not in self._added
+            ):
+                shares = set(blamed.inputs.values()) & set(node.inputs.values())
+                if not (
+                    shares or state.mine.order[blamed] < state.mine.order[node] or node in blamed.children
+                ):
+                    continue
+                state.withdraw(place)
+                state.add(node, finding, place)
+                break
+        state.add(node, finding)
+        self._added.add(node)
+
     def finish(self) -> None:
         state = self._state
         if self._squares:
             state.gradient_error = math.sqrt(self._errors / self._squares)
         if not self._faults:
+            if RECOGNISABLE < (state.gradient_error or 0.0) and not (state.findings or state.unexamined):
+                state.unexamined.append(
+                    "The weights' gradients are too far apart to tell a fault from rounding. Record in "
+                    "float32."
+                )
             return
         if state.rows_left_out and state.mine.ranks == state.theirs.ranks:
             state.gradient_error = None
@@ -297,7 +347,7 @@ class _Judge:
             )
             for fault in self._faults:
                 if not any(fault is other for other in skipped):
-                    state.add(*fault)
+                    self._add(*fault)
         for node, _ in skipped:
             if not state.is_blamed(node, "backward"):
                 state.sheets["backward", node].unjudged = "the gradient that it receives already differs"
@@ -309,8 +359,15 @@ def _gradients(tracks: Tracks, names: list[str]) -> list[Gradient]:
     return [gradient for gradient in found if gradient]
 
 
-def _bias_terms(node: Node, shape: tuple[int, ...]) -> float:
-    """A bias's gradient sums the incoming one. This is the size that it has if nothing cancels."""
-    incoming = (track.gradient for track in node.outputs.values())
-    norms = (gradient.bulk[1] for gradient in incoming if gradient and shape[0] in gradient.widths.values())
-    return max(norms, default=0.0) / math.sqrt(shape[0])
+def _size_of_terms(node: Node, shape: tuple[int, ...]) -> float:
+    """A weight's gradient sums the incoming one times an input. This is its size if nothing cancels."""
+    gradient = max(
+        (track.gradient for track in node.outputs.values() if track.gradient), key=lambda x: x.bulk[1]
+    )
+    factor = max((track.values[0].rms for track in node.inputs.values()), default=1.0)
+    widths = [size for size in shape if size in gradient.widths.values() and node.inputs]
+    return (
+        gradient.bulk[1]
+        * (factor if len(shape) > 1 else 1.0)
+        / math.sqrt(min(widths, default=math.prod(shape)))
+    )

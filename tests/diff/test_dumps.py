@@ -115,7 +115,6 @@ def test_any_file_gives_the_verdict_of_a_clean_dump(way, name, fault, tmp_path):
 
 @pytest.mark.parametrize("fault", [None, nn.ReLU()], ids=str)
 @pytest.mark.parametrize("name", [str, disguised])
-@pytest.mark.xfail(reason="pair_up does not yet use wrong_in_a_dump where the dump is the reference")
 def test_a_reference_that_holds_only_the_blocks(name, fault):
     tensors = {name(key): tensor for key, tensor in dumped(network(), keep=str.isdigit).items()}
     assert blamed(gl.diff(recorded(network(fault)), shuffled(tensors))) == (["1"] if fault else [])

@@ -63,7 +63,6 @@ def test_the_first_node_that_differs_is_named(which, dynamo, tmp_path):
     assert next(step.kind for step in report.steps if step.layer == node) == "Softsign"
 
 
-@pytest.mark.xfail(reason="pair_up does not yet use wrong_in_a_dump where the dump is the reference")
 @pytest.mark.parametrize("which", [0, 1])
 def test_with_the_graph_as_the_reference_the_layer_is_named(which, tmp_path):
     spoil(path := exported(model := Net(), tmp_path / "net.onnx"), which)
