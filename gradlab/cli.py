@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         help="for dropout and the random gradients that stand in for a loss (default: 0)",
     )
 
-    add = command("diff", _diff, "find where two recorded runs part", statuses)
+    add = command("diff", _diff, "find where two recorded runs differ", statuses)
     add(
         "file",
         metavar="TESTED",

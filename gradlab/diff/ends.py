@@ -85,14 +85,17 @@ def compare(state: DiffState, mine: Track, theirs: Track) -> Match | None:
 def _judge_pair(state: DiffState, a: Output, b: Output) -> bool:
     """Whether the two could be compared."""
     forms = f"`{a.name}` is {a.form}, and the reference's is {b.form}."
-    same_model = state.mine.recording.model == state.theirs.recording.model
+    # A port may lay its output out otherwise.
+    ours, others = ((tracks.recording.model, tracks.nodes.keys()) for tracks in (state.mine, state.theirs))
+    same_model = ours == others
     if bool(a.track) != bool(b.track) or (state.same_batches and same_model and a.shapes != b.shapes):
         return _blame(state, f"The model's {forms}")
     if not (a.track and b.track):
         return _judge_exactly(state, a, b)
     if (match := compare(state, a.track, b.track)) is None:
         widths_fit = set(a.track.widths.values()) & set(b.track.widths.values())
-        if state.same_batches and sorted(a.shapes[0]) == sorted(b.shapes[0]):
+        whole = a.track.is_whole and b.track.is_whole
+        if state.same_batches and not whole and sorted(a.shapes[0]) == sorted(b.shapes[0]):
             state.unexamined.append(f"The model's {forms} Record both with whole=True to compare them.")
         elif state.same_batches or not (widths_fit or len(a.shapes[0]) < 2):
             return _blame(state, f"The model's {forms}")

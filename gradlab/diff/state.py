@@ -136,7 +136,12 @@ class DiffState:
             twin = match.theirs.maker.key[0]
             sheet.twin = twin if sheet.twin is None or name == "output" else sheet.twin
         least = SCALED * max(received, rounding_of(match, self.floor))
-        is_scaled = least < gap < allowed and match.mine.bulk[0] >= MANY_VALUES and not self.rerouted
+        is_scaled = (
+            match.by_name
+            and least < gap < allowed
+            and match.mine.bulk[0] >= MANY_VALUES
+            and not self.rerouted
+        )
         if is_scaled and likeness.factor_between(*match.paired_rows()) is not None:
             allowed, rounding = least, min(rounding, least / LIMIT)
         row = worst_row(match) if match.in_order and 0 < gap < math.inf else 0.0

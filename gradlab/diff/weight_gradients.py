@@ -323,7 +323,7 @@ class _Judge:
         if self._squares:
             state.gradient_error = math.sqrt(self._errors / self._squares)
         if not self._faults:
-            if RECOGNISABLE < (state.gradient_error or 0.0) and not (state.findings or state.unexamined):
+            if (state.gradient_error or 0.0) > RECOGNISABLE and not (state.findings or state.unexamined):
                 state.unexamined.append(
                     "The weights' gradients are too far apart to tell a fault from rounding. Record in "
                     "float32."
