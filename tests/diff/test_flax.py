@@ -182,3 +182,20 @@ def test_vmap_records_every_example(nan, axis):
         runs.append(run)
     assert_values(run, [run.gradients[outputs(run, "first.dense")[0]]], by_hand(model.weights())[1][:1])
     assert gl.diff(*runs).ok != nan
+
+
+def test_an_nnx_scan_over_stacked_layers():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 4))
+
+        def __call__(self, x):
+            return nnx.scan(_apply, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.blocks, x)
+
+    with gl.record(model := Stack()) as run:
+        nnx.grad(lambda model: (model(X) ** 2).sum())(model)
+    dense = model.blocks.dense
+    results, gradients = by_hand(list(zip(dense.kernel[...], dense.bias[...], strict=True)))
+    numbers = outputs(run, "blocks.dense")
+    assert_values(run, numbers, results)
+    assert_values(run, [run.gradients[number] for number in numbers], gradients)
