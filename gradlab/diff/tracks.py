@@ -44,7 +44,7 @@ class Node:
         alike = len(self.calls) == len(twin.calls)
         for mine, theirs in zip(self.calls if alike else self.calls[:1], twin.calls, strict=False):
             for name, value in mine.settings.items():
-                if theirs.settings.get(name, value) != value:
+                if theirs.settings.get(name, value) != value and "generation_config" not in name:
                     found.setdefault(name, (value, theirs.settings[name]))
         return found
 
