@@ -4,6 +4,7 @@ pytest loads it in every run. It lies outside the package, so that this imports 
 """
 
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -65,7 +66,7 @@ class Golden:
             )
         self._used.add(path)
         updating = config.getoption("update_golden")
-        test = str(config.cwd_relative_nodeid(self._test.nodeid))  # type: ignore[arg-type, unused-ignore]
+        test = f"{os.path.relpath(self._test.path)}::{self._test.nodeid.partition('::')[2]}"
         command = f"pytest {shlex.quote(test)} --update-golden"
         if not (updating or path.exists()):
             pytest.fail(

@@ -46,7 +46,15 @@ class WeightGradients:
             self._hooks.callback(self._summariser.finish)
             yield
             self._read(list(self._histories.values()))
+            updated = {
+                name: self._summariser.add(self._framework.whole(history.weight), True)
+                for name, history in self._histories.items()
+                if self._stepped
+            }
         self._publish()
+        self._recording.updated_weights = {
+            name: self._copy(n) for name, n in updated.items() if n is not None
+        }
 
     def follow(self, name: str, weight: Tensor) -> None:
         history = self._histories[name] = _History(weight, weight.grad is not None)
@@ -90,6 +98,8 @@ class WeightGradients:
     def _before_step(self, weights: list[Tensor]) -> None:
         if not self._framework.in_backward():
             self._read(list(self._histories.values()))
+            if self._ran and not self._stepped:
+                self._recording.calls_before_update = len(self._recording.calls)
             self._stepped = self._ran
             return
         # An optimizer that runs in a hook updates its own weights while the others wait for their gradients.

@@ -1,12 +1,14 @@
 """Which rows of two runs belong together. Only their inputs can give a reason to take them out of order."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from gradlab.diff.matching import Match, Places, distance
+from gradlab.diff.matching import Match, Places, distance, nearest_places
 from gradlab.diff.tracks import Track, Tracks
 from gradlab.judge.thresholds import LIMIT
+from gradlab.trace import Recording
 from gradlab.trace.summaries import rows_of, sketch_rows
 
 
@@ -30,12 +32,38 @@ def same_batches(mine: Tracks, theirs: Tracks) -> bool:
     return True
 
 
+def unshuffled(mine: Recording, theirs: Recording) -> Recording | None:
+    """The tested recording with its samples in the reference's order, if it has the same ones in another."""
+    roots = [[call for call in side.calls if call.parent is None] for side in (mine, theirs)]
+    if any(len(calls) != 1 or not calls[0].inputs for calls in roots):
+        return None
+    numbers = [next(iter(calls[0].inputs.values())) for calls in roots]
+    shape, (a, b) = mine.values[numbers[0]].shape, (mine.arrays[numbers[0]], theirs.arrays[numbers[1]])
+    if len(shape) < 2 or shape != theirs.values[numbers[1]].shape or a.shape != b.shape or not a.size:
+        return None
+    a, b = (
+        np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0).reshape(shape[0], -1) for array in (a, b)
+    )
+    order, found = nearest_places(b, a)
+    is_shuffled = len(set(found.tolist())) == shape[0] and (found != order).any()
+    if not is_shuffled or distance(a[found], b) > distance(a, b) / (8 * LIMIT):
+        return None
+    activations = {n for call in mine.calls for n in (*call.inputs.values(), *call.outputs.values())}
+    activations |= {mine.gradients[number] for number in activations if number in mine.gradients}
+    arrays = {
+        number: array.reshape(shape[0], -1)[found].reshape(array.shape)
+        for number, array in mine.arrays.items()
+        if number in activations and mine.values[number].shape[:1] == shape[:1] and array.size
+    }
+    return replace(mine, arrays=mine.arrays | arrays)
+
+
 def aligned_places(match: Match) -> Places:
     """Each row of the side that has fewer, with the nearest of those that had the same input."""
     rows = match.rows()
     a, b = (_inputs_by_row(track, len(side)) for track, side in zip(match.tracks, rows, strict=True))
     if a is None or b is None or a.shape[1] != b.shape[1]:
-        return match.places()
+        return replace(match, in_order=False).places()
     real, inputs = match.real_rows(), (a, b)
     many = int(len(real[0]) <= len(real[1]))
     offered, found = inputs[many][real[many]], []

@@ -8,7 +8,7 @@ import numpy as np
 from gradlab.backend.dtypes import limits
 from gradlab.diff import likeness
 from gradlab.diff.alignment import aligned_places
-from gradlab.diff.matching import RECOGNISABLE, Match, distance, worst_row
+from gradlab.diff.matching import RECOGNISABLE, Match, distance, relative, worst_row
 from gradlab.diff.pairing import rounding_of, within
 from gradlab.diff.state import DiffState
 from gradlab.diff.tracks import Node, Output, Track
@@ -115,10 +115,8 @@ def _judge_pair(state: DiffState, a: Output, b: Output) -> bool:
 
 def _judge_values(state: DiffState, name: str, match: Match) -> bool:
     a, b = match.paired_rows()
-    size, spoiled = float(np.linalg.norm(b)), _nonfinite_difference(match)
-    state.output_errors[name] = (
-        math.inf if spoiled else float(np.linalg.norm(a - b)) / size if size else match.distance
-    )
+    spoiled = _nonfinite_difference(match)
+    state.output_errors[name] = math.inf if spoiled else relative(a, b)
     if spoiled:
         return _blame(state, f"The model's `{name}` {spoiled}.")
     if match.mine.has_nans:
@@ -137,7 +135,7 @@ def _judge_values(state: DiffState, name: str, match: Match) -> bool:
                 "tell a fault from it. Record both runs in float32."
             )
         return True
-    evidence = f"The model's `{name}` is {percent(match.distance)} off the reference's."
+    evidence = f"The model's `{name}` is {percent(relative(a, b))} off the reference's."
     place = match.mine.maker if state.mine.recording.is_dump else None
     return _blame(state, f"{evidence} {likeness.describe_difference(match)}".strip(), place)
 

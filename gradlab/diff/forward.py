@@ -44,28 +44,46 @@ def judge_forward(state: DiffState) -> None:
     state.forward_rounding = rounding
     if not any(finding.op == GIVEN.kind for finding in state.findings):
         state.sheets.pop(("forward", GIVEN), None)
-    _blame_idle_layer(state)
+    _blame_unpaired_layer(state)
 
 
-def _blame_idle_layer(state: DiffState) -> None:
-    """A layer that returns its input makes no tensor of its own, so the next layer was blamed for it."""
+def _blame_unpaired_layer(state: DiffState) -> None:
+    """A layer that returns its input, or another shape, has no tensor to pair.
+
+    A later one was blamed for it.
+    """
     first = state.findings[0] if state.findings else None
     for node in state.mine.returned if first and first.op != GIVEN.kind else ():
         if first and node.key == (first.layer, first.call):
             return
-        twin = state.twin_of(node)
-        if twin and node.is_idle and twin.outputs and not twin.is_idle:
-            match = compare(state, *(next(iter(side.outputs.values())) for side in (node, twin)))
-            if match and match.distance > state.tolerance:
-                evidence = (
-                    f"It returns its input unchanged, and the reference's {twin.kind} does not. So its "
-                    "output "
-                    f"is {percent(match.distance)} off."
-                )
-                state.withdraw(0)
-                fix = "Use the same layer on both sides, in the same mode."
-                state.add(node, Finding("", "forward", "error", "mismatch", evidence, fix), place=0)
-                return
+        if evidence := _unlike_its_namesake(state, node):
+            state.withdraw(0)
+            fix = "Use the same layer on both sides, with the same settings."
+            state.add(node, Finding("", "forward", "error", "mismatch", evidence, fix), place=0)
+            return
+
+
+def _unlike_its_namesake(state: DiffState, node: Node) -> str | None:
+    twin = state.theirs.nodes.get((state.matcher.twin_name(node.key[0]), node.key[1]))
+    if node.children or not (twin and node.outputs and twin.outputs):
+        return None
+    mine, theirs = (next(iter(side.outputs.values())) for side in (node, twin))
+    if node.is_idle and not twin.is_idle:
+        match = compare(state, mine, theirs)
+        if match and match.distance > state.tolerance:
+            return (
+                f"It returns its input unchanged, and the reference's {twin.kind} does not. So its output is "
+                f"{percent(match.distance)} off."
+            )
+    given = [[track.shapes for track in side.inputs.values()] for side in (node, twin)]
+    if (
+        state.same_batches
+        and node.kind == twin.kind
+        and given[0] == given[1]
+        and mine.shapes != theirs.shapes
+    ):
+        return f"Its output has the shape {mine.shapes[0]}, and the reference's has {theirs.shapes[0]}."
+    return None
 
 
 def _is_constant(track: Track) -> bool:

@@ -26,7 +26,8 @@ def factor_between(a: np.ndarray, b: np.ndarray) -> float | None:
     if not (squares := float((b * b).sum())) or a.size < 2:
         return None
     factor = float((a * b).sum()) / squares
-    return factor if np.linalg.norm(a - factor * b) < 2 * _EXPLAINED * np.linalg.norm(a - b) else None
+    least = min(2 * _EXPLAINED * np.linalg.norm(a - b), _EXPLAINED * np.linalg.norm(a))
+    return factor if np.linalg.norm(a - factor * b) <= least and not np.array_equal(a, b) else None
 
 
 def listed(factors: np.ndarray) -> str:
@@ -61,7 +62,8 @@ def describe_difference(match: Match) -> str:
                 np.linalg.norm(a - np.roll(b, shift, 0), axis=1)
             ) < _EXPLAINED * size / math.sqrt(len(a)):
                 return f"It has the reference's rows, shifted by {shift}."
-        if explains(np.subtract(*nearest_rows(a, b))):
+        # Among many short rows, any row has a close neighbour.
+        if a.shape[1] >= math.log2(len(a)) and explains(np.subtract(*nearest_rows(a, b))):
             return "It has the reference's rows, in another order."
     if not match.sketched and explains(np.sort(a, axis=1) - np.sort(b, axis=1)):
         return "Each row has the reference's values, in another order."

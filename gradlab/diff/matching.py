@@ -117,6 +117,12 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.linalg.norm(a - b)) / size if size else 0.0
 
 
+def relative(a: np.ndarray, b: np.ndarray) -> float:
+    """For a message: the error as a share of the reference, unless that is zero."""
+    size = float(np.linalg.norm(b))
+    return float(np.linalg.norm(a - b)) / size if size else distance(a, b)
+
+
 def worst_row(match: Match) -> float:
     """The largest error of one row, relative to that row or a usual one. Short rows say too little."""
     if min(match._widths) < _LONG_ROW:

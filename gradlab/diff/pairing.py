@@ -30,7 +30,7 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float, same_b
             continue
         level = rounding_of(match, level)
         if match.distance <= within(level):
-            level, ordered = max(level, match.distance), match.in_order
+            level, ordered = max(level, match.distance), match.in_order and same_batches
         matches[track] = (
             replace(match, distance=math.inf)
             if track.nonfinite_unlike(match.theirs) in ("NaN", "Inf")

@@ -9,16 +9,19 @@ from gradlab.diff.matching import forget_rows
 from gradlab.diff.reasons import explain
 from gradlab.diff.state import DiffState
 from gradlab.diff.tokens import Fork, fork_of
+from gradlab.diff.updates import before_updates, judge_updates
 from gradlab.report import Finding, Report, Step
 from gradlab.report.builder import build_report
 from gradlab.report.findings import Whole
 from gradlab.report.text import percent
 from gradlab.trace import Recording
 
+_PHASES = ("forward", "backward", "update")
 _NAMED = 3  # layers that add most rounding
 
 
 def diff_recordings(tested: Recording, reference: Recording, names: dict[str, str]) -> Report:
+    tested, reference = before_updates(tested), before_updates(reference)
     if fork := fork_of(tested, reference):
         tested, reference = fork.before(tested), fork.before(reference)
     try:
@@ -28,6 +31,7 @@ def diff_recordings(tested: Recording, reference: Recording, names: dict[str, st
         if fork:
             _judge_tokens(state, fork)
         judge_backward(state)
+        judge_updates(state)
         explain(state)
     finally:
         forget_rows()
@@ -62,7 +66,7 @@ def _report(state: DiffState) -> Report:
             allowances=sheet.allowances,
             twin=sheet.twin,
         )
-        for (phase, node), sheet in sorted(state.sheets.items(), key=lambda item: item[0][0] == "backward")
+        for (phase, node), sheet in sorted(state.sheets.items(), key=lambda item: _PHASES.index(item[0][0]))
         if sheet.tensors or sheet.unjudged or state.is_blamed(node, phase) or node is state.mine.root
     ]
     whole, recording = _whole(state), state.mine.recording
@@ -71,7 +75,7 @@ def _report(state: DiffState) -> Report:
         state.mine.config,
         state.theirs.config,
         steps,
-        sorted(state.findings, key=lambda finding: finding.phase == "backward"),
+        sorted(state.findings, key=lambda finding: _PHASES.index(finding.phase)),
         state.unexamined,
         notes=state.notes,
         environment=dict(recording.environment),

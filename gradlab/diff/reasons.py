@@ -1,5 +1,6 @@
 """Say why a layer differs from its twin: its arguments, its settings, or the tensors that it holds."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -91,10 +92,14 @@ def _integers(state: DiffState, node: Node, twin: Node) -> str | None:
         ]
         if not all(sides) or any(x.dtype.kind not in "iu" or not x.ndim for side in sides for x in side):
             continue
-        if len({x.shape[:-1] for side in sides for x in side}) == 1:
-            a, b = (np.concatenate(side, axis=-1) for side in sides)
-            if a.shape == b.shape and (words := likeness.describe_integers(a, b)):
-                return f"It receives other integers: `{port}` {words}."
+        leading = {x.shape[:-1] for side in sides for x in side}
+        if len(leading) > 1 and any(math.prod(shape) == 1 for shape in leading):  # one row stands for all
+            sides = [[x.reshape(-1, x.shape[-1])[:1] for x in side] for side in sides]
+        elif len(leading) > 1:
+            continue
+        a, b = (np.concatenate(side, axis=-1) for side in sides)
+        if a.shape == b.shape and (words := likeness.describe_integers(a, b)):
+            return f"It receives other integers: `{port}` {words}."
     return None
 
 

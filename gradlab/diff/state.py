@@ -9,9 +9,9 @@ import numpy as np
 from gradlab.backend.dtypes import limits
 from gradlab.backend.tf32 import TF32_ROUNDOFF
 from gradlab.diff import likeness
-from gradlab.diff.alignment import same_batches
+from gradlab.diff.alignment import same_batches, unshuffled
 from gradlab.diff.figures import located, stats_of
-from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, worst_row
+from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, relative, worst_row
 from gradlab.diff.pairing import pair_up, rounding_of, within
 from gradlab.diff.routing import Routing
 from gradlab.diff.tracks import Node, Track, Tracks
@@ -43,7 +43,8 @@ class Sheet:
 
 class DiffState:
     def __init__(self, tested: Recording, reference: Recording, names: dict[str, str]) -> None:
-        self.mine, self.theirs = Tracks(tested), Tracks(reference)
+        reordered = unshuffled(tested, reference)
+        self.mine, self.theirs = Tracks(reordered or tested), Tracks(reference)
         for side, layers in ((self.mine, names), (self.theirs, names.values())):
             for layer in layers:
                 if not any(f"{key[0]}.".startswith(f"{layer}.") for key in side.nodes):
@@ -52,13 +53,16 @@ class DiffState:
         tf32 = any(it.environment.get("tf32") == "True" for it in (tested, reference))
         self.floor = TF32_ROUNDOFF if tf32 else _LEAST_ROUNDING
         self.same_batches = same_batches(self.mine, self.theirs)
-        self.matches = pair_up(self.mine, self.theirs, self.matcher, self.floor, self.same_batches)
+        self.matches = pair_up(
+            self.mine, self.theirs, self.matcher, self.floor, self.same_batches and not reordered
+        )
         self.routing = Routing(self.theirs, self.matcher, self.matches, self.floor)
         self.forward_rounding = 0.0
         self.rerouted = 0.0  # the largest error that near ties in a router have let out of its block
         self.sheets: dict[tuple[Phase, Node], Sheet] = defaultdict(Sheet)
         self.findings: list[Finding] = []
         self.notes = likeness.environment_notes(tested, reference)
+        self.notes += ["The runs have the same samples in another order."] * bool(reordered)
         self.unexamined: list[str] = []  # why the outputs or the weights' gradients could not be examined
         self.doubtful: set[Track] = set()  # far off, though no layer was blamed for that
         self.near_ties: set[Track] = set()  # those of them that a router explains
@@ -214,7 +218,8 @@ class DiffState:
             evidence = f"{what} has a row that is {percent(worst_row(match))} off {other}."
         elif match.by_name or match.distance < RECOGNISABLE:
             evidence = (
-                f"{what} is {percent(match.distance)} off {other}, where rounding allows {percent(allowed)}."
+                f"{what} is {percent(relative(*match.paired_rows()))} off {other}, where rounding allows "
+                f"{percent(allowed)}."
             )
         else:
             evidence = f"{what} is like no tensor of the reference."
@@ -225,6 +230,12 @@ class DiffState:
                 "Give both runs the same inputs.",
             )
             return Finding("", phase, "error", "mismatch", evidence, fix, op=GIVEN.kind)
+        results = (output.track for output in self.mine.outputs.values())
+        if phase == "backward" and any(track and track.gradient is match.mine for track in results):
+            evidence += " That gradient comes from outside the model."
+            return Finding(
+                "", phase, "error", "mismatch", evidence, "Compare the two losses and their targets."
+            )
         if phase == "backward":
             fix = "Compare this layer's backward rule on the two sides."
             return Finding("", phase, "error", "wrong_backward", evidence, fix)

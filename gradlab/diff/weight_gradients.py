@@ -130,6 +130,8 @@ class _Judge:
         )
         self._largest = max((gradient.rms for gradient in gradients if gradient), default=0.0)
         self._errors = self._squares = 0.0
+        self._count = 0  # of the weights that were compared
+        self._factors: list[float] = []  # of those that are scaled
         self._added: set[Node] = set()
         self._faults: list[tuple[Node, Finding]] = []
 
@@ -140,6 +142,7 @@ class _Judge:
         if own is None or other is None:
             self._one_sided(node, name, own or other, tested_has_it=other is None)
             return
+        self._count += 1
         gap, factor = self._gap(name, twin, own, other)
         self._errors += gap * gap * max(own.squares, other.squares) if gap < math.inf else math.inf
         if self._forward_differs:
@@ -174,7 +177,11 @@ class _Judge:
         elif limit * rounding < gap <= allowed:
             sheet.unjudged = sheet.unjudged or "its inputs already differ"
         elif gap > allowed:
-            how = f"is {percent(min(gap, 2))} off the reference's, where rounding allows {percent(allowed)}."
+            self._factors += [] if factor is None else [factor]
+            how = (
+                f"is {percent(min(gap, 2) * size / (other.rms or size))} off the reference's, where "
+                f"rounding allows {percent(allowed)}."
+            )
             how = "holds NaN or Inf, and the reference's does not." if math.isinf(gap) else how
             how += f" It is {factor:.4g} times the reference's." if factor is not None else ""
             evidence = f"The gradient of `{key}` {how} {self._passes(name, twin, other)}".strip()
@@ -318,6 +325,10 @@ class _Judge:
         state.add(node, finding)
         self._added.add(node)
 
+    def _is_after_backward(self) -> bool:
+        layers = {node for node, finding in self._faults if finding.cause == "wrong_backward"}
+        return not self._behind_a_fault and len(layers) > 1 and 4 * len(self._faults) >= 3 * self._count
+
     def finish(self) -> None:
         state = self._state
         if self._squares:
@@ -337,6 +348,20 @@ class _Judge:
             skipped = self._faults
         elif state.weighting:
             state.add(state.mine.root, state.weighting)
+            skipped = self._faults
+        elif self._is_after_backward():
+            scale = ""
+            if len(self._factors) == len(self._faults) and np.ptp(self._factors) < abs(self._factors[0]) / 64:
+                scale = f" Each is {self._factors[0]:.4g} times the reference's."
+            evidence = (
+                "The gradients that pass between the layers agree, but the final gradients of "
+                f"{len(self._faults)} of {self._count} weights differ.{scale}"
+            )
+            fix = (
+                "Compare what is done to `.grad` before the step: clipping, unscaling, all-reduce and "
+                "`zero_grad`."
+            )
+            state.add(state.mine.root, Finding("", "backward", "error", "mismatch", evidence, fix))
             skipped = self._faults
         else:
             # A cut leaves every layer before it without a gradient. The last of them is next to the cut.

@@ -95,7 +95,11 @@ def _validated(document: dict[str, Any], arrays: Arrays) -> Recording:
     used = [n for call in recording.calls for n in (*call.inputs.values(), *call.outputs.values())]
     used += [*recording.gradients, *recording.gradients.values(), *recording.weights.values()]
     used += [n for passes in recording.pass_gradients.values() for n in passes]
-    used += [*recording.earlier_gradients.values(), *(recording.final_gradients or {}).values()]
+    used += [
+        *recording.updated_weights.values(),
+        *recording.earlier_gradients.values(),
+        *(recording.final_gradients or {}).values(),
+    ]
     nested = all(
         call.parent is None or 0 <= call.parent < place for place, call in enumerate(recording.calls)
     )

@@ -50,6 +50,10 @@ class Contents:
     earlier_gradients: dict[str, int] = field(default_factory=dict)
     # Each `.grad` after hooks, accumulation and all-reduce. None if the recorder could not see them.
     final_gradients: dict[str, int] | None = None
+    # If an optimizer stepped: how many calls came before its first step, and the weights when the block
+    # ended.
+    calls_before_update: int | None = None
+    updated_weights: dict[str, int] = field(default_factory=dict)
     is_dump: bool = False  # a bare list of tensors, from another engine
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -267,3 +268,66 @@ def test_a_diff_is_clean_exactly_if_plain_pytorch_sees_no_change(seed, change, p
         assert report.ok, report.diagnosis
     elif any(a.shape != b.shape or (a - b).norm() > 1e-3 * b.norm() for a, b in pairs):
         assert not report.ok, report.diagnosis
+
+
+def trained(steps=1, rate=0.01, zeroes=True, clip=None):
+    optimizer = torch.optim.SGD((model := Model()).parameters(), rate)
+    with gl.record(model) as recording:
+        for _ in range(steps):
+            F.cross_entropy(model(rows(8)), torch.arange(8)).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            if zeroes:
+                optimizer.zero_grad()
+    return recording
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phase", "words"),
+    [
+        ({"rate": 0.02}, "update", "optimizer"),
+        ({"zeroes": False}, "update", "zero_grad"),
+        ({"clip": 0.1}, "backward", "clipping"),
+    ],
+)
+def test_a_mistake_in_the_loop_is_not_blamed_on_a_layer(mistake, phase, words):
+    report = gl.diff(trained(2, **mistake), trained(2))
+    assert errors(report) == [("", phase, "mismatch")] and words in report.culprit.fix
+    assert_clean(gl.diff(trained(2), trained(2)))
+
+
+def network(stride=1):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3, stride), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def test_a_shuffled_batch_of_images(size):
+    x = torch.randn(8, 3, 16, 16)
+    assert_clean(gl.diff(run(network(), x[torch.randperm(8)]), run(network(), x)))
+
+
+def test_another_stride_is_named():
+    report = gl.diff(*(run(network(stride), torch.ones(2, 3, 16, 16).cumsum(-1)) for stride in (2, 1)))
+    assert report.culprit.layer == "0" and "`self.stride` is (2, 2) here" in report.culprit.evidence
+
+
+def test_left_padding_against_right_padding():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes))
+    left, right = (F.pad(WORDS, sides) for sides in ((3, 0), (0, 3)))
+    reference = run(model, right, attention_mask=(right > 0).long())
+    assert_clean(gl.diff(run(model, left, attention_mask=(left > 0).long()), reference))
+    assert gl.diff(run(model, left), reference).culprit.layer == "model.layers.0.self_attn"
+
+
+def test_an_encoder_decoder_that_generates_with_and_without_a_cache():
+    config = transformers.T5Config(
+        vocab_size=100, d_model=32, d_kv=8, d_ff=64, num_layers=1, decoder_start_token_id=0
+    )
+    model, recordings = transformers.T5ForConditionalGeneration(config).eval(), []
+    for cached in (True, False):
+        with gl.record(model) as recording:
+            model.generate(WORDS, max_new_tokens=3, do_sample=False, use_cache=cached)
+        recordings.append(recording)
+    assert_clean(gl.diff(*recordings))
