@@ -8,6 +8,7 @@ from gradlab.autograd import *  # noqa: F403
 from gradlab.backend import Config
 from gradlab.backend.devices import gpu_count
 from gradlab.capture.api import record
+from gradlab.check import check
 from gradlab.compare import assert_close, compare
 from gradlab.diff import diff
 from gradlab.repair import plan_precision, shrink, with_precision
@@ -17,7 +18,7 @@ from gradlab.watch import TrainingFault, watch
 
 __all__ = ["Config", "Finding", "Report", "Step", "assert_close", "compare", "examples", "nn", "optim"]
 __all__ += ["TrainingFault", "gpu_count", "plan_precision", "shrink", "watch", "with_precision"]
-__all__ += ["diff", "record"]
+__all__ += ["check", "diff", "record"]
 __all__ += autograd.__all__
 
 # Loaded on first use, since each needs packages that may not be there.

@@ -13,7 +13,19 @@ import gradlab
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["backend", "kernels", "autograd", "nn", "optim", "fused", "stats", "report", "trace", "frameworks"]
-ORDER += ["capture", "replay", "judge", "explain", "diff", "compare", "watch", "repair", "examples", "ui"]
+ORDER += [
+    "capture",
+    "replay",
+    "judge",
+    "explain",
+    "diff",
+    "compare",
+    "check",
+    "watch",
+    "repair",
+    "examples",
+    "ui",
+]
 ORDER += ["cli", "__main__"]
 PARTS = sorted(it.stem for it in (ROOT / "gradlab").iterdir() if it.suffix == ".py" or any(it.glob("*.py")))
 PARTS.remove("__init__")

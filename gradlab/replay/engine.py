@@ -94,6 +94,10 @@ class Engine:
         return other
 
     @property
+    def task(self) -> Task:
+        return self._task
+
+    @property
     def dtype(self) -> np.dtype:
         task = self._task
         if root := planned_layers(task.model).get(""):

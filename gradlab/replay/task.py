@@ -13,7 +13,7 @@ from gradlab.backend.devices import device_of, is_array
 from gradlab.frameworks.modules import ITSELF, walk, weights_of
 from gradlab.frameworks.object_graph import ObjectGraph
 from gradlab.frameworks.protocols import Framework, Module, TensorMeta
-from gradlab.frameworks.tree import arrays_in, leaves, map_leaves
+from gradlab.frameworks.tree import arrays_in, leaves, map_arrays, map_leaves
 from gradlab.kernels.layout import copy_of
 from gradlab.trace.call import Start
 
@@ -48,6 +48,17 @@ class Task:
         )
         graph.renewed = graph.compiled if self.recompiles else set()
         return graph
+
+    def with_inputs(self, replaced: Mapping[int, Any], **changes: Any) -> "Task":
+        """With other arrays in place of some inputs, given by id.
+
+        The model's objects are not sought again.
+        """
+        args, kwargs = map_arrays((self.args, self.kwargs), lambda array: replaced.get(id(array), array))
+        forms = {id(new): self.forms[old] for old, new in replaced.items() if old in self.forms}
+        task = replace(self, args=args, kwargs=kwargs, forms={**self.forms, **forms}, **changes)
+        vars(task)["objects"] = self.objects
+        return task
 
 
 class Arguments(NamedTuple):

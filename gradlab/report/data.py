@@ -24,6 +24,7 @@ class ReportData:
     whole: Whole = field(default_factory=Whole)
     left_out: int = 0  # layers that `include` or `exclude` kept from being judged
     unexamined: list[str] = field(default_factory=list)  # why the outputs or gradients could not be examined
+    checked: list[str] = field(default_factory=list)  # the tests that `gl.check` ran. Empty for other tools
 
     @property
     def ok(self) -> bool:

@@ -44,6 +44,7 @@ class Stored:
     whole: Whole = field(default_factory=Whole)
     left_out: int = 0
     unexamined: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
 
 
 class _RefusalError(Exception):
@@ -51,7 +52,11 @@ class _RefusalError(Exception):
 
 
 def to_json(report: ReportData) -> str:
-    is_new = report.unexamined or any(finding.cause not in _FIRST_CAUSES for finding in report.findings)
+    is_new = (
+        report.unexamined
+        or report.checked
+        or any(finding.cause not in _FIRST_CAUSES for finding in report.findings)
+    )
     version = 3 if is_new else 2 if any(f.phase == "update" for f in report.findings) else 1
     head = {"format": FORMAT, "version": version, "ok": report.ok, "verdict": text.verdict(report)}
     stored = {member.name: getattr(report, member.name) for member in fields(Stored)}

@@ -25,6 +25,15 @@ Cause = Literal[
     "unknown",
     "no_gradient",
     "uneven_weighting",
+    "batch_leak",
+    "future_leak",
+    "padding_leak",
+    "document_leak",
+    "broadcast",
+    "double_softmax",
+    "dead_units",
+    "vanishing_gradient",
+    "exploding_gradient",
 ]
 
 

@@ -14,6 +14,8 @@ COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inh
 
 
 def title(report: ReportData) -> str:
+    if report.checked:
+        return f"{report.model}, checked on {report.on}"
     facts = report.environment
     label = f" (a recording, made on {facts.get('gpu', 'a CPU')})" if "recorded" in facts else ""
     return f"{report.model} on {report.on} against {report.against}{label}"
@@ -96,6 +98,12 @@ def verdict(report: ReportData) -> str:
         return f"No verdict: {why[0].lower()}{why[1:]}" + f" {len(report.findings)} warning(s)." * bool(
             report.findings
         )
+    elif report.checked:
+        *others, last = report.checked
+        parts = [
+            "No fault found.",
+            f"This covers {', '.join(others)}{' and ' * bool(others)}{last}, on this batch.",
+        ]
     elif adds_up(report):
         gradients = report.whole.gradients or 0.0
         what, error = (

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 _LONGEST_CODE = 120  # characters
+_RUNNERS = ("gradlab.replay.replay", "gradlab.check.checker")  # beyond them lies the caller's code
 _LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib", "functools")
 
 
@@ -25,7 +26,7 @@ def current_site() -> Site | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == "gradlab.replay.replay" or module.startswith("threading"):
+        if module in _RUNNERS or module.startswith("threading"):
             return None
         if is_users(module):
             return _locate(frame.f_code, frame.f_lasti)
