@@ -33,7 +33,7 @@ def is_held_out(name):
     return zlib.crc32(name.encode()) % 3 == 0
 
 
-def build(name):
+def build(name, auto=transformers.AutoModelForCausalLM):
     config = transformers.AutoConfig.for_model(name)
     config = transformers.AutoConfig.for_model(
         name, **{key: value for key, value in SMALL.items() if hasattr(config, key)}
@@ -41,10 +41,10 @@ def build(name):
     if config.sub_configs:
         raise ValueError("it has several configs")
     with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_WEIGHTS:
+        if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("it does not become small")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    return auto.from_config(config).float().eval()
 
 
 def step(model):
