@@ -62,7 +62,9 @@ def peer_fails(model):
         import torchtest2
     except ImportError:
         return None
-    report = torchtest2.check_model(model, INPUTS, checks=["batch_independence"])
+    report = torchtest2.check_model(
+        model, INPUTS, skip=set(torchtest2.CHECKS) - {"forward", "batch_independence"}
+    )
     return report["batch_independence"].status.name == "FAIL"
 
 
@@ -155,7 +157,8 @@ def main():
     )
     options = parser.parse_args()
     if options.cost:
-        return cost()
+        cost()
+        return
     every = sorted((name, kind) for kind, (_, names) in KINDS.items() for name in names)
     cases = options.names or [
         f"{kind}:{name}" for name, kind in every if is_held_out(name) == options.held_out

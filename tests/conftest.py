@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 import gradlab as gl
 from gradlab.backend.devices import why_no_gpu
 
+# Otherwise JAX takes three quarters of the GPU's memory in each test process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

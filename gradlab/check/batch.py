@@ -16,6 +16,7 @@ from gradlab.replay.task import Task, as_arrays
 
 # Inputs that say how to read the data. They are never replaced.
 _DESCRIPTIONS = ("mask", "position", "label", "target", "length", "type_ids", "document")
+_DECODED = ("tgt", "trg", "decoder_input")  # the usual names of a decoder's input
 
 
 @dataclass
@@ -78,7 +79,9 @@ def describe(
         _axis("batch_axis", batch_axis, data),
         _axis("time_axis", time_axis, data),
     )
-    if batch.batch_axis is None:
+    if batch.batch_axis is None and batch.time_axis == 0 and data.ndim > 1 + is_float(data.dtype):
+        batch.batch_axis = 1
+    elif batch.batch_axis is None:
         batch.unclear = _why_unclear(named, data) if batch.time_axis != 0 else "axis 0 holds positions"
         batch.batch_axis = None if batch.unclear else 0
     elif batch.batch_axis == batch.time_axis:
@@ -87,6 +90,9 @@ def describe(
     config = getattr(task.model, "config", None)
     if getattr(config, "is_encoder_decoder", False) is True:
         batch.decoded = named.get("decoder_input_ids", named.get("labels"))
+    else:
+        decoded = (x for name, x in named.items() if name.startswith(_DECODED) and not is_description(name))
+        batch.decoded = next((x for x in decoded if x is not data), None)
     batch.causal = causal if causal is not None else _is_causal(task.model, batch)
     batch.real = _mask(batch, attention_mask)
     batch.documents = _documents(batch, document_ids)
@@ -108,6 +114,7 @@ def _why_unclear(named: dict[str, Array], data: Array) -> str:
         return f"the input has the shape {data.shape}"
     for name, other in named.items():
         shared = not other.ndim or other.shape[0] == 1 or set(other.shape) <= set(data.shape[1:])
+        shared |= "mask" in name or (other.ndim == 3 and other.shape[1] == len(data))  # or a recurrent state
         per_head = other.ndim == 3 and other.shape[0] % data.shape[0] == 0
         links_rows = data.ndim == 2 and other.shape == (len(data),) * 2 != data.shape  # as in a graph
         if links_rows or not (shared or per_head or other.shape[0] == data.shape[0] or "past" in name):

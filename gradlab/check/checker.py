@@ -77,6 +77,8 @@ class Checker:
             step = self._training_pass(notes)
             if step.crash:
                 return self._report(step, [_crash(*step.crash)], ["that the model runs"], notes)
+            if spoiled := _nonfinite(step):
+                return self._report(step, [spoiled], ["that the model runs"], notes)
             flow, leaks = Flow(step), self._leak_tests(step)
             findings = [*leaks.findings(), *_loss_findings(step), *flow.findings()]
         checked = [*leaks.checked, "gradient flow", *["the loss"] * step.has_loss]
@@ -118,7 +120,8 @@ class Checker:
 
     def _leak_tests(self, step: TrainingPass) -> Leaks:
         batch, self._runner.evaluates = self._batch, step.draws
-        if batch.time_axis is None and batch.batch_axis is not None and batch.data.ndim > 1:
+        is_guess = batch.time_axis is None
+        if is_guess and batch.batch_axis is not None and batch.data.ndim > 1:
             has_positions = (
                 batch.data.ndim > 2
                 or batch.data.dtype.kind in "iu"
@@ -135,6 +138,15 @@ class Checker:
             elif has_positions:
                 batch.time_axis = int(batch.batch_axis == 0)
         self._leaks = Leaks(self._runner, batch)
+        # With as many channels as positions, the input may have been transposed for the convolution.
+        if (
+            is_guess
+            and batch.causal
+            and batch.time_axis == 2
+            and batch.data.shape[1] == batch.data.shape[2] > 1
+        ):
+            batch.time_axis = 1
+            batch.time_axis = 1 if self._leaks.is_causal() else 2
         return self._leaks
 
     def _report(
@@ -168,6 +180,24 @@ def _crash(error: Exception, visit: Any, in_backward: bool) -> Finding:
     text = "".join(traceback.format_exception(error))
     phase: Any = "backward" if in_backward else "forward"
     return Finding(layer, phase, "error", "crash", evidence, "See the traceback.", call, traceback=text)
+
+
+def _nonfinite(step: TrainingPass) -> Finding | None:
+    """NaN hides what every other test looks for."""
+    fix = "Check the inputs, and run `gl.compare`, which names the op. Then check again."
+    last = step.outputs.get(step.visits[-1].key)
+    if last and (last.tested.nans or (last.tested.infs and step.has_loss and not last.shape)):
+        spoiled = (key for key, stats in step.outputs.items() if stats.tested.nans)
+        (layer, call), words = (
+            next(spoiled, step.visits[-1].key),
+            "Its output holds NaN or Inf, even in float64.",
+        )
+        return Finding(layer, "forward", "error", "singularity", words, fix, call)
+    for name, stats in step.gradients.items():
+        if stats.tested.nans or stats.tested.infs:
+            words = f"The gradient of `{name}` holds NaN or Inf, even in float64. It is the first that does."
+            return Finding(name.rpartition(".")[0], "backward", "error", "singularity", words, fix)
+    return None
 
 
 def _loss_findings(step: TrainingPass) -> Iterator[Finding]:

@@ -49,9 +49,17 @@ class Flow:
         groups: dict[Reason, list[str]] = defaultdict(list)
         for name in missing:
             groups[self._why_missing(name)].append(name)
-        waiting = self._waiting_for_zeros(zero)
+        waiting, stuck = self._behind_zeros(zero)
         for name in zero:
-            groups[_WAITING if name in waiting else self._why_zero(name)].append(name)
+            groups[_WAITING if name in waiting else _STUCK if name in stuck else self._why_zero(name)].append(
+                name
+            )
+        if step.has_loss and not step.trainable and weights_of(self._task.model):
+            evidence, fix = (
+                "Every parameter is frozen, so nothing can learn.",
+                "Set `requires_grad` on those to train.",
+            )
+            yield Finding("", "backward", "warning", "no_gradient", evidence, fix)
         for reason, names in groups.items():
             yield from self._finding(reason, sorted(names, key=step.trainable.index))
         yield from self._inputs()
@@ -101,8 +109,8 @@ class Flow:
         if visit and (visit.children or visit.key in self._step.incoming):
             return Reason("`forward` does not use it", "Use it, or remove it.", severity)
         return Reason(
-            f"the loss does not use the result of `{layer}`",
-            "Use that result, or remove the layer.",
+            f"the loss does not use the result of `{layer}`, or uses it only to choose an index",
+            "Let the loss depend on its values, or remove the layer.",
             severity,
         )
 
@@ -122,18 +130,26 @@ class Flow:
             layer = above
         return False
 
-    def _waiting_for_zeros(self, zero: list[str]) -> set[str]:
-        """Those that get a gradient once the weights that start at zero have moved, as in LoRA."""
-        framework = self._task.framework
+    def _behind_zeros(self, zero: list[str]) -> tuple[set[str], set[str]]:
+        """Those that get a gradient once weights that start at zero have moved, as in LoRA, and those that
+        would get one if these could ever move.
+        """
+        step, framework = self._step, self._task.framework
         weights = weights_of(self._task.model).items() if zero else ()
         arrays = ((name, framework.array(weight)) for name, weight in weights if weight.requires_grad)
-        filled = frozenset(
+        zeros = frozenset(
             name for name, array in arrays if array is not None and array.size and not largest(array)
         )
-        if not filled:
-            return set()
-        again = TrainingPass(self._step.runner, self._step.batch, self._step.tracks_inputs, filled).run()
-        return {name for name, stats in again.gradients.items() if stats.tested.largest}
+
+        def reached(filled: frozenset[str]) -> set[str]:
+            again = TrainingPass(step.runner, step.batch, step.tracks_inputs, filled).run()
+            return {name for name, stats in again.gradients.items() if stats.tested.largest}
+
+        moving, filled = step.gradients.keys() - set(zero), frozenset[str]()
+        while not moving.issuperset(zero) and (more := zeros & moving) - filled:
+            filled |= more
+            moving |= reached(filled)
+        return moving, reached(zeros) if zeros - filled and not moving.issuperset(zero) else set()
 
     def _why_zero(self, name: str) -> Reason:
         barrier = self._barrier(name, ("zero", "step"))
@@ -151,7 +167,7 @@ class Flow:
             return Reason("their layers were not chosen for this batch", severity=None)
         return Reason(
             "it is exactly zero on this batch",
-            "Look for dead or saturated units after this layer.",
+            "Look for dead or saturated units after this layer, or a softmax over one value.",
             "warning",
         )
 
@@ -210,6 +226,9 @@ class Flow:
             )
 
 
+_STUCK = Reason(
+    "weights start at zero that each need another's to move first", "Initialise one of them at random."
+)
 _WAITING = Reason("a weight after it starts at zero. It gets one once that has moved", severity=None)
 
 

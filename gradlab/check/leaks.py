@@ -26,8 +26,8 @@ _FIXES: dict[Cause, str] = {
         "Check the axis of each softmax, mean and reshape here, and `batch_first=True` on attention and "
         "recurrent layers. If the input's axis 0 is not its batch, pass `batch_axis`."
     ),
-    "future_leak": "Mask every later position, as `tril(0)` does, and pad a convolution on the left only.",
-    "padding_leak": "Give this op the padding mask, or leave the padded positions out before it.",
+    "future_leak": "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and use no bidirectional layer.",
+    "padding_leak": "Use the padding mask here, or leave the padded positions out, as a packed sequence does.",
     "document_leak": (
         "Give this layer the documents' boundaries, as a block-diagonal mask or by resetting its state, "
         "or do not pack sequences for this model."
@@ -71,6 +71,10 @@ class Leaks:
                 batch.unclear = f"the input has the shape {batch.data.shape}, and the output has {shapes[0]}"
                 batch.batch_axis = None
 
+    def is_causal(self) -> bool:
+        probe = self.after(self.size(self.batch.data)[1] // 2)
+        return not any(probe.leaks(moved, is_output=True) for moved in list(self._moved(probe).values())[:1])
+
     def findings(self) -> Iterator[Finding]:
         for cause, probes in self.tests().items():
             if isinstance(probes, str):
@@ -101,11 +105,12 @@ class Leaks:
     ) -> Probe:
         batch, seed = self.batch, self.runner.task.seed
         arrays = [batch.data if data is None else data]
-        for other in batch.others if data is None else ():
-            own, theirs = self.size(batch.data), self.size(other)
-            if theirs[0] == own[0] and (
-                cause == "batch_leak" or (theirs == own and other is not batch.decoded)
-            ):
+        for other in batch.others if cause == "batch_leak" else ():
+            samples = self.size(batch.data)[0]
+            # The samples of a recurrent state lie along its second axis.
+            if self.size(other)[0] == samples and other.shape[:2].count(samples) <= batch.data.shape[
+                :2
+            ].count(samples):
                 arrays.append(other)
         real = self.grid(batch.real)
         inputs = {}
@@ -190,7 +195,11 @@ class Leaks:
         return probe.leaks(moved, is_output=True)
 
     def _test(self, cause: Cause, probes: list[Probe]) -> Iterator[Finding]:
-        examined, reason = False, "no output has the input's samples and positions along its axes."
+        examined, reason = (
+            False,
+            "no output has the input's samples and positions along its axes. Put the input to test "
+            "first, or pass `time_axis`.",
+        )
         for probe in probes:
             try:
                 moved = self._moved(probe)
@@ -199,6 +208,9 @@ class Leaks:
                 reason = f"the model does not accept other values there ({type(error).__name__}: {error})."
                 continue
             verdicts = {name: self._leaks(probe, change) for name, change in moved.items()}
+            if cause in ("future_leak", "document_leak") and moved:  # a final state depends on all positions
+                leading = next(iter(moved.values())).shape[:2]
+                verdicts = {name: v for name, v in verdicts.items() if moved[name].shape[:2] == leading}
             if not any(change.any() for change in moved.values()) and cause != "padding_leak" and moved:
                 reason = "the outputs do not depend on the input at all."
                 continue
@@ -264,7 +276,7 @@ class Leaks:
         place = f"In {code}" + (f" (op `{origin.op}`)" if origin.op else "")
         replaced = {
             "batch_leak": "some samples",
-            "future_leak": f"the positions from {probe.replaced[0].argmax()} on",
+            "future_leak": f"the positions from {probe.replaced[0].argmax()} on, along axis {probe.axes[1]}",
             "padding_leak": "the padding",
             "document_leak": "one document",
         }[probe.cause]

@@ -81,7 +81,9 @@ def observe(
 
     def after(visit: Visit, tensors: Tensors) -> None:
         moved = list(changes(visit, tensors, True))
-        verdicts = [verdict for verdict in map(probe.leaks, moved) if verdict is not None]
+        # A further result with other leading axes, such as a final state, may well depend on all positions.
+        alike = (x for x in moved if probe.cause == "batch_leak" or x.shape[:2] == moved[0].shape[:2])
+        verdicts = [verdict for verdict in map(probe.leaks, alike) if verdict is not None]
         seen[visit.key].leaves = any(verdicts) if verdicts else None
         seen[visit.key].grid = probe.best_grid(moved[0]) if moved else None
 

@@ -12,11 +12,13 @@ from gradlab.check.runner import Visit
 from gradlab.judge.measure.source import Site, current_site
 from gradlab.report import Finding
 from gradlab.report.findings import Cause, Severity
+from gradlab.stats.arrays import wide
 from gradlab.trace.call import Op
 
 _TAKE_LOGITS = ("log_softmax", "cross_entropy", "binary_cross_entropy_with_logits", "log_sigmoid_forward")
 _TAKE_LABELS = ("nll_loss_forward", "nll_loss2d_forward", "nll_loss", "cross_entropy")
 _DIFFERENCES = ("sub", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_ROUNDED_ZERO = 1e-2  # a log-probability may pass zero by an epsilon
 _FEWEST_LABELS = 4  # fewer may equal the input by chance
 
 
@@ -43,6 +45,14 @@ def check_op(op: Op, visit: Visit, in_loss: bool, provenance: Provenance, batch:
             "lie between 0 and 1, so the model can never become confident, and its gradients are small.",
             f"Remove the first {first.op}, and pass the logits.",
             first.site,
+        )
+    if op.name.startswith("nll_loss") and op.operands and float(wide(op.operands[0]).max()) > _ROUNDED_ZERO:
+        given = f"the result of a {first.op}" if first else "positive values"
+        yield finding(
+            "error" if first else "warning",
+            "double_softmax",
+            f"`nll_loss` expects log-probabilities, which are never positive, but it gets {given}.",
+            "Use `cross_entropy` on the logits, or `log_softmax` before `nll_loss`.",
         )
     if (in_loss or op.name in _DIFFERENCES) and (shapes := _broadcast(op, provenance, in_loss)):
         yield finding(

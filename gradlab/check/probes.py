@@ -41,6 +41,9 @@ class Probe:
     def grids(self, moved: Array) -> Iterator[np.ndarray]:
         """Which samples and positions of a tensor moved, for each way to read its axes."""
         (samples, positions), shape = self.protected.shape, moved.shape
+        if positions == 1 and shape == (samples, samples):  # such as the similarity of each pair
+            yield (to_numpy(moved) & self.protected.T).any(1)[:, None]
+            return
         if positions == 1:
             yield from (grid[:, None] for grid in self._by_sample(moved, ()))
             return
@@ -54,8 +57,9 @@ class Probe:
             if size == samples * positions and samples > 1:
                 rows = _any_but(moved, (axis,))
                 yield from (rows.reshape(samples, positions), rows.reshape(positions, samples).T)
-        time = self.axes[1]
-        if self.cause == "future_leak" and not of_positions and len(shape) > 2 and time is not None:
+        batch, time = self.axes
+        is_laid_out_alike = len(shape) > 2 and (batch is None or shape[batch : batch + 1] == (samples,))
+        if self.cause == "future_leak" and not of_positions and is_laid_out_alike and time is not None:
             yield from self._shorter(moved, min(time, len(shape) - 1))
 
     def _by_sample(self, moved: Array, kept: tuple[int, ...]) -> Iterator[Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.devices import Array
 from gradlab.backend.dtypes import is_float
-from gradlab.frameworks.modules import is_heavy, walk
+from gradlab.frameworks.modules import entries, is_heavy, walk
 from gradlab.frameworks.protocols import Module, OpHooks, Tensor, TensorMeta, paused
 from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted, copy_of
@@ -130,8 +130,17 @@ class Runner:
 
     def outputs(self, replaced: Mapping[int, Array], listener: Listener | None = None) -> Arrays:
         with self.probing(replaced, listener) as run:
-            result = run.forward()
-            return run.arrays(leaves(result, run.framework.tensor_type, "output", objects=False), copy=True)
+            last: Tensors = {}
+
+            def keep(visit: Visit, tensors: Tensors) -> None:
+                if not visit.children and entries(visit.module._parameters):
+                    last.clear()
+                    last.update(tensors)
+
+            run.after = keep
+            results = leaves(run.forward(), run.framework.tensor_type, "output", objects=False)
+            # For a model that returns only its loss, its last layer with weights speaks.
+            return run.arrays(results if any(result.ndim for result in results.values()) else last, copy=True)
 
     def _freeze_statistics(self, run: Pass, module: Module) -> None:
         """A batch norm uses its running statistics. One that keeps none is given some."""

@@ -219,7 +219,7 @@ class TrainingPass:
     def _barrier(self, op: Op) -> Literal["cut", "zero", "step"] | None:
         if op.in_function or not op.operands:
             return None
-        if op.untracked or op.host_read:
+        if op.untracked or (op.host_read and is_float(op.operands[0].dtype)):
             # PyTorch also detaches an op's result, to save it for backward.
             is_saved = self._last == (place_in_memory(op.operands[0]), current_site())
             return None if is_saved else "cut"

@@ -44,7 +44,8 @@ class Selection:
     def _unknown(self, pattern: str) -> ValueError:
         near = difflib.get_close_matches(pattern, self._layers, n=5, cutoff=0.3) or self._layers[1:6]
         return ValueError(
-            f"No layer matches {pattern!r}. The model has layers such as {', '.join(map(repr, near))}."
+            f"No layer matches {pattern!r}. The model has layers such as "
+            f"{', '.join(map(repr, near or ['']))}."
         )
 
     def accepting_nothing(self) -> "Selection":

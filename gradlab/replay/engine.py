@@ -351,7 +351,7 @@ def engine_for(
     if not isinstance(model, framework.module_type):
         framework = next((framework for framework in frameworks() if framework.name == name), framework)
     if loss is None and target is not None:
-        raise ValueError("A target was given without a loss. Pass `loss` too, such as nn.cross_entropy.")
+        raise ValueError("A target was given without a loss. Pass `loss` too, such as cross_entropy.")
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise TypeError(f"`loss` must be a function loss(output, target) or a loss object, not {loss!r}.")
     given_whole, model = isinstance(model, framework.module_type), as_module(framework, model)

@@ -165,3 +165,21 @@ def test_gradlabs_own_layers_and_losses(device):
 
 def test_a_model_that_raises():
     assert found(gl.check(nn.Sequential(nn.Linear(8, 4), nn.Linear(8, 4)), X)) == [("1", "crash")]
+
+
+def test_weights_that_can_never_leave_zero():
+    model = Wired(lambda m, x: m.second(m.first(x).tanh()))
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    assert "start at zero" in gl.check(model, X, F.cross_entropy, LABELS).culprit.evidence
+
+
+def test_a_loss_that_is_nan_or_cannot_train():
+    assert found(gl.check(Wired(lambda m, x: m.second(m.first(x).sqrt())), X)) == [("second", "singularity")]
+    assert found(gl.check(nn.Linear(8, 4).requires_grad_(False), X, F.cross_entropy, LABELS), "warning")
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
+def test_what_nll_loss_is_given(last):
+    report = gl.check(nn.Sequential(nn.Linear(8, 4), last), X, nn.NLLLoss(), LABELS)
+    assert report.ok == isinstance(last, nn.LogSoftmax)

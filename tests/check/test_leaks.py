@@ -209,3 +209,36 @@ def test_the_errors_are_those_that_the_jacobian_shows(mix, place, samples, posit
     assert found(gl.check(model, x, causal=True)) == [
         (str(place), cause) for cause in wanted if wanted[cause]
     ]
+
+
+def test_recurrent_states_and_similarities_are_no_leaks():
+    lstm, gru = nn.LSTM(6, 10, batch_first=True), nn.GRU(8, 8, 2, batch_first=True)
+    assert not gl.check(lstm, randn(4, 10, 6), causal=True).findings
+    assert not gl.check(gru, (randn(2, 5, 8), randn(2, 2, 8)), causal=True).findings
+    assert gl.check(nn.GRU(6, 4, batch_first=True, bidirectional=True), randn(4, 10, 6), causal=True).culprit
+    left, right = nn.Linear(5, 7), nn.Linear(6, 7)
+    assert not gl.check(lambda a, b: left(a) @ right(b).T, (randn(4, 5), randn(4, 6))).findings
+
+
+@pytest.mark.parametrize("length", [5, 8])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_decoder_beside_an_encoder(length, masked):
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    mask = nn.Transformer.generate_square_subsequent_mask(8) if masked else None
+    report = gl.check(
+        model, {"src": randn(8, length, 8), "tgt": randn(8, 8, 8), "tgt_mask": mask}, causal=True
+    )
+    assert found(report) == [("decoder.layers.0.self_attn", "future_leak")] * (not masked)
+
+
+def test_as_many_channels_as_positions():
+    conv = nn.Conv1d(8, 8, 3)
+    assert gl.check(lambda x: conv(F.pad(x.mT, (2, 0))).mT, randn(4, 8, 8), causal=True).ok
+    assert gl.check(lambda x: conv(F.pad(x, (2, 0))), randn(4, 8, 8), causal=True).ok
+    assert not gl.check(lambda x: conv(F.pad(x, (1, 1))), randn(4, 8, 8), causal=True).ok
+
+
+def test_a_model_that_returns_only_its_loss():
+    model = Language(diagonal=1)
+    report = gl.check(lambda words: model(words).logsumexp(-1).mean(), WORDS, causal=True)
+    assert found(report) == [("blocks.0.attention", "future_leak")]
