@@ -95,7 +95,8 @@ def run(case):
         return Counter({"left out: cannot be built small, or fails in plain PyTorch": 1}), []
     report = gl.check(model, INPUTS)
     errors = [finding for finding in report.findings if finding.severity == "error"]
-    false = [finding for finding in errors if finding.cause not in leaking]
+    meant = {"future_leak"} if kind == "masked" else set()
+    false = [finding for finding in errors if finding.cause not in leaking - meant]
     tally = Counter(
         {"models": 1, "models with a false error": bool(false), "confirmed leaks": len(errors) - len(false)}
     )

@@ -131,7 +131,7 @@ def _is_causal(model: Any, batch: Batch) -> bool | None:
         return True
     if not batch.named.keys() & {"input_ids", "inputs_embeds"} and batch.data.dtype.kind not in "iu":
         return False
-    if (stated := getattr(config, "is_causal", None)) is not None:
+    if (stated := getattr(config, "is_causal", getattr(config, "causal", None))) is not None:
         return bool(stated)
     flags = {vars(module)["is_causal"] for _, module in walk(model) if "is_causal" in vars(module)}
     return True if True in flags else False if flags else getattr(model, "can_generate", bool)() or None

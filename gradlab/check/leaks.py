@@ -26,8 +26,11 @@ _FIXES: dict[Cause, str] = {
         "Check the axis of each softmax, mean and reshape here, and `batch_first=True` on attention and "
         "recurrent layers. If the input's axis 0 is not its batch, pass `batch_axis`."
     ),
-    "future_leak": "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and use no bidirectional layer.",
-    "padding_leak": "Use the padding mask here, or leave the padded positions out, as a packed sequence does.",
+    "future_leak": (
+        "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and use no "
+        "bidirectional layer."
+    ),
+    "padding_leak": "Use the padding mask here, or leave the padding out, as a packed sequence does.",
     "document_leak": (
         "Give this layer the documents' boundaries, as a block-diagonal mask or by resetting its state, "
         "or do not pack sequences for this model."
