@@ -9,7 +9,6 @@ model's output and sees none without it, and is found if the report has that cau
 
 import argparse
 import copy
-import multiprocessing
 import time
 import warnings
 import zlib
@@ -22,7 +21,7 @@ from transformers.models.auto import modeling_auto
 
 import gradlab as gl
 from benchmarks import compare_cost, real_size
-from benchmarks.diff_models import build, is_held_out
+from benchmarks.diff_models import build, is_held_out, score
 
 KINDS = {
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -164,15 +163,7 @@ def main():
     cases = options.names or [
         f"{kind}:{name}" for name, kind in every if is_held_out(name) == options.held_out
     ]
-    total, deadline = Counter(), time.monotonic() + options.seconds
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for tally, lines in pool.imap(run, cases):
-            total.update(tally)
-            print("".join(f"{line[:600]}\n" for line in lines), end="", flush=True)
-            if time.monotonic() > deadline:
-                break
-    for label, count in sorted(total.items()):
-        print(f"{label:60}{count:8,}")
+    score(run, cases, options)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,19 @@ def run(name):
     return tally, lines
 
 
+def score(run, names, options):
+    """Print each case's lines as it ends, and then the sum of their tallies."""
+    total, deadline = Counter(), time.monotonic() + options.seconds
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        for tally, lines in pool.imap(run, names):
+            total.update(tally)
+            print("".join(f"{line[:400]}\n" for line in lines), end="", flush=True)
+            if time.monotonic() > deadline:
+                break
+    for label, count in sorted(total.items()):
+        print(f"{label:60}{count:8,}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="by default, all that may be used for tuning")
@@ -117,15 +130,7 @@ def main():
     names = options.names or [
         name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if is_held_out(name) == options.held_out
     ]
-    total, deadline = Counter(), time.monotonic() + options.seconds
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for tally, lines in pool.imap(run, names):
-            total.update(tally)
-            print("".join(f"{line[:400]}\n" for line in lines), end="", flush=True)
-            if time.monotonic() > deadline:
-                break
-    for label, count in sorted(total.items()):
-        print(f"{label:60}{count:8,}")
+    score(run, names, options)
 
 
 if __name__ == "__main__":
