@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from gradlab import examples
 from gradlab.backend import Config
+from gradlab.check import check
 from gradlab.compare.api import compare
 from gradlab.diff import diff, onnx
 from gradlab.frameworks.native import Native
@@ -105,6 +106,16 @@ def _parser() -> argparse.ArgumentParser:
         help="for dropout and the random gradients that stand in for a loss (default: 0)",
     )
 
+    about = "find leaks, missing gradients and mistakes in the loss"
+    add = command("check", _check, about, statuses.replace("compare", "check"))
+    add("source", help="module:function, file.py:function, or the name of an example")
+    add("--causal", action=argparse.BooleanOptionalAction, help="no output may depend on a later position")
+    add("--batch-axis", type=int, metavar="N", help="the input's axis of samples (default: 0)")
+    add("--time-axis", type=int, metavar="N", help="the input's axis of positions (default: beside that)")
+    add("--on", metavar="DEVICE", help="such as cpu or cuda (default: the best device)")
+    add("--accept", action="append", metavar="LAYER:CAUSE", help="a known finding; repeatable")
+    add("--seed", type=int, metavar="N", help="for the replaced values and random gradients (default: 0)")
+
     add = command("diff", _diff, "find where two recorded runs differ", statuses)
     add(
         "file",
@@ -128,12 +139,20 @@ def _diff(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     exports = _exports(args)
     with _prints_to_stderr():
-        arguments = {"progress": sys.stderr.isatty(), **_arguments(args.source)}
+        arguments = {"progress": sys.stderr.isatty(), **_arguments(args.source, compare)}
         arguments |= _given(args, "on", "against", "include", "exclude", "accept", "seed")
         _refuse_overwriting(exports, [arguments.get("against")])  # the function may name a recording
         if mixed := _given(args, "autocast", "tf32", "loss_scale"):
             arguments["on"] = replace(Config.parse(arguments.get("on") or "float32"), **mixed)
         report = compare(**arguments)
+    return _conclude(report, exports, args.json)
+
+
+def _check(args: argparse.Namespace) -> int:
+    exports = _exports(args)
+    with _prints_to_stderr():
+        options = _given(args, "causal", "batch_axis", "time_axis", "on", "accept", "seed")
+        report = check(**_arguments(args.source, check) | options)
     return _conclude(report, exports, args.json)
 
 
@@ -198,27 +217,25 @@ def _prints_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _arguments(source: str) -> dict[str, Any]:
-    """The arguments of `compare` that the user's function, or an example, stands for."""
+def _arguments(source: str, tool: Callable[..., Report]) -> dict[str, Any]:
+    """The arguments of `compare` or `check` that the user's function, or an example, stands for."""
     made = examples.load(source) if source in examples.names() else _call(source)
     if isinstance(made, examples.Example):
-        return {
-            name: getattr(made, name)
-            for name in ("model", "inputs", "on", "loss", "target", "reference_model")
-        }
+        own = (made.check or {}) if tool is check else {"reference_model": made.reference_model}
+        return {name: getattr(made, name) for name in ("model", "inputs", "on", "loss", "target")} | own
     if isinstance(made, tuple | list) and len(made) == 2:
         return {"model": made[0], "inputs": made[1]}
     if not isinstance(made, Mapping):
         raise TypeError(
             f"{source} returned a {type(made).__name__}. "
-            "Return (model, inputs), a dict of gl.compare's arguments, or a gl.examples.Example."
+            f"Return (model, inputs), a dict of gl.{tool.__name__}'s arguments, or a gl.examples.Example."
         )
     try:
-        inspect.signature(compare).bind(**made)
+        inspect.signature(tool).bind(**made)
     except TypeError as error:
-        names = ", ".join(inspect.signature(compare).parameters)
+        names = ", ".join(inspect.signature(tool).parameters)
         raise TypeError(
-            f"The dict from {source} does not fit gl.compare ({error}). It takes {names}."
+            f"The dict from {source} does not fit gl.{tool.__name__} ({error}). It takes {names}."
         ) from None
     return dict(made)
 

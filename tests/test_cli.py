@@ -29,6 +29,12 @@ def arguments():
 def example():
     return gl.examples.load("mish_mlp")
 
+def over_positions():
+    return nn.Chain(nn.Softmax(1)), np.random.default_rng(0).normal(size=(3, 5, 4))
+
+def causal():
+    return dict(zip(["model", "inputs"], over_positions()), causal=True)
+
 def only_the_model():
     return pair()[0]
 
@@ -213,3 +219,35 @@ def test_no_output_overwrites_an_input(gradlab, line, option):
     status, _, err = gradlab(line.format(option))
     assert status == 2 and f"{option} would overwrite it" in err
     assert all(path.read_text() == "precious" for path in inputs)
+
+
+@pytest.mark.parametrize(
+    "line, status, words",
+    [
+        ("mask_off_by_one", 1, "Layer 2.0, forward: future_leak"),
+        ("mask_off_by_one --no-causal", 0, "No fault found"),
+        ("mask_off_by_one --accept 2.0:future_leak --seed 3 --on cpu", 0, "[accepted]"),
+        ("unmasked_padding", 1, "padding_leak"),
+        ("my_models:over_positions", 0, "No fault found"),
+        ("my_models:over_positions --causal", 1, "future_leak"),
+        ("my_models:over_positions --causal --time-axis 2", 0, "leaks from later positions"),
+        ("my_models:over_positions --batch-axis 1", 1, "batch_leak"),
+        ("my_models:causal", 1, "future_leak"),
+        ("my_models:over_positions --batch-axis 7", 2, "Give one of its axes"),
+        ("my_models:misspelt", 2, "does not fit gl.check"),
+    ],
+)
+def test_check(gradlab, line, status, words):
+    found, out, err = gradlab(f"check {line}")
+    assert found == status and words in (err if status == 2 else out)
+
+
+def test_check_has_the_exports_of_compare(gradlab):
+    status, out, _ = gradlab("check double_softmax --json --save a.gradlab --html a.html --markdown a.md")
+    assert status == 1 and json.loads(out)["findings"][0]["cause"] == "double_softmax"
+    for shown in (
+        Path("a.html").read_text("utf-8"),
+        Path("a.md").read_text("utf-8"),
+        repr(gl.load("a.gradlab")),
+    ):
+        assert "rms" in shown and not any(word in shown for word in ("rounding", "inherited", "Relative"))

@@ -95,6 +95,15 @@ def test_half_precision(run):
     assert nans(reports["overflow"], "1") > 0 == reports["overflow"].steps[0].output.tested.nans
 
 
+def test_checking(run):
+    assert verdicts(run("checking")) == {
+        "compared": CLEAN,
+        "leaking": [("2.0", "forward", "future_leak")],
+        "fixed": CLEAN,
+        "broadcast": [("loss", "forward", "broadcast")],
+    }
+
+
 def test_cuda_kernel(run):
     reports = run("cuda_kernel")
     assert verdicts(reports) == {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.autograd.random import using_generator
-from gradlab.examples import faults, models
+from gradlab.examples import faults, mistakes, models
 from gradlab.examples.data import digits, photographs
 from gradlab.examples.example import Example
 
@@ -20,6 +20,7 @@ BUILDERS: dict[str, Callable[..., Example]] = {
     "mish_mlp": models.mish_mlp,
     "groupnorm_cnn": models.groupnorm_cnn,
     **faults.BUILDERS,
+    **mistakes.BUILDERS,
 }
 
 

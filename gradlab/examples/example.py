@@ -19,6 +19,7 @@ class Example:
     description: str = ""
     make_optimizer: Callable[..., optim.Optimizer] = field(default=partial(optim.SGD, lr=0.01), repr=False)
     on: Config | None = None  # for a fault: the configuration in which it shows
+    check: dict[str, Any] | None = None  # for a fault that only `gl.check` finds: its further arguments
 
     def optimizer(self, model: Any = None) -> optim.Optimizer:
         """A new optimizer that trains this example's model, or a copy of it."""

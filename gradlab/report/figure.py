@@ -1,4 +1,4 @@
-"""The discrepancy by layer, as an SVG that needs no script."""
+"""The discrepancy by layer, or for a check the size of the values, as an SVG that needs no script."""
 
 import math
 from dataclasses import dataclass
@@ -31,6 +31,10 @@ class Axis:
         return round(BOTTOM + (TOP - BOTTOM) * min(max(share, 0), 1), 1)
 
 
+def quantity(report: ReportData) -> str:
+    return "Root mean square" if report.checked else "Relative error"
+
+
 def svg(report: ReportData) -> str:
     forward = [step for step in report.steps if step.phase == "forward"]
     backward = [step for step in reversed(report.steps) if step.phase == "backward"]
@@ -42,14 +46,15 @@ def svg(report: ReportData) -> str:
     )
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
-        f'aria-label="Relative error by layer" font-family="sans-serif" font-size="12" fill="{INK}">'
-        f"{_legend()}{drawn}</svg>"
+        f'aria-label="{quantity(report)} by layer" font-family="sans-serif" font-size="12" fill="{INK}">'
+        f"{_legend(report)}{drawn}</svg>"
     )
 
 
 def _axis(report: ReportData) -> Axis:
     worst = [tensor for step in report.steps if (tensor := step.worst)]
     values = [value for it in worst for value in (it.own, it.inherited, it.allowed or 0)]
+    values = [it.tested.rms for it in worst] if report.checked else values
     decades = [math.log10(value) for value in values if value and 0 < value < math.inf] or [-7.5]
     low = min(max(math.floor(min(decades)), -18), 0)
     return Axis(low, max(min(math.ceil(max(decades)), 6), low + 2))
@@ -75,7 +80,14 @@ def _inherited(x: float, y: float, radius: float) -> str:
     return f'<path d="M{x - r:.1f} {y}l{r} -{r} {r} {r} -{r} {r}z" fill="none" stroke="{INHERITED}"/>'
 
 
-def _legend() -> str:
+def _legend(report: ReportData) -> str:
+    if report.checked:
+        fault = _label(565, 10, "✖", colour=FAULT) + _label(580, 10, "fault") + _label(630, 10, "! warning")
+        return (
+            _own(LEFT, 10, 4)
+            + _label(LEFT + 10, 10, "Root mean square of each layer's output, and of its gradient")
+            + fault
+        )
     return "".join(
         [
             _label(LEFT, 10, "Relative error:"),
@@ -90,7 +102,8 @@ def _legend() -> str:
 
 def _panel(report: ReportData, title: str, steps: list[Step], axis: Axis) -> str:
     decades = range(axis.high, axis.low - 1, -math.ceil((axis.high - axis.low) / 5))
-    rows = {"NaN/Inf": NONFINITE, **{f"1e{decade}": axis(10.0**decade) for decade in decades}, "exact": EXACT}
+    rows = {"NaN/Inf": NONFINITE, **{f"1e{decade}": axis(10.0**decade) for decade in decades}}
+    rows["zero" if report.checked else "exact"] = EXACT
     parts = [f'<g font-weight="bold">{_label(0, 6, title)}</g>']
     for name, y in rows.items():
         parts += [_box(LEFT, RIGHT - LEFT, y - 0.5, y + 0.5, INK, 0.2), _label(LEFT - 8, y, name, "end")]
@@ -114,7 +127,11 @@ def _column(report: ReportData, step: Step, left: float, width: float, axis: Axi
     if status != "clean":
         colour = FAULT if status == "error" else INK
         parts.append(_label(middle, NONFINITE - 15, text.MARKS[status], "middle", colour))
-    if tensor:
+    if tensor and report.checked:
+        size = math.inf if tensor.tested.nans or tensor.tested.infs else tensor.tested.rms
+        hint += f", {tensor.name}: {text.figure(size)}"
+        parts.append(_own(middle, axis(size), radius))
+    elif tensor:
         hint += f", {tensor.name}: own {text.figure(tensor.own)}, inherited {text.figure(tensor.inherited)}"
         if tensor.budget and math.isfinite(tensor.budget):
             parts.append(_box(left, width, axis(tensor.allowed or 0), EXACT + 8, ROUNDING, 0.18))

@@ -41,8 +41,9 @@ def _steps(report: ReportData) -> str:
         return bool(report.findings_at(steps[i])), (worst and worst.score) or 0.0
 
     chosen = sorted(sorted(range(len(steps)), key=interest, reverse=True)[:MOST_STEPS])
+    which = "" if report.checked else "The worst "
     return _folded(
-        f"The worst {MOST_STEPS} of {len(steps)} steps", text.table(report, [steps[i] for i in chosen])
+        f"{which}{MOST_STEPS} of {len(steps)} steps", text.table(report, [steps[i] for i in chosen])
     )
 
 

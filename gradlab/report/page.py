@@ -34,7 +34,7 @@ body {{ max-width: 60rem; margin: 2rem auto; padding: 0 1rem; font-family: syste
 def fragment(report: ReportData, table: bool = True) -> str:
     # An image, because viewers of untrusted notebooks strip inline SVG down to its words.
     drawing = b64encode(figure.svg(report).encode(errors="replace")).decode()
-    image = f'<img alt="Relative error by layer" src="data:image/svg+xml;base64,{drawing}">'
+    image = f'<img alt="{figure.quantity(report)} by layer" src="data:image/svg+xml;base64,{drawing}">'
     short = sum(len(step.tensors) for step in report.steps) <= OPEN_ROWS
     return f"<style>{_style()}</style>{_body(report, image, open_table=short if table else None)}"
 
@@ -63,7 +63,7 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
         drawing,
         ""
         if open_table is None
-        else _folded(f"All {len(report.steps)} steps", _table(text.COLUMNS, rows), open_table),
+        else _folded(f"All {len(report.steps)} steps", _table(text.columns(report), rows), open_table),
         f'<p class="gl-aside">{escape(text.provenance(report))}</p>',
     ]
     # The last two classes keep MathJax away from a $ in a layer's name.

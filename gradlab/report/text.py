@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gradlab.report.data import ReportData, Status
 from gradlab.report.findings import Finding
-from gradlab.report.steps import LARGE_SHARE, LIMIT, Step
+from gradlab.report.steps import LARGE_SHARE, LIMIT, Step, TensorStats
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
 _SCOPE = "This covers numerical faults, on this batch."
@@ -88,6 +88,12 @@ def headline(report: ReportData, finding: Finding) -> str:
     return f"{finding.place}{kind}, {finding.phase}: {finding.cause.replace('_', ' ')}{known}."
 
 
+def checked(report: ReportData) -> str:
+    """The tests that `gl.check` ran, as a list in a sentence."""
+    *others, last = report.checked
+    return f"{', '.join(others)}{' and ' * bool(others)}{last}"
+
+
 def verdict(report: ReportData) -> str:
     """The answer in a sentence or two."""
     unjudged, steps = len(report.unjudged), len(report.steps)
@@ -99,11 +105,7 @@ def verdict(report: ReportData) -> str:
             report.findings
         )
     elif report.checked:
-        *others, last = report.checked
-        parts = [
-            "No fault found.",
-            f"This covers {', '.join(others)}{' and ' * bool(others)}{last}, on this batch.",
-        ]
+        parts = ["No fault found.", f"This covers {checked(report)}, on this batch."]
     elif adds_up(report):
         gradients = report.whole.gradients or 0.0
         what, error = (
@@ -185,6 +187,19 @@ def figure(value: float | None, spec: str = ".1e") -> str:
     return "NaN/Inf" if not math.isfinite(value) else "0" if value == 0 else format(value, spec)
 
 
+def columns(report: ReportData) -> tuple[str, ...]:
+    """A check has no reference, so it gives sizes in place of errors."""
+    return (*COLUMNS[:6], "rms", "largest", "zeros", "NaN/Inf") if report.checked else COLUMNS
+
+
+def _figures(report: ReportData, tensor: TensorStats) -> tuple[str, ...]:
+    if not report.checked:
+        return tuple(map(figure, (tensor.total, tensor.own, tensor.inherited, tensor.allowed)))
+    values = tensor.tested
+    zeros = percent(values.zeros / (math.prod(tensor.shape) or 1))
+    return figure(values.rms), figure(values.largest), zeros, str(values.nans + values.infs)
+
+
 def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
     """One row for each of a step's tensors. Errors are relative, and `allowed` is the limit for `own`."""
     head = (
@@ -197,7 +212,7 @@ def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
         (
             tensor.name,
             "×".join(map(str, tensor.shape)) or "scalar",
-            *map(figure, (tensor.total, tensor.own, tensor.inherited, tensor.allowed)),
+            *_figures(report, tensor),
         )
         for tensor in step.tensors
     ]
@@ -205,6 +220,6 @@ def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
 
 
 def table(report: ReportData, steps: list[Step] | None = None) -> str:
-    lines = [COLUMNS, *(row for step in steps or report.steps for row in rows(report, step))]
+    lines = [columns(report), *(row for step in steps or report.steps for row in rows(report, step))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -11,6 +11,7 @@ from IPython.display import display
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import require_device
+from gradlab.check.checker import Checker
 from gradlab.compare.selection import Accept, Patterns, Selection
 from gradlab.examples import Example
 from gradlab.frameworks import framework_for
@@ -58,6 +59,8 @@ class Lab:
         saved report or chain; or a TrainingFault. With none, an example.
     inputs: as for `gl.compare`; or the path of a report that `gl.watch` saved, to run that step again.
     layers: your own modules and functions, by label, for the palette.
+    causal, attention_mask, document_ids, batch_axis: as for `gl.check`. With any of them, the check runs from
+        the start. Otherwise it runs once the Flow view is opened.
     """
 
     def __init__(
@@ -75,11 +78,23 @@ class Lab:
         exclude: Patterns = None,
         accept: Accept = None,
         layers: Mapping[str, Any] | None = None,
+        causal: bool | None = None,
+        attention_mask: Any = None,
+        document_ids: Any = None,
+        batch_axis: int | None = None,
     ) -> None:
         self._session = session = Session()
         self._window = Window(session)
         parts = {"inputs": inputs, "loss": loss, "target": target, "reference_model": reference_model}
         parts = {name: value for name, value in parts.items() if value is not None}
+        check = {
+            "causal": causal,
+            "attention_mask": attention_mask,
+            "document_ids": document_ids,
+            "batch_axis": batch_axis,
+        }
+        if check := {name: value for name, value in check.items() if value is not None}:
+            parts["check"] = check
         selection = {"include": include, "exclude": exclude, "accept": accept}
         try:
             with session.changing():
@@ -113,6 +128,10 @@ class Lab:
         is_blank = is_file or model is None or (isinstance(model, nn.Chain) and not len(model))
         example = model if isinstance(model, Example) else Example(nn.Chain() if is_blank else model, None)
         given, on = replace(example, **parts), on or example.on
+        if "check" in parts:
+            given.check = {**(example.check or {}), **parts["check"]}
+            if given.inputs is not None:  # a mask of the wrong shape is an error now, not in the background
+                Checker(given.model, given.inputs, given.loss, given.target, on="cpu", **given.check)
         engine = engine_for(given.model, given.inputs, given.loss, given.target, seed)
         if given.inputs is None and not is_blank:
             raise TypeError("The Lab needs the model's inputs too, as in gl.Lab(model, x).")

@@ -333,3 +333,18 @@ def test_in_notebook_7(server):
         notebook.reload()
         expect(lab.settle().position).to_have_text("backward 3 of 3")
         assert lab.plotted("forward", "own") and not notebook.errors
+
+
+def test_the_flow_view_shows_where_a_leak_enters(notebook):
+    lab = notebook.show("lab = gl.Lab('mask_off_by_one'); lab")
+    leaks = lab.root.locator(".gl-flow-cells .gl-leaks")
+    expect(lab.verdict).to_contain_text("future leak")
+    expect(leaks).to_have_count(11)
+    lab.select("1")
+    expect(lab.root.locator(".gl-flow")).to_contain_text("No leak between positions")
+    expect(leaks).to_have_count(0)
+    lab.click("not causal")
+    expect(lab.verdict).to_contain_text("No fault")
+    lab.click("Undo")
+    expect(lab.verdict).to_contain_text("future leak")
+    expect(leaks).to_have_count(11)

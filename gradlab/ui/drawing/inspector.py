@@ -41,6 +41,7 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
         return drawn
     return drawn | {
         "tensor": tensor.name,
+        "compared": not report.checked,
         "facts": _facts(report, step, tensor),
         "sides": words.sides(report),
         "counts": _counts(tensor),
@@ -93,6 +94,8 @@ def _facts(report: Report, step: Step, tensor: TensorStats) -> list[list[str]]:
     """A label, a value, and what it means."""
     own, allowed = (tensor.own, tensor.allowed) if is_measured(tensor) else (tensor.own or None, None)
     facts = [["shape", words.shape(tensor.shape), ""]]
+    if report.checked:
+        return [*facts, ["size", words.number(tensor.tested.rms), "root mean square"]]
     if not marks.is_convicted_otherwise(report, step):
         facts += [
             ["own error", words.error(own), "what this layer adds"],

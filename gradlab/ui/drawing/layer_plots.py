@@ -77,8 +77,9 @@ def _hover(report: Report, step: Step | None) -> str:
         return ""
     causes = [f"{MARKS[finding.severity]} {finding.cause}" for finding in report.findings_at(step)]
     tensors = [
-        f"{words.tensor(tensor)}: own {words.error(tensor.own)}, inherited {words.error(tensor.inherited)}, "
-        f"size {words.number(_size(tensor, 'tested'))}"
+        f"{words.tensor(tensor)}: "
+        + f"own {words.error(tensor.own)}, inherited {words.error(tensor.inherited)}, " * (not report.checked)
+        + f"size {words.number(_size(tensor, 'tested'))}"
         for tensor in step.tensors[:4]
     ]
     return "<br>".join(map(words.for_plotly, [words.title(step), *causes, *tensors]))

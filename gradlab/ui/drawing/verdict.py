@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gradlab.report import Report, text
 from gradlab.ui.chains import data
 from gradlab.ui.drawing import words
+from gradlab.ui.state.checking import CHECKING
 from gradlab.ui.state.cursor import Cursor
 from gradlab.ui.state.session import Session, failure_notice
 
@@ -45,6 +46,9 @@ def verdict(session: Session) -> Verdict:
     elif report.findings:
         first = report.findings[0]
         details.append(f"{first.place}, {first.phase}: {first.evidence}")
+    if session.document.is_checked and not session.current_check:
+        state = "are still being checked" if session.is_busy_with(CHECKING) else "have not been checked"
+        details.append(f"Leaks, gradient flow and the loss {state}.")
     details += text.allowances(report)
     details += report.notes[:3] + [f"{len(report.notes) - 3} more notes are in `lab.report.notes`."] * (
         len(report.notes) > 3
@@ -74,6 +78,8 @@ def caption(session: Session) -> str:
     if report is None:
         return ""
     gpu = report.environment.get("gpu")
+    if report.checked:
+        return f"A check of {report.model} on {report.on}, for {text.checked(report)}."
     if any(step.twin is not None for step in report.steps):
         return f"A diff of two runs: {report.model} on {report.on}, against a run on {report.against}."
     if "step" in report.environment:

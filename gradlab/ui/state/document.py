@@ -16,6 +16,12 @@ class Document:
     before: "Document | None" = None  # where undo goes once this one's own history is used up
     past: list[Setup] = field(default_factory=list)
     future: list[Setup] = field(default_factory=list)
+    shows_flow: bool = False  # the Flow view has been opened on it
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether `gl.check` follows each comparison."""
+        return self.subject is not None and (self.shows_flow or self.subject.given.check is not None)
 
     @property
     def holds_work(self) -> bool:

@@ -28,6 +28,9 @@ def save(session: Session, path: Path) -> str:
     lacks = [f"the {name}, which is no array" for name in parts.keys() - batch.keys()]
     lacks += [f"`{name}`" for name in subject.selection]
     lacks += ["`reference_model`"] * (mine and given.reference_model is not None)
+    checks = {**(given.check or {}), "causal": setup.causal}
+    if mine or setup.causal != (given.check or {}).get("causal"):
+        lacks += [f"`{name}`" for name, value in checks.items() if value is not None]
     contents = file.Contents(
         recipe,
         setup.seed,

@@ -8,7 +8,7 @@ from gradlab.compare.selection import accepted_pairs
 from gradlab.examples import Example
 from gradlab.repair.source import config_code
 from gradlab.ui.chains.code import chain_code
-from gradlab.ui.state import editing
+from gradlab.ui.state import checking, editing
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import copy_of, epsilon_of
 
@@ -58,4 +58,12 @@ def code(session: Session) -> str:
         given = f"gl.Lab.borrow({key!r})  # your own layers, weights and data, while that Lab is open"
     if "reference_model" in options and setup.training is not None:
         lines.append(f"given.reference_model.train({setup.training})")
+    if session.document.is_checked:
+        told = {
+            name: repr(value) if isinstance(value, int) else f"given.check[{name!r}]"
+            for name, value in checking.arguments(subject, setup)[0].items()
+        }
+        told |= {name: options[name] for name in ("on", "seed", "accept") if name in options}
+        data = f"model, x, {prepared.assembly.loss.code}, {prepared.assembly.target.code}"
+        lines.append(f"print(gl.check({data}, {', '.join(map('='.join, told.items()))}).diagnosis)")
     return chain_code(prepared.assembly, given, sources, lines, options)

@@ -18,6 +18,7 @@ from gradlab.examples import Example
 from gradlab.report import Finding, Report, Step
 from gradlab.ui.chains.layers import renamer
 from gradlab.ui.state import worker
+from gradlab.ui.state.checking import CHECKING, Checked, checker_for, merged
 from gradlab.ui.state.cursor import Cursor, Place
 from gradlab.ui.state.document import Document
 from gradlab.ui.state.subject import Prepared, Setup, Subject
@@ -57,7 +58,10 @@ class Session:
         self.cancel()
         self.document = document
         self.prepared: Prepared | None = None
-        self.report: Report | None = None
+        self.compared: Report | None = None
+        self.checked: Checked | None = None
+        self.report: Report | None = None  # the comparison's, with the check's findings
+        self._follows_edit = False  # the report is the first of an edited chain
         self.reported: Setup | None = None  # the setup that the report is of
         self.cursor: Cursor | None = None
         self.selected: str | None = None  # the cursor's layer, or a row that has no step
@@ -119,6 +123,18 @@ class Session:
         return self.reported == self.setup
 
     @property
+    def current_check(self) -> Checked | None:
+        return self.checked if self.checked and self.checked.serves(self.setup) else None
+
+    @property
+    def is_checks_fault(self) -> bool:
+        """Whether the culprit comes from the check, so that no comparison shows it."""
+        checked = self.current_check
+        return bool(
+            self.report and checked and checked.report and self.report.culprit in checked.report.findings
+        )
+
+    @property
     def training(self) -> bool:
         model = self.subject and self.subject.given.model
         return getattr(model, "training", True) if self.setup.training is None else self.setup.training
@@ -156,6 +172,7 @@ class Session:
         self.documents = kept + [document] * (document not in kept)
         self._start(document)
         if document.report:
+            self.plot = "size" if document.report.checked else self.plot
             self._show(document.report, document.setup)
         self.run()
 
@@ -284,10 +301,41 @@ class Session:
                     self.failure = error
 
         self.start("Comparing", work)
+        if self.document.is_checked:
+            self.check()
+
+    def check(self) -> None:
+        """It waits its turn behind the comparison, which prepares the model and gives the first verdict."""
+        subject, setup, known = self.subject, self.setup, self.current_check
+        if subject is None or (known and known.is_finished) or self.is_busy_with(CHECKING):
+            return
+
+        def work(job: Job) -> None:
+            prepared, checked = self.prepared, Checked(setup)
+            if not (prepared and prepared.comparer and prepared.serves(setup)):
+                return
+
+            def publish(checked: Checked) -> None:
+                with self.publishing(job):
+                    self.checked, self.overview = checked, {}
+                    if self.compared and self.is_current:
+                        self._point_at(merged(self.compared, checked), setup)
+
+            try:
+                checker, notes = checker_for(subject, prepared, setup)
+                report = checker.report()
+                publish(checked := Checked(setup, replace(report, notes=[*notes, *report.notes])))
+                maps = checker.dependence()
+            except Exception as error:
+                publish(replace(checked, failure=failure_notice(error).text or type(error).__name__))
+            else:
+                with self.publishing(job):
+                    self.checked = replace(checked, maps=maps)
+
+        self.start(CHECKING, work)
 
     def _show(self, report: Report, setup: Setup) -> None:
-        old, cursor = self.cursor, Cursor(_as_listed(report, setup))
-        if old and self.reported:
+        if (old := self.cursor) and self.reported:
             rename = renamer(self.reported.layers, setup.layers)
             self.previous = {
                 (name, step.call, step.phase): step
@@ -295,10 +343,19 @@ class Session:
                 if (name := rename(step.layer)) is not None
             }
             self.previous_label = "before" if old.report.on == report.on else f"before: {old.report.on}"
+            if self.reported != setup:
+                self._follows_edit = self.reported.layers != setup.layers
+        self.compared = report
+        self._point_at(merged(report, self.current_check), setup)
+
+    def _point_at(self, report: Report, setup: Setup) -> None:
+        """Make it the report that is shown. The cursor stays, unless there is a new culprit."""
+        old, cursor = self.cursor, Cursor(_as_listed(report, setup))
+        if old:
             new, known = report.culprit, old.report.culprit
             # While a chain is being edited, the form stays on the user's layer.
             is_news = new and not (known and (known.layer, known.phase) == (new.layer, new.phase))
-            if is_news and self.reported.layers == setup.layers:
+            if is_news and not self._follows_edit:
                 self.selected = None
             elif old.step and self.selected is not None:
                 cursor.visit(self.selected, old.step.phase, old.step.call)

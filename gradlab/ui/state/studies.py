@@ -13,6 +13,7 @@ from gradlab.nn.arguments import whole, within
 from gradlab.replay.task import is_numbers
 from gradlab.report import Finding
 from gradlab.ui.state import sharing
+from gradlab.ui.state.checking import merged
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
@@ -56,7 +57,9 @@ def survey(session: Session) -> None:
             if session.is_current and on == setup.on:
                 result = session.report
             try:
-                result = result or comparer.report(on, setup.against, lambda *_: job.check(), try_fixes=False)
+                if not result:
+                    result = comparer.report(on, setup.against, lambda *_: job.check(), try_fixes=False)
+                    result = merged(result, session.current_check)
             except Exception as error:
                 result = str(error)
             with session.publishing(job):

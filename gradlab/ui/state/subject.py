@@ -32,6 +32,7 @@ class Setup:
     training: bool | None = None  # None leaves each layer in its own mode
     patches: Mapping[str, Remedy] = field(default_factory=dict)  # fixes that are not settings, by layer
     accepted: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # causes, by layer
+    causal: bool | None = None  # as in `gl.check`
 
     @property
     def layers(self) -> Layer | None:
@@ -71,7 +72,8 @@ class Prepared:
     options: Mapping[str, Any] = field(default_factory=dict)  # for `compare`, after the model and its inputs
 
     def serves(self, setup: Setup) -> bool:
-        return replace(setup, on=self.setup.on, against=self.setup.against) == self.setup
+        own = self.setup
+        return replace(setup, on=own.on, against=own.against, causal=own.causal) == own
 
 
 def copy_of(model: Any) -> Any:
@@ -106,7 +108,8 @@ class Subject:
         dtype = engine_for(self.given.model, self.given.inputs, None, None, seed).dtype.name
         on = Config(best_device(), dtype) if on is None else Config.parse(on, dtype=dtype)
         recipe = Recipe() if self.given.inputs is None else self.recipe
-        return Setup(on, Config.parse(against, device="cpu", dtype="float64"), recipe, seed)
+        causal = (self.given.check or {}).get("causal")
+        return Setup(on, Config.parse(against, device="cpu", dtype="float64"), recipe, seed, causal=causal)
 
     def prepare(self, setup: Setup) -> Prepared:
         example, selection, assembly, notes = self.given, self.selection, None, []

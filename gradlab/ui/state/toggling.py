@@ -70,6 +70,16 @@ def set_training(session: Session, training: bool) -> None:
         session.change(replace(session.setup, training=training))
 
 
+def set_causal(session: Session, causal: bool | None) -> None:
+    session.change(replace(session.setup, causal=causal))
+
+
+def show_flow(session: Session) -> None:
+    """From now on, the open model is checked after each comparison."""
+    session.document.shows_flow = True
+    session.check()
+
+
 def set_seed(session: Session, seed: int) -> None:
     session.change(replace(session.setup, seed=whole("The seed", seed, least=0)))
 

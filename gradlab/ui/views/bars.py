@@ -16,6 +16,16 @@ from gradlab.ui.views.front import Snippet
 from gradlab.ui.views.parts import Parts, Switch, flag, show, tint
 
 _EMPTY = "(empty)"
+_MAY_BE_MEANT = (
+    "wrong_backward",
+    "mismatch",
+    "batch_leak",
+    "future_leak",
+    "padding_leak",
+    "document_leak",
+    "no_gradient",
+    "broadcast",
+)
 
 
 class Toolbar:
@@ -94,6 +104,7 @@ class Toolbar:
             for key, button in (devices.buttons | dtypes.buttons).items():
                 missing = key == "cuda" and reason
                 button.disabled, button.tooltip = subject is None or bool(missing), missing or key
+        show(self._toggles[1], not (session.report and session.report.checked))  # a check has one side
         self._mode.draw(session.training)
         show(self._mode.box, subject and hasattr(subject.given.model, "train"))
         show(self._autocast, subject and subject.is_torch)
@@ -159,8 +170,8 @@ class VerdictBar:
             culprit and culprit.cause in BY_PRECISION and session.setup.on.dtype != "float64",
         )
         flag(self._plan, "gl-primary", not fixes)
-        show(self._shrink, culprit)
-        show(self._accept, culprit and culprit.cause in ("wrong_backward", "mismatch"))
+        show(self._shrink, culprit and not session.is_checks_fault)
+        show(self._accept, culprit and culprit.cause in _MAY_BE_MEANT)
         runnable = (
             not session.prepared or session.prepared.comparer or not session.prepared.serves(session.setup)
         )

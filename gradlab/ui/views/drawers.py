@@ -8,8 +8,9 @@ import ipywidgets as widgets
 
 from gradlab.backend.devices import why_no_gpu
 from gradlab.ui.chains import data
-from gradlab.ui.drawing import verdict, words
+from gradlab.ui.drawing import flow, verdict, words
 from gradlab.ui.state import editing, script, sharing, studies, toggling
+from gradlab.ui.state.checking import CHECKING
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.views.parts import Changes, Parts, Switch, flag, show, tint
 
@@ -107,6 +108,29 @@ class OverviewDrawer:
             flag(button, "gl-current", on.device.startswith(device) and dtype == (on.autocast or on.dtype))
 
 
+class FlowDrawer:
+    def __init__(self, parts: Parts) -> None:
+        labels = {None: "auto", True: "causal", False: "not causal"}
+        self._causal = Switch(parts, "causal", labels, toggling.set_causal)
+        self._causal.buttons[None].tooltip = "A transformers model says itself whether it is causal"
+        self._causal.buttons[True].tooltip = "No output may depend on a later position"
+        self._again, self._maps = parts.button("Check again", Session.run), parts.text("dependence")
+        hint = parts.text("label", "Select a layer, or step through them, to see where a leak enters.")
+        self.box = parts.box(
+            "column drawer flow", parts.box("bar", self._causal.box, self._again, hint), self._maps
+        )
+
+    def draw(self, session: Session) -> None:
+        if not session.document.is_checked:
+            toggling.show_flow(session)
+        checked, runs = session.current_check, session.prepared and session.prepared.comparer
+        show(
+            self._again, runs and not (checked and checked.is_finished) and not session.is_busy_with(CHECKING)
+        )
+        self._causal.draw(session.setup.causal)
+        self._maps.value = flow.as_html(session)
+
+
 class TrainDrawer:
     def __init__(self, parts: Parts) -> None:
         fields = [
@@ -171,6 +195,7 @@ class ShareDrawer:
 _DRAWERS: dict[str, Callable[[Parts], Drawer]] = {
     "Setup": SetupDrawer,
     "Overview": OverviewDrawer,
+    "Flow": FlowDrawer,
     "Train": TrainDrawer,
     "Share": ShareDrawer,
 }
@@ -181,6 +206,7 @@ class Drawers:
         self._makers = {name: partial(make, parts) for name, make in _DRAWERS.items()}
         self._made: dict[str, Drawer] = {}
         self._open: str | None = None
+        self._changes = Changes()
         self.tabs = Switch(parts, "drawers", {name: name for name in _DRAWERS}, self._toggle)
         self.box = parts.box("column")
 
@@ -191,6 +217,9 @@ class Drawers:
             self.box.children = tuple(it.box for it in self._made.values())
 
     def draw(self, session: Session) -> None:
+        is_new = self._changes.seen("document", id(session.document))
+        if is_new and not self._open and session.subject and session.subject.given.check is not None:
+            self._toggle(session, "Flow")
         if session.subject is None and self._open != "Share":
             self._open = None
         self.tabs.draw(self._open)

@@ -153,6 +153,7 @@ class Plots(_View):
             "convicts": any(
                 it.get("name") == "fault" and it["x"] for figure in pair for it in figure["data"]
             ),
+            "checked": bool(report and report.checked),
             "trained": bool(session.drift),
             "buffers": bool(report) and any(step.buffers for step in report.steps),  # type: ignore[union-attr]
         }

@@ -6,7 +6,7 @@ const MEANINGS = {
   warning: "a warning",
   unjudged: "not judged",
   affected: "sound, but far off because of its inputs",
-  clean: "within rounding",
+  clean: "no fault",
 };
 
 // library.js resolves this, for all the Labs on the page.

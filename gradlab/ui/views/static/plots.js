@@ -40,7 +40,10 @@ function key(color, symbol, text, title = "") {
   return h("span.key", { title }, h(`i.ink-${color}`, {}, symbol), text);
 }
 
-function legends({ plot, before, buffers, convicts }) {
+function legends({ plot, before, buffers, convicts, checked }) {
+  if (checked) {
+    return [[key("own", "●", "size", "Root mean square")], [key("own", "●", "of outputs"), key("own", "◆", "of parameters")]];
+  }
   if (plot === "drift") {
     return [
       [key("own", "●", "tested"), key("inherited", "━", "reference")],
@@ -127,7 +130,7 @@ function makeByLayer(send, paint) {
       const choices = { error: "Error", size: "Size", ...(figures.trained && { drift: "Training" }) };
       const tab = ([plot, label]) =>
         h(`button.${plot === figures.plot ? "chosen" : ""}`, { onclick: () => send("choose_plot", { plot }) }, label);
-      fill(tabs, Object.entries(choices).map(tab));
+      fill(tabs, !figures.checked && Object.entries(choices).map(tab));
       legends(figures).forEach((keys, index) => {
         panes[index].title.textContent = HEADINGS[figures.plot][index];
         fill(panes[index].legend, keys);
@@ -235,6 +238,7 @@ function makeInspector(send, paint) {
       drawOps(step);
       flag(cards, "hidden", !step.tensor);
       if (!step.tensor) return;
+      for (const card of [map.node, elements]) flag(card, "hidden", !step.compared);
       const rows = step.worst;
       fill(worst, rows.length ? table("worst", ["element", "tested", "exact", "reference"], rows) : h(".message", {}, "None to show."));
       fill(sides, rows.length > 0 && step.sides);
