@@ -123,6 +123,20 @@ def test_a_mask_is_set_aside_with_the_data():
     assert "is set aside" in flow.as_html(session)
 
 
+def test_a_leak_that_goes_nowhere_does_not_contradict_the_verdict():
+    class Logging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shares = nn.Softmax(0)
+
+        def forward(self, x):
+            self.shares(x)
+            return x * 2
+
+    session = opened(Logging(), values(4, 6), check={})
+    assert session.report.ok and marked(session, "shares") and "may be harmless" in flow.as_html(session)
+
+
 def test_a_name_stays_text():
     session = small()
     do(session, toggling.show_flow)

@@ -34,6 +34,9 @@ def as_html(session: Session) -> str:
         lines = ["The loss has no map, since it may mix samples and positions. Select a layer before it."]
     else:
         lines = [_summary(axis, maps.get(axis)) for axis in ("samples", "positions")]
+    is_marked = any((found.depends & found.forbidden).any() for found in maps.values())
+    if is_marked and checked.report and not any("leak" in found.cause for found in checked.report.findings):
+        lines.append("The check found no leak in the model's own output, so these marks may be harmless.")
     notes = "".join(map(_sentence, checked.report.notes if checked.report else ()))
     about = (
         f'<div class="gl-flow-about"><b>{escape("The loss" if layer == "loss" else name)}</b>'
