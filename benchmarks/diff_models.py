@@ -26,6 +26,7 @@ from benchmarks.stock_models import FAULTS, ROUNDOFF, plant
 SMALL = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32, "moe_intermediate_size": 64}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
+SMALL |= {"chunk_size": 8, "mamba_chunk_size": 8}
 MOST_WEIGHTS = 5_000_000
 
 

@@ -48,6 +48,7 @@ def dependence(leaks: Leaks) -> Maps:
             replaced = np.zeros((samples, 1 if name == "samples" else positions), bool)
             replaced[group if name == "samples" else (sample, group)] = True
             probe = leaks.probe("batch_leak" if name == "samples" else "document_leak", replaced, ~replaced)
+            probe = probe if name == "samples" else leaks.keeping_padding(probe)
             for key, seen in observe(leaks.runner, probe, kept, leaks.tolerance)[1].items():
                 if seen.grid is not None:
                     blank = Dependence(tuple(starts.tolist()), np.zeros(forbidden.shape, bool), forbidden)

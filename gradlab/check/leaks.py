@@ -165,11 +165,15 @@ class Leaks:
         batch = self.batch
         if (real := self.grid(batch.real)) is None or real.all():
             return "pass an `attention_mask` that has padding."
-        probe = self.probe("padding_leak", ~real, real)
+        return [self.keeping_padding(self.probe("padding_leak", ~real, real))]
+
+    def keeping_padding(self, probe: Probe) -> Probe:
+        """A model that is given no mask may find its padding by its value, which must then stay."""
+        batch, real = self.batch, self.grid(self.batch.real)
+        if real is None or batch.reads_mask or not (probe.replaced & ~real).any():
+            return probe
         padding = to_numpy(batch.data)[spread(~real, self.axes, batch.data.shape)]
-        if not batch.reads_mask and len(np.unique(padding)) == 1:
-            return [replace(probe, inputs={}, inside=True)]
-        return [probe]
+        return replace(probe, inputs={}, inside=True) if len(np.unique(padding)) == 1 else probe
 
     def _between_documents(self) -> list[Probe] | str:
         if (documents := self.grid(self.batch.documents)) is None:

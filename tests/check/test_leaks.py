@@ -78,6 +78,10 @@ def test_a_model_that_finds_its_padding_itself(masks):
     model = Language(True, masks=masks)
     report = gl.check(lambda words: model(words, words != 0), WORDS * KEEP, attention_mask=KEEP)
     assert found(report) == [("blocks.0.attention", "padding_leak")] * (not masks)
+    maps = Checker(lambda words: model(words, words != 0), WORDS * KEEP, attention_mask=KEEP).dependence()
+    assert (
+        maps["blocks.1", 0]["positions"].depends & maps["blocks.1", 0]["positions"].forbidden
+    ).any() != masks
 
 
 def stock(kind, **options):
