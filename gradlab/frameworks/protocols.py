@@ -25,6 +25,9 @@ class TensorMeta(NamedTuple):
     device: Any
     special: Any = None  # the tensor's dtype, if its array has a different one
     is_complex: bool = False
+    marks: tuple[
+        tuple[str, Any], ...
+    ] = ()  # plain attributes, by which one layer may tell the next something
 
 
 class Modes(NamedTuple):

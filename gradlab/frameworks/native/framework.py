@@ -308,6 +308,7 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     # A user's rule works on raw arrays, whose reads are no ops of ours.
     with counting_reads("cpu" if call.builtin or not operands else device_of(operands[0])) as reads:
         result = _widened(proceed(call), hooks)
+    number = getattr(call.node, "_time", -1) if call.phase == "backward" else -1
     for _ in reads:
         _tell(
             hooks,
@@ -317,6 +318,7 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
                 [operands[0][(slice(1),) * operands[0].ndim]],
                 [],
                 [],
+                number=number,
                 host_read=device_of(operands[0]),
             ),
         )
@@ -324,7 +326,7 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     scalars = [float(value) for value in values if isinstance(value, int | float | np.floating)]
     view = call.builtin and any(_shares_memory(a, b) for a in results for b in operands)
     op = Op(call.name, hooks.phase, operands, results, scalars, call.node, builtin=call.builtin, view=view)
-    op.number = getattr(call.node, "_time", -1) if call.phase == "backward" else -1
+    op.number = number
     source = device_of(operands[0]) if operands else "cpu"
     leaves_gpu = (
         call.name == "to_device" and source != "cpu" and any(device_of(result) == "cpu" for result in results)

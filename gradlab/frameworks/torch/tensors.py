@@ -28,6 +28,7 @@ from gradlab.frameworks.protocols import TensorMeta
 from gradlab.frameworks.torch import packed, quantized
 from gradlab.frameworks.torch.backward import Activation, Bridge
 from gradlab.frameworks.torch.offload import STORED
+from gradlab.frameworks.tree import is_plain
 from gradlab.frameworks.tree import leaves as leaves_of
 from gradlab.stats.summary_queue import GpuMemory
 
@@ -106,7 +107,8 @@ class TorchTensors:
         )
 
     def meta_of(self, tensor: torch.Tensor) -> TensorMeta:
-        return TensorMeta(tensor.device, special_dtype(tensor), tensor.is_complex())
+        marks = tuple(item for item in vars(tensor).items() if is_plain(item[1]))
+        return TensorMeta(tensor.device, special_dtype(tensor), tensor.is_complex(), marks)
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
