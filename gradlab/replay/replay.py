@@ -112,8 +112,8 @@ class Replay:
         tensor = self._leaves[name]
         if self.may_write:
             tensor = self.framework.writable(tensor)
-        if marks := self.context.metas[name].marks:
-            vars(tensor).update(marks)
+        for key, value in self.context.metas[name].marks:
+            setattr(tensor, key, value)
         self._handed[name], self._names[id(tensor)] = (tensor, self.framework.history(tensor)), name
         return tensor
 
