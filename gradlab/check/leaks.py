@@ -33,7 +33,8 @@ _FIXES: dict[Cause, str] = {
     "padding_leak": "Use the padding mask here, or leave the padding out, as a packed sequence does.",
     "document_leak": (
         "Give this layer the documents' boundaries, as a block-diagonal mask or by resetting its state, "
-        "or do not pack sequences for this model."
+        "or do not pack sequences for this model. Attention in transformers reads the boundaries from "
+        "`position_ids` only with `use_cache=False` and no `attention_mask`."
     ),
 }
 _ROUNDINGS = 1 << 13  # in float64. Experts that get other batches add their terms in another order
