@@ -52,8 +52,18 @@ def check(
         >>> gl.check(model, gl.randn(4, 8)).culprit.cause
         'batch_leak'
     """
-    given = {"attention_mask": attention_mask, "document_ids": document_ids}
-    axes = {"batch_axis": batch_axis, "time_axis": time_axis}
-    return Checker(
-        model, inputs, loss, target, causal, **given, **axes, on=on, seed=seed, accept=accept
-    ).report()
+    checker = Checker(
+        model,
+        inputs,
+        loss,
+        target,
+        causal,
+        attention_mask,
+        document_ids,
+        batch_axis=batch_axis,
+        time_axis=time_axis,
+        on=on,
+        seed=seed,
+        accept=accept,
+    )
+    return checker.report()

@@ -1,17 +1,11 @@
 """The recipe of `gl.check`: one training pass for gradient flow and the loss, and then the leak tests."""
 
-import platform
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gradlab.backend import Config
-from gradlab.backend.devices import array_device, on_device
-from gradlab.backend.jit import quick_compiles
 from gradlab.check.batch import describe
 from gradlab.check.dependence import Maps, dependence
 from gradlab.check.flow import Flow
@@ -46,9 +40,7 @@ class Checker:
         seed: int = 0,
         accept: Accept = None,
     ) -> None:
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-        engine = self._engine = engine_for(model, inputs, loss, target, int(seed))
+        engine = self._engine = engine_for(model, inputs, loss, target, seed)
         device = (
             Config.parse(on, device=engine.best_device, dtype="float64").device if on else engine.best_device
         )
@@ -58,21 +50,8 @@ class Checker:
         self._runner = Runner(engine.task, config)
         self._leaks: Leaks | None = None
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        device = self._runner.config.device
-        gpu = array_device(device)
-        with (
-            RUN_LOCK,
-            self._engine.guarded({device}),
-            np.errstate(all="ignore"),
-            on_device(gpu),
-            quick_compiles(gpu),
-        ):
-            yield
-
     def report(self) -> Report:
-        with self._guarded():
+        with RUN_LOCK, self._engine.guarded({self._runner.config.device}):
             notes: list[str] = []
             step = self._training_pass(notes)
             if step.crash:
@@ -92,7 +71,7 @@ class Checker:
 
     def dependence(self) -> Maps:
         """What each layer's result depends on. It takes up to 32 more runs."""
-        with self._guarded():
+        with RUN_LOCK, self._engine.guarded({self._runner.config.device}):
             leaks = self._leaks or self._leak_tests(self._training_pass([]))
             return dependence(leaks)
 
@@ -159,8 +138,6 @@ class Checker:
             for finding in findings
             if finding.accepted and finding.cause.endswith("_leak")
         ]
-        environment = {"engine": f"{engine.name} {engine.version}", "python": platform.python_version()}
-        environment |= {"gpu": engine.device_name(config.device)} if config.device != "cpu" else {}
         return build_report(
             engine.kind,
             config,
@@ -169,7 +146,7 @@ class Checker:
             findings,
             seed=self._runner.task.seed,
             notes=notes,
-            environment=environment,
+            environment=engine.environment(config),
             checked=checked,
         )
 

@@ -9,6 +9,7 @@ from gradlab.check.batch import is_binary, is_description
 from gradlab.check.training_pass import Barrier, TrainingPass
 from gradlab.frameworks.modules import join, walk, weights_of
 from gradlab.frameworks.object_graph import is_library
+from gradlab.frameworks.tree import named_arguments
 from gradlab.report import Finding
 from gradlab.report.findings import Severity
 from gradlab.stats.arrays import largest
@@ -123,8 +124,7 @@ class Flow:
                 name for name in siblings if type(self._modules.get(name)) is type(self._modules.get(layer))
             )
             if above != owner and any(
-                self._owner(f"{name}.") == name or any(c.startswith(f"{name}.") for c in self._called)
-                for name in alike
+                name in self._called or any(c.startswith(f"{name}.") for c in self._called) for name in alike
             ):
                 return True
             layer = above
@@ -193,7 +193,7 @@ class Flow:
 
     def _inputs(self) -> Iterator[Finding]:
         step, task = self._step, self._task
-        given = {f"input{place or ''}": value for place, value in enumerate(task.args)} | task.kwargs
+        given = named_arguments(task.args, task.kwargs)
         for path, size in step.input_gradients.items():
             name = next((name for name, array in step.batch.named.items() if array is given.get(path)), None)
             if (

@@ -52,16 +52,13 @@ class Pass:
         self.visits: list[Visit] = []  # in the order in which they returned
         self.running: list[Visit] = []
         self.failed: Visit | None = None
-        self.arguments: Tensors = {}
-        self.target: Any = None
         self._counts: Counter[str] = Counter()
 
     def forward(self) -> Any:
-        args, kwargs, self.target, self.sources = self.instrument.begin()
-        self.arguments = leaves(named_arguments(args, kwargs), self.framework.tensor_type, objects=False)
+        args, kwargs, target, self.sources = self.instrument.begin()
         self.instrument.handler = self._intercept
         try:
-            return self.instrument.forward(args, kwargs, self.target)
+            return self.instrument.forward(args, kwargs, target)
         finally:
             self.instrument.handler = None
 
@@ -139,7 +136,7 @@ class Runner:
 
             run.after = keep
             results = leaves(run.forward(), run.framework.tensor_type, "output", objects=False)
-            # For a model that returns only its loss, its last layer with weights speaks.
+            # If the model returns only its loss, use the result of its last layer with weights.
             return run.arrays(results if any(result.ndim for result in results.values()) else last, copy=True)
 
     def _freeze_statistics(self, run: Pass, module: Module) -> None:

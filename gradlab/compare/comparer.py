@@ -2,7 +2,6 @@
 
 import copy
 import math
-import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,10 +15,8 @@ from gradlab.backend.devices import (
     DeviceError,
     array_device,
     lost_the_gpu,
-    on_device,
 )
 from gradlab.backend.dtypes import as_dtype
-from gradlab.backend.jit import quick_compiles
 from gradlab.compare.inspector import RUN_LOCK, LiveInspector
 from gradlab.compare.pipeline import Progress, diagnose
 from gradlab.compare.request import Request
@@ -53,11 +50,10 @@ class Drift:
 
 class Comparer:
     def __init__(self, request: Request, start: Start | None = None, framework: str = "") -> None:
-        if not isinstance(request.seed, int | np.integer) or request.seed < 0:
-            raise ValueError(f"seed must be a whole number, 0 or more, not {request.seed!r}.")
-        self.seed, self.separate_models = int(request.seed), request.reference_model is not None
-        given = request.inputs, request.loss, request.target, self.seed, start
+        self.separate_models = request.reference_model is not None
+        given = request.inputs, request.loss, request.target, request.seed, start
         self.engine = self.reference_engine = engine_for(request.model, *given, framework)
+        self.seed = self.engine.task.seed
         if self.separate_models:
             self.reference_engine = engine_for(request.reference_model, *given, self.engine.name)
         self.selection = Selection(
@@ -102,16 +98,8 @@ class Comparer:
         That takes longest, so `on_verdict` is given the report before it.
         """
         on, against = self.configs(on, against)
-        gpu = max(array_device(on.device), array_device(against.device))  # or the CPU, if both are there
         try:
-            with (
-                RUN_LOCK,
-                self.engine.guarded({on.device, against.device}),
-                np.errstate(all="ignore"),
-                on_device(gpu),
-                quick_compiles(gpu),
-                reading_in_batches(),
-            ):
+            with RUN_LOCK, self.engine.guarded({on.device, against.device}), reading_in_batches():
                 progress = progress or (lambda done, total: None)
                 report, alarms = self._judge(on, against, progress, try_fixes, try_fixes and confirm_fixes)
                 if on_verdict and try_fixes and any(map(_has_fix_to_try, alarms)):
@@ -150,12 +138,6 @@ class Comparer:
         summary = whole.sum_up(sides, results.shares, results.steps, results.alarms)
         if name_sources and not any(alarm.finding.severity == "error" for alarm in results.alarms):
             summary = whole.with_sources(summary, sides, results.shares, self.engine.record_ends)
-        environment = {
-            "engine": f"{self.engine.name} {self.engine.version}",
-            "python": platform.python_version(),
-        }
-        if gpus := [config.device for config in (on, against) if config.device != "cpu"]:
-            environment["gpu"] = self.engine.device_name(gpus[0])
         findings = [alarm.finding for alarm in results.alarms]
         report = build_report(
             self.engine.kind,
@@ -166,7 +148,7 @@ class Comparer:
             results.unexamined,
             seed=self.seed,
             notes=self.engine.notes + results.notes,
-            environment=environment,
+            environment=self.engine.environment(on, against),
             inspector=LiveInspector(lambda: self.sides(on, against)),
             whole=replace(summary, padded=sides.ends.padded),
             left_out=results.left_out,

@@ -147,12 +147,12 @@ def _nonfinite_difference(match: Match) -> str | None:
     ):
         if kind := track.nonfinite_unlike(other):
             return words.format(kind)
-    arrays = [track.recording.arrays[track.numbers[0]] for track in match.tracks]
-    if match.in_order and not match.sketched and arrays[0].shape == arrays[1].shape:
-        a, b = (np.nan_to_num(array.astype(np.float64), nan=1, posinf=2, neginf=3) for array in arrays)
-        both = ~np.isfinite(arrays[0]) | ~np.isfinite(arrays[1])
-        if all(value.infs or value.nans for value in match.mine.values + match.theirs.values):
-            return None if np.array_equal(a[both], b[both]) else "has its NaN or Inf in other places"
+    a, b = (track.recording.arrays[track.numbers[0]] for track in match.tracks)
+    in_both = all(value.infs or value.nans for value in match.mine.values + match.theirs.values)
+    if in_both and match.in_order and not match.sketched and a.shape == b.shape:
+        either = ~(np.isfinite(a) & np.isfinite(b))
+        if not np.array_equal(a[either].astype(np.float64), b[either].astype(np.float64), equal_nan=True):
+            return "has its NaN or Inf in other places"
     return None
 
 

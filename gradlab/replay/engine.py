@@ -1,6 +1,7 @@
 """A model with its inputs and its loss, from which runs are recorded."""
 
 import itertools
+import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend import Config
-from gradlab.backend.devices import array_device
+from gradlab.backend.devices import array_device, on_device
 from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
+from gradlab.backend.jit import quick_compiles
 from gradlab.capture.policy import CapturePolicy, StatsOnly, Window
 from gradlab.frameworks import framework_for, frameworks
 from gradlab.frameworks.modules import (
@@ -112,13 +114,23 @@ class Engine:
     def require(self, config: Config) -> None:
         self._framework.require_device(config)
 
-    def device_name(self, device: str) -> str:
-        return self._framework.device_name(device)
+    def environment(self, *configs: Config) -> dict[str, str]:
+        """For a report: the versions, and the name of the first GPU among the configs."""
+        found = {"engine": f"{self.name} {self.version}", "python": platform.python_version()}
+        gpus = [config.device for config in configs if config.device != "cpu"]
+        return found | ({"gpu": self._framework.device_name(gpus[0])} if gpus else {})
 
     @contextmanager
     def guarded(self, devices: set[str]) -> Iterator[None]:
-        framework = self._framework
-        with framework.guarding_switches(), framework.sharing_memory(max(map(array_device, devices))):
+        """All runs and replays of one report happen inside this."""
+        framework, gpu = self._framework, max(map(array_device, devices))  # or the CPU, if all are there
+        with (
+            framework.guarding_switches(),
+            framework.sharing_memory(gpu),
+            np.errstate(all="ignore"),
+            on_device(gpu),
+            quick_compiles(gpu),
+        ):
             yield
 
     def layer_names(self) -> list[str]:
@@ -347,7 +359,9 @@ def engine_for(
     model: Any, inputs: Any, loss: Any, target: Any, seed: int, start: Start | None = None, name: str = ""
 ) -> Engine:
     """`name` picks the framework for a plain function whose inputs are arrays."""
-    framework = framework_for(model, inputs)
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    framework, seed = framework_for(model, inputs), int(seed)
     if not isinstance(model, framework.module_type):
         framework = next((framework for framework in frameworks() if framework.name == name), framework)
     if loss is None and target is not None:
