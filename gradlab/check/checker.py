@@ -54,10 +54,9 @@ class Checker:
         with RUN_LOCK, self._engine.guarded({self._runner.config.device}):
             notes: list[str] = []
             step = self._training_pass(notes)
-            if step.crash:
-                return self._report(step, [_crash(*step.crash)], ["that the model runs"], notes)
-            if spoiled := _nonfinite(step):
-                return self._report(step, [spoiled], ["that the model runs"], notes)
+            if stop := _crash(*step.crash) if step.crash else _nonfinite(step):
+                why = "The other tests need a run that ends with finite results, so they were skipped."
+                return self._report(step, [stop], ["that the model runs"], notes, why)
             flow, leaks = Flow(step), self._leak_tests(step)
             findings = [*leaks.findings(), *_loss_findings(step), *flow.findings()]
         checked = [*leaks.checked, "gradient flow", *["the loss"] * step.has_loss]
@@ -129,7 +128,12 @@ class Checker:
         return self._leaks
 
     def _report(
-        self, step: TrainingPass, findings: list[Finding], checked: list[str], notes: list[str]
+        self,
+        step: TrainingPass,
+        findings: list[Finding],
+        checked: list[str],
+        notes: list[str],
+        *unexamined: str,
     ) -> Report:
         engine, config = self._engine, self._runner.config
         findings = [self._selection.mark(finding) for finding in findings]
@@ -144,6 +148,7 @@ class Checker:
             config,
             _steps(step, findings),
             findings,
+            unexamined,
             seed=self._runner.task.seed,
             notes=notes,
             environment=engine.environment(config),

@@ -208,11 +208,13 @@ class Leaks:
             "no output has the input's samples and positions along its axes. Put the input to test "
             "first, or pass `time_axis`.",
         )
+        refused = False
         for probe in probes:
             try:
                 moved = self._moved(probe)
             except Exception as error:
                 reraise_if_fatal(error)
+                refused = True
                 reason = f"the model does not accept other values there ({type(error).__name__}: {error})."
                 continue
             verdicts = {name: self._leaks(probe, change) for name, change in moved.items()}
@@ -230,7 +232,7 @@ class Leaks:
                     return
                 examined, reason = False, "the model gives other outputs each time that it runs on one input."
                 break
-        if examined:
+        if examined and not refused:
             self.checked.append(TESTS[cause])
         else:
             self.notes.append(f"Not checked for {TESTS[cause]}: {reason}")

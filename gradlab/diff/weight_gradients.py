@@ -164,7 +164,7 @@ class _Judge:
 
     def _one_sided(self, node: Node, name: str, gradient: Gradient | None, tested_has_it: bool) -> None:
         state = self._state
-        if gradient is None or not gradient.rms:
+        if gradient is None or (gradient.is_finite and not gradient.rms):
             return
         self._errors += gradient.squares
         if self._forward_differs or state.routing.block_round(node):

@@ -183,3 +183,8 @@ def test_a_loss_that_is_nan_or_cannot_train():
 def test_what_nll_loss_is_given(last):
     report = gl.check(nn.Sequential(nn.Linear(8, 4), last), X, nn.NLLLoss(), LABELS)
     assert report.ok == isinstance(last, nn.LogSoftmax)
+
+
+def test_accepting_a_crash_gives_no_verdict():
+    report = gl.check(nn.Sequential(nn.Linear(8, 4), nn.Linear(8, 4)), X, accept="crash")
+    assert not report.ok and report.verdict.startswith("No verdict")

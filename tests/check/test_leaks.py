@@ -246,3 +246,14 @@ def test_a_model_that_returns_only_its_loss():
     model = Language(diagonal=1)
     report = gl.check(lambda words: model(words).logsumexp(-1).mean(), WORDS, causal=True)
     assert found(report) == [("blocks.0.attention", "future_leak")]
+
+
+def test_a_leak_test_that_ran_only_in_part_is_not_listed_as_checked():
+    x = randn(4, 8).double()
+
+    def picky(given):
+        assert given[0].equal(x[0]), "the first sample changed"
+        return given.cumsum(0)  # only a change in the first half would show this leak
+
+    report = gl.check(picky, x)
+    assert "leaks between samples" not in report.checked and "does not accept" in report.notes[0]

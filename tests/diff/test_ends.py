@@ -331,3 +331,11 @@ def test_an_encoder_decoder_that_generates_with_and_without_a_cache():
             model.generate(WORDS, max_new_tokens=3, do_sample=False, use_cache=cached)
         recordings.append(recording)
     assert_clean(gl.diff(*recordings))
+
+
+def test_a_gradient_of_nan_for_a_weight_that_the_reference_freezes():
+    model, reference = Model(), Model()
+    model.head.bias.register_hook(lambda gradient: gradient * torch.nan)
+    reference.head.bias.requires_grad_(False)
+    report = gl.diff(*(run(side, rows(8), backward=True) for side in (model, reference)))
+    assert errors(report) == [("head", "backward", "mismatch")]
