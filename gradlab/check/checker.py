@@ -138,7 +138,7 @@ class Checker:
         engine, config = self._engine, self._runner.config
         findings = [self._selection.mark(finding) for finding in findings]
         notes += [
-            f"Behind the accepted {finding.cause} in `{finding.layer}`, another one cannot be seen."
+            f"The accepted {finding.cause} in `{finding.layer}` hides any later leak of that kind."
             for finding in findings
             if finding.accepted and finding.cause.endswith("_leak")
         ]

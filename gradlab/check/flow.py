@@ -58,7 +58,7 @@ class Flow:
         if step.has_loss and not step.trainable and weights_of(self._task.model):
             evidence, fix = (
                 "Every parameter is frozen, so nothing can learn.",
-                "Set `requires_grad` on those to train.",
+                "Set `requires_grad=True` on the parameters that you want to train.",
             )
             yield Finding("", "backward", "warning", "no_gradient", evidence, fix)
         for reason, names in groups.items():
@@ -166,7 +166,7 @@ class Flow:
         ):
             return Reason("their layers were not chosen for this batch", severity=None)
         return Reason(
-            "it is exactly zero on this batch",
+            "its gradient is exactly zero on this batch",
             "Look for dead or saturated units after this layer, or a softmax over one value.",
             "warning",
         )
@@ -185,7 +185,7 @@ class Flow:
         others = f" and {len(names) - 1:,} more parameter(s) get" if len(names) > 1 else " gets"
         sentence = f"`{name}`{others} no gradient, because {reason.words}."
         if reason.severity is None:
-            self.notes.append(f"{sentence} That is no fault.")
+            self.notes.append(f"{sentence} This is expected.")
             return
         barrier, layer = reason.barrier, name.rpartition(".")[0]
         op, source = (barrier.op, barrier.site.source or None) if barrier else (None, None)
@@ -227,9 +227,11 @@ class Flow:
 
 
 _STUCK = Reason(
-    "weights start at zero that each need another's to move first", "Initialise one of them at random."
+    "these weights start at zero and block each other's gradients", "Initialise one of them at random."
 )
-_WAITING = Reason("a weight after it starts at zero. It gets one once that has moved", severity=None)
+_WAITING = Reason(
+    "a later weight starts at zero. It will get one after that weight is updated", severity=None
+)
 
 
 def _code(barrier: Barrier) -> str:

@@ -205,8 +205,8 @@ class Leaks:
     def _test(self, cause: Cause, probes: list[Probe]) -> Iterator[Finding]:
         examined, reason = (
             False,
-            "no output has the input's samples and positions along its axes. Put the input to test "
-            "first, or pass `time_axis`.",
+            "no output has the input's samples and positions along its axes. Pass the input that you "
+            "want tested as the first argument, or pass `time_axis`.",
         )
         refused = False
         for probe in probes:

@@ -101,7 +101,7 @@ def _judge_pair(state: DiffState, a: Output, b: Output) -> bool:
             return _blame(state, f"The model's {forms}")
         else:
             state.notes.append(
-                f"`{a.name}` was not compared, since the two runs group their samples otherwise."
+                f"`{a.name}` was not compared, since the two runs batch their samples differently."
             )
         return False
     if a.values[0].dtype != b.values[0].dtype and state.mine.config.dtype == state.theirs.config.dtype:
@@ -194,13 +194,15 @@ def _judge_exactly(state: DiffState, a: Output, b: Output) -> bool:
         and not state.same_batches
         and (x.size != y.size or a.shapes[0][1:] != b.shapes[0][1:])
     ):
-        state.notes.append(f"`{a.name}` was not compared, since the two runs group their samples otherwise.")
+        state.notes.append(
+            f"`{a.name}` was not compared, since the two runs batch their samples differently."
+        )
         return False
     words = f"`{a.name}` differs from the reference's in {percent(share)} of its elements"
     if not share <= allowed:
         first = int((x != y).argmax())
         return _blame(state, f"The model's {words}. The first is {x[first]} in place of {y[first]}.")
-    state.notes += [f"{words}, as near ties may explain."] * bool(share and x.dtype.kind != "c")
+    state.notes += [f"{words}, which rounding near a tie can cause."] * bool(share and x.dtype.kind != "c")
     return True
 
 
@@ -250,5 +252,5 @@ def _judge_dump(state: DiffState) -> None:
             state.notes.append(f"The dump has no tensor like `{name}`, so that was not compared.")
     if not (examined or state.has_error or state.unexamined):
         state.unexamined.append(
-            "The dump has no tensor with the shape of the model's output. Add that to it."
+            "The dump has no tensor with the shape of the model's output. Add the output to the dump."
         )

@@ -133,7 +133,8 @@ class _Judge:
         order = likeness.axes_between(own.recording, name, other.recording, twin)
         if order is None or (not whole and order != tuple(range(len(order)))):
             self._state.note_once(
-                "sizes", "Gradients of weights that are laid out otherwise were compared by their norms only."
+                "sizes",
+                "Gradients of weights that are laid out differently were compared by their norms only.",
             )
             return sizes, None
         a, b = own.values(whole), other.values(whole)
@@ -261,7 +262,7 @@ class _Judge:
         if state.rows_left_out and state.mine.ranks == state.theirs.ranks:
             state.gradient_error = None
             state.unexamined.append(
-                "The runs trained on other samples, so their weights' gradients cannot be compared."
+                "The runs trained on different samples, so their weights' gradients cannot be compared."
             )
             skipped = self._faults
         elif state.weighting:
