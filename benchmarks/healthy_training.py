@@ -1,91 +1,72 @@
-"""Whether a watch stays silent over long, healthy runs, on scikit-learn's digits.
+"""Whether a watch stays quiet on rough but healthy training loops, and leaves their results alone.
 
-python -m benchmarks.healthy_training [STEPS] [DEVICE]
+python -m benchmarks.healthy_training [tuning|held-out] [STEPS]
 """
 
-import itertools
+import contextlib
+import io
+import random
 import sys
 import tempfile
 import warnings
 
+import numpy as np
 import torch
-import transformers
-from sklearn.datasets import load_digits
-from torch import nn
 
 import gradlab as gl
+from benchmarks.healthy_loops import HELD_OUT, TUNING
+
+HALVES = {"tuning": TUNING, "held-out": HELD_OUT}
 
 
-class Reader(nn.Module):
-    """Reads a digit row by row."""
-
-    def __init__(self):
-        super().__init__()
-        self.cell, self.head = nn.GRU(8, 32, batch_first=True), nn.Linear(32, 10)
-
-    def forward(self, x):
-        return self.head(self.cell(x[:, 0])[0][:, -1])
-
-
-def mlp():
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
-
-
-def resnet():
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"}
-    config = transformers.ResNetConfig(num_channels=1, num_labels=10, **sizes)
-    return transformers.ResNetForImageClassification(config)
-
-
-def vit():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ViTConfig(image_size=8, patch_size=4, num_channels=1, num_labels=10, **sizes)
-    return transformers.ViTForImageClassification(config)
-
-
-RUNS = [
-    (mlp, torch.optim.Adam, {"lr": 1e-3}),
-    (resnet, torch.optim.SGD, {"lr": 0.05, "momentum": 0.9}),
-    (vit, torch.optim.AdamW, {"lr": 1e-3}),
-    (Reader, torch.optim.RMSprop, {"lr": 1e-3}),
-]
-
-
-def train(make, kind, options, half, steps, device):
-    """The last loss, and all that the watch said. The rate warms up and decays, with clipping."""
+def final_bits(kind, steps):
+    """The final weights and torch's random state, as bytes, since 0.0 and -0.0 compare equal as numbers."""
     torch.manual_seed(0)
-    digits, model = load_digits(), make().to(device)
-    x = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32, device=device)
-    y = torch.tensor(digits.target, device=device)
-    optimizer = kind(model.parameters(), **options)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
-    scaler = torch.amp.GradScaler(device, growth_interval=200, enabled=half == torch.float16)
+    np.random.seed(0)
+    random.seed(0)
+    tensors = [tensor for module in kind(steps) for tensor in module.state_dict().values()]
+    return [it.flatten().view(torch.uint8).numpy().tobytes() for it in (*tensors, torch.get_rng_state())]
+
+
+def compare(kind, steps):
+    """Whether the watch stopped the run, its causes, the other warnings it added, and if the bits held."""
+    with warnings.catch_warnings(record=True, action="always") as usual:
+        expected = final_bits(kind, steps)
+    stopped, bits = False, None
     with (
         tempfile.TemporaryDirectory() as folder,
-        warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as told,
-        gl.watch(model, optimizer, folder=folder, every=20, stop=False),
+        warnings.catch_warnings(record=True, action="always") as told,
+        contextlib.redirect_stderr(io.StringIO()),
     ):
-        for batch in torch.randint(len(x), (steps, 32)):
-            optimizer.zero_grad()
-            with torch.autocast(device, half, half is not None):
-                output = model(x[batch])
-                loss = nn.functional.cross_entropy(getattr(output, "logits", output), y[batch])
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
-            schedule.step()
-    return loss.item(), [str(it.message) for it in told if "lr_scheduler" not in str(it.message)]
+        try:
+            with gl.watch(folder=folder) as watch:
+                bits = final_bits(kind, steps)
+        except gl.TrainingFault:
+            stopped = True
+    causes = sorted({str(finding.cause) for finding in watch.findings})
+    known = {str(it.message) for it in usual} | {str(finding) for finding in watch.findings}
+    return stopped, causes, sorted({str(it.message) for it in told} - known), bits == expected
 
 
-def main(steps="2000", device="cpu"):
-    print("| Model | Optimizer | Autocast | Last loss | The watch said |\n|---|---|---|---|---|")
-    for (make, kind, options), half in itertools.product(RUNS, (None, torch.bfloat16, torch.float16)):
-        loss, told = train(make, kind, options, half, int(steps), device)
-        print(
-            f"| {make.__name__} | {kind.__name__} | {half} | {loss:.2g} | {told or 'nothing'} |", flush=True
-        )
+def cell(texts):
+    return " ".join("; ".join(texts).split()).replace("|", r"\|") or "none"
+
+
+def main(half="tuning", steps="60"):
+    if half not in HALVES or not steps.isdecimal():
+        sys.exit(__doc__)
+    print("| Kind | Stopped | Findings | Other warnings | Same bits |\n|---|---|---|---|---|")
+    results = []
+    for name, kind in HALVES[half].items():
+        stopped, causes, others, same = result = compare(kind, int(steps))
+        results.append(result)
+        row = name, "yes" if stopped else "no", cell(causes), cell(others), "yes" if same else "no"
+        print(f"| {' | '.join(row)} |", flush=True)
+    stopped, found, warned, same = (sum(map(bool, column)) for column in zip(*results, strict=True))
+    print(
+        f"\nOf {len(results)} {half} kinds at {steps} steps: {stopped} stopped, {found} with findings, "
+        f"{warned} with other warnings, {same} bit-identical."
+    )
 
 
 if __name__ == "__main__":
