@@ -44,8 +44,9 @@ def compare(kind, steps):
         except gl.TrainingFault:
             stopped = True
     causes = sorted({str(finding.cause) for finding in watch.findings})
-    known = {str(it.message) for it in usual} | {str(finding) for finding in watch.findings}
-    return stopped, causes, sorted({str(it.message) for it in told} - known), bits == expected
+    added = {str(warning.message) for warning in told} - {str(warning.message) for warning in usual}
+    others = [text for text in sorted(added) if not any(str(finding) in text for finding in watch.findings)]
+    return stopped, causes, others, bits == expected
 
 
 def cell(texts):

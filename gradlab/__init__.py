@@ -1,5 +1,6 @@
 """Find the layer where a model goes wrong on the GPU or in half precision."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -40,6 +41,17 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(
             f"gl.{name} needs more packages: `pip install {requirement}`. {error}"
         ) from error
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Add the `%%gradlab` cell magic. Importing gradlab in a notebook does this too."""
+    from gradlab.watch.magic import register
+
+    register(shell)
+
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)
 
 
 def __dir__() -> list[str]:

@@ -27,6 +27,7 @@ from gradlab.report import Report, text
 from gradlab.report.atomic import require_writable, write_atomically
 from gradlab.report.file import to_bytes
 from gradlab.report.report import load
+from gradlab.watch.script import TAKE_A_VALUE, add_options, run_program, watch_for
 
 CLEAN, FAULT, ERROR = 0, 1, 2
 PACKAGE = Path(__file__).parent
@@ -38,6 +39,8 @@ EXPORTS: dict[str, Callable[[Report], bytes]] = {
 
 
 def run() -> NoReturn:
+    if sys.argv[1:2] == ["run"]:  # its output belongs to the program
+        sys.exit(main())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every console has ✓ and ✖
     status = main()
     sys.stdout.flush()
@@ -47,10 +50,13 @@ def run() -> NoReturn:
 
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
+    argv, program = _split_run(sys.argv[1:] if argv is None else argv)
     args, args_for_jupyter = parser.parse_known_args(argv)
     if args_for_jupyter and not args.lab:
         parser.error(f"unrecognized arguments: {' '.join(args_for_jupyter)}")
     args.for_jupyter = args_for_jupyter
+    if args.command is _run:  # the program's own errors are not ours to reword
+        return _run(args, program, parser.error)
     try:
         return args.command(args)
     except BrokenPipeError:  # as in `gradlab view FILE | head`
@@ -73,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, action: Callable[..., int], about: str, epilog: str) -> Callable[..., Any]:
         sub = commands.add_parser(name, help=about, description=about, epilog=epilog, allow_abbrev=False)
         sub.set_defaults(command=action, lab=action is _lab)
-        if action is not _lab:
+        if action not in (_lab, _run):
             output = sub.add_argument_group("output").add_argument
             output("--json", action="store_true", help="print the report as JSON, and nothing else")
             output("--save", metavar="FILE", help="write a report file")
@@ -87,6 +93,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("view", _view, "show a saved report", "With --lab, other options go to JupyterLab.")
     add("file")
     add("--lab", action="store_true", help="open it in the Lab")
+
+    epilog = "Exit status: the program's own, or 1 if it was stopped or --strict applies."
+    add = command("run", _run, "run a training script unedited, and watch it", epilog)
+    add("script", nargs="?", help="as for python; what follows it are the script's own arguments")
+    add("-m", dest="module", metavar="MODULE", help="run a module instead, as python -m does")
+    add_options(add)
 
     statuses = "Exit status: 0 clean; 1 a fault, or nothing could be judged; 2 could not compare."
     add = command("compare", _compare, "compare a model under two configurations", statuses)
@@ -125,6 +137,29 @@ def _parser() -> argparse.ArgumentParser:
     add("reference", metavar="REFERENCE", help="the same, of the run that is trusted")
     add("--name", action="append", default=[], metavar="LAYER=TWIN", help="line two layers up; repeatable")
     return parser
+
+
+def _split_run(argv: list[str]) -> tuple[list[str], list[str]]:
+    """gradlab's arguments, and those of the program that `gradlab run` starts."""
+    position = 1
+    while argv[:1] == ["run"] and position < len(argv) and argv[position].startswith("-"):
+        if argv[position] == "-m":
+            position += 1
+            break
+        position += 2 if argv[position] in TAKE_A_VALUE else 1
+    return (argv[: position + 1], argv[position + 1 :]) if argv[:1] == ["run"] else (argv, [])
+
+
+def _run(args: argparse.Namespace, arguments: list[str], fail: Callable[[str], NoReturn]) -> int:
+    if not (args.script or args.module):
+        fail("name a script or a module, as in `gradlab run train.py` or `gradlab run -m train`")
+    if args.script and not Path(args.script).exists():
+        fail(f"there is no file {args.script}")
+    try:
+        watching = watch_for(args)
+    except (ValueError, OSError) as error:
+        fail(str(error))
+    return run_program(watching, args.script, args.module, arguments, args.strict)
 
 
 def _diff(args: argparse.Namespace) -> int:

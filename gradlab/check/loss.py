@@ -15,7 +15,7 @@ from gradlab.report.findings import Cause, Severity
 from gradlab.stats.arrays import wide
 from gradlab.trace.call import Op
 
-_TAKE_LOGITS = ("log_softmax", "cross_entropy", "binary_cross_entropy_with_logits", "log_sigmoid_forward")
+TAKE_LOGITS = ("log_softmax", "cross_entropy", "binary_cross_entropy_with_logits", "log_sigmoid_forward")
 _TAKE_LABELS = ("nll_loss_forward", "nll_loss2d_forward", "nll_loss", "cross_entropy")
 _DIFFERENCES = ("sub", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _ROUNDED_ZERO = 1e-2  # a log-probability may pass zero by an epsilon
@@ -34,35 +34,20 @@ def check_op(op: Op, visit: Visit, in_loss: bool, provenance: Provenance, batch:
         )
 
     first = provenance.of(op.operands[0]).squashed if op.operands else None
-    if first and (op.name in _TAKE_LOGITS or op.name == first.op):
+    if first and (op.name in TAKE_LOGITS or op.name == first.op):
         where = f" ({first.site.source})" if first.site.source else ""
         place = {"": "the model's own code", "loss": "the loss"}.get(first.layer, f"layer `{first.layer}`")
         yield finding(
-            "error" if in_loss or op.name in _TAKE_LOGITS else "warning",
+            "error" if in_loss or op.name in TAKE_LOGITS else "warning",
             "double_softmax",
-            f"`{op.name}` expects logits, but it gets the result of a {first.op} in {place}{where}. "
-            "Those values "
-            "lie between 0 and 1, so the model can never become confident, and its gradients are small.",
-            f"Remove the first {first.op}, and pass the logits.",
+            *double_softmax_words(op.name, first.op, place + where),
             first.site,
         )
     if op.name.startswith("nll_loss") and op.operands and float(wide(op.operands[0]).max()) > _ROUNDED_ZERO:
         given = f"the result of a {first.op}" if first else "positive values"
-        yield finding(
-            "error" if first else "warning",
-            "double_softmax",
-            f"`nll_loss` expects log-probabilities, which are never positive, but it gets {given}.",
-            "Use `cross_entropy` on the logits, or `log_softmax` before `nll_loss`.",
-        )
+        yield finding("error" if first else "warning", "double_softmax", *nll_words(given))
     if (in_loss or op.name in _DIFFERENCES) and (shapes := _broadcast(op, provenance, in_loss)):
-        yield finding(
-            "error",
-            "broadcast",
-            f"`{op.name}` broadcasts a prediction of shape {shapes[0]} against a target of shape "
-            f"{shapes[1]}. "
-            "So each prediction is compared with every sample's target.",
-            "Give both the same shape, with `squeeze(-1)` on one or `unsqueeze(-1)` on the other.",
-        )
+        yield finding("error", "broadcast", *broadcast_words(op.name, *shapes))
     if op.name in _TAKE_LABELS and len(op.operands) > 1 and _labels_are_the_input(op.operands[1], batch):
         yield finding(
             "error" if batch.causal else "warning",
@@ -93,14 +78,39 @@ def _broadcast(op: Op, provenance: Provenance, in_loss: bool) -> tuple[tuple[int
     ]
     if not sources[0].layers:
         sources, shapes = sources[::-1], shapes[::-1]
-    sizes = [math.prod(shape) for shape in shapes]
     is_target = not sources[1].layers and (in_loss or sources[1].varies)
-    if not (
-        sources[0].layers and is_target and sizes[0] == sizes[1] > 1 and len(shapes[0]) != len(shapes[1])
-    ):
-        return None
-    pairs = zip(shapes[0][::-1], shapes[1][::-1], strict=False)
-    return tuple(shapes) if any(a != b for a, b in pairs) else None
+    return tuple(shapes) if sources[0].layers and is_target and pairs_all(*shapes) else None
+
+
+def pairs_all(prediction: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether shapes of equal size, such as (N, 1) and (N,), broadcast to something larger."""
+    same_size = math.prod(prediction) == math.prod(target) > 1
+    differ = any(a != b for a, b in zip(prediction[::-1], target[::-1], strict=False))
+    return same_size and differ and len(prediction) != len(target)
+
+
+def broadcast_words(op: str, prediction: tuple[int, ...], target: tuple[int, ...]) -> tuple[str, str]:
+    """The evidence and the fix."""
+    return (
+        f"`{op}` broadcasts a prediction of shape {prediction} against a target of shape {target}. "
+        "So each prediction is compared with every sample's target.",
+        "Give both the same shape, with `squeeze(-1)` on one or `unsqueeze(-1)` on the other.",
+    )
+
+
+def double_softmax_words(op: str, first: str, place: str) -> tuple[str, str]:
+    return (
+        f"`{op}` expects logits, but it gets the result of a {first} in {place}. Those values "
+        "lie between 0 and 1, so the model can never become confident, and its gradients are small.",
+        f"Remove the first {first}, and pass the logits.",
+    )
+
+
+def nll_words(given: str) -> tuple[str, str]:
+    return (
+        f"`nll_loss` expects log-probabilities, which are never positive, but it gets {given}.",
+        "Use `cross_entropy` on the logits, or `log_softmax` before `nll_loss`.",
+    )
 
 
 def _labels_are_the_input(labels: Array, batch: Batch) -> bool:

@@ -36,6 +36,11 @@ class Autograd(Protocol):
     def nodes(self, outputs: Sequence[Tensor], first: int) -> Iterator[Node]:
         """The nodes that lead to `outputs`, as far back as number `first`."""
 
+    def op_name(self, node: Node) -> str:
+        """In lower case with underscores, as "log_softmax"."""
+
+    def result_shape(self, node: Node) -> tuple[int, ...]: ...
+
     def on_term(self, node: Node, index: int, receive: Callable[[Gradient | None], None]) -> None:
         """Call `receive` with the gradient that the node computes for one of its inputs."""
 

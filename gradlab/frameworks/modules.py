@@ -11,10 +11,10 @@ import numpy as np
 from gradlab.backend.dtypes import is_float
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 
-# Children that add nothing to their layers' names: the one module that a function calls, and the module
-# inside torch.compile's wrapper.
+# Children that add nothing to their layers' names: the one module that a function calls, and the modules
+# inside the wrappers of torch.compile and FSDP1.
 ITSELF = "_itself"
-_TRANSPARENT = (ITSELF, "_orig_mod")
+_TRANSPARENT = (ITSELF, "_orig_mod", "_fsdp_wrapped_module")
 HEAVY = 1 << 25  # a model with more weights shares them with its copies, and upcasts each only during use
 LARGE_WEIGHT = 1 << 16  # elements. Smaller weights are not worth sharing
 

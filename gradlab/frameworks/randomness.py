@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.devices import Array, device_of, on_device
+from gradlab.frameworks.events import private_run
 from gradlab.frameworks.protocols import Framework
 from gradlab.frameworks.redirect import redirected
 from gradlab.kernels.layout import converted
@@ -88,7 +89,7 @@ class Randomness:
         try:
             for private in self._private.values():
                 private.call("seed", seed % 2**32)
-            with self._framework.seeded(seed, self._device), redirected(self._replacements):
+            with private_run(), self._framework.seeded(seed, self._device), redirected(self._replacements):
                 yield
         finally:
             set_host_state(before)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from gradlab.frameworks.events import LoopListener, OpListener
+
 Module: TypeAlias = Any
 Tensor: TypeAlias = Any
+Scalar: TypeAlias = Any  # a float, or one that is still on its device
 SAMPLE_SIZE = 1 << 14  # elements of a weight
 
 
@@ -41,39 +44,69 @@ def optimized_weights(optimizer: Any) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+class Squares(NamedTuple):
+    """Sums of squares of some tensors. They are finite if the tensors are."""
+
+    total: Scalar
+    each: Callable[[], list[float]]  # waits for the device
+
+
 class Reading(NamedTuple):
-    wait: Callable[
-        [], tuple[float, float]
-    ]  # for the peak and the norm, and not for work that was queued later
-    on_device: Any = None
+    wait: Callable[[], list[float]]  # for these numbers, and not for work that was queued later
+    is_ready: bool = True
 
 
-class Guard(Protocol):
-    def settle(self, figures: Any, limit: float) -> None:
-        """After the step. The device undoes it if a `Reading` is not finite, or has a norm above `limit`."""
+class Snapshot(Protocol):
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor, and the value that it had."""
+
+
+class Guard(Snapshot, Protocol):
+    """A snapshot of the weights before an update that is taken unchecked."""
+
+    def settle(self, flag: Scalar) -> None:
+        """After the step. Unless `flag` is finite, the device restores the weights, state and buffers."""
 
     def undo(self) -> None:
         """The host's part of that, such as the counts of steps."""
 
 
+class OpRecorder(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class Peers(Protocol):
+    """The processes of a distributed job."""
+
+    rank: int
+    size: int
+
+    def all_watch(self) -> bool: ...
+
+    def post(self, key: str, value: Any) -> None: ...
+
+    def take(self, key: str, rank: int, seconds: float = 0) -> Any:
+        """What that rank posted, or None if it has not by then. Only one process may take it."""
+
+    def meet(self, key: str, value: Any, seconds: float) -> list[Any] | None:
+        """Every process's value, or None if one does not come in time."""
+
+    def add_up(self, value: Scalar) -> Scalar:
+        """A collective: every process must call it."""
+
+    def is_replicated(self, model: Module, name: str, weight: Tensor) -> bool | None:
+        """Whether every process should hold the same values. None if only the values can tell."""
+
+
 class Live(Protocol):
+    optimizer_type: type
+
+    # Models
+
     def call_attribute(self, module: Module) -> str:
         """The attribute that calling a module goes through."""
-
-    def is_compiling(self) -> bool:
-        """Whether a compiled wrapper is calling."""
-
-    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
-
-    def shadow_step(
-        self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
-    ) -> dict[int, Update]:
-        """Its next step on samples, by the id of each weight: in a dtype, or as it will be taken."""
-
-    def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
-        """Within a step: the loss scale, and the part of it that has been taken out of the gradients."""
-
-    def restore(self, tensor: Tensor, value: Tensor) -> None: ...
 
     def unwrapped(self, model: Module) -> Module:
         """The model inside a wrapper for distributed training."""
@@ -81,7 +114,16 @@ class Live(Protocol):
     def replicated(self, model: Module) -> Module | None:
         """The model inside a wrapper that runs copies of it in threads. None for any other module."""
 
+    def innermost(self, model: Module) -> Module:
+        """The model inside all wrappers that only distribute or compile it."""
+
+    def is_redirected(self, module: Module) -> bool:
+        """Whether calling it runs another of its methods than `forward`, or is a replica's call."""
+
     def is_sharded(self, model: Module) -> bool: ...
+
+    def steps_with_peers(self, model: Module) -> bool:
+        """Whether each process updates only its share of the weights."""
 
     def whole(self, tensor: Tensor) -> Tensor:
         """Put together from its shards, if it has any. Every process must call this."""
@@ -92,47 +134,17 @@ class Live(Protocol):
         Every process must call this; one may `keep` it.
         """
 
-    def on_own_gradients(self, model: Module, receive: Callable[[Any], None]) -> list[Any]:
-        """Hand over each weight's gradient before any averaging. Returns the handles, a growing list."""
-
     def environment(self, model: Module) -> dict[str, str]:
         """The versions, the device and the switches that bear on a run's numbers."""
 
-    def in_backward(self) -> bool: ...
+    def peers(self) -> Peers | None:
+        """None outside a distributed job."""
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A copy with no history."""
+    # Events
 
-    def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        """`into` offers an earlier result to write over."""
+    def listening(self, listener: LoopListener) -> AbstractContextManager[Any]: ...
 
-    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> list[Any]:
-        """Call `receive` with the gradient of the value that `tensor` has now. Returns the hooks' handles."""
-
-    def shares_stream(self, tensor: Tensor) -> bool:
-        """Whether work that is queued on the tensor's array is sure to run before the framework's next op."""
-
-    def norm(self, grads: list[Any]) -> Any:
-        """The norm of them all. It may stay on the device."""
-
-    def peak_and_norm(self, values: list[Tensor], norm: Any) -> Reading:
-        """Ask for the greatest of `values` (NaN or Inf if any is NaN), and for a result of `norm`."""
-
-    @property
-    def keeps_own_gradients(self) -> bool:
-        """Whether `after_backward` works, and finds this process's gradients unaveraged in `.grad`."""
-
-    @property
-    def is_distributed(self) -> bool: ...
-
-    def after_backward(self, hook: Callable[[], None]) -> None:
-        """Call `hook` when the backward pass that is running ends."""
-
-    def before_step(self, optimizer: Any, hook: Callable[[bool, bool], None]) -> Callable[[], None]:
-        """Call `hook(skipping, again)` before each step, and `again` after each further call of its closure.
-
-        Returns a function that undoes this.
-        """
+    def op_recorder(self, listener: OpListener) -> OpRecorder: ...
 
     def before_updates(
         self, step: Callable[[list[Tensor]], None], zero_grad: Callable[[], None]
@@ -141,10 +153,56 @@ class Live(Protocol):
         reset.
         """
 
-    def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]: ...
+    def in_backward(self) -> bool: ...
 
-    def guard_step(self, optimizer: Any, buffers: list[Tensor], earlier: list[Tensor]) -> Guard | None:
-        """For the coming step. None unless the device is behind, and sure to be able to take it back."""
+    def is_capturing(self) -> bool:
+        """Whether GPU work is being recorded into a graph, and not run."""
 
-    def share(self, number: int, device: str) -> tuple[list[int], int]:
-        """Every process's number, and this one's rank."""
+    def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> list[Any]:
+        """Call `receive` with the gradient of the value that `tensor` has now. Returns the hooks' handles."""
+
+    def on_token_weights(self, loss: Tensor, receive: Callable[[Scalar, Scalar], None]) -> list[Any]:
+        """In backward, call `receive(tokens, weight of each)` for the cross-entropy that `loss` comes
+        from.
+        """
+
+    # Optimizers
+
+    def stepping_optimizers(self, optimizer: Any) -> list[Any]:
+        """Those that take its steps, itself included, as far as `listening` hears them."""
+
+    def shadow_step(
+        self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
+    ) -> dict[int, Update]:
+        """Its next step on samples, by the id of each weight: in a dtype, or as it will be taken."""
+
+    def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
+        """Within a step: the loss scale, and the part of it that has been taken out of the gradients."""
+
+    def guard_step(self, optimizer: Any, weights: list[Tensor], buffers: list[Snapshot]) -> Guard | None:
+        """For the coming step. None unless the device is behind, and sure to be able to undo it."""
+
+    # Tensors. Only `samples`, `Squares.each` and `Reading.wait` wait for the device.
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy with no history."""
+
+    def snapshot(self, tensors: list[Tensor]) -> Snapshot: ...
+
+    def restore(self, tensor: Tensor, value: Tensor) -> None: ...
+
+    def shares_stream(self, tensor: Tensor) -> bool:
+        """Whether work that is queued on the tensor's array is sure to run before the framework's next op."""
+
+    def squares(self, tensors: list[Tensor]) -> Squares: ...
+
+    def peak(self, tensor: Tensor) -> Scalar:
+        """The greatest value, or NaN if there is one."""
+
+    def checksum(self, tensor: Tensor) -> Scalar:
+        """Equal for equal tensors, and most likely not if their rows are in another order."""
+
+    def samples(self, tensors: list[Tensor], size: int) -> list[np.ndarray]:
+        """About `size` elements of each, in float64. Tensors of one shape give the same elements."""
+
+    def read(self, scalars: list[Scalar]) -> Reading: ...

@@ -17,6 +17,7 @@ from gradlab.backend.dtypes import as_dtype, float32, float64, is_float
 from gradlab.backend.jit import quick_compiles
 from gradlab.capture.policy import CapturePolicy, StatsOnly, Window
 from gradlab.frameworks import framework_for, frameworks
+from gradlab.frameworks.events import private_run
 from gradlab.frameworks.modules import (
     count_weights,
     entries,
@@ -348,7 +349,8 @@ class Engine:
             yield loss, {name: framework.array(parameter) for name, parameter in parameters.items()}
             if before_step:
                 before_step(framework, stepper, parameters)
-            stepper.step()
+            with private_run():
+                stepper.step()
 
 
 def _record_again(record: Callable[..., Run], policy: CapturePolicy, listener: Listener | None) -> Run:

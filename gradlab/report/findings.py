@@ -34,6 +34,15 @@ Cause = Literal[
     "dead_units",
     "vanishing_gradient",
     "exploding_gradient",
+    "not_optimized",
+    "stale_gradient",
+    "not_updated",
+    "replica_drift",
+    "repeated_batch",
+    "eval_mode",
+    "divergence",
+    "spike",
+    "invalid_data",
 ]
 
 
@@ -72,7 +81,8 @@ class Finding:
 
     @property
     def place(self) -> str:
-        return {"": "The model's own code", "loss": "The loss"}.get(self.layer, f"Layer {self.layer}")
+        own = "The training loop" if self.phase == "update" else "The model's own code"
+        return {"": own, "loss": "The loss"}.get(self.layer, f"Layer {self.layer}")
 
     def __str__(self) -> str:
         label = "accepted" if self.accepted else self.severity

@@ -31,7 +31,7 @@ def status(report: ReportData) -> Status:
         return "error" if report.culprit else "unjudged"
     if report.findings or adds_up(report):
         return "warning"
-    return "unjudged" if report.unjudged or not report.steps else "clean"
+    return "unjudged" if report.unjudged or not (report.steps or report.checked) else "clean"
 
 
 def adds_up(report: ReportData) -> bool:
@@ -90,8 +90,7 @@ def headline(report: ReportData, finding: Finding) -> str:
 
 def checked(report: ReportData) -> str:
     """The tests that `gl.check` ran, as a list in a sentence."""
-    *others, last = report.checked
-    return f"{', '.join(others)}{' and ' * bool(others)}{last}"
+    return listed(report.checked, len(report.checked))
 
 
 def verdict(report: ReportData) -> str:
@@ -99,13 +98,14 @@ def verdict(report: ReportData) -> str:
     unjudged, steps = len(report.unjudged), len(report.steps)
     if culprit := report.culprit:
         parts = [headline(report, culprit), culprit.evidence]
-    elif report.unexamined or unjudged == steps:
+    elif report.unexamined or (unjudged == steps and not report.checked):
         why = " ".join(report.unexamined) or "No step could be judged."
         return f"No verdict: {why[0].lower()}{why[1:]}" + f" {len(report.findings)} warning(s)." * bool(
             report.findings
         )
     elif report.checked:
-        parts = ["No fault found.", f"This covers {checked(report)}, on this batch."]
+        scope = "" if "updates" in report.environment else ", on this batch"
+        parts = ["No fault found.", f"This covers {checked(report)}{scope}."]
     elif adds_up(report):
         gradients = report.whole.gradients or 0.0
         what, error = (
@@ -132,8 +132,14 @@ def verdict(report: ReportData) -> str:
     return " ".join(filter(None, parts))
 
 
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def listed(names: Collection[str], most: int = 5) -> str:
+    """As "a, b and c", or "a, b and 7 more"."""
+    *others, last = [*list(names)[:most], *[f"{len(names) - most} more"] * (len(names) > most)] or [""]
+    return f"{', '.join(others)}{' and ' * bool(others)}{last}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def caveats(report: ReportData) -> list[str]:
@@ -141,7 +147,7 @@ def caveats(report: ReportData) -> list[str]:
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
         reasons.setdefault(step.unjudged, {})[_called(step.layer)] = None
-    lines = [f"Not judged: {_listed(layers)}, because {reason}." for reason, layers in reasons.items()]
+    lines = [f"Not judged: {listed(layers)}, because {reason}." for reason, layers in reasons.items()]
     return lines + allowances(report) + [f"Note: {note}" for note in report.notes]
 
 
@@ -152,7 +158,7 @@ def allowances(report: ReportData) -> list[str]:
         if any((tensor.score or 0) > LIMIT for tensor in step.tensors) and report.status(step) == "clean":
             for reason in step.allowances:
                 reasons.setdefault(reason, {})[_called(step.layer)] = None
-    return [f"Allowed more than usual ({reason}): {_listed(layers)}." for reason, layers in reasons.items()]
+    return [f"Allowed more than usual ({reason}): {listed(layers)}." for reason, layers in reasons.items()]
 
 
 def diagnosis(report: ReportData) -> str:

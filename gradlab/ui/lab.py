@@ -38,7 +38,7 @@ def _caught_step(model: Any, parts: dict[str, Any], on: Any) -> tuple[Any, dict[
     """The model, its other arguments and the configuration of a step that a watch stopped."""
     if not isinstance(model, TrainingFault):
         step = SavedStep.load(Path(parts.pop("inputs")).expanduser().with_suffix(".npz"))
-        model = framework_for(model).unwrapped(model).get_submodule(step.layer)
+        model = framework_for(model).innermost(model).get_submodule(step.layer)
     elif model._step:
         model, step = model._step
     elif model.report:

@@ -50,7 +50,7 @@ def plot_watch(watch: Watch) -> Any:
                 widget._widget_data, widget._widget_layout = copy.deepcopy((widget._data, widget._layout))
             drawn = time.monotonic()
 
-    watch.listeners.append(redraw)
+    watch.log.listeners.append(redraw)
     redraw(final=True)
     return widget
 

@@ -1,29 +1,24 @@
 """A training step that went wrong: its message, and its files."""
 
 import itertools
-import math
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from gradlab.backend.dtypes import float64, is_float
-from gradlab.frameworks.protocols import Framework
-from gradlab.frameworks.tree import leaves, named_arguments
-from gradlab.kernels.layout import converted
 from gradlab.report import Report
-from gradlab.report.text import percent
-from gradlab.watch.moment import StepSnapshot
 from gradlab.watch.saved_step import SavedStep
-
-_OUTLYING = 10  # times the median row
 
 
 class TrainingFault(RuntimeError):
-    """`report`, `path` and `inputs` are None in the processes where the fault did not begin.
+    """Raised by `gl.watch` when a NaN or Inf would reach the weights. `gl.Lab(fault)` opens the step.
 
-    step: counts forward passes with gradients.
-    optimizer_step: counts updates, or is the trainer's own number.
+    Attributes:
+        report: The diagnosis. It is None on the ranks where the fault did not begin, as are the next two.
+        path: The report's file, or None if it could not be written.
+        inputs: The batch, as `gl.compare` takes it.
+        step: The count of forward passes with gradients, from 0.
+        optimizer_step: The count of updates, or the trainer's own step number.
+        rank: The rank where it began.
     """
 
     def __init__(
@@ -55,45 +50,15 @@ class TrainingFault(RuntimeError):
         )
 
 
-def save(report: Report, step: SavedStep | None, folder: Path, stem: str) -> Path:
-    """The report, and beside it the step. An earlier file is never overwritten."""
+def save(report: Report, folder: Path, stem: str) -> Path:
+    """An earlier file is never overwritten, and neither is the saved step beside one."""
     paths = (folder / f"{stem}{f'-{n}' if n else ''}.gradlab" for n in itertools.count())
     path = next(path for path in paths if not (path.exists() or path.with_suffix(".npz").exists()))
-    report.save(path)
-    if step:
-        step.save(path.with_suffix(".npz"))
-    return path
+    return report.save(path)
 
 
-def explain_spike(framework: Framework, report: Report, moment: StepSnapshot) -> str:
-    sizes = {
-        f"{step.layer}.{name}".lstrip("."): grad.tested.rms**2 * math.prod(grad.shape)
-        for step in report.steps
-        for name, grad in step.param_grads.items()
-    }
-    largest = sorted(sizes, key=lambda name: -sizes[name])[:2]
-    words = [f"`{name}` has {percent(sizes[name] / (sum(sizes.values()) or 1))}" for name in largest]
-    sentences = [f"Of its square, {' and '.join(words)}."] if words else []
-    if report.ok and (report.whole.gradients or 0.0) < 0.5:
-        sentences.append(
-            "Float64 gives the same spike, so the data or the weights cause it, not the arithmetic."
-        )
-    given = leaves(named_arguments(*moment.arguments), framework.tensor_type)
-    for what, tensors in (("the input", given), ("the gradient that reaches the output", moment.cotangents)):
-        if row := next(
-            filter(None, (_outlying_row(framework.array(tensor)) for tensor in tensors.values())), None
-        ):
-            return " ".join([*sentences, f"In {what}, {row}."])
-    return " ".join(sentences)
-
-
-def _outlying_row(array: Any) -> str | None:
-    if array is None or not is_float(array.dtype) or array.ndim < 2 or not array.size:
-        return None
-    values = converted(array, "cpu", float64)
-    norms = np.sqrt((values**2).sum(-1 if values.ndim < 4 else tuple(range(1, values.ndim))))
-    index, usual = np.unravel_index(norms.argmax(), norms.shape), float(np.median(norms))
-    if not norms[index] > _OUTLYING * usual > 0:
-        return None
-    where = f"row {index[0]}" + (f", token {index[1]}," if len(index) > 1 else "")
-    return f"{where} is {norms[index] / usual:,.0f} times the usual size"
+def reason_of(error: BaseException | str) -> str:
+    """Accelerate swallows any error that quotes "out of memory", and tries a smaller batch."""
+    words = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    is_memory = isinstance(error, MemoryError) or re.search("memory|CUDNN_STATUS", words, re.IGNORECASE)
+    return "there was no room on the device for it." if is_memory else f"{words.rstrip('.')}."

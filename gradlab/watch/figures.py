@@ -1,6 +1,7 @@
 """Cheap figures for each layer of one training step. Only a few numbers leave the device."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from gradlab.backend.devices import memory_order, to_numpy
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.frameworks.intercept import Tap
-from gradlab.frameworks.modules import walk
+from gradlab.frameworks.modules import join, walk
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.tree import leaves
 from gradlab.kernels.gpu import on_gpu
@@ -19,6 +20,7 @@ from gradlab.report import Report
 from gradlab.report.steps import Summary
 from gradlab.stats.statistics import EXPONENT_BIAS, value_statistics
 from gradlab.stats.summary_queue import Figures, SummaryQueue
+from gradlab.watch.records import Step
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Sample:
     step: int
     activations: dict[str, Size] = field(default_factory=dict)  # each layer's output
     gradients: dict[str, Size] = field(default_factory=dict)  # and that output's gradient
+    updates: dict[str, float] = field(
+        default_factory=dict
+    )  # the size of its update, over that of its weights
 
     @classmethod
     def of(cls, step: int, report: Report) -> "Sample":
@@ -75,34 +80,59 @@ def _size(values: Summary) -> Size:
     return Size(values.rms, room, subnormal / max(sum(values.histogram), 1))
 
 
+def update_ratios(step: Step, names: dict[int, str]) -> dict[str, float]:
+    """By layer, from the samples of an inspected update."""
+    assert step.inspection
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for weight, before, after in zip(
+        step.weights, step.inspection.before, step.inspection.after, strict=True
+    ):
+        if id(weight) in names and before.size and before.shape == after.shape:
+            squares = np.array([np.mean((after - before) ** 2), np.mean(before**2)])
+            sums[names[id(weight)].rpartition(".")[0]] += math.prod(weight.shape) * squares
+    return {layer: math.sqrt(change / size) for layer, (change, size) in sums.items() if size}
+
+
 class Sampler:
     """Takes one step's figures. It does not wait for the device until `read`, and keeps no layer's tensor."""
 
     def __init__(self, framework: Framework, step: int) -> None:
-        self._framework, self._sample, self._waiting = framework, Sample(step), SummaryQueue()
+        self._framework, self.step, self._waiting = framework, step, SummaryQueue()
+        self._samples: dict[Module, Sample] = {}  # for each module that the loop calls
 
-    def tap(self, model: Module, prefix: str) -> list[Tap]:
-        """Follow the next forward and backward. The taps can go once forward is done."""
-        if self._framework.is_compiled(model) or self._framework.is_compiling():
-            return []  # a tap would have the model compiled again
-        layers = walk(model, prefix, lambda parent, _: not self._framework.is_opaque(parent))
-        return [Tap(module, partial(self._around, name)) for name, module in layers if not module._modules]
+    def tap(self, model: Module) -> list[Tap]:
+        """Follow the next forward and backward. A compiled part is left out: a tap would recompile it."""
+        sample = self._samples.setdefault(model, Sample(self.step))
+        layers = walk(model, "", lambda _, child: not self._framework.is_opaque(child))
+        return [
+            Tap(layer, partial(self._around, sample, name)) for name, layer in layers if not layer._modules
+        ]
 
-    def read(self) -> Sample:
+    def read(self, name_of: Callable[[Module], str]) -> Sample:
         self._waiting.finish()
-        return self._sample
+        whole = Sample(self.step)
+        for module, sample in self._samples.items():
+            prefix = name_of(module)
+            whole.activations |= {join(prefix, name): size for name, size in sample.activations.items()}
+            whole.gradients |= {join(prefix, name): size for name, size in sample.gradients.items()}
+        return whole
 
     def _around(
-        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        sample: Sample,
+        name: str,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         result, kind = call(*args, **kwargs), self._framework.tensor_type
         if self._framework.is_tracing():
             return result
         tensors = [result] if isinstance(result, kind) else leaves(result, kind, objects=False).values()
         tensor: Tensor = next(iter(tensors), None)
-        queued = tensor is not None and self._queue(self._sample.activations, name, tensor, maskable=True)
+        queued = tensor is not None and self._queue(sample.activations, name, tensor, maskable=True)
         if queued and tensor.requires_grad:
-            self._framework.on_gradient_tensor(tensor, partial(self._queue, self._sample.gradients, name))
+            self._framework.on_gradient_tensor(tensor, partial(self._queue, sample.gradients, name))
         return result
 
     def _queue(self, sizes: dict[str, Size], name: str, tensor: Tensor, maskable: bool = False) -> bool:

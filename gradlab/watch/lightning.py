@@ -16,7 +16,8 @@ class LightningCallback(Callback, lightning.Callback):
     """Watches `Trainer.fit`. It takes the options of `gl.watch`."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.start(module, trainer.optimizers, trainer.default_root_dir, lambda: trainer.global_step)
+        model, folder = trainer.strategy.model, trainer.default_root_dir  # with its distributed wrapper
+        self.start(model, trainer.optimizers, folder, lambda: trainer.global_step).__enter__()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.finish()

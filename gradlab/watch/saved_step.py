@@ -15,13 +15,11 @@ from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import count_weights, entries, join, walk
-from gradlab.frameworks.protocols import Framework
 from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted
 from gradlab.replay.copying import AS_IT_IS, placed_copy
-from gradlab.replay.task import Arguments
 from gradlab.report.atomic import write_atomically
-from gradlab.watch.moment import StepSnapshot
+from gradlab.watch.rerun import Rerun, as_inputs
 
 FORMAT, VERSION = "gradlab-step", 1
 _OUTLINE = "gradlab"  # the array that holds the JSON
@@ -37,12 +35,15 @@ class SavedStep:
     loss: Any = None  # a file has none
 
     @classmethod
-    def of(cls, framework: Framework, moment: StepSnapshot, on: Config) -> Self:
+    def of(cls, rerun: Rerun, on: Config) -> Self:
         arrays: dict[str, np.ndarray] = {}
+        framework, earlier = rerun.framework, {id(tensor): value for tensor, value in rerun.earlier}
 
         def outline(name: str, value: Any) -> Any:
             if isinstance(value, framework.tensor_type):
-                value = array if (array := framework.array(value)) is not None else value
+                value = (
+                    array if (array := framework.array(earlier.get(id(value), value))) is not None else value
+                )
             if hasattr(value, "__array_interface__") or hasattr(value, "__cuda_array_interface__"):
                 arrays[name] = converted(
                     value, "cpu", widened(value.dtype) if is_float(value.dtype) else None, copy=True
@@ -54,22 +55,26 @@ class SavedStep:
                 return {type(value).__name__: [outline(join(name, str(n)), it) for n, it in enumerate(value)]}
             return value if isinstance(value, int | float | str | None) else {"lost": type(value).__name__}
 
-        args, kwargs = moment.arguments
+        args, kwargs = rerun.arguments
         named = [outline(name, argument) for name, argument in named_arguments(args, kwargs).items()]
-        state = _state(moment.module) if count_weights(moment.module) <= _MOST_WEIGHTS else {}
-        parts = {"target": moment.target, "cotangents": moment.cotangents, "state": state}
+        state = _state(rerun.module) if count_weights(rerun.module) <= _MOST_WEIGHTS else {}
+        parts = {"target": rerun.target, "cotangents": rerun.cotangents, "state": state}
         outlines = {name: outline(name, part) for name, part in parts.items()}
         outlines |= {
             "args": {"tuple": named[: len(args)]},
             "kwargs": {"dict": dict(zip(kwargs, named[len(args) :], strict=True))},
         }
-        return cls(moment.name, on, outlines, arrays, moment.loss)
+        return cls(rerun.name, on, outlines, arrays, rerun.loss)
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, "layer": self.layer, "on": asdict(self.on)}
         text = np.frombuffer(json.dumps(document | {"outline": self.outline}).encode(), np.uint8)
-        arrays: Any = self.arrays | {_OUTLINE: text}
-        np.savez(buffer := io.BytesIO(), **arrays)
+        with zipfile.ZipFile(
+            buffer := io.BytesIO(), "w"
+        ) as archive:  # `np.savez` has a keyword "file" of its own
+            for name, array in (self.arrays | {_OUTLINE: text}).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
         write_atomically(path, buffer.getvalue())
 
     @classmethod
@@ -99,9 +104,7 @@ class SavedStep:
             values = converted(array, None, outline.dtype, copy=True)
             framework.restore(tensors[name], framework.leaf(values, False, form))
         args, kwargs, cotangents = parts["args"], parts["kwargs"], parts["cotangents"]
-        inputs = (
-            Arguments(args, kwargs) if args and kwargs else kwargs or (args[0] if len(args) == 1 else args)
-        )
+        inputs = as_inputs(args, kwargs)
         found = {"model": module, "inputs": inputs, "on": self.on}
         if loss := loss or self.loss:
             return found | {"loss": loss, "target": parts["target"]}

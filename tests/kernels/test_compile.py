@@ -70,7 +70,8 @@ def instantiations(card):
             summary_queue.SETTINGS | {"STORED": kind, "ALIGNED": index % 2}
             for index, kind in enumerate(TYPES)
         ),
-        "copy_unless": [{"THREADS": 256}],
+        "copy_unless": [{"THREADS": 256, "SPAN": 1 << 16}],
+        "sum_squares": [{"THREADS": 256, "SPAN": 1 << 16}],
         "differ": [{"THREADS": 512}],
         "examine": (
             EXAMINE

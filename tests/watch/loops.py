@@ -37,3 +37,17 @@ def at_step(when, value):
 
 def naive_softplus():
     return Fn(lambda x: (1 + x.exp()).log())
+
+
+def rooted():
+    """Its gradient is NaN for a row of zeros."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 4, bias=False), Fn(lambda x: x.square().sum(1).sqrt()))
+
+
+def zero_at(when):
+    return lambda step, x: x * (step != when)
+
+
+def is_finite(model):
+    return all(it.isfinite().all() for it in model.state_dict().values())

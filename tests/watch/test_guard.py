@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gradlab as gl
-from gradlab.frameworks.torch import guard
+from gradlab.frameworks.torch import Torch, guard
+from gradlab.frameworks.torch.tensor_table import TensorTable
 from tests.watch.loops import at_step, batches, naive_softplus, network, train, weights
 
 pytestmark = pytest.mark.gpu
@@ -48,18 +50,47 @@ def test_a_bad_update_leaves_nothing_behind(tmp_path, kind, steps):
     assert_alike(watched, plain)
 
 
-def test_a_spike_is_taken_back_too(tmp_path):
+def test_a_spike_is_applied_and_diagnosed_with_the_weights_from_before_it(tmp_path):
     watched, plain = twins("SGD", torch.nn.Identity)
-    factors = iter([1] * 30 + [1e5, 1])
-    torch.manual_seed(1)
-    with (
-        pytest.raises(gl.TrainingFault, match=r"(?s)30 had a gradient spike.*ahead"),
-        gl.watch(*watched, folder=tmp_path),
-    ):
-        train(*watched, batches(32, "cuda"), lambda *it: F.cross_entropy(*it) * next(factors))
-    torch.manual_seed(1)
-    train(*plain, batches(30, "cuda"))
+
+    def spiking(pair, steps):
+        factors = iter([1] * 30 + [1e4, 1])
+        torch.manual_seed(1)
+        train(*pair, batches(steps, "cuda"), lambda *it: F.cross_entropy(*it) * next(factors))
+
+    with pytest.warns(RuntimeWarning, match="30 had a gradient spike"), gl.watch(*watched, folder=tmp_path):
+        spiking(watched, 32)
+    spiking(plain, 32)
     assert_alike(watched, plain)
+    spiking(earlier := twins("SGD", torch.nn.Identity)[0], 30)
+    saved = np.load(tmp_path / "gradlab-step30.npz")["state.1.weight"]
+    assert saved.tolist() == earlier[0][1].weight.tolist()
+
+
+def test_a_step_that_spoils_the_weights_by_itself_is_taken_back(tmp_path):
+    watched, plain = twins("SGD")
+    for pair in (plain, watched):
+        torch.manual_seed(1)
+        with gl.watch(*pair, folder=tmp_path) as watch:
+            train(*pair, batches(5, "cuda"))
+    watched[1].param_groups[0]["lr"] = math.inf
+    with pytest.raises(gl.TrainingFault, match="SGD's step made `1"), watch:
+        train(*watched, batches(2, "cuda"))
+    assert weights(watched[0]) == weights(plain[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_table_sums_and_copies_tensors_of_any_size_and_alignment(dtype):
+    sizes = (0, 1, 17, 1027, 16_385, 300_001)
+    tensors = [torch.randn(size + 1, device="cuda").to(dtype)[size % 2 :][:size] for size in sizes]
+    tensors.append(torch.randn(4, 3, 5, 5, device="cuda").to(memory_format=torch.channels_last) * 1e30)
+    table = TensorTable.of(tensors)
+    exact = [tensor.double().square().sum().item() for tensor in tensors]
+    assert Torch().squares(tensors).each() == pytest.approx(exact, rel=1e-5)
+    assert all(map(torch.equal, table.unpack(table.save()), tensors))
+    tensors[3][-1] = math.nan
+    assert [math.isnan(each) for each in Torch().squares(tensors).each()] == [n == 3 for n in range(7)]
+    assert TensorTable.of([tensors[3][::2]]) is None
 
 
 def test_healthy_training_keeps_its_bits_and_its_figures(tmp_path):

@@ -2,9 +2,6 @@
 
 import copy
 import io
-import os
-import subprocess
-import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -14,26 +11,20 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 import gradlab as gl
-from tests.compare.torch_faults import Fn
-from tests.watch.loops import at_step, batches, naive_softplus, network, train, weights
-
-
-def rooted():
-    """Its gradient is NaN for a row of zeros."""
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(8, 4, bias=False), Fn(lambda x: x.square().sum(1).sqrt()))
-
-
-def zero_at(when):
-    return lambda step, x: x * (step != when)
-
-
-def is_finite(model):
-    return all(it.isfinite().all() for it in model.state_dict().values())
+from tests.watch.loops import (
+    at_step,
+    batches,
+    is_finite,
+    naive_softplus,
+    network,
+    rooted,
+    train,
+    weights,
+    zero_at,
+)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
@@ -83,7 +74,7 @@ def test_a_fault_is_caught_however_the_loop_enters_the_model(way, tmp_path):
         train(call, optimizer, batches(9, spoil=zero_at(5)), lambda output, _: output.mean())
     fault = caught.value
     assert (fault.step, fault.optimizer_step, fault.report.culprit.phase) == (5, 5, "backward")
-    assert fault.report.culprit.layer == ("" if way == "compiled in place" else "net.1")
+    assert (fault.report.culprit.layer, fault.report.culprit.cause) == ("net.1", "singularity")
     assert is_finite(model) and [set(vars(it)) for it in model.modules()] == attributes
 
 
@@ -92,7 +83,7 @@ def test_updates_with_no_forward_pass_are_told_of(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with (
         pytest.warns(RuntimeWarning, match="no forward pass"),
-        pytest.raises(gl.TrainingFault, match="Update 3"),
+        pytest.raises(gl.TrainingFault, match="step 3 had"),
         gl.watch(model, optimizer, folder=tmp_path),
     ):
         train(lambda x: x @ model.weight.T, optimizer, batches(9, spoil=at_step(3, np.nan)))
@@ -137,8 +128,8 @@ def test_a_spike_names_its_row_and_its_weights(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     data = batches(40, spoil=lambda step, x: x * (1 + 1e4 * (step == 30) * (torch.arange(16) == 11))[:, None])
     with (
-        pytest.raises(gl.TrainingFault, match=r"`0.weight` has 100%.*not the arithmetic.*row 11 is"),
-        gl.watch(model, optimizer, folder=tmp_path),
+        pytest.raises(gl.TrainingFault, match=r"`0.weight` accounts for 100%.*not rounding.*row 11 is"),
+        gl.watch(model, optimizer, folder=tmp_path, stop_on_spike=True),
     ):
         train(model, optimizer, data, lambda output, _: output.square().mean())
 
@@ -152,13 +143,13 @@ def test_gradients_as_large_as_the_run_has_had_are_no_spike(last, spike, tmp_pat
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     with (
         warnings.catch_warnings(action="ignore"),
-        gl.watch(model, optimizer, folder=tmp_path, stop=False) as watch,
+        gl.watch(model, optimizer, folder=tmp_path) as watch,
     ):
         for norm in [50.0] * 20 + [1.0] * 10 + [1e-3] * 100 + [last]:
             optimizer.zero_grad()
             model(torch.tensor([[norm]])).sum().backward()
             optimizer.step()
-    assert bool(watch.fault) == spike
+    assert [finding.cause for finding in watch.findings] == ["spike"] * spike
 
 
 def mlp(dtype, device="cpu"):
@@ -307,167 +298,18 @@ OPTIMIZERS = STOCK | {"Listed": Listed, "Wrapping": Wrapping}
 def test_healthy_training_has_no_finding_and_keeps_its_bits(name, tmp_path, device):
     trained, told = train_with(name, torch.float32, 1e-3, tmp_path, device)
     assert trained == train_with(name, torch.float32, 1e-3, device=device)[0]
-    assert ["are not judged: a replay would change the Adam" in it for it in told] == [True] * (
-        name == "Wrapping"
-    )
+    assert not told
+
+
+def test_an_optimizer_that_cannot_be_replayed_is_told_of(tmp_path):
+    [told] = train_with("Wrapping", torch.bfloat16, 1e-2, tmp_path)[1]
+    assert "could not judge the updates of Wrapping" in told and "would change the Adam" in told
 
 
 @pytest.mark.parametrize("name", [*STOCK, "Listed"])
 def test_every_optimizer_is_judged(name, tmp_path):
     _, told = train_with(name, torch.bfloat16, 1e-5, tmp_path, steps=1)
     assert any("update is lost" in it for it in told), told
-
-
-# Trainers
-
-
-def test_under_lightning(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = rooted()
-
-        def training_step(self, batch, index):
-            return self.net(batch[0]).mean()
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=1,
-        default_root_dir=tmp_path,
-        callbacks=[gl.LightningCallback()],
-        **quiet,
-    )
-    with pytest.raises(gl.TrainingFault) as caught:
-        trainer.fit(model := Module(), torch.utils.data.DataLoader(list(batches(9, spoil=zero_at(5))), None))
-    assert (caught.value.optimizer_step, caught.value.report.culprit.layer) == (5, "net.1") and is_finite(
-        model
-    )
-
-
-@pytest.mark.parametrize("options", [{}, {"torch_compile_backend": "aot_eager"}, {"bf16": True}], ids=str)
-def test_under_hugging_faces_trainer_with_lora(options, tmp_path):
-    peft = pytest.importorskip("peft")
-    torch.compiler.reset()
-    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_head=2, n_layer=1, tie_word_embeddings=False)
-    model = transformers.GPT2LMHeadModel(config)
-    model.transformer.wte.weight.data[49] = np.inf
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
-    rows = [torch.randint(49, (8,)) if n != 13 else torch.full((8,), 49) for n in range(32)]
-    arguments = transformers.TrainingArguments(
-        tmp_path,
-        use_cpu=True,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        report_to=[],
-        disable_tqdm=True,
-        train_sampling_strategy="sequential",
-        **options,
-    )
-    data = [{"input_ids": it, "labels": it} for it in rows]
-    with pytest.raises(gl.TrainingFault) as caught:
-        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[gl.TrainerCallback()]).train()
-    fault = caught.value
-    assert (fault.step, fault.optimizer_step) == (6, 3) and 49 in fault.inputs["input_ids"]
-    assert fault.report.culprit.layer.endswith("wte") and fault.path.parent == tmp_path
-
-
-RANK = """
-import sys, torch, gradlab as gl
-import torch.nn as nn, torch.nn.functional as F
-from tests.watch.loops import *
-torch.distributed.init_process_group("gloo")
-rank = torch.distributed.get_rank()
-layers = nn.Linear(8, 8), naive_softplus(), nn.Linear(8, 3)
-model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
-optimizer = torch.optim.SGD(model.parameters(), 1e-2)
-with gl.watch(model, optimizer, folder=sys.argv[1]):
-    for x, y in batches(9, spoil=at_step(5, 1e4) if rank else None):
-        with model.no_sync():
-            for _ in range(rank):
-                F.cross_entropy(model(x), y).backward()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
-"""
-
-
-def torchrun(script, folder, *arguments, ranks=2):
-    (path := folder / "train.py").write_text(script)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={ranks}", path, folder, *arguments]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), os.getenv("PYTHONPATH", "")])
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
-
-
-def test_under_torchrun_the_report_is_written_before_any_rank_exits(tmp_path):
-    done = torchrun(RANK, tmp_path)
-    [path] = tmp_path.glob("*.gradlab")
-    assert done.returncode and path.name.endswith("-rank1.gradlab") and gl.load(path).culprit.layer == "1"
-
-
-needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP does not run on the CPU")
-
-
-@needs_fsdp
-def test_sharded_models_are_watched_compared_and_recorded(tmp_path):
-    done = torchrun(Path(__file__).with_name("sharded.py").read_text(), tmp_path)
-    assert done.returncode == 0, done.stderr[-4000:]
-    culprits = {
-        it.relative_to(tmp_path).as_posix(): gl.load(it).culprit for it in tmp_path.glob("*/*.gradlab")
-    }
-    assert {name: (it.layer, it.phase) for name, it in culprits.items()} == {
-        "fsdp-forward/gradlab-step5-rank1.gradlab": ("0", "forward"),
-        "fsdp-backward/gradlab-step5-rank1.gradlab": ("3", "backward"),
-        "parallel-backward/gradlab-step5-rank0.gradlab": ("3", "backward"),
-    }
-
-
-ALONE = """
-import sys, pytest, torch, gradlab as gl
-from tests.watch.sharded import *
-folder, device = Path(sys.argv[1]), sys.argv[2]
-distributed.init_process_group("nccl" if device == "cuda" else "gloo")
-mesh = init_device_mesh(device, (1,))
-for way in ("ddp", "fsdp", "parallel"):
-    model = nn.parallel.DistributedDataParallel(plain().to(device)) if way == "ddp" else sharded(way, mesh)
-    optimizer = torch.optim.Adam(model.parameters())
-    with pytest.raises(gl.TrainingFault), gl.watch(model, optimizer, folder=folder / way):
-        train(model, optimizer, 1, 0, device)
-distributed.destroy_process_group()
-"""
-
-
-@needs_fsdp
-def test_one_rank_with_the_devices_own_collectives(device, tmp_path):
-    done = torchrun(ALONE, tmp_path, device, ranks=1)
-    assert done.returncode == 0, done.stderr[-4000:]
-    reports = [gl.load(it) for it in tmp_path.glob("*/*.gradlab")]
-    assert [(it.on.device, it.culprit.layer) for it in reports] == [(device, "3")] * 3
-
-
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_under_accelerate_the_report_names_the_dtype_that_ran(precision, tmp_path):
-    accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(True)
-    accelerator = accelerate.Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2)
-    model, optimizer = accelerator.prepare(model := rooted(), torch.optim.Adam(model.parameters()))
-    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer, folder=tmp_path):
-        for x, _ in batches(9, spoil=zero_at(4)):
-            with accelerator.accumulate(model):
-                accelerator.backward(model(x).mean())
-                optimizer.step()
-                optimizer.zero_grad()
-    accelerate.state.AcceleratorState._reset_state(True)
-    fault = caught.value
-    assert (fault.step, fault.optimizer_step, fault.report.culprit.layer) == (4, 2, "1") and is_finite(model)
-    assert fault.report.on.autocast == {"no": None, "bf16": "bfloat16"}[precision]
 
 
 def test_a_gan_with_two_optimizers(tmp_path):

@@ -65,14 +65,17 @@ def test_a_wrapped_loss_is_diagnosed_too(tmp_path):
 
 def test_a_spike_is_reported_and_earlier_files_stay(tmp_path):
     (tmp_path / "gradlab-step60.gradlab").write_text("mine")
-    model = network().eval()
+    model = nn.Linear(8, 3)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with (
         pytest.warns(RuntimeWarning, match="step 60 had a gradient spike"),
-        gl.watch(model, optimizer, folder=tmp_path, stop=False) as watch,
+        gl.watch(model, optimizer, folder=tmp_path) as watch,
     ):
         train(model, optimizer, batches(70, spoil=at_step(60, 1e4)))
-    assert watch.fault.path.name == "gradlab-step60-1.gradlab" and watch.fault.report.ok
+    [finding] = gl.load(tmp_path / "gradlab-step60-1.gradlab").findings
+    assert (
+        watch.findings == [finding] and finding.cause == "spike" and (watch.fault, watch.step) == (None, 69)
+    )
     assert (tmp_path / "gradlab-step60.gradlab").read_text() == "mine"
 
 
@@ -172,14 +175,11 @@ def test_figures_are_of_each_layers_own_values(dtype, side_stream, tmp_path, dev
 
 
 @pytest.mark.parametrize("infinity", [-np.inf, np.inf])
-def test_an_inner_infinity_is_a_fault_unless_it_is_a_mask(infinity, tmp_path, device):
+def test_an_inner_infinity_that_reaches_no_weight_only_shows_in_the_figures(infinity, tmp_path, device):
     fill = Fn(lambda x: x.index_fill(1, torch.tensor([0], device=x.device), infinity))
     model = nn.Sequential(nn.Linear(8, 3), fill, nn.Sigmoid()).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    with (
-        pytest.raises(gl.TrainingFault, match="in forward") if infinity > 0 else nullcontext(),
-        gl.watch(model, optimizer, folder=tmp_path) as watch,
-    ):
+    with gl.watch(model, optimizer, folder=tmp_path) as watch:
         train(model, optimizer, batches(2, device))
     assert (watch.history[0].activations["1"].headroom > 0) == (infinity < 0)
 

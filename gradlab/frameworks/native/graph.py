@@ -34,6 +34,12 @@ class NativeAutograd:
                 inputs = [source and _edge(source) for source in node.inputs]
                 yield Node(node.time, inputs, "library" if node.builtin else "custom", node)
 
+    def op_name(self, node: Node) -> str:
+        return node.handle.name
+
+    def result_shape(self, node: Node) -> tuple[int, ...]:
+        return next(filter(None, node.handle.results)).shape
+
     def on_term(self, node: Node, index: int, receive: Callable[[Any], None]) -> None:
         node.handle.hooks.append(lambda gradients: receive(gradients[index]))
 

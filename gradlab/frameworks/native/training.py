@@ -12,8 +12,9 @@ from gradlab import nn
 from gradlab.autograd import Tensor
 from gradlab.autograd.function import unwrap
 from gradlab.backend.devices import Array, is_array, on_device
+from gradlab.frameworks.native import events
 from gradlab.frameworks.redirect import preceded, redirected
-from gradlab.frameworks.training import SAMPLE_SIZE, Reading, Update, optimized_weights, sample_index
+from gradlab.frameworks.training import SAMPLE_SIZE, Reading, Squares, Update, optimized_weights, sample_index
 from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.layout import converted, copy_of
 from gradlab.optim.optimizer import Optimizer
@@ -21,7 +22,9 @@ from gradlab.stats.statistics import queue_value_statistics
 
 
 class NativeLive:
-    keeps_own_gradients = is_distributed = False
+    optimizer_type: type = Optimizer
+    listening = staticmethod(events.audience.listening)
+    op_recorder = staticmethod(events.NativeOpRecorder)
 
     def unwrapped(self, model: nn.Module) -> nn.Module:
         return model
@@ -32,11 +35,23 @@ class NativeLive:
     def call_attribute(self, module: nn.Module) -> str:
         return "_call_impl"
 
-    def is_compiling(self) -> bool:
+    def innermost(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def is_redirected(self, module: nn.Module) -> bool:
         return False
 
-    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function
+    def steps_with_peers(self, model: nn.Module) -> bool:
+        return False
+
+    def peers(self) -> None:
+        return None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def stepping_optimizers(self, optimizer: Any) -> list[Any]:
+        return [optimizer] * isinstance(optimizer, Optimizer)
 
     def shadow_step(
         self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
@@ -75,11 +90,6 @@ class NativeLive:
     def gathered(self, model: nn.Module, keep: bool = True) -> nn.Module:
         return model
 
-    def on_own_gradients(self, model: nn.Module, receive: Callable[[Any], None]) -> list[Any]:
-        return [
-            parameter.register_hook(receive) for parameter in model.parameters() if parameter.requires_grad
-        ]
-
     def environment(self, model: nn.Module) -> dict[str, str]:
         return {"device": next((str(parameter.device) for parameter in model.parameters()), "cpu")}
 
@@ -89,8 +99,8 @@ class NativeLive:
     def copy(self, tensor: Tensor) -> Tensor:
         return Tensor(copy_of(tensor.data))
 
-    def copies(self, tensors: list[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-        return [self.copy(tensor) for tensor in tensors]
+    def snapshot(self, tensors: list[Tensor]) -> "_Snapshot":
+        return _Snapshot((tensor, self.copy(tensor)) for tensor in tensors)
 
     def on_gradient_tensor(self, tensor: Tensor, receive: Callable[[Tensor], object]) -> list[Any]:
         def hand_over(grad: Array) -> None:
@@ -101,31 +111,29 @@ class NativeLive:
     def shares_stream(self, tensor: Tensor) -> bool:
         return True
 
+    def on_token_weights(self, loss: Tensor, receive: Any) -> list[Any]:
+        return []  # gradlab's own losses are not followed token by token
+
     def peak(self, tensor: Tensor) -> Array:
         with on_device(tensor.device), np.errstate(all="ignore"):
-            return widen(tensor.data).max()
+            return widen(tensor.data).max() if tensor.size else 0.0
 
-    def norm(self, grads: list[Any]) -> float:
-        queued = [queue_value_statistics(unwrap(grad)) for grad in grads]
+    def checksum(self, tensor: Tensor) -> Array:
+        with on_device(tensor.device), np.errstate(all="ignore"):
+            return widen(tensor.data[: (len(tensor) + 1) // 2] if tensor.shape else tensor.data).sum()
+
+    def squares(self, tensors: list[Tensor]) -> Squares:
+        queued = [queue_value_statistics(unwrap(tensor)) for tensor in tensors]
         sizes = [read() for read in queued]
-        return math.sqrt(sum(math.inf if size.nans or size.infs else size.squares for size in sizes))
+        each = [math.inf if size.nans or size.infs else size.squares for size in sizes]
+        return Squares(sum(each), lambda: each)
 
-    def peak_and_norm(self, values: list[Tensor], norm: float) -> Reading:
-        peaks = [float(self.peak(value)) for value in values if value.size]
-        return Reading(lambda: (float(np.max([0.0, *peaks])), norm))
+    def samples(self, tensors: list[Tensor], size: int) -> list[np.ndarray]:
+        return [_sample(sample_index(t.shape, size), np.dtype(np.float64), t.data).ravel() for t in tensors]
 
-    def after_backward(self, hook: Callable[[], None]) -> None:
-        raise NotImplementedError("gradlab's backward has no such hook; see keeps_own_gradients.")
-
-    def before_step(self, optimizer: Any, hook: Callable[[bool, bool], None]) -> Callable[[], None]:
-        step = optimizer.step
-
-        def watched_step() -> Any:
-            hook(False, False)
-            return step()
-
-        optimizer.step = watched_step
-        return partial(delattr, optimizer, "step")
+    def read(self, scalars: list[Any]) -> Reading:
+        numbers = [float(unwrap(value)) for value in scalars]
+        return Reading(lambda: numbers)
 
     def before_updates(
         self, step: Callable[[list[Tensor]], None], zero_grad: Callable[[], None]
@@ -136,14 +144,13 @@ class NativeLive:
             | preceded(nn.Module, "zero_grad", lambda _: zero_grad())
         )
 
-    def after_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None]:
-        return lambda: None  # no step is guarded, so each is checked before it is taken
+    def guard_step(self, optimizer: Any, weights: list[Tensor], buffers: list[Any]) -> None:
+        return None  # each step is checked before it is taken
 
-    def guard_step(self, optimizer: Any, buffers: list[Tensor], earlier: list[Tensor]) -> None:
-        return None
 
-    def share(self, number: int, device: str) -> tuple[list[int], int]:
-        return [number], 0
+class _Snapshot(list[tuple[Tensor, Tensor]]):
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return self
 
 
 def _sample(index: Any, dtype: np.dtype | None, array: Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Read PyTorch's autograd graph, and the hooks on its tensors."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -61,6 +62,12 @@ class TorchAutograd:
                 inputs = [parent and _edge(parent, index) for parent, index in node.next_functions]
                 kind = "custom" if is_custom(node) else _KINDS.get(type(node), "library")
                 yield Node(node._sequence_nr(), inputs, kind, node)  # type: ignore[arg-type]
+
+    def op_name(self, node: Node) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.handle.name().partition("Backward")[0]).lower()
+
+    def result_shape(self, node: Node) -> tuple[int, ...]:
+        return tuple(node.handle._input_metadata[0].shape)
 
     def on_term(self, node: Node, index: int, receive: Callable[[Any], None]) -> None:
         node.handle.register_hook(lambda gradients, _: receive(gradients[index]))

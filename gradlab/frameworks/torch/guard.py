@@ -1,138 +1,103 @@
-"""Let the GPU take a bad update back by itself, so that the host need not wait to hear of it."""
+"""Snapshots of tensors, with which the GPU can undo a bad update while the host runs ahead."""
 
-from functools import lru_cache
-from itertools import accumulate
+from functools import cache
 from typing import Any
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
-from gradlab.backend.devices import on_device
-from gradlab.backend.torch_bridge import PLAIN, shares_memory
 from gradlab.frameworks.modules import is_from
-from gradlab.kernels.gpu import kernel_named
-from gradlab.kernels.launcher import Launcher
-from gradlab.kernels.routines import Launch, Routine
+from gradlab.frameworks.torch.tensor_table import TensorTable
 
 _LARGEST = 1 << 29  # bytes. Copying more would take the GPU longer than waiting for the host does
-_SPAN, _THREADS = 1 << 16, 256  # of a block
-Numbers = tuple[int, ...]
+
+
+class TorchSnapshot:
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors, self._table = tensors, TensorTable.of(tensors)
+        if self._table:
+            self._flat = self._table.save()
+        else:
+            self._tensors = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+            self._copies = [tensor.detach().clone() for tensor in self._tensors]
+
+    def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        values = self._table.unpack(self._flat) if self._table else self._copies
+        return [
+            (tensor, torch.nn.Parameter(value, tensor.requires_grad) if _is_parameter(tensor) else value)
+            for tensor, value in zip(self._tensors, values, strict=True)
+        ]
+
+    def restore_unless_finite(self, flag: torch.Tensor) -> None:
+        table = TensorTable.of(self._tensors)  # anew, since the model may have resized a buffer
+        if table and self._table and table.offsets is self._table.offsets:
+            table.restore_unless_finite(self._flat, flag)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._table is not None or not self._tensors
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter
 
 
 def is_busy(weight: torch.Tensor) -> bool:
     return not torch.cuda.current_stream(weight.device).query()
 
 
-def guard_step(optimizer: Any, buffers: list[torch.Tensor], earlier: list[torch.Tensor]) -> "Guard | None":
-    kind, weights = type(optimizer), [it for group in optimizer.param_groups for it in group["params"]]
+@cache
+def _has_room(device: torch.device, size: int) -> bool:
+    """The snapshot lasts through the next forward pass, which it must not push out of memory."""
+    return size <= _LARGEST and 4 * size < torch.cuda.mem_get_info(device)[0]
+
+
+def guard_step(optimizer: Any, weights: list[torch.Tensor], buffers: list[Any]) -> "TorchGuard | None":
+    kind = type(optimizer)
     is_stock = is_from("torch.optim", kind) and kind is not torch.optim.LBFGS
-    overheard = _global_optimizer_post_hooks or len(optimizer._optimizer_step_post_hooks) > 1
-    if (
-        not is_stock
-        or overheard
-        or not (weights[0].is_cuda and shares_memory(weights[0]) and is_busy(weights[0]))
-    ):
+    hooks = (*_global_optimizer_post_hooks.values(), *optimizer._optimizer_step_post_hooks.values())
+    is_observed = not all(is_from("gradlab", hook) for hook in hooks)  # a hook would see the bad update
+    if not (is_stock and weights and weights[0].is_cuda) or is_observed:
         return None
-    weights = [weight for weight in weights if weight.grad is not None]
-    if not weights or sum(weight.nbytes for weight in weights) > _LARGEST:
+    if not all(snapshot.is_on_gpu for snapshot in buffers) or not is_busy(weights[0]):
         return None
-    state = [
-        it for entry in optimizer.state.values() for it in entry.values() if isinstance(it, torch.Tensor)
-    ]
-    counts = [it for it in state if it.is_cpu and not it.ndim]
-    tensors = weights + [it for it in state if it.ndim or not it.is_cpu]
-    index = weights[0].get_device()
-    if not all(_is_one_span(it, index) for it in (*tensors, *buffers)) or list(map(_layout, buffers)) != list(
-        map(_layout, earlier)
-    ):
+    counts, state = list[torch.Tensor](), list[torch.Tensor]()
+    for entry in optimizer.state.values():
+        for value in entry.values():
+            if isinstance(value, torch.Tensor):
+                (counts if value.is_cpu and not value.ndim else state).append(value)
+    table = TensorTable.of(weights + state)
+    if not table or not _has_room(weights[0].device, int(table.offsets[-1])):
         return None
-    try:
-        fits = sum(tensor.nbytes for tensor in tensors) <= _LARGEST
-        return Guard(optimizer, tensors, counts, buffers, earlier) if fits else None
-    except torch.OutOfMemoryError:
-        return None
+    return TorchGuard(optimizer, table, weights, counts, buffers)
 
 
-class Guard:
+class TorchGuard:
     def __init__(
         self,
         optimizer: Any,
-        tensors: list[torch.Tensor],
+        table: TensorTable,
+        weights: list[torch.Tensor],
         counts: list[torch.Tensor],
-        buffers: list[torch.Tensor],
-        earlier: list[torch.Tensor],
+        buffers: list[TorchSnapshot],
     ) -> None:
-        self._optimizer, self._counts = optimizer, counts
-        self._state = {weight: dict(entry) for weight, entry in optimizer.state.items()}
-        self._groups = [dict(group) for group in optimizer.param_groups]
+        self._optimizer, self._weights, self._counts, self._buffers = optimizer, weights, counts, buffers
+        self._state = [(weight, entry.copy()) for weight, entry in optimizer.state.items()]
         self._counted = torch.stack(counts) if counts else torch.empty(0)
-        index = tensors[0].get_device()
-        self._stepped = _Spans.of(index, _addresses(tensors), None, _sizes(tensors))
-        self._buffers = _Spans.of(index, _addresses(buffers), _addresses(earlier), _sizes(buffers))
-        # It lasts only for the step, when the activations have made room.
-        self._copy: Any = tensors[0].new_empty(self._stepped.size, dtype=torch.uint8)
-        self._stepped.copy(self._copy.data_ptr(), False, 0, 0, 0.0)
+        self._table, self._flat = table, table.save()
 
-    def settle(self, figures: torch.Tensor, limit: float) -> None:
-        verdict = figures.data_ptr(), figures.numel(), limit
-        self._stepped.copy(self._copy.data_ptr(), True, *verdict)
-        self._buffers.copy(0, True, *verdict)
-        self._copy = None
+    def settle(self, flag: torch.Tensor) -> None:
+        self._table.restore_unless_finite(self._flat, flag)
+        for snapshot in reversed(self._buffers):
+            snapshot.restore_unless_finite(flag)
+
+    def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        values = self._table.unpack(self._flat)  # the optimizer's state follows the weights
+        return [(w, torch.nn.Parameter(value)) for w, value in zip(self._weights, values, strict=False)]
 
     @torch.no_grad()
     def undo(self) -> None:
-        if self._copy is not None:  # the step raised
-            self._stepped.copy(self._copy.data_ptr(), True, 0, 0, 0.0)
         for count, value in zip(self._counts, self._counted, strict=True):
             count.copy_(value)
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)
-        for group, options in zip(self._optimizer.param_groups, self._groups, strict=False):
-            group.update(options)
-
-
-class _Spans:
-    """The table of cuda/copy_unless.cu."""
-
-    def __init__(self, index: int, live: Numbers, kept: Numbers | None, sizes: Numbers) -> None:
-        """With no addresses in `kept`, the copies lie in a row."""
-        *offsets, self.size = accumulate((size + -size % 16 for size in sizes), initial=0)
-        rows = [
-            (here + start, there + start, min(_SPAN, size - start))
-            for here, there, size in zip(live, kept or offsets, sizes, strict=True)
-            for start in range(0, size, _SPAN)
-        ]
-        self._table = torch.tensor(rows, dtype=torch.int64, device=f"cuda:{index}")
-        arguments = self._table.data_ptr(), "base", "back", "figures", "count", "limit"
-        launch = Launch(kernel_named("copy_unless", THREADS=_THREADS), len(rows), _THREADS, arguments)
-        with on_device(f"cuda:{index}"):
-            self._launcher = Launcher(Routine((launch,) if rows else ()), "base back figures count", "limit")
-
-    @classmethod
-    @lru_cache(8)
-    def of(cls, index: int, live: Numbers, kept: Numbers | None, sizes: Numbers) -> "_Spans":
-        return cls(index, live, kept, sizes)
-
-    def copy(self, base: int, back: bool, figures: int, count: int, limit: float) -> None:
-        stream = torch.cuda.current_stream(self._launcher.device).cuda_stream
-        self._launcher(stream, 0, base, back, figures, count, limit)
-
-
-def _is_one_span(tensor: torch.Tensor, index: int) -> bool:
-    if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.get_device() != index:
-        return False
-    return tensor.is_contiguous() or (
-        tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-    )
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.nbytes, tensor.stride(), tensor.get_device()
-
-
-def _addresses(tensors: list[torch.Tensor]) -> Numbers:
-    return tuple(map(torch.Tensor.data_ptr, tensors))
-
-
-def _sizes(tensors: list[torch.Tensor]) -> Numbers:
-    return tuple(tensor.nbytes for tensor in tensors)

@@ -5,12 +5,16 @@ import math
 import sys
 import traceback
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradlab.backend.torch_bridge import array_of, torch_dtype
+from gradlab.frameworks.events import private_run
+from gradlab.frameworks.randomness import host_state, set_host_state
 from gradlab.frameworks.torch.sharding import local
 from gradlab.frameworks.training import SAMPLE_SIZE, Update, sample_index
 from gradlab.frameworks.tree import leaves
@@ -54,11 +58,27 @@ def shadow_step(optimizer: Any, dtype: np.dtype | None, options: dict[str, Any])
         for twin in twins.values() if scale is not None else ():
             twin.grad = twin.grad / scale.to(twin.device)
         before = _on_host({key: _tensors(shadow, twin) for key, twin in twins.items()})
-        shadow.step(*[lambda: torch.zeros(())] * joint)
+        with _unnoticed(twins.values()):
+            _without_hooks(type(optimizer).step)(shadow, *[lambda: torch.zeros(())] * joint)
         after = _on_host({key: _tensors(shadow, twin) for key, twin in twins.items()})
     return {
         key: Update(before[key].pop(None), after[key].pop(None), before[key], after[key]) for key in twins
     }
+
+
+def _without_hooks(step: Any) -> Any:
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+@contextmanager
+def _unnoticed(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """An optimizer may draw noise, which must not move the generators of the real run."""
+    gpus, before = {weight.get_device() for weight in weights if weight.is_cuda}, host_state()
+    try:
+        with private_run(), torch.random.fork_rng(gpus):
+            yield
+    finally:
+        set_host_state(before)
 
 
 def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None:

@@ -3,7 +3,6 @@
 import sys
 import tempfile
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,10 @@ def _is_fsdp(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
+def is_fsdp1(module: torch.nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
 def as_parameter(values: torch.Tensor, requires_grad: bool, on_disk: bool) -> torch.nn.Parameter:
     """With `on_disk`, it is backed by a deleted temporary file, which the system pages in and out."""
     if on_disk and values.numel():
@@ -51,7 +54,9 @@ def as_parameter(values: torch.Tensor, requires_grad: bool, on_disk: bool) -> to
 class TorchSharding:
     def is_sharded(self, model: torch.nn.Module) -> bool:
         return any(
-            _is_fsdp(type(module)) or any(is_shard(weight) for _, weight in entries(module._parameters))
+            _is_fsdp(type(module))
+            or is_fsdp1(module)
+            or any(is_shard(weight) for _, weight in entries(module._parameters))
             for _, module in walk(model)
         )
 
@@ -60,20 +65,26 @@ class TorchSharding:
 
     def gathered(self, model: torch.nn.Module, keep: bool = True) -> torch.nn.Module:
         copies: dict[int, Any] = {}
-        heavy = is_heavy(model)
+        heavy, gathered = is_heavy(model), []
 
         def gather(weight: Any, dtype: torch.dtype | None) -> Any:
             if weight is not None and id(weight) not in copies:
+                gathered.append(weight)  # FSDP1 makes it for the moment, and its id must not be reused
                 whole = self.whole(weight).detach()
                 dtype = dtype if whole.is_floating_point() else None
                 copies[id(weight)] = (
-                    as_parameter(whole.to("cpu", dtype), weight.requires_grad, heavy) if keep else None
+                    as_parameter(whole.to("cpu", dtype, copy=True), weight.requires_grad, heavy)
+                    if keep
+                    else None
                 )
             return copies.get(id(weight))
 
         def plain(module: Any, dtype: torch.dtype | None) -> Any:
             if module is None or id(module) in copies:
                 return copies.get(id(module))
+            if is_fsdp1(module):
+                with module.summon_full_params(module, recurse=False, writeback=False):
+                    return plain(module._fsdp_wrapped_module, module.mixed_precision.param_dtype)
             kinds = type(module).__mro__
             copy: Any = object.__new__(next(kind for kind in kinds if not _is_fsdp(kind)))
             copies[id(module)] = copy
@@ -90,20 +101,3 @@ class TorchSharding:
             return copy
 
         return plain(model, None)
-
-    def on_own_gradients(self, model: torch.nn.Module, receive: Callable[[Any], None]) -> list[Any]:
-        # FSDP swaps whole weights in for forward, and only those get gradients, before they are averaged.
-        handles, hooked = [], set()
-
-        def hook_weights(module: torch.nn.Module, args: Any = None) -> None:
-            for _, weight in entries(module._parameters):
-                if weight.requires_grad and id(weight) not in hooked:
-                    hooked.add(id(weight))
-                    handles.append(weight.register_hook(receive))
-
-        sharded = self.is_sharded(model)
-        for _, module in walk(model):
-            hook_weights(module)
-            if sharded and entries(module._parameters):
-                handles.append(module.register_forward_pre_hook(hook_weights))
-        return handles

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _LONGEST_CODE = 120  # characters
 _RUNNERS = ("gradlab.replay.replay", "gradlab.check.checker")  # beyond them lies the caller's code
+_PROGRAM = "gradlab.watch.program"  # it repeats ops of the user's, and knows where each was written
 _LIBRARIES = ("gradlab", "torch", "numpy", "scipy", "cupy", "cupyx", "contextlib", "functools")
 
 
@@ -28,6 +29,8 @@ def current_site() -> Site | None:
         module = frame.f_globals.get("__name__", "")
         if module in _RUNNERS or module.startswith("threading"):
             return None
+        if module == _PROGRAM and frame.f_code.co_name == "_run_at":
+            return frame.f_locals["site"]
         if is_users(module):
             return _locate(frame.f_code, frame.f_lasti)
         frame = frame.f_back

@@ -1,16 +1,12 @@
-// Copies spans of memory, one for each block, unless `figures` are sound: the first at most `limit`, and the
-// others below infinity. With no figures it always copies. Settings: THREADS.
-#include "numbers.cuh"
-
-struct Span { Index live, kept, bytes; };  // `kept` counts from `base`
+// Copies tensors to a flat buffer, or `back`, unless `*flag` is finite. With no flag it always copies.
+// Settings: THREADS, SPAN.
+#include "tensor_table.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-copy_unless(const Span* spans, char* base, Index back, const double* figures, Index count, double limit) {
-    bool sound = figures && figures[0] <= limit;
-    for (Index i = 1; sound && i < count; ++i) sound = isfinite(figures[i]) || figures[i] < 0;
-    if (sound) return;
-    const Span span = spans[blockIdx.x];
-    char *live = reinterpret_cast<char*>(span.live), *kept = base + span.kept;
+copy_unless(const Row* table, Index count, char* flat, Index back, const double* flag) {
+    if (flag && isfinite(*flag)) return;
+    const Row span = span_of(table, count);
+    char *live = reinterpret_cast<char*>(span.address), *kept = flat + span.offset;
     const char* __restrict__ from = back ? kept : live;
     char* __restrict__ to = back ? live : kept;
     const Index whole = (Index(from) | Index(to)) % 16 ? 0 : span.bytes / 16 * 16;

@@ -1,0 +1,80 @@
+"""A weight that gets a gradient must be in an optimizer."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradlab.frameworks.protocols import Tensor
+from gradlab.frameworks.training import optimized_weights
+from gradlab.watch.checks.base import Check, Context
+from gradlab.watch.models import instances
+from gradlab.watch.records import SAMPLE_SIZE, Step
+
+_PATIENCE = 2  # updates in which other code may still move the weight
+
+
+class NotOptimized(Check):
+    subject = "weights that no optimizer holds"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._cleared: set[int] = set()
+        self._suspects: list[tuple[Tensor, np.ndarray]] = []
+        self._waited = 0
+
+    def close(self) -> None:
+        self._suspects = []
+
+    def before_step(self, step: Step) -> None:
+        if step.inspection and step.number > _PATIENCE and not self._suspects:
+            self._cleared.clear()  # an id may have passed to a new weight
+        self._cleared.update(map(id, step.held))
+        if self._suspects:
+            self._waited += 1
+            return self._judge(step) if self._waited >= _PATIENCE else None
+        given = self.models.given
+        found: dict[int, Tensor] = {}
+        for module in [given] if given is not None else step.latest.modules if step.latest else []:
+            weights = self.models.parts(module, refresh=True).weights
+            others = [w for w in weights if id(w) not in self._cleared and w.grad is not None]
+            # A whole model in eval mode is a fixed part of the loss, as a teacher is.
+            if others and (module.training or module is given or len(others) < len(weights)):
+                found |= {id(weight): weight for weight in others}
+        suspects = list(found.values())
+        self._suspects = list(zip(suspects, self.framework.samples(suspects, SAMPLE_SIZE), strict=True))
+        self._waited = 0
+        return None
+
+    def _judge(self, step: Step) -> None:
+        suspects, self._suspects = [pair for pair in self._suspects if id(pair[0]) not in self._cleared], []
+        now = self.framework.samples([weight for weight, _ in suspects], SAMPLE_SIZE)
+        self._cleared.update(id(weight) for weight, _ in suspects)
+        # If the loop moves any of them itself, the others may be moving by less than their rounding.
+        if not all(np.array_equal(before, after) for (_, before), after in zip(suspects, now, strict=True)):
+            return
+        names = self.models.weight_names()
+        still = [weight for weight, _ in suspects if id(weight) in names]  # not those of a passing copy
+        optimizers = instances(self.framework.optimizer_type) if still else []
+        held = {id(weight): weight for optimizer in optimizers for weight in _held_by(optimizer)}
+        still = [weight for weight in still if id(weight) not in held]
+        masters = [weight for weight in step.weights if id(weight) not in names]
+        if not still or (masters and self.models.step_with_peers) or _size(masters) >= _size(still):
+            return
+        (layer, listed), kind = self.names(still), type(step.optimizer).__name__
+        evidence = f"No optimizer holds {listed}, so backward computes gradients that are never applied."
+        fix = "Pass these weights to the optimizer. If they should stay fixed, call `requires_grad_(False)`."
+        if strays := [weight for weight in step.held if id(weight) not in names and weight.grad is None]:
+            evidence += f" {kind} holds {len(strays)} other tensor(s) that are not in the model."
+            fix = "Create the optimizer after the last change to the model's layers, from its parameters."
+        elif not step.weights:
+            evidence += f" None of the weights that {kind} holds gets a gradient."
+        self.found(layer, "not_optimized", evidence, fix, step.site)
+
+
+def _held_by(optimizer: Any) -> list[Tensor]:
+    return optimized_weights(optimizer) if "param_groups" in vars(optimizer) else []
+
+
+def _size(weights: list[Tensor]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
