@@ -7,7 +7,7 @@ when it was imported, as `scipy.stats` does, cannot be redirected. Only for it d
 
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -106,9 +106,14 @@ def set_host_state(state: State) -> None:
             _set_state(generator, state[key])
 
 
-def global_state(framework: Framework, device: str) -> State:
-    """The state of the process's generators, from which `Randomness.restore` can start a run."""
-    return host_state() | {"framework": framework.random_state(device)}
+def global_state(framework: Framework, device: str) -> Callable[[], State]:
+    """The state of the process's generators now, from which `Randomness.restore` can start a run.
+
+    It is taken at every training step and seldom used, so it is only put into that form when asked for.
+    """
+    raw = {"numpy": _GLOBAL["numpy"].get_state(), "python": _GLOBAL["python"].getstate()}
+    own = framework.random_state(device)
+    return lambda: {key: pickle.dumps(state) for key, state in raw.items()} | {"framework": own}
 
 
 def _state_of(generator: Any) -> bytes:

@@ -64,6 +64,8 @@ class Snapshot(Protocol):
 class Guard(Snapshot, Protocol):
     """A snapshot of the weights before an update that is taken unchecked."""
 
+    keeps_weights: bool  # otherwise it has none, and only keeps bad gradients from being applied
+
     def settle(self, flag: Scalar) -> None:
         """After the step. Unless `flag` is finite, the device restores the weights, state and buffers."""
 
@@ -179,7 +181,9 @@ class Live(Protocol):
     def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
         """Within a step: the loss scale, and the part of it that has been taken out of the gradients."""
 
-    def guard_step(self, optimizer: Any, weights: list[Tensor], buffers: list[Snapshot]) -> Guard | None:
+    def guard_step(
+        self, optimizer: Any, weights: list[Tensor], buffers: list[Snapshot], squares: Scalar
+    ) -> Guard | None:
         """For the coming step. None unless the device is behind, and sure to be able to undo it."""
 
     # Tensors. Only `samples`, `Squares.each` and `Reading.wait` wait for the device.

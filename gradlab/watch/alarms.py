@@ -51,7 +51,7 @@ class Alarms:
 
     def nonfinite_weights(self, step: Step, divergence: Finding | None) -> None:
         assert step.results
-        if step.guard:
+        if is_undone := bool(step.guard and step.guard.keeps_weights):
             self._take_back(step, step.latest, True)
         names, kind = self._nonfinite_names(step, step.results.each()), type(step.optimizer).__name__
         evidence = (
@@ -60,7 +60,7 @@ class Alarms:
         fix = "Check the learning rate, and the optimizer's options and state. Keep its state in float32."
         finding = divergence or _about(step, names, "overflow", evidence, fix)
         applied = "The update was applied, so the weights are no longer finite. Go back to a checkpoint."
-        outcome = _outcome(step, True) if step.guard else applied
+        outcome = _outcome(step, True) if is_undone else applied
         diagnosis = self._put_first(Diagnosis(), finding)
         what, stops = "an update that is not finite", self._options.stop
         self._conclude(what, outcome, diagnosis, self._rank, step.latest, step, stops)
@@ -76,6 +76,8 @@ class Alarms:
             for weight, squares in zip(step.weights, step.gradients.each(), strict=True)
         }
         evidence += f" {describe_spike(shares, diagnosis or Diagnosis())}"
+        if step.guard and not step.guard.keeps_weights:
+            evidence += " The step was run again with the weights from after its update."
         fix = "Look at this step's batch. If such steps are expected, clip the gradients."
         finding = _about(step, [max(shares, key=shares.__getitem__)], "spike", evidence, fix)
         finding = finding if stops else replace(finding, severity="warning")

@@ -92,7 +92,14 @@ class Loop(Forward):
         self._checks.finish(self.first_call)
 
     def _forget(self) -> None:
+        self._abandon_step()
         self._latest = self._accumulated = self._suspect = self._open = self._unread = None
+
+    def _abandon_step(self) -> None:
+        """One whose optimizer has raised."""
+        step, self._open = self._open, None
+        if step and step.guard and not step.guard.keeps_weights:
+            step.guard.undo()
 
     def _warn_of_output(self, forward: Pass) -> None:
         with private_run():
@@ -233,15 +240,14 @@ class Loop(Forward):
         if again:
             self._judge_gradients(step)
             return
-        self._open = None
+        self._abandon_step()
         if self._is_inspected(progress, step):
             with self.log.surviving("sample the weights"):
                 samples = framework.samples(gradients + weights, SAMPLE_SIZE)
                 step.inspection = Inspection(samples[: len(weights)], samples[len(weights) :])
         elif self._may_defer(step) and latest:
-            step.guard = framework.guard_step(
-                optimizer, weights, [call.buffers.snapshot for call in latest.calls]
-            )
+            buffers = [call.buffers.snapshot for call in latest.calls]
+            step.guard = framework.guard_step(optimizer, weights, buffers, squares.total)
         if not step.guard:
             self._judge_gradients(step)
         if step.number == 0 and weights and not self.has_seen_a_call:

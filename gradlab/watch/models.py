@@ -27,14 +27,15 @@ class Parts:
             table for part in modules for table in (part._modules, part._parameters) if len(table)
         ]
         self._buffer_tables = [part._buffers for part in modules if len(part._buffers)]
-        self._contents = self._read()
+        self._contents = _values(self._tables)
         self.weights = list(weights_of(module).values())
 
-    def _read(self) -> list[Any]:
-        return list(chain.from_iterable([table.values() for table in self._tables]))
+    def has_grown(self) -> bool:
+        """Much quicker than `is_current`."""
+        return sum(map(len, self._tables)) != len(self._contents)
 
     def is_current(self) -> bool:
-        contents = self._read()
+        contents = _values(self._tables)
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
     def buffers(self, framework: Framework) -> "Buffers":
@@ -45,17 +46,19 @@ class Buffers:
     """A module's buffers as they are now. Its forward pass may change them, or replace them."""
 
     def __init__(self, framework: Framework, tables: list[Any]) -> None:
-        self._places = [(table, *item) for table in tables for item in table.items() if item[1] is not None]
-        self.snapshot = framework.snapshot([buffer for *_, buffer in self._places])
+        self._tables, self._tensors = tables, _values(tables)
+        self.snapshot = framework.snapshot([buffer for buffer in self._tensors if buffer is not None])
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each buffer that the module has by then, and the value that it had."""
         values = {id(buffer): value for buffer, value in self.snapshot.pairs()}
-        return [
-            (table[key], values[id(buffer)])
-            for table, key, buffer in self._places
-            if id(buffer) in values and key in table and table[key] is not None
-        ]
+        now = current if len(current := _values(self._tables)) == len(self._tensors) else self._tensors
+        pairs = zip(now, self._tensors, strict=True)
+        return [(new, values[id(old)]) for new, old in pairs if new is not None and id(old) in values]
+
+
+def _values(tables: list[Any]) -> list[Any]:
+    return list(chain.from_iterable([table.values() for table in tables]))
 
 
 class Models:

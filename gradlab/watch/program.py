@@ -71,7 +71,7 @@ class Program:
         if child is not None:
             self.module._modules[names[id(entry.function)] or ITSELF] = child
         arguments = map_leaves(entry.arguments, (Slot, self._framework().tensor_type), refer)
-        state = entry.random_state["framework"] if isinstance(entry, Call) else None
+        state = entry.random_state()["framework"] if isinstance(entry, Call) else None
         function = entry.function if child is None else child
         self._instructions.append(
             Instruction(entry.number, function, arguments, entry.site, entry.autocast is not None, state)

@@ -55,7 +55,7 @@ class Rerun:
         framework, device, autocast = self.framework, self.first.device, self.first.autocast
         arrays = {name: framework.array(gradient) for name, gradient in self.cotangents.items()}
         arrays = {name: array for name, array in arrays.items() if array is not None}
-        start = Start(self.first.random_state, None if self.loss else arrays or None, self.earlier)
+        start = Start(self.first.random_state(), None if self.loss else arrays or None, self.earlier)
         comparer = Comparer(Request(self.module, Arguments(*self.arguments), self.loss, self.target), start)
         dtype = comparer.engine.dtype.name
         on = Config(device, dtype, autocast=autocast and autocast.name, loss_scale=self.scale)

@@ -6,7 +6,7 @@ An entry lives as long as the tensors that come from it, so a pass that backward
 import itertools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Call(Entry):
     step: int
     device: str
     training: bool
-    random_state: Any
+    random_state: Callable[[], Any]
     buffers: Buffers
     is_reused: bool  # the loop has passed this very tensor before
     peak: Scalar = 0.0

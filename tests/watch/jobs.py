@@ -111,9 +111,12 @@ def deepspeed(folder, stage):
     engine, optimizer, *_ = deepspeed.initialize(
         model=model, optimizer=torch.optim.Adam(model.parameters()), config=config
     )
-    with pytest.raises(gl.TrainingFault), gl.watch(engine, optimizer, folder=folder) as watch:
+    # ZeRO skips a step that is not finite by itself.
+    stopping = pytest.raises(gl.TrainingFault) if stage == "0" else warnings.catch_warnings(action="default")
+    with stopping, gl.watch(engine, optimizer, folder=folder) as watch:
         for step in range(9):
             x = torch.randn(6, 8) * ((step, distributed.get_rank()) != (5, 1))
             engine.backward(engine(x).mean())
             engine.step()
     assert is_finite(model) and not (watch.findings or watch.log.blind_spots), watch.findings
+    assert watch.log.updates == (5 if stage == "0" else 8)

@@ -87,7 +87,7 @@ def test_the_table_sums_and_copies_tensors_of_any_size_and_alignment(dtype):
     table = TensorTable.of(tensors)
     exact = [tensor.double().square().sum().item() for tensor in tensors]
     assert Torch().squares(tensors).each() == pytest.approx(exact, rel=1e-5)
-    assert all(map(torch.equal, table.unpack(table.save()), tensors))
+    assert all(map(torch.equal, table.unpack(table.save(), tensors), tensors))
     tensors[3][-1] = math.nan
     assert [math.isnan(each) for each in Torch().squares(tensors).each()] == [n == 3 for n in range(7)]
     assert TensorTable.of([tensors[3][::2]]) is None
@@ -124,3 +124,15 @@ def test_no_hook_of_the_users_sees_a_bad_update(tmp_path):
     with pytest.raises(gl.TrainingFault), gl.watch(model, optimizer, folder=tmp_path):
         train(model, optimizer, batches(9, "cuda", at_step(3, math.nan)))
     assert seen == [True] * 3
+
+
+def test_a_fused_optimizer_that_is_too_large_to_copy_skips_a_bad_update_by_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "_has_room", lambda device, size: False)
+    watched, plain = twins("Adam")
+    torch.manual_seed(1)
+    with pytest.raises(gl.TrainingFault, match="a step ahead") as caught, gl.watch(*watched, folder=tmp_path):
+        train(*watched, batches(9, "cuda", at_step(5, 100.0)))
+    torch.manual_seed(1)
+    train(*plain, batches(5, "cuda"))
+    assert_alike(watched, plain)
+    assert caught.value.report.culprit.layer == "0" and not hasattr(watched[1], "found_inf")

@@ -38,6 +38,18 @@ def head_replaced(wrong, device):
     return model, optimizer, loop
 
 
+def unfrozen_later(wrong, device):
+    model = network(device)
+    model[1].requires_grad_(False)
+    optimizer = torch.optim.SGD((model[2:] if wrong else model).parameters(), 0.1)
+
+    def loop():
+        train(model, optimizer, batches(10, device))
+        train(model.requires_grad_(), optimizer, batches(4, device))
+
+    return model, optimizer, loop
+
+
 def never_cleared(wrong, device):
     model = network(device)
     optimizer = sgd(model)
@@ -171,6 +183,7 @@ def softmax_in_the_model(wrong, device):
 MISTAKES = {
     only_frozen_weights: ("not_optimized", "`2.weight`"),
     head_replaced: ("not_optimized", "`5.weight` and `5.bias`"),
+    unfrozen_later: ("not_optimized", "`1.weight`"),
     never_cleared: ("stale_gradient", "`1.weight`"),
     cleared_too_late: ("not_updated", "cleared after"),
     never_stepped: ("not_updated", "ran 4 times"),

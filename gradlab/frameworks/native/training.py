@@ -144,7 +144,7 @@ class NativeLive:
             | preceded(nn.Module, "zero_grad", lambda _: zero_grad())
         )
 
-    def guard_step(self, optimizer: Any, weights: list[Tensor], buffers: list[Any]) -> None:
+    def guard_step(self, optimizer: Any, weights: list[Tensor], buffers: list[Any], squares: Any) -> None:
         return None  # each step is checked before it is taken
 
 

@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from gradlab.frameworks.events import Audience, OpListener, in_private_run, replaced
-from gradlab.frameworks.training import optimized_weights
 
 _STEP = "profile_hook_step.<locals>.wrapper"  # PyTorch puts it round every optimizer's step
 
@@ -168,7 +167,7 @@ class _Steps:
                 return
             self.count += 1
             # A wrapper with no gradients has yet to give them to its master weights.
-            if any(weight.grad is not None for weight in optimized_weights(optimizer)):
+            if any(w.grad is not None for group in optimizer.param_groups for w in group["params"]):
                 self._open = id(optimizer), frames[0]
             again = next(calls) > 0
             for listener in audience.present():

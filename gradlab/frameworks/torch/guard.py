@@ -1,6 +1,7 @@
 """Snapshots of tensors, with which the GPU can undo a bad update while the host runs ahead."""
 
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from gradlab.frameworks.modules import is_from
 from gradlab.frameworks.torch.tensor_table import TensorTable
+from gradlab.frameworks.training import Guard
 
+_nbytes = attrgetter("nbytes")
 _LARGEST = 1 << 29  # bytes. Copying more would take the GPU longer than waiting for the host does
 
 
@@ -22,7 +25,7 @@ class TorchSnapshot:
             self._copies = [tensor.detach().clone() for tensor in self._tensors]
 
     def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        values = self._table.unpack(self._flat) if self._table else self._copies
+        values = self._table.unpack(self._flat, self._tensors) if self._table else self._copies
         return [
             (tensor, torch.nn.Parameter(value, tensor.requires_grad) if _is_parameter(tensor) else value)
             for tensor, value in zip(self._tensors, values, strict=True)
@@ -52,7 +55,7 @@ def _has_room(device: torch.device, size: int) -> bool:
     return size <= _LARGEST and 4 * size < torch.cuda.mem_get_info(device)[0]
 
 
-def guard_step(optimizer: Any, weights: list[torch.Tensor], buffers: list[Any]) -> "TorchGuard | None":
+def guard_step(optimizer: Any, weights: list[torch.Tensor], buffers: list[Any], squares: Any) -> Guard | None:
     kind = type(optimizer)
     is_stock = is_from("torch.optim", kind) and kind is not torch.optim.LBFGS
     hooks = (*_global_optimizer_post_hooks.values(), *optimizer._optimizer_step_post_hooks.values())
@@ -61,6 +64,8 @@ def guard_step(optimizer: Any, weights: list[torch.Tensor], buffers: list[Any]) 
         return None
     if not all(snapshot.is_on_gpu for snapshot in buffers) or not is_busy(weights[0]):
         return None
+    if not _has_room(weights[0].device, sum(map(_nbytes, weights))):
+        return _gate(optimizer, buffers, squares)
     counts, state = list[torch.Tensor](), list[torch.Tensor]()
     for entry in optimizer.state.values():
         for value in entry.values():
@@ -68,11 +73,40 @@ def guard_step(optimizer: Any, weights: list[torch.Tensor], buffers: list[Any]) 
                 (counts if value.is_cpu and not value.ndim else state).append(value)
     table = TensorTable.of(weights + state)
     if not table or not _has_room(weights[0].device, int(table.offsets[-1])):
-        return None
+        return _gate(optimizer, buffers, squares)
     return TorchGuard(optimizer, table, weights, counts, buffers)
 
 
+def _gate(optimizer: Any, buffers: list[TorchSnapshot], squares: Any) -> "FusedGate | None":
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    is_free = not hasattr(optimizer, "found_inf") and getattr(squares, "is_cuda", False)
+    return FusedGate(optimizer, buffers, squares) if is_fused and is_free else None
+
+
+class FusedGate:
+    """A fused optimizer skips its step on the GPU's word, as it does for a gradient scaler."""
+
+    keeps_weights = False
+
+    def __init__(self, optimizer: Any, buffers: list[TorchSnapshot], squares: torch.Tensor) -> None:
+        self._optimizer, self._buffers, self._squares = optimizer, buffers, squares
+        optimizer.found_inf = (~squares.isfinite()).float()
+
+    def settle(self, flag: torch.Tensor) -> None:
+        self.undo()
+        for snapshot in reversed(self._buffers):
+            snapshot.restore_unless_finite(self._squares)
+
+    def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return []
+
+    def undo(self) -> None:
+        vars(self._optimizer).pop("found_inf", None)
+
+
 class TorchGuard:
+    keeps_weights = True
+
     def __init__(
         self,
         optimizer: Any,
@@ -92,7 +126,7 @@ class TorchGuard:
             snapshot.restore_unless_finite(flag)
 
     def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        values = self._table.unpack(self._flat)  # the optimizer's state follows the weights
+        values = self._table.unpack(self._flat, self._weights)
         return [(w, torch.nn.Parameter(value)) for w, value in zip(self._weights, values, strict=False)]
 
     @torch.no_grad()

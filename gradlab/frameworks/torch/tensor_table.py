@@ -4,7 +4,7 @@ PyTorch's `_foreach` ops take the host about 3 µs for each tensor, which a shor
 """
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -20,18 +20,18 @@ from gradlab.kernels.routines import Launch, Routine
 SETTINGS = {"THREADS": 256, "SPAN": 1 << 16}
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}  # as in tensor_table.cuh
 _ARGUMENTS = {"sum_squares": "table count sums", "copy_unless": "table count flat back flag"}
-_form = attrgetter("shape", "dtype", "device")
+_is_contiguous = torch.Tensor.is_contiguous
+_form = attrgetter("nbytes", "dtype")
 
 
 class _Layout:
     """All of the table but the addresses, which may change at every step."""
 
-    def __init__(self, forms: tuple[Any, ...], strides: tuple[Any, ...]) -> None:
-        self.forms, self.strides, self.device = forms, strides, forms[0][2]
-        sizes = np.array([shape.numel() * dtype.itemsize for shape, dtype, _ in forms], np.int64)
+    def __init__(self, forms: tuple[Any, ...], index: int) -> None:
+        self.device, sizes = torch.device("cuda", index), np.array([size for size, _ in forms], np.int64)
         self.offsets = np.cumsum([0, *(sizes + -sizes % 16)])
         self.blocks = np.cumsum([0, *-(-sizes // SETTINGS["SPAN"])])
-        types = [_TYPES.get(dtype, len(_TYPES)) for _, dtype, _ in forms]
+        types = [_TYPES.get(dtype, len(_TYPES)) for _, dtype in forms]
         self.all_floats = max(types) < len(_TYPES)
         self._rows = np.stack([sizes, sizes, self.offsets[:-1], self.blocks[:-1], types], 1)
         self.rows_at, self.launcher = lru_cache(4)(self._rows_at), lru_cache(self._launcher)
@@ -47,15 +47,10 @@ class _Layout:
             return Launcher(Routine((launch,)), _ARGUMENTS[name])
 
 
-@lru_cache(64)
-def _layout(forms: tuple[Any, ...], strides: tuple[Any, ...]) -> _Layout | None:
-    fits = all(
-        device == forms[0][2] and _is_dense(shape, stride)
-        for (shape, _, device), stride in zip(forms, strides, strict=True)
-    )
-    return _Layout(forms, strides) if fits and any(shape.numel() for shape, *_ in forms) else None
+_layout = lru_cache(64)(_Layout)
 
 
+@lru_cache(1024)
 def _is_dense(shape: torch.Size, strides: tuple[int, ...]) -> bool:
     expected = 1
     for stride, size in sorted(pair for pair in zip(strides, shape, strict=True) if pair[1] > 1):
@@ -85,8 +80,11 @@ class TensorTable:
             addresses = tuple(map(torch.Tensor.data_ptr, tensors))
         except RuntimeError:  # a sparse tensor
             return None
-        layout = _layout(tuple(map(_form, tensors)), tuple(map(torch.Tensor.stride, tensors)))
-        return cls(layout, addresses) if layout else None
+        indices, strided = set(map(torch.Tensor.get_device, tensors)), filterfalse(_is_contiguous, tensors)
+        if len(indices) > 1 or not all(_is_dense(tensor.shape, tensor.stride()) for tensor in strided):
+            return None
+        layout = _layout(tuple(map(_form, tensors)), indices.pop())
+        return cls(layout, addresses) if layout.blocks[-1] else None
 
     def _launch(self, name: str, *arguments: int) -> None:
         self._layout.launcher(name)(self._stream, 0, self._rows.data_ptr(), self._count, *arguments)
@@ -103,12 +101,13 @@ class TensorTable:
         self._launch("copy_unless", flat.data_ptr(), False, 0)
         return flat
 
-    def unpack(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        """The tensors in a result of `save`."""
-        parts = zip(pairwise(self.offsets.tolist()), self._layout.forms, self._layout.strides, strict=True)
+    def unpack(self, flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The first tensors in a result of `save`. One that has been resized in place since is lost."""
         return [
-            flat[start:end].view(dtype).as_strided(shape, stride).clone()
-            for (start, end), (shape, dtype, _), stride in parts
+            flat[start:end].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).clone()
+            if 0 <= end - start - tensor.nbytes < 16
+            else tensor.detach()
+            for tensor, (start, end) in zip(like, pairwise(self.offsets.tolist()), strict=False)
         ]
 
     def restore_unless_finite(self, flat: torch.Tensor, flag: torch.Tensor) -> None:

@@ -1,11 +1,12 @@
 """A weight that gets a gradient must be in an optimizer."""
 
 import math
+from collections import deque
 from typing import Any
 
 import numpy as np
 
-from gradlab.frameworks.protocols import Tensor
+from gradlab.frameworks.protocols import Module, Tensor
 from gradlab.frameworks.training import optimized_weights
 from gradlab.watch.checks.base import Check, Context
 from gradlab.watch.models import instances
@@ -22,22 +23,40 @@ class NotOptimized(Check):
         self._cleared: set[int] = set()
         self._suspects: list[tuple[Tensor, np.ndarray]] = []
         self._waited = 0
+        self._outsiders: list[Tensor] = []  # in no optimizer, and with no gradient so far
+        self._known: deque[tuple[int, ...]] = deque(maxlen=8)  # kinds of update that have been searched
 
     def close(self) -> None:
-        self._suspects = []
+        self._suspects, self._outsiders = [], []
+        self._known.clear()
+
+    def _is_as_usual(self, step: Step, modules: list[Module]) -> bool:
+        """A layer that is replaced, added or unfrozen shows in one of these, which are quick to read."""
+        kind = id(step.optimizer), len(step.weights), *map(id, modules)
+        if kind not in self._known:
+            self._known.append(kind)
+            return False
+        has_grown = any(self.models.parts(module).has_grown() for module in modules)
+        return not (step.inspection or has_grown or any(w.grad is not None for w in self._outsiders))
 
     def before_step(self, step: Step) -> None:
+        given = self.models.given
+        modules = [given] if given is not None else step.latest.modules if step.latest else []
+        if not self._suspects and self._is_as_usual(step, modules):
+            return None
         if step.inspection and step.number > _PATIENCE and not self._suspects:
             self._cleared.clear()  # an id may have passed to a new weight
         self._cleared.update(map(id, step.held))
         if self._suspects:
             self._waited += 1
             return self._judge(step) if self._waited >= _PATIENCE else None
-        given = self.models.given
+        self._outsiders = []
         found: dict[int, Tensor] = {}
-        for module in [given] if given is not None else step.latest.modules if step.latest else []:
+        for module in modules:
             weights = self.models.parts(module, refresh=True).weights
-            others = [w for w in weights if id(w) not in self._cleared and w.grad is not None]
+            outside = [weight for weight in weights if id(weight) not in self._cleared]
+            others = [weight for weight in outside if weight.grad is not None]
+            self._outsiders += [weight for weight in outside if weight.grad is None]
             # A whole model in eval mode is a fixed part of the loss, as a teacher is.
             if others and (module.training or module is given or len(others) < len(weights)):
                 found |= {id(weight): weight for weight in others}
