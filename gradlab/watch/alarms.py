@@ -28,12 +28,14 @@ class Alarms:
         self._framework, self._models, self._log, self._options = framework, models, log, options
         self.peers: Peers | None = None
         self._meetings, self._has_warned = 0, False
+        self._votes: list[float] | None = None  # each rank's evidence, at the latest fault
 
     def nonfinite_gradients(self, step: Step, backward: Pass | None, divergence: Finding | None) -> None:
         stops = self._options.stop
         self._take_back(step, backward, stops)
         in_forward = backward is not None and not backward.is_finite
         diagnosis, origin = self._investigate(step, backward, True, float(in_forward))
+        in_forward |= bool(self._votes and max(self._votes))
         what = "a NaN or Inf in forward" if in_forward else "a NaN or Inf among the gradients"
         if diagnosis and not diagnosis.is_reproduced:
             self._put_first(diagnosis, self._unexplained(step, backward, diagnosis))
@@ -140,7 +142,8 @@ class Alarms:
         own batch makes it again.
         """
         rank, sharded = self._rank, self._is_sharded(backward)
-        if (votes := self._meet(evidence, _TO_DIAGNOSE if sharded else _TO_ARRIVE)) is None:
+        votes = self._votes = self._meet(evidence, _TO_DIAGNOSE if sharded else _TO_ARRIVE)
+        if votes is None:
             alone = Diagnosis(failure="the other ranks of its sharded model are not watched.")
             return (
                 alone if sharded and self.peers else self._diagnose_whole(backward, step, nonfinite)

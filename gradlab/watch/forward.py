@@ -16,13 +16,13 @@ from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.randomness import global_state
 from gradlab.frameworks.training import Scalar
 from gradlab.frameworks.tree import leaves
-from gradlab.judge.measure.source import Site, current_site
+from gradlab.judge.measure.source import Site
 from gradlab.watch.figures import Sampler
 from gradlab.watch.log import Log
 from gradlab.watch.models import Models
 from gradlab.watch.options import Options
 from gradlab.watch.records import Pass
-from gradlab.watch.tape import Call, Entry, Tape, history
+from gradlab.watch.tape import Call, Entry, Tape, history, loop_site
 
 _MOST_OPS = 4096  # after one call. Code that goes on for longer is not a loss
 _LARGEST_COTANGENT = 1 << 24  # elements
@@ -123,6 +123,8 @@ class Forward(ABC):
         if has_gradients and (not self._is_open or module is self.models.given):
             self.log.step, self._is_open, self._reached = self.log.step + 1, True, {}
             self._on_new_pass()
+        if has_gradients:
+            self.models.called_at[module] = self.log.step
         batch = next(iter(leaves((args, kwargs), framework.tensor_type).values()), None)
         batch = batch if (base := getattr(batch, "_base", None)) is None else base
         is_reused, self._calls = id(batch) in self._batches, self._calls + 1
@@ -230,7 +232,7 @@ class Forward(ABC):
     def open_pass(self, roots: Sequence[Tensor], retains: bool) -> Pass:
         self._is_open = self._is_inference = False
         self.first_call = self._nonfinite = None
-        backward = Pass(self.log.step, current_site() or Site())
+        backward = Pass(self.log.step, loop_site())
         scaled, self._scaled = self._scaled, None
         if len(roots) == 1:
             loss = roots[0]

@@ -29,7 +29,7 @@ class Pulse(NamedTuple):
 class Log:
     def __init__(self, keep: int) -> None:
         self.step = -1  # counts forward passes with gradients
-        self.updates = 0  # of the optimizer that has made most
+        self.updates = 0
         self.count_updates: Callable[[], int] = lambda: self.updates  # a trainer has its own count
         self.findings: list[Finding] = []
         self.found_at: list[int] = []  # the step of each finding

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from gradlab.frameworks.events import private_run
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.training import Peers, Reading, Scalar, optimized_weights
-from gradlab.judge.measure.source import Site, current_site
 from gradlab.watch.alarms import Alarms
 from gradlab.watch.checks import Checks
 from gradlab.watch.checks.base import Context
@@ -21,6 +20,7 @@ from gradlab.watch.log import Log, Pulse
 from gradlab.watch.models import Models
 from gradlab.watch.options import Options
 from gradlab.watch.records import SAMPLE_SIZE, Inspection, Pass, Step
+from gradlab.watch.tape import loop_site
 
 _MOST_SKIPS = 32  # in a row. A scaler that has halved its scale so often is not fighting overflow
 _FIRST_UPDATES, _FIRST_OPTIMIZERS = 3, 16  # that are all inspected
@@ -66,6 +66,7 @@ class Loop(Forward):
         self._open: Step | None = None  # being taken
         self._unread: Step | None = None  # taken, but the device has yet to say how it went
         self._optimizers_seen = self._skips = 0
+        self._round: set[int] = set()  # the optimizers that have stepped in this update
         self._all_watch: bool | None = None
         self._is_spoiled = False  # `stop` is off, and the last update was not finite
 
@@ -158,7 +159,9 @@ class Loop(Forward):
         if earlier < math.inf and (not self._suspect or norm - earlier > self._suspect[0]):
             self._suspect = norm - earlier, backward
         self._norm_so_far, self._skips = norm, 0 if backward.is_finite else self._skips + 1
-        if self._skips == _MOST_SKIPS:
+        if not math.isfinite(loss) and 0 < norm < math.inf:
+            self._warn_of_unapplied(backward, "Its gradients are finite, so training goes on.")
+        elif self._skips == _MOST_SKIPS:
             self._warn_of_unapplied(
                 backward, f"So had the {_MOST_SKIPS - 1} before it, and no update followed."
             )
@@ -219,7 +222,7 @@ class Loop(Forward):
         pairs = [(weight, grad) for weight in held if (grad := weight.grad) is not None]
         weights, gradients = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         site, squares, label = (
-            current_site() or Site(),
+            loop_site(),
             framework.squares(gradients),
             self.log.count_updates(),
         )
@@ -337,7 +340,10 @@ class Loop(Forward):
             return
         framework, progress, self._open = self.framework, self._progress[optimizer], None
         progress.count += 1
-        self.log.updates = max(self.log.updates, progress.count)
+        # The optimizers of one iteration, as in a GAN, make one update together.
+        if not self._round or id(optimizer) in self._round or progress.count == 1 < self.log.updates:
+            self.log.updates, self._round = self.log.updates + 1, set()
+        self._round.add(id(optimizer))
         step.results = framework.squares(step.weights)
         if step.guard:
             step.guard.settle(step.gradients.total + step.results.total)

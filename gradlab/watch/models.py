@@ -67,7 +67,8 @@ class Models:
         self.given = None if given is None else framework.innermost(given)
         self._roots: WeakKeyDictionary[Module, None] = WeakKeyDictionary()
         self._parts: WeakKeyDictionary[Module, Parts] = WeakKeyDictionary()
-        self.kinds: dict[str, None] = {}  # the roots' classes, which outlast them
+        self.called_at: WeakKeyDictionary[Module, int] = WeakKeyDictionary()  # the latest step
+        self._kinds = Counter[str]()  # the roots' classes, which outlast them
         self.step_with_peers = False
         if given is not None:
             self._add_root(given)
@@ -75,7 +76,11 @@ class Models:
     def _add_root(self, outer: Module) -> None:
         self.step_with_peers |= self._framework.steps_with_peers(outer)
         self._roots[root := self._framework.innermost(outer)] = None
-        self.kinds[self._framework.kind(dict(walk(root))[""])] = None
+        self._kinds[self._framework.kind(dict(walk(root))[""])] += 1
+
+    @property
+    def kinds(self) -> list[str]:
+        return [f"{count} × {kind}" if count > 1 else kind for kind, count in self._kinds.items()]
 
     def parts(self, module: Module, refresh: bool = False) -> Parts:
         if (parts := self._parts.get(module)) is None or (refresh and not parts.is_current()):

@@ -59,7 +59,7 @@ def conclude(log: Log, loops: list[Loop], folder: Path) -> tuple[str, Path | Non
     lines = [f"gradlab watched {report.model} for {plural(log.updates, 'update')}{rank}."]
     shown = [report.culprit] if log.fault and log.fault.report and report.culprit else []
     shown += [finding for finding in log.findings if finding not in shown]
-    lines += [f"At step {log.fault.step}, the run had a NaN, an Inf or a spike."] if log.fault else []
+    lines += str(log.fault).splitlines()[:1] if log.fault else []
     lines += map(str, shown)
     if not (shown or log.fault):
         lines.append(report.verdict)

@@ -69,6 +69,11 @@ class Source(NamedTuple):
     path: str
 
 
+def loop_site() -> Site:
+    """The user's line, past a trainer's or a wrapper's."""
+    return current_site(past_packages=True) or current_site() or Site()
+
+
 def history(*last: Entry) -> list[Entry]:
     """Those entries and all that lead to them, in the order in which they ran."""
     found, pending = set(last), list(last)
@@ -109,7 +114,7 @@ class Tape:
 
         arguments = map_leaves((args, kwargs), kind, slot, objects=is_call)
         autocast = framework.modes(self.device).autocast
-        return function, arguments, current_site() or Site(), autocast, next(self._numbers)
+        return function, arguments, loop_site(), autocast, next(self._numbers)
 
     def is_followed(self, args: Any, kwargs: Any) -> bool:
         """Whether an op on these may be a part of the way to a loss."""

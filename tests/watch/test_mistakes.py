@@ -90,6 +90,29 @@ def never_stepped(wrong, device):
     return model, optimizer, loop
 
 
+def two_optimizers(device, forgets_step, detaches):
+    model = network(device)
+    first, second = model[:4], model[4:]
+    optimizers = [sgd(first), sgd(second)]
+
+    def loop():
+        for x, y in batches(14, device):
+            model.zero_grad()
+            F.cross_entropy(second(first(x).detach() if detaches else first(x)), y).backward()
+            for optimizer in optimizers[forgets_step:]:
+                optimizer.step()
+
+    return model, optimizers, loop
+
+
+def second_optimizer_forgotten(wrong, device):
+    return two_optimizers(device, wrong, False)
+
+
+def detached_before_the_loss(wrong, device):
+    return two_optimizers(device, False, wrong)
+
+
 class LosingAdam(torch.optim.Adam):
     """As on a back end whose in-place ops do nothing to a strided tensor."""
 
@@ -187,6 +210,8 @@ MISTAKES = {
     never_cleared: ("stale_gradient", "`1.weight`"),
     cleared_too_late: ("not_updated", "cleared after"),
     never_stepped: ("not_updated", "ran 4 times"),
+    second_optimizer_forgotten: ("not_updated", "has taken no step"),
+    detached_before_the_loss: ("not_updated", "never reaches it"),
     strided_weight: ("not_updated", "`5.weight` unchanged"),
     uneven_tokens: ("uneven_weighting", "5, 31, 10 and 28 tokens"),
     workers_share_a_generator: ("repeated_batch", "2 times in a row"),

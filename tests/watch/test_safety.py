@@ -355,3 +355,11 @@ def test_a_loss_that_uses_the_models_weights_is_followed(tmp_path):
             optimizer.step()
     culprit = raised.value.report.culprit
     assert (culprit.layer, culprit.cause) == ("loss", "singularity") and "`2.bias`" in culprit.evidence
+
+
+def test_a_nan_loss_in_an_early_micro_batch_is_told_of(tmp_path):
+    model, optimizer = with_sgd(network())
+    with pytest.warns(RuntimeWarning, match="step 1 had a NaN"), gl.watch(model, optimizer, folder=tmp_path):
+        for step, (x, y) in enumerate(batches(3)):
+            F.cross_entropy(model(x), y.fill_(-100) if step == 1 else y).backward()
+        optimizer.step()

@@ -78,7 +78,8 @@ def _received(facts: Measurement, phase: Phase, name: str, source: tuple[Phase, 
         fix = "Scale those values down, or use bfloat16, which has float32's range."
         return alarm(facts, phase, "overflow", evidence, fix, name, may_be_inherited=not state)
     evidence = f"Before this layer runs, {what} holds {_count(values)}."
-    fix = "Check the data and the weights, and any layer before this one that was left out."
+    fix = "Find where that tensor is made: in the data, or in code that was not examined."
+    fix = "Load weights that are finite, such as those of an earlier checkpoint." if state else fix
     inherited = not state or facts.call.index > 0
     raised = alarm(facts, phase, "unknown", evidence, fix, name, may_be_inherited=inherited)
     # A parent's weight has no time of its own. Its gradient comes after the child's that spoils it.

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from gradlab.frameworks.object_graph import is_library
+
 _LONGEST_CODE = 120  # characters
 _RUNNERS = ("gradlab.replay.replay", "gradlab.check.checker")  # beyond them lies the caller's code
 _PROGRAM = "gradlab.watch.program"  # it repeats ops of the user's, and knows where each was written
@@ -22,8 +24,11 @@ class Site(NamedTuple):
     is_attribute: bool = False  # it reads an attribute, and is not a call or an operator
 
 
-def current_site() -> Site | None:
-    """None if only library code runs, as in the library's backward rules."""
+def current_site(past_packages: bool = False) -> Site | None:
+    """None if only library code runs, as in the library's backward rules.
+
+    A model may come from an installed package, so that counts as the user's code unless `past_packages`.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -31,7 +36,7 @@ def current_site() -> Site | None:
             return None
         if module == _PROGRAM and frame.f_code.co_name == "_run_at":
             return frame.f_locals["site"]
-        if is_users(module):
+        if is_users(module) and not (past_packages and is_library(module)):
             return _locate(frame.f_code, frame.f_lasti)
         frame = frame.f_back
     return None

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from gradlab.frameworks.training import optimized_weights
 from gradlab.watch.checks.base import Check, Context
 from gradlab.watch.models import instances
 from gradlab.watch.records import SAMPLE_SIZE, Step
+from gradlab.watch.tape import Call
 
 _PATIENCE = 2  # updates in which other code may still move the weight
+_SHORT_WAIT, _LONG_WAIT = 8, 500  # updates, for a second optimizer: at the end of the run, and during it
 
 
 class NotOptimized(Check):
@@ -23,12 +26,29 @@ class NotOptimized(Check):
         self._cleared: set[int] = set()
         self._suspects: list[tuple[Tensor, np.ndarray]] = []
         self._waited = 0
+        self._idle: tuple[list[Tensor], list[np.ndarray], Step] | None = None  # another optimizer's
         self._outsiders: list[Tensor] = []  # in no optimizer, and with no gradient so far
         self._known: deque[tuple[int, ...]] = deque(maxlen=8)  # kinds of update that have been searched
 
     def close(self) -> None:
-        self._suspects, self._outsiders = [], []
+        self._suspects, self._outsiders, self._idle = [], [], None
         self._known.clear()
+
+    def finish(self, first_call: Call | None) -> None:
+        self._judge_idle(_SHORT_WAIT)
+
+    def _judge_idle(self, patience: int) -> None:
+        """A second optimizer may step less often, or begin later, but not never."""
+        if not self._idle or self.log.count_updates() - self._idle[2].label < patience:
+            return
+        (weights, before, step), self._idle = self._idle, None
+        if all(map(np.array_equal, before, self.framework.samples(weights, SAMPLE_SIZE))):
+            layer, listed = self.names(weights)
+            evidence = (
+                f"The optimizer that holds {listed} has taken no step, though backward computes gradients."
+            )
+            self.found(layer, "not_updated", evidence, "Call `step()` on that optimizer too.", step.site)
+            self.is_done = False
 
     def _is_as_usual(self, step: Step, modules: list[Module]) -> bool:
         """A layer that is replaced, added or unfrozen shows in one of these, which are quick to read."""
@@ -40,6 +60,9 @@ class NotOptimized(Check):
         return not (step.inspection or has_grown or any(w.grad is not None for w in self._outsiders))
 
     def before_step(self, step: Step) -> None:
+        self._judge_idle(_LONG_WAIT)
+        if self._idle and any(weight is self._idle[0][0] for weight in step.held):
+            self._idle = None
         given = self.models.given
         modules = [given] if given is not None else step.latest.modules if step.latest else []
         if not self._suspects and self._is_as_usual(step, modules):
@@ -76,6 +99,12 @@ class NotOptimized(Check):
         still = [weight for weight, _ in suspects if id(weight) in names]  # not those of a passing copy
         optimizers = instances(self.framework.optimizer_type) if still else []
         held = {id(weight): weight for optimizer in optimizers for weight in _held_by(optimizer)}
+        if not self._idle and (idle := [weight for weight in still if id(weight) in held]):
+            self._idle = (
+                idle,
+                self.framework.samples(idle, SAMPLE_SIZE),
+                replace(step, latest=None, guard=None),
+            )
         still = [weight for weight in still if id(weight) not in held]
         masters = [weight for weight in step.weights if id(weight) not in names]
         if not still or (masters and self.models.step_with_peers) or _size(masters) >= _size(still):

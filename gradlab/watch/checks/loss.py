@@ -95,6 +95,8 @@ class LossMistakes(Check):
                 calls = (entry for entry in backward.entries if isinstance(entry, Call))
                 is_inside = any(source.number in call.nodes for call in calls)
                 place = "the model" if is_inside else f"the loss ({site_of(source).source})"
-                words = double_softmax_words(op, squash, place)
+                entries = (entry for entry in backward.entries if node.number in entry.nodes)
+                called = next((function_name(e.function) for e in entries if not isinstance(e, Call)), op)
+                words = double_softmax_words(called, squash, place)
                 words = words if op in TAKE_LOGITS else nll_words(f"the result of a {squash}")
                 self._add("double_softmax", words, op, site_of(node))

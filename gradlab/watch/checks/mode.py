@@ -40,10 +40,12 @@ class EvalMode(Check):
         affected = [(n, m) for n, m in layers if _drops(m) or (_tracks(m) and (has_trained or _is_new(m)))]
         if affected and not any(layer.training for _, layer in affected):
             names = listed([f"`{name or 'the model'}`" for name, _ in affected], 3)
+            effects = ["dropout is off"] * any(_drops(layer) for _, layer in affected)
+            effects += ["batch norm does not update its statistics"] * any(_tracks(m) for _, m in affected)
             evidence = (
                 f"The model {'was in training mode, but is now' if has_trained else 'is'} trained in "
                 "eval mode. "
-                f"So dropout is off, and batch norm uses statistics that it no longer updates, in {names}."
+                f"So {listed(effects)}, in {names}."
             )
             fix = (
                 f"Call `model.train()` {'after each validation pass' if has_trained else 'before training'}."

@@ -25,6 +25,8 @@ class NotUpdated(Check):
         super().__init__(context)
         self._stuck: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDictionary()
         self._empty = self._passes = 0
+        # By optimizer: the step of its last update, and how many in a row had no gradient.
+        self._unreached: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._trained: weakref.ref[Tensor] | None = None  # it had a gradient as the last backward pass ended
         self._first: tuple[list[Tensor], list[np.ndarray], Site] | None = None  # until the first update
 
@@ -50,11 +52,29 @@ class NotUpdated(Check):
             self._empty = 0
         elif has_work and (were_cleared or not self._passes):
             self._empty += 1
+        self._check_reach(step)
         if self._empty >= _IN_A_ROW:
             layer, listed = self.names(step.held)
             why = "They were cleared after `backward()`." if were_cleared else "No `backward()` has run."
             evidence = f"`step()` finds no gradient for {listed}, so nothing is updated. {why}"
             fix = "Call `zero_grad()`, `backward()` and `step()`, in that order."
+            self.found(layer, "not_updated", evidence, fix, step.site)
+
+    def _check_reach(self, step: Step) -> None:
+        """A model that runs for this optimizer's sake must be reached by backward."""
+        held, unreached = set() if step.weights else set(map(id, step.held)), []
+        for module, called_at in self.models.called_at.items() if held else ():
+            trainable = [weight for weight in self.models.parts(module).weights if weight.requires_grad]
+            is_recent = called_at > self._unreached.get(step.optimizer, (-1, 0))[0]
+            unreached += trainable * (is_recent and held.issuperset(map(id, trainable)))
+        count = self._unreached.get(step.optimizer, (-1, 0))[1] + 1 if unreached and not self._empty else 0
+        self._unreached[step.optimizer] = step.step, count
+        if count >= _IN_A_ROW and not self.log.has("not_optimized"):
+            layer, listed = self.names(unreached)
+            evidence = (
+                f"`step()` finds no gradient for {listed}. Their model runs, but backward never reaches it."
+            )
+            fix = "Look for a `detach()`, a `.data` or a new tensor between this model's output and the loss."
             self.found(layer, "not_updated", evidence, fix, step.site)
 
     def after_step(self, step: Step) -> None:

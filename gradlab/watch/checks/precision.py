@@ -120,6 +120,6 @@ def clipped_while_scaled(after_backward: float, at_update: float, scale: float) 
     evidence = (
         f"The gradients were clipped while scaled: from a norm of {number(after_backward)} to "
         f"{number(at_update)}, before the scale of {number(scale)} was taken out. "
-        f"{percent(1 - at_update / after_backward)} of them is lost."
+        f"So they are {number(after_backward / at_update)} times too small."
     )
     return finding("", "underflow", evidence, "Call scaler.unscale_(optimizer) before clipping.")
