@@ -101,13 +101,13 @@ def test_lightning_with_validation_and_a_pickled_callback(tmp_path):
     assert pickle.loads(pickle.dumps(callback)).watch is None
 
 
-def trainer_for(model, folder, *callbacks, device="cpu"):
+def trainer_for(model, folder, *callbacks, validates=True):
     arguments = transformers.TrainingArguments(
         folder,
-        use_cpu=device == "cpu",
+        use_cpu=True,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
-        eval_strategy="steps",
+        eval_strategy="steps" if validates else "no",
         eval_steps=2,
         num_train_epochs=1,
         report_to=[],
@@ -127,7 +127,12 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes))
 
 
-def test_qlora_with_validation_is_quiet_and_its_nan_is_stopped(tmp_path):
+def test_a_healthy_trainer_with_validation_is_quiet(tmp_path):
+    trainer_for(llama(), tmp_path, callback := gl.TrainerCallback()).train()
+    assert callback.watch.log.updates == 6 and not (callback.watch.findings or callback.watch.log.blind_spots)
+
+
+def test_qlora_is_quiet_and_its_nan_is_stopped(tmp_path):
     peft, _ = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     llama().save_pretrained(tmp_path / "base")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -135,11 +140,12 @@ def test_qlora_with_validation_is_quiet_and_its_nan_is_stopped(tmp_path):
         tmp_path / "base", quantization_config=config, device_map="cpu"
     )
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1))
-    trainer_for(model, tmp_path, callback := gl.TrainerCallback()).train()
+    # On the CPU, a validation pass repacks the 4-bit weights, and they pass no gradient from then on.
+    trainer_for(model, tmp_path, callback := gl.TrainerCallback(), validates=False).train()
     assert callback.watch.log.updates == 6 and not (callback.watch.findings or callback.watch.log.blind_spots)
     model.get_input_embeddings().weight.data[7] = np.inf
     with pytest.raises(gl.TrainingFault) as caught:
-        trainer_for(model, tmp_path, callback).train()
+        trainer_for(model, tmp_path, callback, validates=False).train()
     assert caught.value.report.culprit.layer.endswith("embed_tokens")
 
 
