@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from gradlab.autograd import Tensor, concatenate
+from gradlab.autograd import Function, Tensor, concatenate
 from gradlab.autograd.checks import ShapeError
 from gradlab.nn.module import Module
 
@@ -18,11 +18,17 @@ class Identity(Module):
         return x
 
 
+def _is_autograd_function(value: Any) -> bool:
+    return issubclass(value if isinstance(value, type) else type(value), Function)
+
+
 class Lambda(Module):
-    """A function as a layer."""
+    """A function as a layer. A `gl.Function` stands for its `.apply`."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()
+        if _is_autograd_function(fn):
+            fn = fn.apply  # type: ignore[attr-defined]
         if not callable(fn):
             raise TypeError(f"Expected a layer or a function, not {fn!r}.")
         self.fn = fn
@@ -32,7 +38,7 @@ class Lambda(Module):
 
 
 def _as_layer(layer: Any) -> Module:
-    if isinstance(layer, type):
+    if isinstance(layer, type) and not _is_autograd_function(layer):
         raise TypeError(f"Expected a layer, not the class {layer.__name__}. Write {layer.__name__}(...).")
     if any(base.__module__.startswith("torch.") for base in type(layer).__mro__):
         raise TypeError(f"{type(layer).__name__} is PyTorch's. Put it in a torch.nn.Sequential instead.")

@@ -45,8 +45,10 @@ def test_every_layer_of_the_palette_runs_as_added_and_so_does_its_code(kind):
 
 
 def test_the_palette_has_every_layer_that_fits_in_a_chain():
-    classes = {it for it in vars(nn).values() if isinstance(it, type) and issubclass(it, nn.Module)}
-    left = {it.__name__ for it in classes - set(palette.KINDS.values()) if not it.__name__.endswith("Loss")}
+    classes = {cls for cls in vars(nn).values() if isinstance(cls, type) and issubclass(cls, nn.Module)}
+    left = {
+        cls.__name__ for cls in classes - set(palette.KINDS.values()) if not cls.__name__.endswith("Loss")
+    }
     assert left == {"Module", "ModuleList", "Lambda", "MultiheadAttention"}
 
 
@@ -142,7 +144,7 @@ def test_blocks_take_layers_and_a_residual_must_keep_its_shape():
     assert "must keep its input's shape" in listed(session, "problem")["1"]
     do(session, editing.set_argument, "1.0", "out_features", "5")
     do(session, editing.move, "2", -1)
-    assert [type(it).__name__ for it in model_of(session)[1]] == ["Linear", "LayerNorm"]
+    assert [type(layer).__name__ for layer in model_of(session)[1]] == ["Linear", "LayerNorm"]
     assert listed(session, "forward")["1.1"] == "clean"
 
 
@@ -166,9 +168,9 @@ def test_a_move_loses_no_layer_and_the_opposite_move_takes_it_back(moves):
         nn.Chain(nn.ReLU(), nn.Residual(nn.Tanh(), nn.Chain()), nn.GELU(), nn.SkipConcat(nn.ELU()))
     )
     for index, by in moves:
-        layer = next(it for _, it in root.walk() if it.key == index + 1)
+        layer = next(layer for _, layer in root.walk() if layer.key == index + 1)
         moved = root.moved(layer, by)
-        assert sorted(it.key for _, it in moved.walk()) == list(range(8))
+        assert sorted(layer.key for _, layer in moved.walk()) == list(range(8))
         assert moved is root or moved.moved(layer, -by) == root
         root = moved
 
@@ -185,8 +187,8 @@ def test_an_examples_code_gives_the_same_report(name):
     session = example(name)
     report = run(script.code(session))["report"]
     assert report.findings == session.report.findings
-    assert [it.output.tested for it in report.steps if it.output] == [
-        it.output.tested for it in session.report.steps if it.output
+    assert [step.output.tested for step in report.steps if step.output] == [
+        step.output.tested for step in session.report.steps if step.output
     ]
 
 
@@ -200,7 +202,8 @@ def test_each_loss_gets_a_target_that_its_code_makes_too(source, width):
         assert session.is_current, verdict.verdict(session)
         again = run(script.code(session))["report"]
         losses = [
-            next(it.output.tested for it in r.steps if it.layer == "loss") for r in (again, session.report)
+            next(step.output.tested for step in r.steps if step.layer == "loss")
+            for r in (again, session.report)
         ]
         assert losses[0] == losses[1]
 
@@ -247,7 +250,11 @@ def test_the_code_takes_own_layers_weights_and_fixes_from_the_lab_that_wrote_it(
     do(session, editing.add_module, nn.Linear(3, 2))
     code, _ = script.code(session), script.code(other)
     assert run(code)["report"] == session.report and not session.report.ok
-    do(session, toggling.apply_fix, next(it for it in toggling.fixes(session) if it.remedy.kind == "builtin"))
+    do(
+        session,
+        toggling.apply_fix,
+        next(fix for fix in toggling.fixes(session) if fix.remedy.kind == "builtin"),
+    )
     assert run(script.code(session))["report"] == session.report and session.report.ok
     do(session, Session.clear)
     with pytest.raises(LookupError, match="not open in this kernel"):
@@ -258,4 +265,23 @@ def test_a_mistake_in_a_layer_does_not_mark_the_loss():
     session = small()
     do(session, editing.set_loss, "cross_entropy")
     do(session, editing.set_argument, "0", "in_features", "9")
-    assert [name for name, it in listed(session, "problem").items() if it] == ["0"]
+    assert [name for name, problem in listed(session, "problem").items() if problem] == ["0"]
+
+
+class Double(gl.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def test_an_autograd_function_stands_for_its_apply():
+    session = opened(nn.Chain(Double, Double()), values(2, 3))
+    do(session, editing.add_module, Double)
+    do(session, editing.offer, {"twice": Double})
+    do(session, editing.add, "twice", own=True)
+    assert list(listed(session, "kind").values()) == ["Double", "Double (2)", "Double (3)", "twice"]
+    assert session.report.ok and model_of(session)(gl.tensor([1.0])).item() == 16
