@@ -91,7 +91,7 @@ def make_inputs(data: Data, given: Example, seed: int, classes: int = 10) -> tup
 def _given(given: Example, batch: int) -> tuple[Made, np.ndarray | None]:
     x, labels = as_numpy(given.inputs), as_numpy(given.target)
     if x is None:
-        raise ValueError("This Lab was given no array. Choose other data, or pass one to gl.Lab.")
+        raise ValueError("This Lab has no input array. Choose other data, or pass inputs to gl.Lab.")
     if batch > len(x):
         raise ValueError(f"The given data has {len(x)} samples, fewer than {batch}. Lower the batch size.")
     cut = f"[:{batch}]" if batch < len(x) else ""

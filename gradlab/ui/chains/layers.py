@@ -15,12 +15,13 @@ from gradlab.ui.chains import palette
 class Layer:
     key: int  # stays with the layer through edits and moves, and seeds its weights
     kind: str  # a built-in layer's class, or the label of one of the user's own
-    arguments: Mapping[str, str] = field(default_factory=dict)  # as typed, so a mistake is kept to be mended
+    arguments: Mapping[str, str] = field(default_factory=dict)  # as typed, so a mistake can be fixed later
     children: tuple[Layer, ...] = ()
     name: str | None = None  # in a chain that was made from a dict
     own: bool = False
     source: nn.Module | None = None  # the user's layer itself, or the one whose weights this one keeps
     origin: str | None = None  # the source's name in the model that the Lab was given
+    missing: str | None = None  # the fingerprint of an own layer that a file names and the Lab lacks
 
     @property
     def is_block(self) -> bool:
@@ -52,7 +53,9 @@ class Layer:
         return max(self.names()) + 1
 
     def parent_of(self, layer: Layer) -> Layer:
-        return next(it for _, it in self.walk() if any(child.key == layer.key for child in it.children))
+        return next(
+            block for _, block in self.walk() if any(child.key == layer.key for child in block.children)
+        )
 
     def swapped(self, old: Layer, *new: Layer) -> Layer:
         """With `new`, which may be nothing, in the place of `old`."""
@@ -82,7 +85,7 @@ EMPTY = Layer(0, "Chain")
 
 
 def _label(module: nn.Module, taken: set[str]) -> str:
-    """A file finds the user's own layer by its label, so no two may share one."""
+    """The user passes a file's own layers by label, so no two may share one."""
     function = module.fn if isinstance(module, nn.Lambda) else None
     owner = getattr(function, "__self__", None)  # the class of a gl.Function's `apply`
     name = getattr(owner if isinstance(owner, type) else function, "__name__", "")

@@ -129,7 +129,7 @@ def _wrong_kind(name: str, default: Any, value: Any) -> str | None:
     if name in ("dim", "start_dim", "end_dim", "padding_idx") and not isinstance(value, int):
         return "a whole number"
     if name == "shape" and not all(
-        isinstance(it, int) for it in (value if isinstance(value, tuple) else [value])
+        isinstance(size, int) for size in (value if isinstance(value, tuple) else [value])
     ):
         return "whole numbers, such as 4, -1"
     return None
@@ -148,7 +148,7 @@ def construct(kind: str, values: Mapping[str, Any], *children: Any) -> nn.Module
 
 
 def check_size(kind: str, values: Mapping[str, Any], shape: tuple[int, ...]) -> None:
-    """A slip of the finger must not fill the memory, and so end the notebook."""
+    """A typo in a size must not exhaust the memory and kill the kernel."""
     rank = max(len(shape) - 2, 1)
 
     def volume(name: str, axes: int = 1) -> float:
@@ -165,7 +165,8 @@ def check_size(kind: str, values: Mapping[str, Any], shape: tuple[int, ...]) -> 
     plane = max(volume(name, rank) for name in ("size", "output_size", "padding"))
     if (count := max(weights, math.prod(shape) * growth, planes * plane)) > MOST_VALUES:
         raise ValueError(
-            f"That needs about {count:.2g} values, above the limit of {MOST_VALUES:,}. Use smaller sizes."
+            f"This layer would need about {count:.2g} values, above the limit of {MOST_VALUES:,}. Use "
+            "smaller sizes."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 from gradlab import nn
 from gradlab.ui.chains import data, palette
@@ -10,6 +11,9 @@ from gradlab.ui.chains.assembly import Recipe
 from gradlab.ui.chains.layers import Layer, describe
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import copy_of
+
+# The palette's layers whose labels the user chose. The Lab makes up the labels of the others.
+_offered: WeakSet[nn.Module] = WeakSet()
 
 
 def recipe_of(session: Session) -> Recipe:
@@ -32,7 +36,13 @@ def _change(session: Session, **changes: Any) -> None:
 def offer(session: Session, layers: Mapping[str, Any]) -> None:
     """Put the user's own modules and functions in the palette."""
     for label, layer in layers.items():
-        session.own_layers[str(label)] = copy_of(nn.Chain([layer])[0])
+        module = session.own_layers[str(label)] = copy_of(nn.Chain([layer])[0])
+        _offered.add(module)
+
+
+def offered_layers(session: Session) -> dict[str, nn.Module]:
+    """Those that the user passed by label, as `gl.Lab(layers=...)`."""
+    return {label: module for label, module in session.own_layers.items() if module in _offered}
 
 
 def layers_inside(recipe: Recipe | None) -> dict[str, nn.Module]:
@@ -52,7 +62,9 @@ def add(session: Session, kind: str, *, own: bool = False, inside: bool = False)
     if own:
         given = session.subject and session.subject.recipe
         source = own_layers(session)[kind]
-        origins = [it.origin for _, it in given.layers.walk() if it.source is source] if given else []
+        origins = (
+            [layer.origin for _, layer in given.layers.walk() if layer.source is source] if given else []
+        )
         new = Layer(root.new_key(), kind, own=True, source=copy_of(source), origin=next(iter(origins), None))
     else:
         new = Layer(root.new_key(), kind, palette.starters(kind))
@@ -63,9 +75,9 @@ def add_module(session: Session, layer: Any) -> None:
     """From Python: any module or function, with its weights, at the end of the chain."""
     root, module = recipe_of(session).layers, copy_of(nn.Chain([layer])[0])
     new = describe(module, False, root.new_key(), own_layers(session))
-    for _, it in new.walk():
-        if it.own and it.source is not None:
-            session.own_layers[it.kind] = it.source
+    for _, added in new.walk():
+        if added.own and added.source is not None:
+            session.own_layers[added.kind] = added.source
     session.selected = None
     _insert(session, new, False)
 

@@ -33,7 +33,9 @@ def code(session: Session) -> str:
     options = {"on": config_code(setup.on), "against": config_code(setup.against), "seed": str(setup.seed)}
     if prepared.example.reference_model is not None:
         options["reference_model"] = "given.reference_model"
-    options |= {it: repr(prepared.options[it]) for it in ("include", "exclude") if it in prepared.options}
+    options |= {
+        name: repr(prepared.options[name]) for name in ("include", "exclude") if name in prepared.options
+    }
     if "accept" in prepared.options:
         options["accept"] = repr(accepted_pairs(prepared.options["accept"]))
 
@@ -43,10 +45,13 @@ def code(session: Session) -> str:
         if layer.source is not None and prepared.assembly.parts[layer.key].kept
         if layer.own or layer.source.state_dict()
     }
-    lines = [] if session.training and setup.training is None else [f"model.train({session.training})"]
+    lines: list[str] = []
     only_epsilons = all(patch.kind == "epsilon" for patch in setup.patches.values())
     if subject.name and only_epsilons and None not in kept.values():
-        given, sources = f"gl.examples.load({subject.name!r})", {name: str(it) for name, it in kept.items()}
+        given, sources = (
+            f"gl.examples.load({subject.name!r})",
+            {name: str(origin) for name, origin in kept.items()},
+        )
         lines += [
             f"setattr(model.get_submodule({name!r}), {epsilon_of(model.get_submodule(name))!r}, "
             f"{patch.value!r})"
@@ -59,11 +64,11 @@ def code(session: Session) -> str:
     if "reference_model" in options and setup.training is not None:
         lines.append(f"given.reference_model.train({setup.training})")
     if session.document.is_checked:
-        told = {
+        arguments = {
             name: repr(value) if isinstance(value, int) else f"given.check[{name!r}]"
             for name, value in checking.arguments(subject, setup)[0].items()
         }
-        told |= {name: options[name] for name in ("on", "seed", "accept") if name in options}
+        arguments |= {name: options[name] for name in ("on", "seed", "accept") if name in options}
         data = f"model, x, {prepared.assembly.loss.code}, {prepared.assembly.target.code}"
-        lines.append(f"print(gl.check({data}, {', '.join(map('='.join, told.items()))}).diagnosis)")
-    return chain_code(prepared.assembly, given, sources, lines, options)
+        lines.append(f"print(gl.check({data}, {', '.join(map('='.join, arguments.items()))}).diagnosis)")
+    return chain_code(prepared.assembly, model, given, sources, lines, options, setup.training is not None)
