@@ -71,7 +71,7 @@ def steps(notebook: Notebook, count: int) -> list[float]:
         times.append(
             timed(
                 notebook,
-                click(".gl-steps", "Step ▸"),
+                click(".gl-steps", "Next ▸"),
                 "document.querySelector('.gl-inspector').dataset.index",
             )
         )

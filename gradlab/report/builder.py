@@ -25,5 +25,5 @@ def build_report(
         and all(step.unjudged for step in steps)
         and not any(f.severity == "error" for f in findings)
     ):
-        reasons.append("No step could be judged.")
+        reasons.append("No layer could be judged.")
     return Report(model, on, against, steps, findings, unexamined=reasons, **fields)

@@ -34,7 +34,7 @@ def _finding(report: ReportData, finding: Finding) -> list[str]:
 def _steps(report: ReportData) -> str:
     steps = report.steps
     if len(steps) <= MOST_STEPS:
-        return _folded(f"All {len(steps)} steps", text.table(report))
+        return _folded("All layers", text.table(report))
 
     def interest(i: int) -> tuple[bool, float]:
         worst = steps[i].worst
@@ -43,7 +43,7 @@ def _steps(report: ReportData) -> str:
     chosen = sorted(sorted(range(len(steps)), key=interest, reverse=True)[:MOST_STEPS])
     which = "" if report.checked else "The worst "
     return _folded(
-        f"{which}{MOST_STEPS} of {len(steps)} steps", text.table(report, [steps[i] for i in chosen])
+        f"{which}{MOST_STEPS} of {len(steps)} layer passes", text.table(report, [steps[i] for i in chosen])
     )
 
 

@@ -31,12 +31,16 @@ body {{ max-width: 60rem; margin: 2rem auto; padding: 0 1rem; font-family: syste
 """
 
 
+def image(svg: str, about: str) -> str:
+    """Viewers of untrusted notebooks strip inline SVG down to its words."""
+    drawing = b64encode(svg.encode(errors="replace")).decode()
+    return f'<img alt="{escape(about)}" src="data:image/svg+xml;base64,{drawing}">'
+
+
 def fragment(report: ReportData, table: bool = True) -> str:
-    # An image, because viewers of untrusted notebooks strip inline SVG down to its words.
-    drawing = b64encode(figure.svg(report).encode(errors="replace")).decode()
-    image = f'<img alt="{figure.quantity(report)} by layer" src="data:image/svg+xml;base64,{drawing}">'
+    drawing = image(figure.svg(report), f"{figure.quantity(report)} by layer")
     short = sum(len(step.tensors) for step in report.steps) <= OPEN_ROWS
-    return f"<style>{_style()}</style>{_body(report, image, open_table=short if table else None)}"
+    return f"<style>{_style()}</style>{_body(report, drawing, open_table=short if table else None)}"
 
 
 def _style() -> str:
@@ -48,12 +52,13 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
     status = text.status(report)
     # The culprit's own card is the verdict, so it comes first.
     cards = [_finding(report, finding) for finding in text.by_importance(report)]
-    if not report.culprit:
+    if not text.lead(report):
         cards.insert(
             0, _card(status, f'<p class="gl-verdict">{text.MARKS[status]} {_prose(text.verdict(report))}</p>')
         )
     shown, more = cards[:OPEN_FINDINGS], cards[OPEN_FINDINGS:]
     rows = [(report.status(step), row) for step in report.steps for row in text.rows(report, step)]
+    legend = f'<p class="gl-aside">{escape(text.legend(report))}</p>'
     parts = [
         f"<p><b>{escape(text.title(report))}</b></p>",
         *shown,
@@ -63,7 +68,7 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
         drawing,
         ""
         if open_table is None
-        else _folded(f"All {len(report.steps)} steps", _table(text.columns(report), rows), open_table),
+        else _folded("All layers", _table(text.columns(report), rows) + legend, open_table),
         f'<p class="gl-aside">{escape(text.provenance(report))}</p>',
     ]
     # The last two classes keep MathJax away from a $ in a layer's name.

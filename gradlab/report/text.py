@@ -4,11 +4,19 @@ import math
 import re
 from collections.abc import Collection
 
+from gradlab.report import notation, plot
 from gradlab.report.data import ReportData, Status
 from gradlab.report.findings import Finding
+from gradlab.report.notation import percent as percent
 from gradlab.report.steps import LARGE_SHARE, LIMIT, Step, TensorStats
 
 MARKS = {"error": "✖", "warning": "!", "unjudged": "?", "clean": "✓"}
+_MEANINGS = {
+    "clean": "no fault",
+    "error": "an error",
+    "warning": "a warning",
+    "unjudged": "could not be judged",
+}
 _SCOPE = "This covers numerical faults, on this batch."
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "allowed")
 
@@ -17,7 +25,7 @@ def title(report: ReportData) -> str:
     if report.checked:
         return f"{report.model}, checked on {report.on}"
     facts = report.environment
-    label = f" (a recording, made on {facts.get('gpu', 'a CPU')})" if "recorded" in facts else ""
+    label = f" (a saved report, made on {facts.get('gpu', 'a CPU')})" if "recorded" in facts else ""
     return f"{report.model} on {report.on} against {report.against}{label}"
 
 
@@ -39,20 +47,11 @@ def adds_up(report: ReportData) -> bool:
     return max(report.whole.output or 0.0, report.whole.gradients or 0.0) >= LARGE_SHARE
 
 
-def percent(share: float) -> str:
-    """As one would say it: 0.0004%, 0.8%, 76%, and 3,100%."""
-    if share >= 1e4 or 0 < share < 1e-9:
-        return f"{100 * share:.1e}%"
-    digits = max(0, 1 - math.floor(math.log10(100 * share))) if share else 0
-    words = f"{100 * share:,.{digits}f}"
-    return f"{words.rstrip('0').rstrip('.') if digits else words}%"
-
-
 def off(error: float) -> str:
     return f"{percent(error)} off" if math.isfinite(error) else "not finite"
 
 
-def _called(layer: str) -> str:
+def called(layer: str) -> str:
     return {"": "the model's own code", "loss": "the loss"}.get(layer, f"layer `{layer}`")
 
 
@@ -68,7 +67,7 @@ def whole(report: ReportData) -> str:
         [f"Against the reference, the model's {' and its '.join(parts).rstrip(',')}."] if parts else []
     )
     if figures.layers and (figures.output or figures.gradients) and sum(figures.layers.values()) > 0.5:
-        *others, last = map(_called, figures.layers)
+        *others, last = map(called, figures.layers)
         names = f"{', '.join(others)} and {last}" if others else last
         sentences.append(f"Most of that arises in {names}.")
     if report.culprit and figures.gradients is None and figures.reason:
@@ -93,15 +92,21 @@ def checked(report: ReportData) -> str:
     return listed(report.checked, len(report.checked))
 
 
+def lead(report: ReportData) -> Finding | None:
+    """The culprit, or else what a watch found in the training loop."""
+    return report.culprit or next((f for f in report.findings if f.phase == "update"), None)
+
+
 def verdict(report: ReportData) -> str:
     """The answer in a sentence or two."""
     unjudged, steps = len(report.unjudged), len(report.steps)
-    if culprit := report.culprit:
-        parts = [headline(report, culprit), culprit.evidence]
+    if finding := lead(report):
+        parts = [headline(report, finding), finding.evidence]
     elif report.unexamined or (unjudged == steps and not report.checked):
-        why = " ".join(report.unexamined) or "No step could be judged."
-        return f"No verdict: {why[0].lower()}{why[1:]}" + f" {len(report.findings)} warning(s)." * bool(
-            report.findings
+        why = " ".join(report.unexamined) or "No layer could be judged."
+        return (
+            f"No verdict: {why[0].lower()}{why[1:]}"
+            + f" It has {plural(len(report.findings), 'warning')}." * bool(report.findings)
         )
     elif report.checked:
         scope = "" if "updates" in report.environment else ", on this batch"
@@ -120,14 +125,15 @@ def verdict(report: ReportData) -> str:
         ]
     else:
         parts = [
-            f"No fault: every {'judged ' * bool(unjudged or report.left_out)}step is within rounding.",
+            f"No fault: every {'judged ' * bool(unjudged or report.left_out)}layer is within rounding error.",
             _SCOPE,
         ]
     parts += [
         whole(report),
-        f"{unjudged} of {steps} steps could not be judged." * bool(unjudged),
-        f"{report.left_out} layer(s) were left out." * bool(report.left_out),
-        f"{len(report.findings)} warning(s)." * bool(report.findings and not report.culprit),
+        f"{unjudged} of the layers' {steps} forward and backward passes could not be judged."
+        * bool(unjudged),
+        f"This leaves out {plural(report.left_out, 'layer')}." * bool(report.left_out),
+        f"It has {plural(len(report.findings), 'warning')}." * bool(report.findings and not lead(report)),
     ]
     return " ".join(filter(None, parts))
 
@@ -146,7 +152,7 @@ def caveats(report: ReportData) -> list[str]:
     """All that limits the verdict."""
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
-        reasons.setdefault(step.unjudged, {})[_called(step.layer)] = None
+        reasons.setdefault(step.unjudged, {})[called(step.layer)] = None
     lines = [f"Not judged: {listed(layers)}, because {reason}." for reason, layers in reasons.items()]
     return lines + allowances(report) + [f"Note: {note}" for note in report.notes]
 
@@ -157,7 +163,7 @@ def allowances(report: ReportData) -> list[str]:
     for step in report.steps:
         if any((tensor.score or 0) > LIMIT for tensor in step.tensors) and report.status(step) == "clean":
             for reason in step.allowances:
-                reasons.setdefault(reason, {})[_called(step.layer)] = None
+                reasons.setdefault(reason, {})[called(step.layer)] = None
     return [f"Allowed more than usual ({reason}): {listed(layers)}." for reason, layers in reasons.items()]
 
 
@@ -187,38 +193,55 @@ def name(step: Step) -> str:
     return (step.layer or "(model)") + (f" #{step.call + 1}" if step.call else "")
 
 
-def figure(value: float | None, spec: str = ".1e") -> str:
-    if value is None:
-        return "-"
-    return "NaN/Inf" if not math.isfinite(value) else "0" if value == 0 else format(value, spec)
-
-
 def columns(report: ReportData) -> tuple[str, ...]:
     """A check has no reference, so it gives sizes in place of errors."""
     return (*COLUMNS[:6], "rms", "largest", "zeros", "NaN/Inf") if report.checked else COLUMNS
 
 
-def _figures(report: ReportData, tensor: TensorStats) -> tuple[str, ...]:
-    if not report.checked:
-        return tuple(map(figure, (tensor.total, tensor.own, tensor.inherited, tensor.allowed)))
-    values = tensor.tested
-    zeros = percent(values.zeros / (math.prod(tensor.shape) or 1))
-    return figure(values.rms), figure(values.largest), zeros, str(values.nans + values.infs)
+def _figures(report: ReportData, tensor: TensorStats, fault: float | None) -> tuple[str, ...]:
+    if report.checked:
+        values = tensor.tested
+        zeros = percent(values.zeros / (math.prod(tensor.shape) or 1))
+        return (
+            notation.number(values.rms),
+            notation.number(values.largest),
+            zeros,
+            str(values.nans + values.infs),
+        )
+    point = plot.point(tensor, fault is not None)
+    total, own, inherited, allowed = map(
+        notation.error, (point.total, point.own, point.inherited, point.allowed)
+    )
+    starred = "★" if fault == plot.UNSIZED else f"★ {notation.error(fault)}"
+    return total, own if fault is None else starred, inherited, allowed
+
+
+def legend(report: ReportData) -> str:
+    used = {report.status(step) for step in report.steps}
+    marks = ", ".join(f"{MARKS[status]} {meaning}" for status, meaning in _MEANINGS.items() if status in used)
+    if report.checked:
+        return f"{marks}. rms: the root mean square of the values."
+    is_starred = any(plot.fault_of(report, step) is not None for step in report.steps)
+    return (
+        f"{marks}{', ★ a fault that another test found' * is_starred}. Errors are relative.\n"
+        "total: against the reference. own: added by this layer. inherited: from its inputs. "
+        "allowed: what rounding can add."
+    )
 
 
 def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
     """One row for each of a step's tensors. Errors are relative, and `allowed` is the limit for `own`."""
     head = (
         MARKS[report.status(step)],
-        (step.layer or "(model)") + (f" #{step.call + 1}" if step.call else ""),
+        name(step),
         step.kind,
         step.phase,
     )
     tails = [
         (
             tensor.name,
-            "×".join(map(str, tensor.shape)) or "scalar",
-            *_figures(report, tensor),
+            notation.shape(tensor.shape),
+            *_figures(report, tensor, plot.fault_of(report, step)),
         )
         for tensor in step.tensors
     ]
@@ -228,4 +251,5 @@ def rows(report: ReportData, step: Step) -> list[tuple[str, ...]]:
 def table(report: ReportData, steps: list[Step] | None = None) -> str:
     lines = [columns(report), *(row for step in steps or report.steps for row in rows(report, step))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    body = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return "\n".join([*body, "", legend(report)]) if report.steps else ""

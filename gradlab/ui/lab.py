@@ -3,53 +3,29 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 from IPython.display import display
 
 from gradlab import examples, nn
 from gradlab.backend import Config
-from gradlab.backend.devices import require_device
+from gradlab.backend.devices import gpu_count, gpu_index, require_device
 from gradlab.check.checker import Checker
 from gradlab.compare.selection import Accept, Patterns, Selection
 from gradlab.examples import Example
-from gradlab.frameworks import framework_for
 from gradlab.nn.arguments import whole
 from gradlab.replay.engine import engine_for
 from gradlab.report import Report, Step
 from gradlab.report.report import Values
 from gradlab.ui.drawing.verdict import verdict
-from gradlab.ui.state import editing, script, sharing, stepping
-from gradlab.ui.state.session import Session
+from gradlab.ui.state import caught, editing, script, sharing, stepping
+from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Subject, copy_of
+from gradlab.ui.views.parts import bundle
 from gradlab.ui.views.window import Window
 from gradlab.watch import TrainingFault
-from gradlab.watch.saved_step import SavedStep
 
 _FIRST_EXAMPLE = "groupnorm_cnn"
-
-
-def _is_report_file(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".gradlab")
-
-
-def _caught_step(model: Any, parts: dict[str, Any], on: Any) -> tuple[Any, dict[str, Any], Any]:
-    """The model, its other arguments and the configuration of a step that a watch stopped."""
-    if not isinstance(model, TrainingFault):
-        step = SavedStep.load(Path(parts.pop("inputs")).expanduser().with_suffix(".npz"))
-        model = framework_for(model).innermost(model).get_submodule(step.layer)
-    elif model._step:
-        model, step = model._step
-    elif model.report:
-        return model.report, parts, on
-    else:
-        raise ValueError(
-            f"This process has no report of that fault. Open the file that rank {model.rank} saved."
-        )
-    found = step.arguments(model, parts.get("loss"))
-    model, saved = found.pop("model"), found.pop("on")
-    return model, found | parts, on or saved
 
 
 class Lab:
@@ -100,6 +76,9 @@ class Lab:
             with session.changing():
                 editing.offer(session, layers or {})
                 self._open(model, parts, on, against, whole("seed", seed, least=0), selection)
+                session.inherit()
+                if session.inherited and not session.notice:
+                    session.notice = Notice("done", "Your changes in earlier Labs are in the Model menu.")
                 session.listeners.append(self._window.draw)
         except BaseException:
             self.close()
@@ -111,8 +90,16 @@ class Lab:
         session, name = self._session, None
         for config in (Config.parse(it, device="cpu") for it in (on, against) if it is not None):
             require_device(config.device)
-        if isinstance(model, TrainingFault) or _is_report_file(parts.get("inputs")):
-            model, parts, on = _caught_step(model, parts, on)
+        step, seen = None, None
+        if isinstance(model, TrainingFault):
+            step, model = caught.from_fault(model, parts.get("loss")), model.report
+        elif caught.names_a_file(parts.get("inputs")):
+            step = caught.from_file(model, parts.pop("inputs"), parts.get("loss"))
+        if step:
+            found, seen = step
+            model, saved = found.pop("model"), found.pop("on")
+            is_here = saved.device == "cpu" or gpu_index(saved.device) < gpu_count()
+            parts, on = found | parts, on or (saved if is_here else replace(saved, device="cpu"))
         if isinstance(model, Report):
             if parts or on:
                 raise TypeError(
@@ -137,13 +124,12 @@ class Lab:
             raise TypeError("The Lab needs the model's inputs too, as in gl.Lab(model, x).")
         # A pattern that matches no layer is an error now, not later in the background.
         Selection(engine.layer_names(), **selection)
-        session.open(Subject(given, name, selection), on, against, seed)
+        session.open(Subject(given, name, selection, seen), on, against, seed)
         if is_file:
             told = {"on": on, "against": None if against == "cpu/float64" else against}
             settings = {side: getattr(session.setup, side) for side, it in told.items() if it}
             session.document.is_stock = True
             sharing.load(session, os.fspath(model), parts, **settings)
-            session.document.before = None
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the work in the background is done."""
@@ -167,6 +153,8 @@ class Lab:
         """The step under the cursor."""
         report = self.report
         assert self._session.cursor
+        if not stepping.is_on_selection(self._session):
+            raise ValueError(f"The selected layer, {self._session.selected!r}, did not run. Select another.")
         return report.steps[self._session.cursor.index]
 
     def tensors(self) -> dict[str, Values]:
@@ -226,12 +214,9 @@ class Lab:
             return f"<gradlab Lab: {verdict(self._session).headline}>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        text = "A gradlab Lab. Run this cell in JupyterLab to use it."
-        # By hand, since ipywidgets 7 has no method that gives this.
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._window.box.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view, "text/plain": text}
+        return bundle(self._window.box, "A gradlab Lab. Run this cell in JupyterLab to use it.")
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_(), raw=True)
         with self._session.lock:
-            self._window.still.display(self._session)
+            self._window.display_still()

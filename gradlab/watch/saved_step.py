@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +15,8 @@ import numpy as np
 from gradlab.backend import Config
 from gradlab.backend.dtypes import is_float, widened
 from gradlab.frameworks import framework_for
-from gradlab.frameworks.modules import count_weights, entries, join, walk
+from gradlab.frameworks.modules import count_weights, entries, join, walk, weights_of
+from gradlab.frameworks.randomness import State
 from gradlab.frameworks.tree import leaves, named_arguments
 from gradlab.kernels.layout import converted
 from gradlab.replay.copying import AS_IT_IS, placed_copy
@@ -23,6 +25,7 @@ from gradlab.watch.rerun import Rerun, as_inputs
 
 FORMAT, VERSION = "gradlab-step", 1
 _OUTLINE = "gradlab"  # the array that holds the JSON
+_RANDOM, _PICKLED = "gradlab-random", ("numpy", "python")  # an early file has no random state
 _MOST_WEIGHTS = 1 << 25  # a larger model's are left to its checkpoints
 
 
@@ -49,6 +52,8 @@ class SavedStep:
                     value, "cpu", widened(value.dtype) if is_float(value.dtype) else None, copy=True
                 )
                 return {"array": name}
+            if isinstance(value, bytes):
+                return {"bytes": outline(name, np.frombuffer(value, np.uint8))}
             if isinstance(value, Mapping):
                 return {"dict": {str(key): outline(join(name, str(key)), it) for key, it in value.items()}}
             if type(value) in (list, tuple):
@@ -59,6 +64,12 @@ class SavedStep:
         named = [outline(name, argument) for name, argument in named_arguments(args, kwargs).items()]
         state = _state(rerun.module) if count_weights(rerun.module) <= _MOST_WEIGHTS else {}
         parts = {"target": rerun.target, "cotangents": rerun.cotangents, "state": state}
+        parts["training"] = {name: layer.training for name, layer in walk(rerun.module)}
+        # As plain data, since a file must hold no pickle.
+        parts[_RANDOM] = {
+            key: pickle.loads(data) if key in _PICKLED else data
+            for key, data in rerun.first.random_state().items()
+        }
         outlines = {name: outline(name, part) for name, part in parts.items()}
         outlines |= {
             "args": {"tuple": named[: len(args)]},
@@ -91,20 +102,37 @@ class SavedStep:
             ) from None
         raise ValueError(f"Cannot open {path}: a newer gradlab wrote it. Update gradlab from its repository.")
 
+    def random_state(self) -> State | None:
+        states = self._filled(self.outline.get(_RANDOM))
+        return states and {
+            key: pickle.dumps(state) if key in _PICKLED else state for key, state in states.items()
+        }
+
     def arguments(self, module: Any, loss: Any = None) -> dict[str, Any]:
         """`compare`'s, with a copy of the module that has the step's weights if they were saved."""
         framework = framework_for(module)
         parts = {name: self._filled(it) for name, it in self.outline.items()}
         module = placed_copy(framework, module, lambda _: AS_IT_IS, False)
         tensors = _state(module)
+        if parts["state"] and (extra := [name for name in tensors if name not in parts["state"]]):
+            raise ValueError(f"The step is of another model, which had no `{extra[0]}`.")
+        weights = set(map(id, weights_of(module).values()))
         for name, array in parts["state"].items():
             if name not in tensors:
                 raise ValueError(f"The step is of another model: this one has no `{name}`.")
             outline, form = framework.outline(tensors[name]), framework.meta_of(tensors[name])
+            if id(tensors[name]) in weights and outline.shape != array.shape:  # a buffer may have grown
+                raise ValueError(
+                    f"The step is of another model: its `{name}` has the shape {array.shape}, and this one's "
+                    f"has {outline.shape}."
+                )
             values = converted(array, None, outline.dtype, copy=True)
             framework.restore(tensors[name], framework.leaf(values, False, form))
         args, kwargs, cotangents = parts["args"], parts["kwargs"], parts["cotangents"]
         inputs = as_inputs(args, kwargs)
+        if "training" in parts:  # the model may have been left in another mode, or be a new one
+            for name, layer in walk(module):
+                layer.training = parts["training"].get(name, layer.training)
         found = {"model": module, "inputs": inputs, "on": self.on}
         if loss := loss or self.loss:
             return found | {"loss": loss, "target": parts["target"]}
@@ -122,6 +150,8 @@ class SavedStep:
         match outline:
             case {"array": name}:
                 return self.arrays[name]
+            case {"bytes": array}:
+                return self._filled(array).tobytes()
             case {"dict": items}:
                 return {key: self._filled(item) for key, item in items.items()}
             case {"list": items} | {"tuple": items}:

@@ -105,7 +105,7 @@ def test_exact_and_nonfinite_errors_each_have_their_own_row():
     exact, tiny, small, large, huge, infinite, nan = heights(
         [0.0, 1e-300, 1e-6, 1e-2, 1e300, math.inf, math.nan]
     )
-    assert exact < tiny < small < large < huge < infinite == nan
+    assert exact < tiny < small < large < huge < infinite < nan
 
 
 @given(st.lists(st.floats(min_value=0), min_size=1))

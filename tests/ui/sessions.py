@@ -6,7 +6,7 @@ import numpy as np
 
 from gradlab import nn
 from gradlab.examples import Example
-from gradlab.ui.drawing import inspector, layer_plots, rows, verdict
+from gradlab.ui.drawing import inspector, layer_plots, rows, training, verdict
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.subject import Subject
 
@@ -65,4 +65,6 @@ def draw_all(session):
         drawn.append(inspector.inspect(session.cursor))
         for phase in ("forward", "backward"):
             drawn += [layer_plots.by_layer(report, session.previous, phase, it) for it in ("error", "size")]
-    return json.dumps([*drawn, layer_plots.drift(session.drift)], allow_nan=False)
+    return json.dumps(
+        [*drawn, training.drift(session.trained.points if session.trained else ())], allow_nan=False
+    )

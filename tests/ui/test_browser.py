@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 import gradlab as gl
 from gradlab.backend.devices import why_no_gpu
+from gradlab.ui.state import sharing
 from tests.ui.jupyter import jupyterlab
 from tests.ui.walkthrough import build_groupnorm_network
 
@@ -63,10 +64,10 @@ def test_the_groupnorm_network_is_assembled_toggled_and_stepped_by_clicking(note
         assert lab.plotted(plot, "inherited")[3] > heights[3] + 2  # powers of ten
     lab.click("⇤")
     for _ in range(8):
-        lab.click("Step ▸")
+        lab.click("Next ▸")
     expect(lab.inspector).to_contain_text("lossforward")
     for _ in range(9):
-        lab.click("Step ▸")
+        lab.click("Next ▸")
     expect(lab.position).to_have_text("backward 9 of 9")
     expect(lab.inspector).to_contain_text("0 Conv2d")
 
@@ -98,7 +99,7 @@ def test_toggles_the_overview_and_one_layers_dtype(notebook):
         expect(lab.root.locator(".gl-no-gpu")).to_contain_text(reason, use_inner_text=True)
     lab.click("Overview")
     cells = lab.root.locator(".gl-overview button")
-    for index, text in enumerate(["no fault", "no fault", "overflow at 1", "no fault"]):
+    for index, text in enumerate(["no fault", "no fault", "overflow in layer 1", "no fault"]):
         expect(cells.nth(index)).to_contain_text(text)
     cells.nth(3).click()
     expect(lab.inspector).to_contain_text("1 HandRMSNormforward, in bfloat16")
@@ -120,13 +121,13 @@ def test_stepping_by_key_and_by_plot_and_training(notebook):
     keys = [("ArrowDown", "forward 2 of 4"), ("End", "backward 4 of 4"), ("ArrowLeft", "backward 3 of 4")]
     keys += [
         ("n", "forward 2 of 4"),
-        ("i", "forward 2 of 4, op 1 of 5"),
-        ("ArrowRight", "forward 2 of 4, op 2 of 5"),
+        ("i", "forward 2 of 4, operation 1 of 5"),
+        ("ArrowRight", "forward 2 of 4, operation 2 of 5"),
     ]
     for key, position in [*keys, ("o", "forward 2 of 4"), ("Home", "forward 1 of 4")]:
         notebook.page.keyboard.press(key)
         expect(lab.position).to_have_text(position)
-    lab.click("Step ▸")  # the keys work from a button too
+    lab.click("Next ▸")  # the keys work from a button too
     expect(lab.position).to_have_text("forward 2 of 4")
     for _ in range(5):
         notebook.page.keyboard.press("ArrowRight")
@@ -139,7 +140,7 @@ def test_stepping_by_key_and_by_plot_and_training(notebook):
     assert notebook.python("print(lab.step.layer, sorted(lab.tensors()))") == "2 ['bias', 'input', 'weight']"
     lab.click("Train")
     lab.set("Steps", 7)
-    lab.click("Train both sides")
+    lab.click("Train tested and reference")
     expect(lab.root.locator(".gl-train")).to_contain_text("After 7 steps")
     assert len(lab.settle().plotted("backward", "weights")) == 7
 
@@ -153,8 +154,8 @@ def test_a_fault_is_inspected_and_mended(notebook):
     lab.set("Rows", "↕ axis 1")
     notebook.page.wait_for_function("document.querySelector('.gl-map').data[0].z.length === 8")
     lab.click("Size")
-    expect(lab.root.locator(".gl-plot.gl-forward")).to_contain_text("zero")
-    lab.click("Shrink to a test")
+    expect(lab.root.locator(".gl-plot.gl-forward")).to_contain_text("Root mean square")
+    lab.click("Save a minimal test")
     expect(lab.notice).to_contain_text("test_repro.py")
     for fix in ("Run it in float32", "Plan precision"):
         lab.click(fix)
@@ -168,8 +169,9 @@ def test_what_is_shared_opens_again(notebook):
     lab.click("Share")
     lab.root.get_by_label("Save as").fill("bug")
     files = ["bug.gradlab", "bug_2.gradlab", "bug.html", "bug.json", "bug.md", "bug.chain.json"]
-    for label, name in zip(["Report", "Report", "HTML", "JSON", "Markdown", "Chain"], files, strict=True):
-        lab.click(label)
+    for what, name in zip(["report", "report", "html", "json", "markdown", "chain"], files, strict=True):
+        lab.set("Format", sharing._FORMATS[what])
+        lab.root.get_by_label("Save as").press("Enter")
         expect(lab.notice).to_contain_text(name)
         assert (notebook.folder / name).stat().st_size
     assert gl.load(notebook.folder / "bug.gradlab").culprit.layer == "1"
@@ -183,7 +185,7 @@ def test_what_is_shared_opens_again(notebook):
     lab.set("File", "bug.md")
     expect(lab.notice).to_contain_text("Cannot open bug.md")
     lab.set("Open", "bug.gradlab")
-    expect(lab.root.locator(".gl-recording")).to_contain_text("A recording")
+    expect(lab.root.locator(".gl-saved")).to_contain_text("A saved report")
     expect(lab.button("f32", ".gl-on")).to_be_disabled()
     expect(lab.inspector.locator(".gl-guilty")).to_contain_text("x * x")
     lab.set("Model", "Your model")
@@ -235,7 +237,13 @@ def test_double_clicks_refused_values_and_the_model_menu(notebook):
     expect(lab.root.get_by_label("Seed")).to_have_value("0")
     expect(lab.rows).to_have_count(3)
 
+    lab.root.get_by_label("Model").focus()
     lab.set("Model", "rmsnorm_overflow")
+    expect(lab.settle().verdict).to_contain_text("overflow")
+    for key, phase in (("End", "backward"), ("n", "forward"), ("ArrowRight", "backward")):
+        notebook.page.keyboard.press(key)  # the menu still has the focus
+        expect(lab.position).to_contain_text(phase)
+    expect(lab.root.get_by_label("Model")).to_have_value("rmsnorm_overflow")
     lab.click("Run it in float32")
     expect(lab.verdict).to_contain_text("No fault")
     notebook.page.keyboard.press("End")  # the button that had the focus is gone
@@ -252,7 +260,7 @@ def test_double_clicks_refused_values_and_the_model_menu(notebook):
 
 def test_shift_enter_runs_the_cell_and_moves_on(notebook):
     lab = notebook.show("runs = globals().get('runs', 0) + 1\n" + BROKEN)
-    lab.click("Step ▸")
+    lab.click("Next ▸")
     notebook.page.keyboard.press("Shift+Enter")
     expect(notebook.page.locator(".jp-Cell")).to_have_count(2)
     assert notebook.python("print(runs)") == "2"
@@ -296,14 +304,14 @@ def test_two_labs_keep_apart_and_outlast_a_reload(notebook):
     notebook.run("other = gl.Lab('naive_mish'); display(other)\n" + BROKEN)
     first, second = notebook.lab(0).settle(), notebook.lab(1).settle()
     second.toggle("bf16")
-    second.click("Step ▸")
+    second.click("Next ▸")
     expect(second.position).to_have_text("forward 3 of 3")
     heights = second.plotted("forward", "own")
     notebook.reload()
     expect(first.settle().verdict).to_contain_text("backward: overflow")
     expect(second.settle().verdict).to_contain_text("No fault")
     assert second.plotted("forward", "own") == heights
-    second.click("Step ▸")
+    second.click("Next ▸")
     expect(second.position).to_have_text("backward 1 of 3")
     expect(first.position).to_have_text("backward 1 of 1")
 
@@ -348,3 +356,84 @@ def test_the_flow_view_shows_where_a_leak_enters(notebook):
     lab.click("Undo")
     expect(lab.verdict).to_contain_text("future leak")
     expect(leaks).to_have_count(11)
+
+
+def test_shift_enter_in_a_field_commits_it_and_a_rerun_keeps_the_chain(notebook):
+    lab = notebook.show(BROKEN)
+    lab.select("2")
+    field = lab.root.locator("[name=out_features]")
+    field.fill("5")
+    field.press("Shift+Enter")
+    expect(lab.row("2")).to_contain_text("4×5")
+    expect(notebook.page.locator(".jp-Cell")).to_have_count(1)
+    notebook.python("earlier = lab")
+    lab = notebook.show(BROKEN)
+    expect(lab.notice).to_contain_text("earlier Labs")
+    lab.set("Model", lab.root.locator("option", has_text="Earlier Lab").last.inner_text())
+    expect(lab.row("2")).to_contain_text("4×5")
+    notebook.python("earlier.close()")
+
+
+def test_a_page_that_is_busy_while_the_widgets_load(notebook):
+    notebook.page.evaluate(
+        """() => {
+            const create = URL.createObjectURL;
+            URL.createObjectURL = (blob) => {
+                URL.createObjectURL = create;
+                for (const end = performance.now() + 2500; performance.now() < end; );
+                return create(blob);
+            };
+        }"""
+    )
+    lab = notebook.show(BROKEN)
+    expect(lab.rows).to_have_count(3)
+    assert lab.plotted("forward", "own")
+
+
+def test_a_long_training_stops_when_it_is_cancelled(notebook):
+    lab = notebook.show("lab = gl.Lab(broken, x, loss=nn.mse_loss, target=x[:, :3] / 400); lab")
+    result = lab.root.locator(".gl-result")
+    lab.click("Train")
+    lab.set("Steps", 10_000)
+    lab.click("Train tested and reference")
+    expect(result).to_contain_text(re.compile(r"Training: [\d,]{3}"))
+    lab.click("Look inside")
+    expect(lab.position).to_contain_text("operation 1")
+    assert lab.root.locator(".gl-busy").bounding_box()["y"] < lab.verdict.bounding_box()["y"]
+    lab.click("Cancel")
+    expect(result).to_contain_text("Stopped after")
+    assert len(lab.plotted("forward", "tested")) <= 301
+
+
+WATCHED = """
+lab = gl.Lab(inputs=x)
+model = nn.Chain(nn.Linear(8, 8), lambda x: (1 + x.exp()).log(), nn.Linear(8, 1))
+optimizer = gl.optim.SGD(model.parameters(), lr=0.01)
+try:
+    with gl.watch(model, optimizer, every=5) as watch:
+        display(gl.plot_watch(watch))
+        for step in range(600):
+            optimizer.zero_grad()
+            (model(gl.tensor(x / (1 if step == 509 else 400))) ** 2).mean().backward()
+            optimizer.step()
+except gl.TrainingFault:
+    pass
+"""
+
+
+def test_the_watchs_plot_marks_the_fault_and_outlasts_its_kernel(notebook):
+    notebook.run(WATCHED)
+    page, root = notebook.page, notebook.page.locator(".gl-timeline")
+    expect(root.locator(".gl-verdict")).to_contain_text("Training step 509")
+    layers = root.locator(".gl-by-layer")
+    expect(layers.locator(".ytick")).to_have_count(3)
+    assert (
+        layers.evaluate("node => node.layout.shapes[0].x0") == 509 and layers.bounding_box()["width"] > 1000
+    )
+    root.get_by_role("button", name="Update / weight").click()
+    expect(layers.locator(".ytick")).to_have_count(2)
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    notebook.reload()
+    expect(page.get_by_alt_text("The training run")).to_be_visible()
+    expect(page.get_by_text("model not found")).to_be_hidden()
+    notebook.python(PRELUDE + "lab = gl.Lab(inputs=x)")

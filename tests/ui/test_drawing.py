@@ -1,4 +1,5 @@
 import math
+from xml.etree import ElementTree
 
 import numpy as np
 import plotly.graph_objects as go
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 import gradlab as gl
 from gradlab import nn
 from gradlab.backend.devices import why_no_gpu
-from gradlab.ui.drawing import inspector, layer_plots, verdict, words
-from gradlab.ui.drawing.axes import LogScale
+from gradlab.compare.comparer import Drift
+from gradlab.report import notation, plot, text
+from gradlab.report.figure import svg
+from gradlab.report.plot import LogScale
+from gradlab.ui.drawing import axes, inspector, layer_plots, training, verdict
 from gradlab.ui.state import stepping, toggling
 from tests.ui.sessions import broken, do, draw_all, example, listed, opened, small, values
 
@@ -42,7 +46,7 @@ def test_the_figures_are_valid_plotly():
     session = example("linear_overflow")
     drawn = inspector.inspect(session.cursor)
     figures = [layer_plots.by_layer(session.report, {}, "forward", it) for it in ("error", "size")]
-    for figure in [*figures, drawn["histogram"], drawn["map"], *layer_plots.drift(())]:
+    for figure in [*figures, drawn["histogram"], drawn["map"], *training.drift(())]:
         assert go.Figure(recolored(figure["data"]), recolored(figure["layout"])).data
 
 
@@ -59,8 +63,8 @@ def test_the_plots_show_the_reports_figures_and_the_run_before():
 @given(st.lists(st.floats(1e-300, 1e300), max_size=5))
 def test_nan_inf_and_an_exact_match_each_have_a_place_and_a_marker_of_their_own(finite):
     points = [0.0, math.inf, math.nan, *finite]
-    scale = LogScale(points, "exact")
-    drawn = scale.trace(range(len(points)), points, "red")
+    scale = LogScale(points, True)
+    drawn = axes.trace(scale, range(len(points)), points, "red")
     zero, inf, nan, *rest = drawn["y"]
     assert scale.bottom < zero < inf < nan < scale.top and all(zero < it < inf for it in rest)
     assert len({*drawn["marker"]["symbol"][:3], "circle"}) == 4
@@ -98,7 +102,7 @@ def test_a_layers_name_stays_text():
 
 @given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300))
 def test_a_number_reads_back_to_three_digits(value):
-    assert float(words.number(value).replace(",", "")) == pytest.approx(value, rel=6e-3, abs=1e-320)
+    assert float(notation.number(value).replace(",", "")) == pytest.approx(value, rel=6e-3, abs=1e-320)
 
 
 @pytest.mark.parametrize("name", gl.examples.faults.BUILDERS)
@@ -107,17 +111,37 @@ def test_no_culprit_is_drawn_within_rounding(name):
     if not (culprit := session.report and session.report.culprit):
         assert name in ("only_rounding", "tf32_identity")
         return
-    figure = layer_plots.by_layer(session.report, {}, culprit.phase, "error")
-    column = layer_plots.columns(session.report)[culprit.layer, culprit.call]
-    dots = [it["y"][column] for it in figure["data"] if it.get("name") == "own"]
-    bars = [
-        y
-        for x, y in zip(figure["data"][0]["x"], figure["data"][0]["y"], strict=True)
-        if abs(x - column) < 0.5
-    ]
-    assert not bars or max(it for it in dots if it is not None) > min(bars[1::4])
-    if culprit.cause in ("wrong_backward", "underflow") and not bars:
-        assert trace(figure, "fault")["x"] == [column] and 0.01 < culprit.error <= 2
+    report, column = session.report, plot.layers(session.report)[culprit.layer, culprit.call]
+    drawn = layer_plots.by_layer(report, {}, culprit.phase, "error")
+    dots = [line["y"][column] for line in drawn["data"] if line.get("name") == "own"]
+    outline = zip(drawn["data"][0]["x"], drawn["data"][0]["y"], strict=True)
+    bars = [y for x, y in outline if abs(x - column) < 0.5]
+    is_starred = column in trace(drawn, "fault")["x"]
+    assert is_starred != any(dot is not None and dot > min(bars[1::4], default=-99) for dot in dots)
+    if culprit.cause in ("wrong_backward", "underflow") and is_starred:
+        assert 0.01 < culprit.error <= 2 and f"★ {text.percent(culprit.error)}" in text.table(report)
+
+    # The picture and the table say the same.
+    groups = ElementTree.fromstring(svg(report)).iterfind("{*}g/{*}g[{*}title]")
+    group = next(group for group in groups if "✖" in "".join(group.itertext()))
+    [step] = [step for step in report.steps if culprit in report.findings_at(step)]
+    assert ("★" in str(text.rows(report, step))) == (is_starred and bool(step.tensors))
+    if len(report.findings) == 1:
+        assert ("★" in "".join(group.itertext())) == is_starred
+
+
+def test_the_picture_draws_no_nan_as_an_error_of_zero():
+    report = example("linear_overflow").report
+    spoiled = [step for step in report.steps if any(tensor.tested.nans for tensor in step.tensors)]
+    assert spoiled and all(point.own != 0 for step in spoiled for point in plot.points(step) if point)
+    assert all(row[7] != "0%" for step in spoiled for row in text.rows(report, step))
+
+
+def test_a_long_training_is_thinned_and_a_small_fall_of_the_loss_fills_its_axis():
+    points = [Drift(2.3 - step * 1e-5, 2.3 - step * 1e-5, 0.0) for step in range(10_000)]
+    loss = training.drift(points)[0]
+    assert len(loss["data"][0]["x"]) <= 301 and loss["data"][0]["x"][-1] == 10_000
+    assert loss["data"][0]["y"][0] == 2.3 and "range" not in loss["layout"]["yaxis"]
 
 
 def test_layers_that_lose_their_gradients_are_not_ticked():

@@ -9,6 +9,7 @@ import pytest
 
 import gradlab as gl
 from gradlab import nn
+from gradlab.ui.state import stepping
 from gradlab.ui.views.front import Library
 from tests.ui.sessions import square_norm, values
 
@@ -94,3 +95,27 @@ def test_without_the_extra_the_import_says_what_to_install():
     code = "import sys; sys.modules['anywidget'] = None; import gradlab; gradlab.Lab"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install '.[lab]'" in result.stderr
+
+
+def test_a_container_shows_its_last_layer_and_a_layer_that_did_not_run_has_no_tensors():
+    lab = gl.Lab(nn.Chain(nn.Tanh(), nn.Chain(nn.ReLU(), nn.Linear(2, 5)), nn.Tanh()), values(3, 2)).wait()
+    with lab._session.changing():
+        stepping.select(lab._session, "1")
+    assert (lab.step.layer, lab.tensors()["output"].tested.shape) == ("1.1", (3, 5))
+    with lab._session.changing():
+        stepping.select(lab._session, "unused")
+    with pytest.raises(ValueError, match="did not run"):
+        lab.tensors()
+    lab.close()
+
+
+def test_what_was_built_in_one_lab_is_in_the_next_ones_menu():
+    first = gl.Lab(inputs=values(3, 2))
+    first.add(nn.Linear(2, 7))
+    second = gl.Lab(inputs=values(3, 2))
+    first.close()
+    session = second._session
+    with session.changing():
+        session.resume(session.inherited[-1])
+    assert second.model[0].weight.shape == (7, 2) and session.document.label.startswith("Earlier Lab")
+    second.close()

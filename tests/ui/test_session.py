@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -154,8 +155,11 @@ def test_training_drifts_further_in_a_narrower_type():
     for dtype in ("float32", "bfloat16"):
         do(session, toggling.set_dtype, "on", dtype)
         do(session, studies.train, 12, "Adam", 0.01)
-        assert len(session.drift) == 12 and session.drift[-1].tested_loss < session.drift[0].tested_loss
-        gaps.append(session.drift[-1].weights)
+        assert (
+            len(session.trained.points) == 12
+            and session.trained.points[-1].tested_loss < session.trained.points[0].tested_loss
+        )
+        gaps.append(session.trained.points[-1].weights)
         draw_all(session)
     assert gaps[0] < 1e-5 < gaps[1]
 
@@ -234,8 +238,8 @@ def test_training_shows_the_loss_after_its_steps_and_no_drift_of_a_bias_that_has
         optimizer.zero_grad()
         (loss := given.loss(given.model(x), gl.tensor(given.target))).backward()
         optimizer.step()
-    assert session.drift[-1].tested_loss == pytest.approx(float(loss), rel=1e-4)
-    assert session.drift[-1].weights < 0.01 and not session.drift_findings
+    assert session.trained.points[-1].tested_loss == pytest.approx(float(loss), rel=1e-4)
+    assert session.trained.points[-1].weights < 0.01 and not session.trained.findings
 
 
 def test_training_shows_the_watchs_findings_and_says_when_it_was_stopped():
@@ -243,7 +247,7 @@ def test_training_shows_the_watchs_findings_and_says_when_it_was_stopped():
     do(session, toggling.set_dtype, "on", "bfloat16")
     do(session, studies.train, 2, "Adam", 1e-5)
     assert "of Adam's update is lost" in verdict.training(session, False)[1]
-    session.drift_steps = 30
+    session.document.trained = replace(session.trained, steps=30)
     assert verdict.training(session, False)[0].startswith("Stopped after 2 of 30 steps")
 
 
@@ -264,3 +268,40 @@ def test_a_parameters_hook_is_judged_in_the_lab():
     session = opened(model, values(2, 3))
     assert where(session) == ("0.weight", "backward") and session.report.culprit.layer == "0.weight"
     draw_all(session)
+
+
+def test_a_training_outlasts_a_toggle_and_stays_with_its_model():
+    session = example("mish_mlp")
+    do(session, studies.train, 2, "SGD", 0.01)
+    trained, document = session.trained, session.document
+    do(session, toggling.set_dtype, "on", "float16")
+    assert session.trained is trained and "before your latest changes" in verdict.training(session, False)[1]
+    do(session, studies.train, 2, "SGD", 0.01)
+    do(session, Session.open_example, "naive_mish")
+    assert (session.plot, session.trained) == ("error", None)
+    do(session, Session.resume, document)
+    assert len(session.trained.points) == 2
+
+
+def test_a_layer_opens_while_training_goes_on():
+    session, opened_it = example("mish_mlp"), threading.Event()
+    session.listeners.append(lambda: session.cursor.op is not None and opened_it.set())
+    with session.changing():
+        studies.train(session, 10_000, "SGD", 0.0)
+        stepping.step_into(session)
+    assert opened_it.wait(60) and session.is_busy_with(studies.TRAINING)
+    do(session, Session.cancel)
+
+
+def test_add_undo_add_goes_on_where_it_was_and_undo_stays_in_its_model():
+    session = small()
+    do(session, Session.open_empty)
+    for kind in ("Flatten", "ReLU", "Tanh"):
+        do(session, editing.add, kind)
+    do(session, Session.undo)
+    do(session, editing.add, "GELU")
+    assert list(listed(session, "kind").values()) == ["Flatten", "ReLU", "GELU"]
+    for _ in range(5):
+        do(session, Session.undo)
+    do(session, Session.redo)
+    assert list(listed(session, "kind").values()) == ["Flatten"]

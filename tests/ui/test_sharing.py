@@ -46,7 +46,7 @@ def test_a_saved_report_opens_as_a_recording(tmp_path):
     report.save(tmp_path / "run.gradlab")
     session = Session()
     do(session, sharing.load, str(tmp_path / "run.gradlab"))
-    assert verdict.caption(session).startswith("A recording, made on Some Card")
+    assert verdict.caption(session).startswith("A saved report, made on Some Card")
     assert session.selected == "1" and "x * x" in draw_all(session) and not toggling.fixes(session)
     with pytest.raises(ValueError, match="cannot be run again"):
         do(session, toggling.set_dtype, "on", "float32")
@@ -62,15 +62,13 @@ def test_a_chain_comes_back_with_its_data_and_gives_the_same_report(tmp_path):
     other = empty()
     do(other, sharing.load, str(do(session, sharing.save, "chain", str(tmp_path / "net"))))
     assert other.report.steps == session.report.steps
-    do(other, Session.undo)
-    assert listed(other, "kind") == {}
 
 
 def test_own_layers_of_one_class_each_come_back_in_their_place(tmp_path):
     session = opened(nn.Chain(lambda x: x * 2, lambda x: x + 1), values(2, 3))
     before = session.report.steps
     do(session, sharing.load, str(do(session, sharing.save, "chain", str(tmp_path / "net"))))
-    assert session.document.before and session.report.steps == before
+    assert len(session.documents) == 2 and session.report.steps == before
 
 
 def test_the_first_version_of_the_format_still_opens_and_asks_for_own_layers():
@@ -224,8 +222,7 @@ def test_opening_a_report_and_a_chain_loses_no_chain_and_no_history(tmp_path):
         SAMPLE.name,
         "Chain 2",
     ]
-    for _ in range(3):
-        do(session, Session.undo)
+    do(session, Session.resume, first)
     assert session.document is first and len(session.report.steps) == 4
     do(session, Session.undo)
     assert listed(session, "kind") == {"0": "Flatten"}
@@ -399,3 +396,11 @@ found = fingerprint(Block(), weights=False)
     assert fresh.stdout.strip() == found(code)
     for old, new in [("POWER = 2", "POWER = 3"), ("x**", "x*"), (", 5", ", 6"), ("Block", "Other")]:
         assert found(code.replace(old, new)) != found(code)
+
+
+def test_save_as_takes_the_typed_suffix_or_else_the_edited_model(tmp_path):
+    session = broken()
+    assert do(session, sharing.save_as, str(tmp_path / "a")).name == "a.gradlab"
+    do(session, editing.add, "Tanh")
+    names = [do(session, sharing.save_as, str(tmp_path / name)).name for name in ("a", "a.html", "b.gradlab")]
+    assert names == ["a.chain.json", "a.html", "b.gradlab"]

@@ -40,7 +40,7 @@ def main():
         lab.toggle("f16")
         lab.click("⇤")
         for _ in range(16):
-            lab.click("Step ▸")
+            lab.click("Next ▸")
         expect(lab.position).to_have_text("backward 8 of 9")
         notebook.page.mouse.move(0, 0)
         lab.root.screenshot(path=Path(__file__).parents[2] / "docs" / "images" / "lab.png")

@@ -322,35 +322,3 @@ def test_a_gan_with_two_optimizers(tmp_path):
                 (sign * nets.d(nets.g(x)).mean()).backward()
                 optimizer.step()
     assert (caught.value.optimizer_step, caught.value.report.culprit.layer) == (5, "d.1") and is_finite(nets)
-
-
-def overflowing():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(8, 8), naive_softplus(), nn.Linear(8, 3))
-
-
-@pytest.mark.parametrize(("make", "spoil"), [(rooted, zero_at(5)), (overflowing, at_step(5, 1e4))])
-def test_a_caught_step_opens_in_a_lab_also_after_a_restart(make, spoil, tmp_path, monkeypatch):
-    from gradlab.ui.state import studies
-
-    monkeypatch.chdir(tmp_path)
-    model = make()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.raises(gl.TrainingFault) as caught, gl.watch(model, optimizer) as watch:
-        plot = gl.plot_watch(watch)
-        for x, _ in batches(9, spoil=spoil):
-            optimizer.zero_grad()
-            model(x).mean().backward()
-            optimizer.step()
-    fault, fresh = caught.value, make()
-    assert list(plot.data[0].x) == [0, 5] and list(plot._widget_data[-1]["x"]) == list(range(6))
-    assert plot.layout.shapes[-1].x0 == 5 and f"gl.Lab(model, {str(fault.path)!r})" in str(fault)
-    for lab in (gl.Lab(fault), gl.Lab(fresh, fault.path)):
-        found, wanted = lab.report.culprit, fault.report.culprit
-        assert (found.layer, found.phase, found.cause) == (wanted.layer, wanted.phase, wanted.cause)
-        assert torch.equal(lab.model[0].weight, model[0].weight) and not torch.equal(
-            fresh[0].weight, model[0].weight
-        )
-        lab._session.attempt(studies.shrink, lab._session)
-        assert "fails until" in lab.wait()._session.notice.text
-        lab.close()

@@ -111,7 +111,8 @@ def random_state(device: str) -> list[bytes]:
 
 
 def set_random_state(state: list[bytes], device: str) -> None:
-    for generator, data in zip(generators(device).values(), state, strict=True):
+    # The CPU's comes first, so a step that was caught on one device can be run on another.
+    for generator, data in zip(generators(device).values(), state, strict=False):
         generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
 
 

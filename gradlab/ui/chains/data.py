@@ -15,14 +15,14 @@ from gradlab.nn.arguments import one_of, sizes, whole, within
 from gradlab.ui.chains import palette
 
 SOURCES = {
-    "given": "As given",
+    "given": "The data it was opened with",
     "digits": "Digits",
     "photographs": "Photographs",
     "random": "Random",
     "tokens": "Random integers",
 }
 LOSSES = {
-    "given": "As given",
+    "given": "The loss it was opened with",
     "none": "None: start backward from random gradients",
     "cross_entropy": "Cross-entropy, from logits",
     "cross_entropy_from_probabilities": "Cross-entropy, from probabilities",

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from gradlab.backend.dtypes import as_dtype, is_float, limits
-from gradlab.report import Finding, Report, Step, text
+from gradlab.report import Finding, Report, Step, notation, plot, text
 from gradlab.report.steps import Element, OpStats, Summary, TensorStats
 from gradlab.ui.drawing import axes, marks, words
 from gradlab.ui.drawing.axes import Figure
-from gradlab.ui.drawing.layer_plots import is_measured
 from gradlab.ui.state.cursor import Cursor
 
 _NEAR = 16  # binades: a limit further than this from the values would squeeze them out of sight
@@ -19,7 +18,7 @@ _NOTABLE_GAIN = 4
 _DECADE = math.log10(2)
 
 
-def inspect(cursor: Cursor) -> dict[str, Any] | None:
+def inspect(cursor: Cursor, selected: str | None = None) -> dict[str, Any] | None:
     if (step := cursor.step) is None:
         return None
     report, tensor = cursor.report, cursor.tensor
@@ -31,7 +30,7 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
         "dtype": step.dtype,
         "twin": None if step.twin in (None, step.layer) else step.twin or "(model)",
         "status": marks.status(report, step),
-        "remark": _remark(report, step),
+        "remark": _remark(report, step, selected),
         "findings": [_finding(finding, finding is report.culprit) for finding in report.findings_at(step)],
         "tensors": [[tensor.name, words.tensor(tensor)] for tensor in step.tensors],
         "ops": [_op(index, op) for index, op in list(enumerate(cursor.ops))[first : first + _MOST_OPS]],
@@ -55,29 +54,28 @@ def inspect(cursor: Cursor) -> dict[str, Any] | None:
     }
 
 
-def without_a_step(report: Report, layer: str) -> dict[str, Any]:
-    if any(step.layer.startswith(f"{layer}.") for step in report.steps):
-        remark = "It only passes values along, so it has no step of its own. Choose a layer inside it."
-    else:
-        remark = "It has no step in this run: it did not run, changed nothing, or was left out."
+def without_a_step(layer: str) -> dict[str, Any]:
     return {
         "title": layer or "(model)",
         "status": "idle",
-        "remark": remark,
+        "remark": "There is nothing to show: this layer did not run, changed nothing, or was left out.",
         "findings": [],
         "tensors": [],
         "ops": [],
     }
 
 
-def _remark(report: Report, step: Step) -> str | None:
+def _remark(report: Report, step: Step, selected: str | None) -> str | None:
+    remarks = []
+    if selected and selected != step.layer:
+        remarks.append(f"`{selected}` only passes values along, so this is its layer `{step.layer}`.")
     if step.unjudged:
-        return f"This step is not judged, because {step.unjudged}."
-    if marks.status(report, step) == "affected":
-        harm = marks.harm(step)
-        how = f"{text.percent(harm)} off" if math.isfinite(harm) else "not finite"
-        return f"This step is sound, but its results are {how}, because of its inputs."
-    return None
+        remarks.append(f"This layer could not be judged, because {step.unjudged}.")
+    elif marks.status(report, step) == "affected":
+        remarks.append(
+            f"This layer is correct, but its results are {text.off(marks.harm(step))}, as its inputs are."
+        )
+    return " ".join(remarks) or None
 
 
 def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
@@ -92,22 +90,23 @@ def _finding(finding: Finding, in_verdict: bool) -> dict[str, Any]:
 
 def _facts(report: Report, step: Step, tensor: TensorStats) -> list[list[str]]:
     """A label, a value, and what it means."""
-    own, allowed = (tensor.own, tensor.allowed) if is_measured(tensor) else (tensor.own or None, None)
-    facts = [["shape", words.shape(tensor.shape), ""]]
+    fault = plot.fault_of(report, step)
+    point = plot.point(tensor, fault is not None)
+    facts = [["shape", notation.shape(tensor.shape), ""]]
     if report.checked:
-        return [*facts, ["size", words.number(tensor.tested.rms), "root mean square"]]
-    if not marks.is_convicted_otherwise(report, step):
+        return [*facts, ["size", notation.number(tensor.tested.rms), "root mean square"]]
+    if fault is None:
         facts += [
-            ["own error", words.error(own), "what this layer adds"],
-            ["rounding allows", words.error(allowed), ""],
+            ["own error", notation.error(point.own), "what this layer adds"],
+            ["allowed by rounding", notation.error(point.allowed), ""],
         ]
-    elif (error := marks.conviction(report, step)) is not None:
-        facts.append(["fault", words.error(error), "the error that the finding describes"])
+    elif fault != plot.UNSIZED:
+        facts.append(["fault", notation.error(fault), "the error that the finding describes"])
     first = step.phase == "forward" and step is report.steps[0]
-    source = "from rounding the input and weights" if first else "from the steps before, and rounded weights"
-    facts.append(["inherited", words.error(tensor.inherited), source])
+    source = "from rounding the input and weights" if first else "from the layers before, and rounded weights"
+    facts.append(["inherited error", notation.error(point.inherited), source])
     if (tensor.gain or 0) >= _NOTABLE_GAIN:
-        facts.append(["magnified", f"×{words.number(tensor.gain, 2)}", "by this layer"])
+        facts.append(["magnified", f"×{notation.number(tensor.gain, 2)}", "by this layer"])
     return facts
 
 
@@ -119,8 +118,8 @@ def _counts(tensor: TensorStats) -> list[list[str]]:
         parts = [
             f"{count:,} {label}" for count, label in ((summary.nans, "NaN"), (summary.infs, "Inf")) if count
         ]
-        parts += [f"{words.number(100 * summary.zeros / size)}% zero"] * bool(summary.zeros)
-        return ", ".join([f"max {words.number(summary.largest)}"] * bool(summary.largest) + parts)
+        parts += [f"{notation.number(100 * summary.zeros / size)}% zero"] * bool(summary.zeros)
+        return ", ".join([f"max {notation.number(summary.largest)}"] * bool(summary.largest) + parts)
 
     sides = (("own", "tested", tensor.tested), ("inherited", "reference", tensor.reference))
     return [[color, f"{label}: {described(summary)}"] for color, label, summary in sides if summary]
@@ -189,9 +188,12 @@ def _ticks(low: float, high: float) -> dict[str, Any]:
     first, last = math.ceil(low * _DECADE), math.floor(high * _DECADE)
     if last - first < 2:
         twos = range(math.ceil(low), math.floor(high) + 1, math.ceil((high - low) / 3))
-        return {"tickvals": list(twos), "ticktext": [words.number(2.0 ** min(two, 1023), 2) for two in twos]}
+        return {
+            "tickvals": list(twos),
+            "ticktext": [notation.number(2.0 ** min(two, 1023), 2) for two in twos],
+        }
     tens = range(last, first - 1, -math.ceil((last - first) / 4))
-    return {"tickvals": [ten / _DECADE for ten in tens], "ticktext": list(map(axes.power, tens))}
+    return {"tickvals": [ten / _DECADE for ten in tens], "ticktext": list(map(notation.power, tens))}
 
 
 def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | str:
@@ -201,7 +203,7 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
         return "One number." if found else "This report has no map of this tensor."
     grid = np.reshape(found.values, found.shape)
     if not grid.any():
-        return "Exact match: no element differs."
+        return "No element differs from the replay."
     rank = grid.ndim
     if chosen is None or chosen[0] == chosen[1] or not all(0 <= axis < rank for axis in chosen):
         longest = sorted(np.argsort(grid.shape, kind="stable")[-2:].tolist())
@@ -245,7 +247,7 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
         }
 
     traces = [cells(plane, broken, [axes.GRID, axes.OWN], "%{z:.2e}")]
-    caption = [["own", f"own error up to {words.number(largest, 2)}"]] if largest else []
+    caption = [["own", f"own error up to {notation.number(largest, 2)}"]] if largest else []
     if broken.any():
         crosses = {
             "text": np.where(broken, "×", "").tolist(),
@@ -261,22 +263,30 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
 
 
 def _element(element: Element) -> list[str]:
-    """With enough digits to show where the values part."""
+    """With enough digits to show where the values differ."""
     exact = element.reference if element.exact is None else element.exact
-    differ = (it for it in range(4, 17) if words.number(element.tested, it) != words.number(exact, it))
+    differ = (it for it in range(4, 17) if notation.number(element.tested, it) != notation.number(exact, it))
     digits = next(differ, 4)
     values = (element.tested, element.exact, element.reference)
     return [
         str(list(element.index)) if element.index else "–",
-        *(words.number(value, digits) for value in values),
+        *(notation.number(value, digits) for value in values),
     ]
 
 
 def _op(index: int, op: OpStats) -> dict[str, Any]:
     sizes = [
-        words.number(op.largest),
-        words.number(op.exact_largest),
+        notation.number(op.largest),
+        notation.number(op.exact_largest),
         f"{op.nonfinite:,}" if op.nonfinite else "",
     ]
-    cells = [op.name, op.code, op.dtype, words.shape(op.shape), *sizes, words.error(op.error), op.source]
+    cells = [
+        op.name,
+        op.code,
+        op.dtype,
+        notation.shape(op.shape),
+        *sizes,
+        notation.error(op.error),
+        op.source,
+    ]
     return {"index": index, "guilty": op.guilty, "cells": cells}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gradlab.report import Step
+from gradlab.report import Step, notation
 from gradlab.ui.chains import data, palette
 from gradlab.ui.chains.assembly import Part
-from gradlab.ui.drawing import marks, words
+from gradlab.ui.drawing import marks
 from gradlab.ui.state import editing
 from gradlab.ui.state.session import Session
 from gradlab.ui.state.stepping import rows_match
@@ -56,7 +56,7 @@ def rows(session: Session) -> list[Row]:
             part = parts.get((layer.key, layer.kind), Part())
             detail = "" if layer.own else palette.call_text(layer.kind, part.values)
             tree.row(name).update(
-                kind=layer.kind, detail=detail, shape=words.shape(part.shape), problem=part.problem
+                kind=layer.kind, detail=detail, shape=notation.shape(part.shape), problem=part.problem
             )
         if recipe.loss != "none" and recipe.layers.children:
             loss = data.loss_name(session.subject.given.loss) if recipe.loss == "given" else recipe.loss
@@ -81,7 +81,7 @@ def _mark(row: Row, step: Step, status: str) -> None:
     if not row.get("shape") and (
         result := next((result for result in results if ":" not in result.name), None)
     ):
-        row["shape"] = words.shape(result.shape)
+        row["shape"] = notation.shape(result.shape)
     if step.twin not in (None, step.layer):
         row["twin"] = step.twin or "(model)"
     if step.call:

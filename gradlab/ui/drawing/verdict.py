@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gradlab.report import Report, text
+from gradlab.report import Report, notation, text
 from gradlab.ui.chains import data
 from gradlab.ui.drawing import words
 from gradlab.ui.state.checking import CHECKING
@@ -27,7 +27,7 @@ def verdict(session: Session) -> Verdict:
         if prepared.assembly.data_problem or prepared.assembly.recipe.layers.children:
             problem = prepared.assembly.problem or ""
             return Verdict(
-                "warning", "The chain does not run yet.", (problem, "Mend it, or undo. Nothing is lost.")
+                "warning", "The chain does not run yet.", (problem, "Fix it, or press Undo. Nothing is lost.")
             )
         return Verdict(
             "idle", "An empty chain.", ("Choose a layer below, and press Add. Its input is under Setup.",)
@@ -43,6 +43,8 @@ def verdict(session: Session) -> Verdict:
         details.append(f"Fix: {culprit.fix}")
         if len(report.findings) > 1:
             details.append(f"There are {len(report.findings)} findings in all.")
+    elif lead := text.lead(report):
+        details.append(f"Fix: {lead.fix}")
     elif report.findings:
         first = report.findings[0]
         details.append(f"{first.place}, {first.phase}: {first.evidence}")
@@ -71,9 +73,14 @@ def caption(session: Session) -> str:
     report = session.report
     if subject := session.subject:
         recipe = session.setup.recipe
+        if subject.caught:
+            masks = ", random state" * bool(subject.caught.random_state and not session.setup.seed)
+            return (
+                f"{subject.caught.label} of {subject.caught.report.model}, with its batch{masks} and weights."
+            )
         if recipe is None or (recipe == subject.recipe and subject.given.description):
             return subject.given.description
-        source = "given" if recipe.data.source == "given" else data.SOURCES[recipe.data.source].lower()
+        source = "your data" if recipe.data.source == "given" else data.SOURCES[recipe.data.source].lower()
         return f"Input: {source}, a batch of {recipe.data.batch}, each of shape ({recipe.data.shape})."
     if report is None:
         return ""
@@ -84,7 +91,7 @@ def caption(session: Session) -> str:
         return f"A diff of two runs: {report.model} on {report.on}, against a run on {report.against}."
     if "step" in report.environment:
         return f"Training step {report.environment['step']} of {report.model}, on {report.on}."
-    kind = "A report" if report.inspector else f"A recording, made on {gpu}" if gpu else "A recording"
+    kind = "A report" if report.inspector else f"A saved report, made on {gpu}" if gpu else "A saved report"
     return f"{kind}: {report.model} on {report.on} against {report.against}."
 
 
@@ -93,26 +100,26 @@ def position(cursor: Cursor | None) -> str:
         return ""
     steps = cursor.report.steps
     before, total = (sum(it.phase == step.phase for it in part) for part in (steps[: cursor.index], steps))
-    inside = "" if cursor.op is None else f", op {cursor.op + 1} of {len(cursor.ops)}"
+    inside = "" if cursor.op is None else f", operation {cursor.op + 1} of {len(cursor.ops)}"
     return f"{step.phase} {before + 1} of {total}{inside}"
 
 
 def training(session: Session, running: bool) -> list[str]:
-    done, asked = len(session.drift), session.drift_steps
-    if not asked:
-        return ["A copy trains on each side, on this one batch."]
+    if not (trained := session.trained):
+        return ["A tested copy and a reference copy are trained on this one batch."]
+    done, asked = len(trained.points), trained.steps
     if not done:
         return ["Training…" if running else "Stopped before the first step."]
     state = "After" if done == asked else "Training:" if running else "Stopped after"
-    last = session.drift[-1]
-    apart = f"{text.percent(last.weights)} apart" if math.isfinite(last.weights) else "not finite on one side"
+    last, setup = trained.points[-1], trained.setup
+    apart = f"differ by {text.percent(last.weights)}" if math.isfinite(last.weights) else "are not finite"
     return [
-        f"{state} {done}{f' of {asked}' * (done < asked)} steps: loss {words.number(last.tested_loss, 4)}, "
-        f"against {words.number(last.reference_loss, 4)}. The two sides' weights are {apart}.",
-        *(
-            f"{text.MARKS[finding.severity]} {finding.evidence} {finding.fix}"
-            for finding in session.drift_findings
-        ),
+        f"{state} {done:,}{f' of {asked:,}' * (done < asked)} steps, the tested loss is "
+        f"{notation.number(last.tested_loss, 4)} and the reference loss "
+        f"{notation.number(last.reference_loss, 4)}. "
+        f"The weights {apart}.",
+        *[f"That was before your latest changes, on {setup.on}."] * (setup != session.setup),
+        *(f"{text.MARKS[finding.severity]} {finding.evidence} {finding.fix}" for finding in trained.findings),
     ]
 
 
@@ -124,7 +131,7 @@ def cell(result: Report | str | None, coming: bool = True) -> tuple[str, str, st
         return "unjudged", "? did not run", result
     status, first = text.status(result), result.culprit or next(iter(result.findings), None)
     label = (
-        f"{first.cause.replace('_', ' ')} at {first.layer or 'the model'}"
+        f"{first.cause.replace('_', ' ')} in {text.called(first.layer).replace('`', '')}"
         if first
         else "no verdict"
         if result.unexamined

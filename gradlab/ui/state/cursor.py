@@ -65,6 +65,8 @@ class Cursor:
             return *wanted, not self.report.findings_at(step), step.phase != here
 
         found = [index for index, step in enumerate(steps) if step.layer == layer]
+        if not found:  # a container: what leaves it is the result of its last layer
+            found = [index for index, step in enumerate(steps) if step.layer.startswith(f"{layer}.")][::-1]
         if found:
             self.go(min(found, key=rank))
         return bool(found)

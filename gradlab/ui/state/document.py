@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from gradlab.report import Report
+from gradlab.compare.comparer import Drift
+from gradlab.report import Finding, Report
 from gradlab.ui.state.subject import Setup, Subject
+
+
+@dataclass(frozen=True)
+class Training:
+    """The result of Train, so far."""
+
+    setup: Setup
+    steps: int  # that were asked for
+    points: tuple[Drift, ...] = ()
+    findings: tuple[Finding, ...] = ()  # about the tested side's updates
 
 
 @dataclass(eq=False)
@@ -13,9 +24,9 @@ class Document:
     setup: Setup
     report: Report | None = None  # where there is no subject
     is_stock: bool = False  # the menu can make it again, as it was opened
-    before: "Document | None" = None  # where undo goes once this one's own history is used up
     past: list[Setup] = field(default_factory=list)
     future: list[Setup] = field(default_factory=list)
+    trained: Training | None = None  # the latest, which outlasts changes to the setup
     shows_flow: bool = False  # the Flow view has been opened on it
 
     @property
@@ -24,5 +35,9 @@ class Document:
         return self.subject is not None and (self.shows_flow or self.subject.given.check is not None)
 
     @property
+    def has_changes(self) -> bool:
+        return bool(self.past or self.future or self.trained)
+
+    @property
     def holds_work(self) -> bool:
-        return not self.is_stock or bool(self.past or self.future)
+        return not self.is_stock or self.has_changes

@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,19 +13,20 @@ from typing import Any, Literal
 from gradlab import examples, nn
 from gradlab.backend import Config
 from gradlab.backend.devices import best_device
-from gradlab.compare.comparer import Drift
 from gradlab.compare.pipeline import Progress
 from gradlab.examples import Example
-from gradlab.report import Finding, Report, Step
+from gradlab.report import Report, Step
 from gradlab.ui.chains.layers import renamer
 from gradlab.ui.state import worker
+from gradlab.ui.state.caught import Caught
 from gradlab.ui.state.checking import CHECKING, Checked, checker_for, merged
 from gradlab.ui.state.cursor import Cursor, Place
-from gradlab.ui.state.document import Document
+from gradlab.ui.state.document import Document, Training
 from gradlab.ui.state.subject import Prepared, Setup, Subject
 from gradlab.ui.state.worker import Job
 
 _SECONDS_BETWEEN_REDRAWS = 0.2  # the server drops messages that come in a burst
+_sessions: "weakref.WeakKeyDictionary[Session, None]" = weakref.WeakKeyDictionary()  # the oldest first
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,24 @@ class Session:
         self.jobs: list[Job] = []
         self.plot: Literal["error", "size", "drift"] = "error"
         self.pointings = 0  # counts the user's moves: each brings the selected row into view
+        self.file_format = ""  # that the user has chosen for saving
         self._depth = 0
         self.clear()
 
+    def inherit(self) -> None:
+        """Offer what the user changed in this kernel's other Labs. Running a cell again replaces its Lab."""
+        for other in list(_sessions):
+            with other.lock:
+                changed = [document for document in other.documents if document.has_changes]
+            for document in changed:
+                label = f"Earlier Lab {len(self.inherited) + 1}: {document.label}"
+                copy = replace(document, label=label, past=[*document.past], future=[*document.future])
+                self.inherited.append(replace(copy, is_stock=False))
+        _sessions[self] = None
+
     def clear(self) -> None:
+        _sessions.pop(self, None)
+        self.inherited: list[Document] = []  # in the menu too
         self.documents: list[Document] = []  # the menu's: the open one, and all that hold work
         self.lent: list[Example] = []  # to generated code, which finds them while they are held here
         self._start(Document("", None, Setup(Config(), Config()), is_stock=True))
@@ -68,9 +84,7 @@ class Session:
         self.previous: dict[Place, Step] = {}
         self.previous_label = ""
         self.overview: dict[tuple[str, str], Report | str] = {}
-        self.drift: tuple[Drift, ...] = ()
-        self.drift_steps = 0  # that were asked for
-        self.drift_findings: tuple[Finding, ...] = ()  # about the tested side's updates
+        self.plot = "error" if self.plot == "drift" else self.plot
         self.notice: Notice | None = None
         self.failure: Exception | None = None  # why the latest comparison gave no report
 
@@ -111,6 +125,10 @@ class Session:
         return self.document.future
 
     @property
+    def trained(self) -> Training | None:
+        return self.document.trained
+
+    @property
     def listed_report(self) -> Report | None:
         """The report, with a chain's layers under the names that the list gives them."""
         return self.cursor.report if self.cursor else None
@@ -144,7 +162,9 @@ class Session:
     def open(self, subject: Subject, on: Config | str | None, against: Config | str, seed: int) -> None:
         setup = subject.first_setup(on, against, seed)
         blank = subject.given.inputs is None
-        label = subject.name or ("Chain" if blank else "Your model")
+        label = (
+            subject.caught.label if subject.caught else subject.name or ("Chain" if blank else "Your model")
+        )
         self.add(Document(label, subject, setup, is_stock=blank or bool(subject.name)))
 
     def open_example(self, name: str) -> None:
@@ -164,17 +184,24 @@ class Session:
         taken = {document.label for document in self.documents if document.holds_work}
         labels = (f"{document.label} {number}" if number > 1 else document.label for number in count(1))
         document.label = next(label for label in labels if label not in taken)
-        document.before = self.document if self.documents else None
         self.resume(document)
 
     def resume(self, document: Document) -> None:
         kept = [it for it in self.documents if it.holds_work or it is document]
         self.documents = kept + [document] * (document not in kept)
+        self.inherited = [other for other in self.inherited if other is not document]
         self._start(document)
         if document.report:
             self.plot = "size" if document.report.checked else self.plot
             self._show(document.report, document.setup)
+        elif caught := self._caught(document.setup):
+            self._show(caught.report, document.setup)
         self.run()
+
+    def _caught(self, setup: Setup) -> Caught | None:
+        """The watch's verdict is about the step as it was run, and about no other settings."""
+        first = self.past[0] if self.past else self.setup
+        return self.subject.caught if self.subject and setup == first else None
 
     # History
 
@@ -190,8 +217,6 @@ class Session:
         if self.past:
             self.future.append(self.setup)
             self._switch(self.past.pop())
-        elif self.document.before:
-            self.resume(self.document.before)
 
     def redo(self) -> None:
         if self.future:
@@ -201,16 +226,16 @@ class Session:
     def _switch(self, setup: Setup) -> None:
         old, self.document.setup = self.setup, setup
         if self.selected is not None:
-            self.selected = renamer(old.layers, setup.layers)(self.selected)
+            self.selected = _followed(self.selected, old, setup)
         if replace(old, on=replace(old.on, device=setup.on.device, dtype=setup.on.dtype)) != setup:
             self.overview = {}
-        self.drift, self.drift_steps, self.drift_findings, self.notice = (), 0, (), None
+        self.notice = None
         self.plot = "error" if self.plot == "drift" else self.plot
         self.run()
 
     # Background work
 
-    def start(self, label: str, work: Callable[[Job], None]) -> Job:
+    def start(self, label: str, work: Callable[[Job], None], is_brief: bool = False) -> Job:
         job = Job(label)
         self.jobs.append(job)
 
@@ -233,7 +258,7 @@ class Session:
             finally:
                 job.finished.set()
 
-        worker.submit(attend)
+        worker.submit(attend, is_brief)
         return job
 
     @contextmanager
@@ -273,7 +298,7 @@ class Session:
     def run(self) -> None:
         self.cancel()
         self.failure = None
-        subject, setup, last = self.subject, self.setup, self.prepared
+        subject, setup, last, caught = self.subject, self.setup, self.prepared, self._caught(self.setup)
         if subject is None:
             return
 
@@ -287,6 +312,7 @@ class Session:
                     worker.make_room_for(prepared.comparer)
 
                     def show(report: Report) -> None:
+                        report = caught.beside(report) if caught else report
                         with self.publishing(job):
                             self._show(replace(report, notes=[*report.notes, *prepared.notes]), setup)
 
@@ -298,7 +324,10 @@ class Session:
                     show(prepared.comparer.report(setup.on, setup.against, progress, on_verdict=show_early))
             except Exception as error:
                 with self.publishing(job):
-                    self.failure = error
+                    if caught:  # its verdict stands
+                        self.notice = Notice("failed", f"The step could not be run again: {error}")
+                    else:
+                        self.failure = error
 
         self.start("Comparing", work)
         if self.document.is_checked:
@@ -363,6 +392,16 @@ class Session:
         self.cursor, self.report, self.reported = cursor, report, setup
         if self.selected is None and cursor.step:
             self.selected = cursor.step.layer
+
+
+def _followed(name: str, old: Setup, new: Setup) -> str | None:
+    """A layer's new name. For one that is gone, that of the layer before it, after which Add goes on."""
+    rename, names = renamer(old.layers, new.layers), list(old.layers.names().values()) if old.layers else []
+    before = names[1 : names.index(name)] if name in names else []
+    parent = name.rpartition(".")[0]
+    siblings = [other for other in before if other.rpartition(".")[0] == parent]
+    candidates = (rename(other) for other in [name, *reversed(siblings), *[parent] * bool(parent)])
+    return next((other for other in candidates if other is not None), None)
 
 
 def _as_listed(report: Report, setup: Setup) -> Report:

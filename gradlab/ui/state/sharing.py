@@ -11,6 +11,13 @@ from gradlab.report.file import FORMAT as REPORT_FORMAT
 from gradlab.ui.state.session import Notice, Session
 
 SUFFIXES = {"report": ".gradlab", "html": ".html", "json": ".json", "markdown": ".md", "chain": ".chain.json"}
+_FORMATS = {
+    "chain": "The model, to edit later (.chain.json)",
+    "report": "The results, to open in a Lab (.gradlab)",
+    "html": "The results as a web page (.html)",
+    "markdown": "The results as Markdown (.md)",
+    "json": "The results as JSON (.json)",
+}
 
 
 def _path(typed: str) -> Path:
@@ -35,6 +42,26 @@ def unused(name: str, suffix: str, *companions: str) -> Path:
     return next(
         path for path in paths if not any(map(Path.exists, [path, *map(path.with_suffix, companions)]))
     )
+
+
+def formats(session: Session) -> dict[str, str]:
+    return {what: label for what, label in _FORMATS.items() if what != "chain" or session.setup.recipe}
+
+
+def chosen_format(session: Session) -> str:
+    """Until the user chooses: the model if they have edited it, since only that cannot be made again."""
+    if session.file_format in formats(session):
+        return session.file_format
+    is_edited = session.subject and session.setup.recipe and session.setup.recipe != session.subject.recipe
+    return "chain" if is_edited else "report"
+
+
+def save_as(session: Session, name: str) -> Path:
+    """A suffix that the user has typed goes before the menu."""
+    by_length = sorted(SUFFIXES, key=lambda what: -len(SUFFIXES[what]))
+    typed = (what for what in by_length if _path(name).name.lower().endswith(SUFFIXES[what]))
+    what, chosen = next(typed, None), chosen_format(session)
+    return save(session, chosen if what is None or (what, chosen) == ("json", "chain") else what, name)
 
 
 def save(session: Session, what: str, name: str) -> Path:

@@ -9,6 +9,12 @@ def rows_match(session: Session) -> bool:
     return session.reported is not None and session.reported.layers == session.setup.layers
 
 
+def is_on_selection(session: Session) -> bool:
+    """False if the selected row did not run, and has no layer inside it that did."""
+    step, name = session.cursor.step if session.cursor else None, session.selected
+    return not (step and name and rows_match(session)) or f"{step.layer}.".startswith(f"{name}.")
+
+
 def _follow(session: Session) -> None:
     if session.cursor and session.cursor.step and rows_match(session):
         session.selected = session.cursor.step.layer
@@ -60,12 +66,14 @@ def step_into(session: Session) -> None:
         with session.publishing(job):
             cursor.opened[index] = ops
             if not ops:
-                saved = "A saved report keeps ops only where there is a finding."
-                session.notice = Notice("done", "This step ran no ops." if cursor.report.inspector else saved)
+                saved = "A saved report keeps the operations only of layers that have a finding."
+                session.notice = Notice(
+                    "done", "This layer ran no operations." if cursor.report.inspector else saved
+                )
             elif cursor.index == index:
                 cursor.enter()
 
-    session.start("Opening the layer", work)
+    session.start("Opening the layer", work, is_brief=True)
 
 
 def step_out(session: Session) -> None:

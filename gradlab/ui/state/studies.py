@@ -12,8 +12,9 @@ from gradlab.compare.comparer import Comparer, Drift
 from gradlab.nn.arguments import whole, within
 from gradlab.replay.task import is_numbers
 from gradlab.report import Finding
-from gradlab.ui.state import sharing
+from gradlab.ui.state import sharing, worker
 from gradlab.ui.state.checking import merged
+from gradlab.ui.state.document import Training
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
@@ -21,7 +22,7 @@ from gradlab.ui.state.worker import Job
 from gradlab.watch.update_check import UpdateCheck
 
 MOST_STEPS = 10_000
-SURVEYING, TRAINING = "Trying every device and dtype", "Training both sides"
+SURVEYING, TRAINING = "Trying every device and dtype", "Training"
 _JUDGED_EVERY = 100  # steps, as in gl.watch
 
 
@@ -87,14 +88,15 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
 
         for point in comparer.drift(setup.on, setup.against, steps, optimizer, rate, judge):
             job.check()
+            worker.run_brief_work()
             points.append(point)
             if time.monotonic() - drawn > 0.3 or len(points) == steps:
                 with session.publishing(job):
-                    job.done, job.total, session.drift = len(points), steps, tuple(points)
-                    session.drift_findings = tuple(findings.values())
+                    job.done, job.total = len(points), steps
+                    session.document.trained = Training(setup, steps, tuple(points), tuple(findings.values()))
                 drawn = time.monotonic()
 
-    session.drift, session.drift_steps, session.drift_findings, session.plot = (), steps, (), "drift"
+    session.document.trained, session.plot = Training(session.setup, steps), "drift"
     _study(session, TRAINING, work)
 
 
@@ -121,7 +123,7 @@ def plan_precision(session: Session) -> None:
                 session.change(replace(setup, on=plan.config))
                 session.notice = Notice("done", "The tested side now follows this plan:", str(plan))
             else:
-                session.notice = Notice("failed", "No precision plan mends this model.", str(plan))
+                session.notice = Notice("failed", "No precision plan fixes this model.", str(plan))
 
     _study(session, "Planning the precision", work)
 
@@ -133,9 +135,9 @@ def shrink(session: Session) -> None:
         reproducer = _repair(session, job, repair.shrink, setup, finding=finding)
         with session.publishing(job):
             path = reproducer.save(sharing.unused("test_repro", ".py", ".npz")).resolve()
-            text = f"Saved {path}. Run it with pytest: it fails until this is mended."
+            text = f"Saved {path}. Run it with pytest: it fails until the layer is fixed."
             if "fill_in(" in path.read_text("utf-8"):
                 text = f"Saved {path}. Part of it could not be written: see its call of `fill_in`."
             session.notice = Notice("done", text, str(reproducer))
 
-    _study(session, "Shrinking the failure", work)
+    _study(session, "Finding the smallest failing input", work)

@@ -16,9 +16,11 @@ from gradlab.frameworks import framework_for, frameworks
 from gradlab.replay.copying import placed_copy
 from gradlab.replay.engine import engine_for
 from gradlab.report.findings import Remedy
+from gradlab.trace.call import Start
 from gradlab.ui.chains import data
 from gradlab.ui.chains.assembly import Assembly, Recipe
 from gradlab.ui.chains.layers import Layer, describe, renamer
+from gradlab.ui.state.caught import Caught
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,18 @@ def copy_of(model: Any) -> Any:
 
 class Subject:
     def __init__(
-        self, given: Example, name: str | None = None, selection: Mapping[str, Any] | None = None
+        self,
+        given: Example,
+        name: str | None = None,
+        selection: Mapping[str, Any] | None = None,
+        caught: Caught | None = None,
     ) -> None:
         """`name` is that of a built-in example. `selection` holds compare's include, exclude and accept."""
         # The user may go on training their model while the Lab works.
         self.given = replace(
             given, model=copy_of(given.model), reference_model=copy_of(given.reference_model)
         )
-        self.name = name
+        self.name, self.caught = name, caught
         self.selection = {key: value for key, value in (selection or {}).items() if value is not None}
         self.is_torch = framework_for(given.model, given.inputs).name == "torch"
         self.recipe: Recipe | None = None
@@ -147,7 +153,10 @@ class Subject:
         if setup.accepted:
             pairs = [(layer, cause) for layer, causes in setup.accepted.items() for cause in causes]
             options["accept"] = accepted_pairs(options.get("accept")) + pairs
-        comparer = Comparer(Request(example.model, example.inputs, **options))
+        state = self.caught.random_state if self.caught and not setup.seed else None
+        comparer = Comparer(
+            Request(example.model, example.inputs, **options), state and Start(state, None, [])
+        )
         return Prepared(setup, assembly, example, comparer, tuple(notes), options)
 
     def _lines_up(self, assembly: Assembly) -> bool:

@@ -4,6 +4,7 @@ import atexit
 import queue
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,6 +12,7 @@ from functools import cache
 from gradlab.compare.comparer import RUN_LOCK, Comparer
 
 _leaving = threading.Event()
+_brief: deque[Callable[[], None]] = deque()
 _recorded: weakref.WeakSet[Comparer] = weakref.WeakSet()
 
 
@@ -38,8 +40,16 @@ def make_room_for(comparer: Comparer) -> None:
     _recorded.add(comparer)
 
 
-def submit(work: Callable[[], None]) -> None:
-    _queue().put(work)
+def submit(work: Callable[[], None], is_brief: bool = False) -> None:
+    """Brief work may also run in the middle of long work."""
+    if is_brief:
+        _brief.append(work)
+    _queue().put(run_brief_work if is_brief else work)
+
+
+def run_brief_work() -> None:
+    while _brief:
+        _brief.popleft()()
 
 
 @cache

@@ -39,16 +39,18 @@ class Toolbar:
             button.tooltip = "As model.train() and model.eval(): it matters to dropout and batch norm"
         on, against = ([switch.box for switch in switches] for switches in self._sides.values())
         self._toggles = [
-            parts.box("group on", parts.text("label", "Test"), *on, self._autocast),
-            parts.box("group against", parts.text("label", "against"), *against),
+            parts.box("group on", parts.text("label", "Tested"), *on, self._autocast),
+            parts.box("group against", parts.text("label", "Reference"), *against),
             self._mode.box,
         ]
         self._caption, self._no_gpu = parts.text("caption"), parts.text("no-gpu")
         self._changed = parts.button("", toggling.clear_fixes, tip="Take these changes back")
+        self._progress = parts.text("progress")
+        self._busy = parts.box("group busy", self._progress, parts.button("Cancel", Session.cancel))
         self.box = parts.box(
             "column",
             parts.box("bar toolbar", self._menu, *self._toggles),
-            parts.box("bar captions", self._caption, self._changed, self._no_gpu),
+            parts.box("bar captions", self._caption, self._changed, self._busy, self._no_gpu),
         )
 
     def _side(self, side: Any) -> tuple[Switch, Switch]:
@@ -75,7 +77,7 @@ class Toolbar:
             if document.subject and document.subject.name and not document.holds_work
             else f"#{document.label}": document
             for document in session.documents
-        }
+        } | {f"#{document.label}": document for document in session.inherited}
 
     def _open(self, session: Session, entry: str) -> None:
         if document := self._entries(session).get(entry):
@@ -111,7 +113,7 @@ class Toolbar:
         flag(self._autocast, "gl-chosen", setup.on.autocast)
 
         self._caption.value = words.as_html(verdict.caption(session))
-        flag(self._caption, "gl-recording", subject is None)
+        flag(self._caption, "gl-saved", subject is None)
         self._no_gpu.value = (
             f"<details><summary>No GPU here</summary>{escape(reason)}</details>" if reason else ""
         )
@@ -123,6 +125,12 @@ class Toolbar:
         self._changed.description = f"With {', '.join(changes)}  ✕"
         show(self._changed, subject and changes)
 
+        job = next((job for job in session.jobs if not job.cancelled), None)
+        show(self._busy, job)
+        if job:
+            amount = f'value="{job.done}" max="{job.total or 1}"'
+            self._progress.value = f"<progress {amount}></progress> {escape(job.label)}"
+
 
 class VerdictBar:
     def __init__(self, parts: Parts) -> None:
@@ -132,14 +140,16 @@ class VerdictBar:
         ]
         flag(self._fixes[0], "gl-primary", True)
         self._show = parts.button("Go to it", stepping.show_culprit, tip="Move the cursor to this finding")
-        self._accept = parts.button("Accept", toggling.accept_culprit, tip="It is meant: make it a warning")
+        self._accept = parts.button(
+            "This is intended", toggling.accept_culprit, tip="Show it only as a warning from now on"
+        )
         self._plan = parts.button(
             "Plan precision",
             studies.plan_precision,
             tip="Find the fewest layers that need float32, and switch to that",
         )
         self._shrink = parts.button(
-            "Shrink to a test",
+            "Save a minimal test",
             studies.shrink,
             tip="Save a pytest file with the smallest input that shows this fault",
         )
@@ -182,7 +192,7 @@ class NoticeBar:
     def __init__(self, parts: Parts) -> None:
         self._text, self._snippet = parts.text("sentence"), parts.make(Snippet)
         dismiss = parts.button("✕", setattr, "notice", None, tip="Dismiss")
-        self.box = parts.box("notice", parts.box("column", self._text, self._snippet), dismiss)
+        self.box = parts.box("notice", parts.box("column", self._text, self._snippet.placed(parts)), dismiss)
 
     def draw(self, session: Session) -> None:
         show(self.box, notice := session.notice)
@@ -194,21 +204,23 @@ class NoticeBar:
 
 class StepBar:
     def __init__(self, parts: Parts, tabs: Any) -> None:
-        self._first = parts.button("⇤", stepping.go, 0, tip="First step (Home)")
-        self._back = parts.button("◂ Back", stepping.move, -1, tip="One step back (←)")
-        self._forward = parts.button("Step ▸", stepping.move, 1, tip="One step on (→)")
-        self._finding = parts.button(
-            "Next finding", stepping.next_finding, tip="The next step with a finding (N)"
+        self._first = parts.button("⇤", stepping.go, 0, tip="To the first layer (Home)")
+        self._back = parts.button("◂ Previous", stepping.move, -1, tip="The layer that ran before (←)")
+        self._forward = parts.button(
+            "Next ▸", stepping.move, 1, tip="The layer that runs next: forward, then backward (→)"
         )
-        self._into = parts.button("Into ops", self._into_or_out, tip="Into this layer's ops (I), and out (O)")
+        self._finding = parts.button(
+            "Next finding", stepping.next_finding, tip="The next layer with a finding (N)"
+        )
+        self._into = parts.button(
+            "", self._into_or_out, tip="Go through this layer's operations one by one (I, and O to leave)"
+        )
         self._position = parts.text("position")
         self._undo, self._redo = parts.button("Undo", Session.undo), parts.button("Redo", Session.redo)
         self._history = parts.box("switch", self._undo, self._redo)
-        self._progress = parts.text("progress")
-        self._busy = parts.box("group busy", self._progress, parts.button("Cancel", Session.cancel))
         moves = parts.box("switch", self._first, self._back, self._forward)
         left = parts.box("group", moves, self._finding, self._into, self._position)
-        self.box = parts.box("bar steps", left, self._busy, parts.box("group tabs", self._history, tabs))
+        self.box = parts.box("bar steps", left, parts.box("group tabs", self._history, tabs))
 
     @staticmethod
     def _into_or_out(session: Session) -> None:
@@ -222,14 +234,7 @@ class StepBar:
         self._forward.disabled = not cursor or not (cursor.index < len(cursor.report.steps) - 1 or inside)
         self._finding.disabled = not cursor or not cursor.report.findings
         self._into.disabled = not cursor or not (cursor.report.inspector or cursor.ops)
-        self._into.description = "Out of ops" if inside else "Into ops"
+        self._into.description = "Leave the layer" if inside else "Look inside"
         self._position.value = verdict.position(cursor)
-        can_undo = session.past or session.document.before
-        self._undo.disabled, self._redo.disabled = not can_undo, not session.future
-        show(self._history, session.subject or can_undo)
-
-        job = next((job for job in session.jobs if not job.cancelled), None)
-        show(self._busy, job)
-        if job:
-            amount = f'value="{job.done}" max="{job.total or 1}"'
-            self._progress.value = f"<progress {amount}></progress> {escape(job.label)}"
+        self._undo.disabled, self._redo.disabled = not session.past, not session.future
+        show(self._history, session.subject)

@@ -115,7 +115,7 @@ class FlowDrawer:
         self._causal.buttons[None].tooltip = "A transformers model says itself whether it is causal"
         self._causal.buttons[True].tooltip = "No output may depend on a later position"
         self._again, self._maps = parts.button("Check again", Session.run), parts.text("dependence")
-        hint = parts.text("label", "Select a layer, or step through them, to see where a leak enters.")
+        hint = parts.text("label", "Select a layer, or go through them, to see where a leak enters.")
         self.box = parts.box(
             "column drawer flow", parts.box("bar", self._causal.box, self._again, hint), self._maps
         )
@@ -139,7 +139,8 @@ class TrainDrawer:
             parts.field(widgets.FloatText, "Learning rate", value=0.001),
         ]
         run = parts.button(
-            "Train both sides", lambda session: studies.train(session, *(member.value for member in fields))
+            "Train tested and reference",
+            lambda session: studies.train(session, *(member.value for member in fields)),
         )
         flag(run, "gl-primary", True)
         self._result = parts.text("result")
@@ -150,27 +151,22 @@ class TrainDrawer:
         self._result.value = "".join(f"<p>{words.as_html(line)}</p>" for line in lines)
 
 
+def _choose_format(session: Session, what: str) -> None:
+    session.file_format = what
+
+
 class ShareDrawer:
     def __init__(self, parts: Parts) -> None:
         name = parts.field(widgets.Text, "Save as", value="gradlab")
         self._parts, self._files = parts, parts.field(widgets.Dropdown, "Open", self._open_listed)
         other = parts.field(widgets.Text, "File", placeholder="a report's or chain's path")
-        labels = {
-            "report": "Report",
-            "html": "HTML",
-            "json": "JSON",
-            "markdown": "Markdown",
-            "chain": "Chain",
-        }
-        self._save = Switch(
-            parts, "formats", labels, lambda session, what: sharing.save(session, what, name.value)
-        )
-        for what, button in self._save.buttons.items():
-            button.tooltip = f"Save a {sharing.SUFFIXES[what]} file. An earlier file is never replaced."
+        self._format = parts.field(widgets.Dropdown, "Format", _choose_format)
+        tip = "An earlier file is never replaced"
+        save = parts.button("Save", lambda session: sharing.save_as(session, name.value), tip=tip)
         self._code = parts.button("Python code", self._show_code, tip="This chain as code to copy")
         load = parts.button("Open", lambda session: sharing.load(session, other.value))
         groups = (
-            parts.box("group", name, self._save.box),
+            parts.box("group", name, self._format, save),
             self._code,
             parts.box("group", self._files, other, load),
         )
@@ -189,7 +185,8 @@ class ShareDrawer:
         files = {it: it for it in sharing.files_here()}
         self._parts.write(self._files, "", {"": "a file in this folder" if files else "no file here"} | files)
         show(self._code, session.setup.recipe)
-        show(self._save.buttons["chain"], session.setup.recipe)
+        formats = sharing.formats(session)
+        self._parts.write(self._format, sharing.chosen_format(session), formats)
 
 
 _DRAWERS: dict[str, Callable[[Parts], Drawer]] = {

@@ -1,5 +1,6 @@
 """The widgets that have a front end of their own: the layer list, the plots, and code to copy."""
 
+import secrets
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 from importlib.util import find_spec
@@ -9,10 +10,11 @@ from typing import Any, ClassVar
 import anywidget
 import traitlets
 
-from gradlab.ui.drawing import inspector, layer_plots, rows
+from gradlab.report.plot import layers
+from gradlab.ui.drawing import inspector, layer_plots, rows, training
 from gradlab.ui.state import editing, stepping, toggling
 from gradlab.ui.state.session import Session
-from gradlab.ui.views.parts import Changes
+from gradlab.ui.views.parts import Changes, Parts
 
 
 def _static(*names: str) -> str:
@@ -23,6 +25,7 @@ class Library(anywidget.AnyWidget):
     """Sends plotly.js to a page that asks. As a trait, its 5 MB would hold up every widget after a reload."""
 
     _esm = _static("common.js", "library.js")
+    _css = _static("lab.css")
     _shared: ClassVar["Library | None"] = None
 
     @classmethod
@@ -76,7 +79,21 @@ _ACTIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-class _View(anywidget.AnyWidget):
+class _Mounted(anywidget.AnyWidget):
+    """It draws into a plain element beside it. `mounted` in common.js says why."""
+
+    place: Any = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(
+            **traits | {"place": f"gl-place-{secrets.token_hex(6)}", "_dom_classes": ["gl-hidden"]}
+        )
+
+    def placed(self, parts: Parts) -> Any:
+        return parts.box("place", parts.text("mount", f'<div class="{self.place}">Loading…</div>'), self)
+
+
+class _View(_Mounted):
     def __init__(self, session: Session, **traits: Any) -> None:
         super().__init__(**traits)
         self._session, self._changes = session, Changes()
@@ -88,12 +105,12 @@ class _View(anywidget.AnyWidget):
 
 class Layers(_View):
     _esm = _static("common.js", "layers.js")
-    _css = _static("lab.css")
     listing: Any = traitlets.Dict().tag(sync=True)
     focus: Any = traitlets.Dict().tag(sync=True)
 
     def draw(self, session: Session) -> None:
         step = session.cursor.step if session.cursor and stepping.rows_match(session) else None
+        step = step if stepping.is_on_selection(session) else None
         with self.hold_sync():
             if self._changes.seen("rows", session.report, session.setup, session.prepared):
                 model = id(session.document)
@@ -107,7 +124,7 @@ class Layers(_View):
 
 
 class Plots(_View):
-    _esm = _static("common.js", "plots.js")
+    _esm = _static("common.js", "paint.js", "plots.js")
     figures: Any = traitlets.Dict().tag(sync=True)
     step: Any = traitlets.Dict(allow_none=True).tag(sync=True)
     stale: Any = traitlets.Bool().tag(sync=True)
@@ -120,8 +137,8 @@ class Plots(_View):
         cursor = session.cursor
         with self.hold_sync():
             self.stale = not session.is_current
-            if self._changes.seen("figures", cursor, session.plot, session.drift):
-                self._columns = layer_plots.columns(cursor.report) if cursor else {}
+            if self._changes.seen("figures", cursor, session.plot, session.trained):
+                self._columns = layers(cursor.report) if cursor else {}
                 self.figures = self._figures()
             where = (cursor.index, cursor.op, cursor.tensor_name, cursor.axes, cursor.ops) if cursor else ()
             if self._changes.seen("step", cursor, session.selected, *where):
@@ -130,15 +147,16 @@ class Plots(_View):
     def _step(self, session: Session) -> dict[str, Any] | None:
         if not (session.cursor and (step := session.cursor.step)):
             return None
-        if session.selected not in (None, step.layer) and stepping.rows_match(session):
-            return inspector.without_a_step(session.cursor.report, session.selected or "")
-        return (inspector.inspect(session.cursor) or {}) | {"column": self._columns[step.layer, step.call]}
+        if not stepping.is_on_selection(session):
+            return inspector.without_a_step(session.selected or "")
+        drawn = inspector.inspect(session.cursor, session.selected if stepping.rows_match(session) else None)
+        return (drawn or {}) | {"column": self._columns[step.layer, step.call]}
 
     def _figures(self) -> dict[str, Any]:
         session = self._session
         report = session.listed_report
         if session.plot == "drift":
-            pair = layer_plots.drift(session.drift)
+            pair = training.drift(session.trained.points if session.trained else ())
         elif report:
             pair = [
                 layer_plots.by_layer(report, session.previous, it, session.plot)
@@ -154,11 +172,16 @@ class Plots(_View):
                 it.get("name") == "fault" and it["x"] for figure in pair for it in figure["data"]
             ),
             "checked": bool(report and report.checked),
-            "trained": bool(session.drift),
+            "trained": bool(session.trained),
             "buffers": bool(report) and any(step.buffers for step in report.steps),  # type: ignore[union-attr]
         }
 
 
-class Snippet(anywidget.AnyWidget):
+class Timeline(_Mounted):
+    _esm = _static("common.js", "paint.js", "timeline.js")
+    shown: Any = traitlets.Dict().tag(sync=True)
+
+
+class Snippet(_Mounted):
     _esm = _static("common.js", "snippet.js")
     text: Any = traitlets.Unicode().tag(sync=True)

@@ -5,8 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from gradlab.ui.state.session import Session
-
 
 class Changes:
     """Tells when something has to be drawn again. Large objects are compared by identity."""
@@ -24,7 +22,8 @@ class Changes:
 
 
 class Parts:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Any = None) -> None:
+        """Only buttons and fields need a `Session`."""
         self.session = session
         self._changes = Changes()
         self._writing = False
@@ -97,6 +96,12 @@ class Switch:
     def draw(self, chosen: Any) -> None:
         for key, button in self.buttons.items():
             flag(button, "gl-chosen", key == chosen)
+
+
+def bundle(widget: Any, text: str) -> dict[str, Any]:
+    """What displays it. By hand, since ipywidgets 7 has no method that gives this."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": text}
 
 
 def flag(widget: Any, name: str, on: Any) -> None:

@@ -4,8 +4,8 @@ const MARKS = { error: "✖", warning: "!", unjudged: "?", affected: "≈", clea
 const MEANINGS = {
   error: "a fault",
   warning: "a warning",
-  unjudged: "not judged",
-  affected: "sound, but far off because of its inputs",
+  unjudged: "could not be judged",
+  affected: "correct, but its inputs are far off",
   clean: "no fault",
 };
 
@@ -31,7 +31,9 @@ function flag(node, name, on) {
 }
 
 function withCode(sentence) {
-  return sentence.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  // A line must not break at the minus sign of 1e-7.
+  const whole = (words) => words.split(/([\d.]+e-\d+%?)/).map((part, index) => (index % 2 ? h("span.number", {}, part) : part));
+  return sentence.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : whole(part)));
 }
 
 function option(value, label = value) {
@@ -43,10 +45,42 @@ function sender(model) {
 }
 
 // Calls each handler when its trait changes. Returns a function that stops this.
+// Changes that come faster than they can be drawn are drawn once, so the page never falls behind.
 function follow(model, handlers) {
-  const entries = Object.entries(handlers);
-  for (const [name, handler] of entries) model.on(`change:${name}`, handler);
-  return () => entries.forEach(([name, handler]) => model.off(`change:${name}`, handler));
+  const due = new Set();
+  const flush = () => Object.keys(handlers).filter((name) => due.delete(name)).forEach((name) => handlers[name]());
+  const entries = Object.keys(handlers).map((name) => [
+    `change:${name}`,
+    () => {
+      if (!due.size) setTimeout(flush);
+      due.add(name);
+    },
+  ]);
+  for (const [event, handler] of entries) model.on(event, handler);
+  return () => {
+    due.clear();
+    entries.forEach(([event, handler]) => model.off(event, handler));
+  };
+}
+
+// anywidget never calls `render` if the page is busy for 2 s as a widget loads, but it does call `initialize`.
+// So each view starts from there, and draws into a plain element that Python has put in its place.
+function mounted(render) {
+  return {
+    initialize({ model }) {
+      const [places, stops] = [document.getElementsByClassName(model.get("place")), new Map()];
+      const mount = () => {
+        for (const el of [...places].filter((el) => !stops.has(el))) stops.set(el, render({ model, el }));
+      };
+      const observer = new MutationObserver(mount);
+      observer.observe(document.body, { childList: true, subtree: true });
+      mount();
+      return () => {
+        observer.disconnect();
+        stops.forEach(async (stop) => (await stop)());
+      };
+    },
+  };
 }
 
 function takeKeys(node, send, more = {}) {
@@ -78,14 +112,17 @@ function takeKeys(node, send, more = {}) {
     // The attribute above keeps Escape from JupyterLab too, so hand the focus back ourselves.
     const cell = node.closest(".jp-Cell") ?? document.body;
     if (event.key === "Escape") return cell.focus();
-    if (event.key === "Enter" && (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey)) {
+    // In a field, that only commits the text: running the cell would replace the Lab.
+    const inField = event.target.matches("input");
+    if (event.key === "Enter" && !inField && (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey)) {
       event.preventDefault();
       event.stopPropagation();
       cell.focus();
       return void cell.dispatchEvent(new KeyboardEvent("keydown", event));
     }
     const action = keys[event.key] ?? keys[event.key.toLowerCase()];
-    const typing = event.target.matches("input, select");
+    // The Model menu keeps the focus after a choice, and must not take a key for the start of a name.
+    const typing = inField || event.target.matches(":not(.gl-field-model) > select");
     if (!action || typing || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     event.stopPropagation();

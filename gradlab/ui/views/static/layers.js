@@ -6,6 +6,7 @@ const DTYPES = ["float64", "float32", "float16", "bfloat16"];
 function makeTree(send) {
   const list = h(".rows", { role: "tree" });
   const search = h("input.search", { type: "search", placeholder: "Search layers", ariaLabel: "Search layers" });
+  const legend = h(".marks");
   let rows = [];
   let nodes = new Map();
   let parents = new Map();
@@ -77,12 +78,15 @@ function makeTree(send) {
   return {
     list,
     search,
+    legend,
     draw(listing) {
       if (listing.model !== shownModel) [opened, shownModel, search.value] = [new Map(), listing.model, ""];
       rows = listing.rows ?? [];
       parents = new Map(rows.map((row) => [row.name, row.parent]));
       if (!parents.has(selected) || !nodes.has(selected)) selected = null;
       nodes = new Map(rows.map((row) => [row.name, drawRow(row)]));
+      const used = Object.keys(MARKS).filter((status) => rows.some((row) => [row.forward, row.backward].includes(status)));
+      fill(legend, used.map((status) => h(`span.key.is-${status}`, {}, h("i", {}, MARKS[status]), MEANINGS[status])));
       const scrolled = list.scrollTop;
       fill(list, [...nodes.values()]);
       refold();
@@ -125,7 +129,7 @@ function makePalette(send) {
   };
   const inside = h("button", { onclick: add(true), title: "At the end of the selected block" }, "Add inside");
   const after = h("button", { onclick: add(false), title: "After the selected layer" }, "Add");
-  const hint = h(".hint", {}, withCode("To add a layer of your own: `lab.add(module_or_function)`"));
+  const hint = h(".hint", {}, withCode("For a layer of your own, write `lab = gl.Lab(…)`, then `lab.add(layer)`"));
   const node = h(".palette", {}, menu, after, inside, hint);
   let drawn = null;
   return {
@@ -212,7 +216,7 @@ function render({ model, el }) {
   const [tree, palette, form] = [makeTree(send), makePalette(send), makeForm(send)];
   const arrows = [h("span.mark", { title: "Forward" }, "→"), h("span.mark", { title: "Backward" }, "←")];
   el.classList.add("gl-layers");
-  el.append(h(".list-head", {}, tree.search, arrows), tree.list, palette.node, form.node);
+  el.replaceChildren(h(".list-head", {}, tree.search, arrows), tree.list, tree.legend, palette.node, form.node);
   takeKeys(el, send, { ArrowUp: () => tree.neighbour(-1), ArrowDown: () => tree.neighbour(1) });
 
   const point = () => {
@@ -232,4 +236,4 @@ function render({ model, el }) {
   return () => (stop(), resized.disconnect());
 }
 
-export default { render };
+export default mounted(render);

@@ -1,6 +1,6 @@
 // Fetches plotly from the kernel, once a page.
 
-function render({ model }) {
+function initialize({ model }) {
   if (plotly.loading) return;
   model.on("msg:custom", async (_, [source]) => {
     if (plotly.loading) return;
@@ -13,4 +13,4 @@ function render({ model }) {
   model.send({});
 }
 
-export default { render };
+export default { initialize };

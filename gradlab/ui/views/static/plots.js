@@ -1,21 +1,10 @@
 // Every plot of a Lab, and the inspector of the step under the cursor.
 
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "reset" };
 const HEADINGS = {
   error: ["Activations →", "← Gradients"],
   size: ["Activations →", "← Gradients"],
-  drift: ["Loss, by optimizer step", "Relative distance between the sides"],
+  drift: ["Loss", "Difference between tested and reference"],
 };
-
-// A copy of a figure, with the theme's colours in place of the names of CSS variables.
-function themed(value, style, isColor = false) {
-  if (typeof value === "string") {
-    return isColor && value.startsWith("--gl-") ? style.getPropertyValue(value).trim() : value;
-  }
-  if (Array.isArray(value)) return value.map((item) => themed(item, style, isColor));
-  if (!value || typeof value !== "object") return value;
-  return Object.fromEntries(Object.entries(value).map(([key, it]) => [key, themed(it, style, key.includes("color"))]));
-}
 
 // Each layer has three labels: with its kind, without, and only its section. Use the fullest that fit.
 function ticks(labels, [from, to], width) {
@@ -55,9 +44,9 @@ function legends({ plot, before, buffers, convicts, checked }) {
       ? [key("own", "●", "tested", "Root mean square"), key("inherited", "━", "reference")]
       : [
           key("own", "●", "own error", "What this layer added, relative to its values"),
-          key("inherited", "━", "inherited", "What it received from the layers before it"),
-          key("allowed", "█", "rounding allows", "Own error above this is a fault"),
-          convicts && key("error", "★", "fault", "The error that the finding describes"),
+          key("inherited", "━", "inherited error", "What it received from the layers before it"),
+          key("allowed", "█", "allowed by rounding", "Own error above this is a fault"),
+          convicts && key("error", "★", "fault found by another test", "Such as finite differences. The verdict describes it"),
         ];
   return [
     [main, buffers && key("text", "■", "buffers")],
@@ -67,7 +56,8 @@ function legends({ plot, before, buffers, convicts, checked }) {
 
 function table(name, head, rows) {
   const used = (_, column) => rows.some((cells) => cells[column]);
-  const row = (tag, cells) => h("tr", {}, cells.filter(used).map((cell) => h(tag, { title: cell }, cell)));
+  const cell = (tag, words, column) => used(words, column) && h(`${tag}.${head[column] === "code" ? "code" : ""}`, { title: words }, words);
+  const row = (tag, cells) => h("tr", {}, cells.map((words, column) => cell(tag, words, column)));
   return h(`table.${name}`, {}, h("thead", {}, row("th", head)), h("tbody", {}, rows.map((cells) => row("td", cells))));
 }
 
@@ -92,6 +82,7 @@ function makeByLayer(send, paint) {
       const each = (layout.width - layout.margin.l - layout.margin.r) / (to - from);
       const width = Math.max(each, 3);
       cursor.style.left = `${layout.margin.l + (step.column - from) * each - width / 2}px`;
+      cursor.style.bottom = `${layout.margin.b}px`;
       cursor.style.width = `${width}px`;
       flag(cursor, "here", phase === step.phase);
     }
@@ -104,7 +95,7 @@ function makeByLayer(send, paint) {
     let { xaxis } = figure.layout;
     if (figure.labels) {
       range ??= xaxis.range;
-      xaxis = { ...xaxis, range, ...ticks(figure.labels, range, pane.plot.clientWidth - 54) };
+      xaxis = { ...xaxis, range, ...ticks(figure.labels, range, pane.plot.clientWidth - figure.layout.margin.l - figure.layout.margin.r) };
     }
     paint(pane.plot, { ...figure, layout: { ...figure.layout, xaxis } });
     if (pane.listening || !pane.plot.on) return;
@@ -182,7 +173,7 @@ function makeInspector(send, paint) {
   }
 
   function drawOps(step) {
-    const titles = ["", "op", "code", "dtype", "shape", "largest finite", "in float64", "NaN/Inf", "error", "source"];
+    const titles = ["", "operation", "code", "dtype", "shape", "largest finite", "in float64", "NaN/Inf", "error", "source"];
     const rows = step.ops.map((op) => [op.guilty ? MARKS.error : " ", ...op.cells]);
     fill(ops, rows.length > 0 && table("op-table", titles, rows));
     let current = null;
@@ -197,19 +188,6 @@ function makeInspector(send, paint) {
     // On a low screen, stepping in would otherwise change nothing in view.
     if (!inside && Number.isInteger(step.op)) ops.scrollIntoView({ block: "nearest" });
     inside = Number.isInteger(step.op);
-  }
-
-  function drawFinding({ severity, cause, text, source, traceback }) {
-    const lines = h("pre", {}, traceback);
-    const ontoggle = () => (lines.scrollTop = lines.scrollHeight); // the user's own line is at the end
-    return h(
-      `.finding.is-${severity}`,
-      {},
-      h("b", {}, `${MARKS[severity]} ${cause}`),
-      source && ` at ${source}`,
-      text && [". ", withCode(text)],
-      traceback && h("details", { ontoggle }, h("summary", {}, "Traceback"), lines),
-    );
   }
 
   function tensorChoice({ tensors, tensor }) {
@@ -240,7 +218,7 @@ function makeInspector(send, paint) {
       if (!step.tensor) return;
       for (const card of [map.node, elements]) flag(card, "hidden", !step.compared);
       const rows = step.worst;
-      fill(worst, rows.length ? table("worst", ["element", "tested", "exact", "reference"], rows) : h(".message", {}, "None to show."));
+      fill(worst, rows.length ? table("worst", ["element", "tested", "replay", "reference"], rows) : h(".message", {}, "None to show."));
       fill(sides, rows.length > 0 && step.sides);
       drawCard(values, step.histogram, "Magnitudes", step.counts);
       drawCard(map, step.map, [h("span", {}, "Error map"), axisMenus(step.map)], step.map.caption);
@@ -248,61 +226,30 @@ function makeInspector(send, paint) {
   };
 }
 
-async function render({ model, el }) {
-  const Plotly = await plotly.loaded;
-  const send = sender(model);
-  const paint = (plot, figure) => {
-    const [width, height] = [plot.clientWidth, plot.clientHeight];
-    if (!width) return; // out of sight; it is drawn when it gets a size
-    const style = getComputedStyle(el);
-    const { data, layout } = themed({ data: figure.data, layout: figure.layout }, style);
-    Plotly.react(plot, data, { ...layout, width, height, font: { ...layout.font, family: style.fontFamily } }, CONFIG);
-  };
-  const [byLayer, inspector] = [makeByLayer(send, paint), makeInspector(send, paint)];
-  el.classList.add("gl-plots");
-  el.append(...byLayer.nodes, inspector.node);
-  el.tabIndex = -1;
-  // Plotly keeps a click from giving its plot the focus, and the keys need it.
-  el.addEventListener("pointerdown", ({ target }) => target.matches("select") || el.focus({ preventScroll: true }));
-
-  const handlers = {
-    figures: () => byLayer.draw(model.get("figures")),
-    step: () => {
-      const focused = el.contains(document.activeElement);
-      byLayer.point(model.get("step"));
-      inspector.draw(model.get("step"));
-      if (focused) el.focus({ preventScroll: true }); // the control that had it is gone
-    },
-    stale: () => flag(el, "stale", model.get("stale")),
-  };
-  const drawAll = () => Object.values(handlers).forEach((handler) => handler());
-  let width = 0;
-  const resized = new ResizeObserver(() => {
-    // The keys work anywhere in the Lab, which can be found only once this view is in the page.
-    const lab = el.closest(".gl-lab");
-    if (lab && !lab.dataset.lmSuppressShortcuts) {
-      takeKeys(lab, send);
-      keepFocus(lab);
-      submitOnEnter(lab);
-    }
-    if (el.clientWidth && el.clientWidth !== width) drawAll();
-    width = el.clientWidth;
+function render({ model, el }) {
+  const [send, lab] = [sender(model), el.closest(".gl-lab")];
+  // The keys work anywhere in the Lab.
+  takeKeys(lab, send);
+  keepFocus(lab);
+  submitOnEnter(lab);
+  return withPlots({ model, el }, (paint) => {
+    const [byLayer, inspector] = [makeByLayer(send, paint), makeInspector(send, paint)];
+    el.classList.add("gl-plots");
+    el.append(...byLayer.nodes, inspector.node);
+    el.tabIndex = -1;
+    // Plotly keeps a click from giving its plot the focus, and the keys need it.
+    el.addEventListener("pointerdown", ({ target }) => target.matches("select") || el.focus({ preventScroll: true }));
+    return {
+      figures: () => byLayer.draw(model.get("figures")),
+      step: () => {
+        const focused = el.contains(document.activeElement);
+        byLayer.point(model.get("step"));
+        inspector.draw(model.get("step"));
+        if (focused) el.focus({ preventScroll: true }); // the control that had it is gone
+      },
+      stale: () => flag(el, "stale", model.get("stale")),
+    };
   });
-  resized.observe(el);
-  // JupyterLab hides everything while it swaps themes, so draw when there is a size again.
-  const rethemed = new MutationObserver(() => {
-    width = 0;
-    resized.unobserve(el);
-    resized.observe(el);
-  });
-  rethemed.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
-  const stop = follow(model, handlers);
-  return () => {
-    stop();
-    resized.disconnect();
-    rethemed.disconnect();
-    el.querySelectorAll(".gl-plot").forEach((plot) => Plotly.purge(plot));
-  };
 }
 
-export default { render };
+export default mounted(render);

@@ -14,9 +14,9 @@ function render({ model, el }) {
     button.textContent = "Copy";
     flag(el, "hidden", !model.get("text"));
   };
-  el.append(h(".snippet", {}, text, button));
+  el.replaceChildren(h(".snippet", {}, text, button));
   draw();
   return follow(model, { text: draw });
 }
 
-export default { render };
+export default mounted(render);
