@@ -1,5 +1,6 @@
 import math
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -72,7 +73,7 @@ class TestEveryExport:
     def test_labels_a_recording(self, export):
         report = sample()
         report.environment = {"gpu": "NVIDIA T4", "recorded": "2026-01-01"}
-        assert "a recording, made on NVIDIA T4" in Page(export(report)).text
+        assert "a saved report, made on NVIDIA T4" in Page(export(report)).text
 
 
 def test_the_page_needs_nothing_else():
@@ -96,7 +97,9 @@ def test_a_long_report_is_folded_in_a_notebook_and_cut_in_markdown():
 
 def heights(errors):
     report = deep(0)
-    report.steps = [Step(str(i), "forward", "Linear", tensors=(tensor(it),)) for i, it in enumerate(errors)]
+    finite = replace(tensor().tested, nans=0, infs=0)
+    tensors = [replace(tensor(error), tested=finite) for error in errors]
+    report.steps = [Step(str(i), "forward", "Linear", tensors=(each,)) for i, each in enumerate(tensors)]
     dots = ElementTree.fromstring(figure.svg(report)).iterfind("{*}g//{*}circle")
     return [-float(dot.get("cy")) for dot in dots]
 

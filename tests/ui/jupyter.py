@@ -170,6 +170,7 @@ class LabOnPage:
     def settle(self):
         expect(self.root.locator(".gl-plots .gl-plot-head b").first).not_to_be_empty()
         expect(self.root).not_to_contain_class("gl-working")
+        self.page.evaluate("new Promise((done) => setTimeout(done))")  # the views draw one tick later
         return self
 
     def button(self, label, within=""):

@@ -81,8 +81,8 @@ def test_the_map_shows_where_the_error_lies_along_any_two_axes():
     x = values(3, 4, 5)
     x[2, 1, 3] = 300
     session = opened(nn.Chain(lambda x: x * x), x, "cpu/float16")
-    for axes, cell in [((0, 1), [2, 1]), ((2, 0), [3, 2])]:
-        do(session, stepping.choose_axes, *axes)
+    for chosen, cell in [((0, 1), [2, 1]), ((2, 0), [3, 2])]:
+        do(session, stepping.choose_axes, *chosen)
         drawn = inspector.inspect(session.cursor)
         assert np.argwhere(np.array(drawn["map"]["data"][1]["z"]) == 1).tolist() == [cell]
     assert drawn["worst"][0][:3] == ["[2, 1, 3]", "Inf", "90,000"]
@@ -132,9 +132,10 @@ def test_no_culprit_is_drawn_within_rounding(name):
 
 def test_the_picture_draws_no_nan_as_an_error_of_zero():
     report = example("linear_overflow").report
-    spoiled = [step for step in report.steps if any(tensor.tested.nans for tensor in step.tensors)]
-    assert spoiled and all(point.own != 0 for step in spoiled for point in plot.points(step) if point)
-    assert all(row[7] != "0%" for step in spoiled for row in text.rows(report, step))
+    tensors = [tensor for step in report.steps for tensor in step.tensors]
+    rows = [row for step in report.steps for row in text.rows(report, step)]
+    spoiled = [(tensor, row) for tensor, row in zip(tensors, rows, strict=True) if tensor.tested.nans]
+    assert spoiled and all(plot.point(tensor).own != 0 and row[7] != "0%" for tensor, row in spoiled)
 
 
 def test_a_long_training_is_thinned_and_a_small_fall_of_the_loss_fills_its_axis():

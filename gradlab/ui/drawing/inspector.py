@@ -246,8 +246,8 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
             "hovertemplate": f"{hover}<extra></extra>",
         }
 
-    traces = [cells(plane, broken, [axes.GRID, axes.OWN], "%{z:.2e}")]
-    caption = [["own", f"own error up to {notation.number(largest, 2)}"]] if largest else []
+    traces = [cells(plane, broken, [axes.GRID, axes.OWN], "%{z:.2p}")]
+    caption = [["own", f"own error up to {notation.error(largest)}"]] if largest else []
     if broken.any():
         crosses = {
             "text": np.where(broken, "×", "").tolist(),
