@@ -15,7 +15,6 @@ class Runs:
         self._shared: set[str] | None = None
         if self._separate:
             self._shared = set(engine.layer_names()) & set(reference_engine.layer_names())
-            self._shared -= engine.paired_layers() ^ reference_engine.paired_layers()
         self.forget()
 
     def forget(self) -> None:

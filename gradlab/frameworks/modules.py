@@ -42,9 +42,19 @@ def walk(
 def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
     """The modules whose calls can be told apart, by name. A compiled or scripted part is one layer."""
     layers: dict[str, Module] = {}
-    for name, module in walk(model, enter=lambda parent, _: not framework.is_opaque(parent)):
+    for name, module in walk(
+        model, enter=lambda parent, child: not (framework.is_opaque(parent) or is_paired(child))
+    ):
         layers.setdefault(name, module)
     return layers
+
+
+def is_paired(module: Module) -> bool:
+    """`fused.swap` runs it in one kernel with a neighbour, unless it is tapped.
+
+    So it is its parent's code.
+    """
+    return vars(module).get("is_paired") is True
 
 
 def _stored_items(table: Any) -> Iterable[tuple[str, Tensor | None]]:

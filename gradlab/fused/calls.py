@@ -11,7 +11,7 @@ from gradlab.fused.launchers import Spec, for_activation, for_norm, for_softmax,
 from gradlab.fused.streams import alongside, as_array, as_tensor, room, run
 from gradlab.kernels import activations, norms
 from gradlab.kernels import softmax as softmaxes
-from gradlab.kernels.activations import Activation
+from gradlab.kernels.activations import IDENTITY, Activation
 from gradlab.kernels.norms import Stats
 
 
@@ -48,6 +48,7 @@ def normalize(
     spec: Spec,
     running: tuple[Tensor, Tensor] | None,
     momentum: float | None,
+    residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With the moments: the means stacked on the variances. With no momentum, those are `running`."""
     fixed = running is not None and momentum is None
@@ -59,7 +60,13 @@ def normalize(
         running and tuple(map(meta_of, running)),
         spec,
         fixed,
+        meta_of(residual),
     )
+    if not found and residual is not None:
+        y, moments = normalize(
+            x, weight, bias, (*spec[:3], IDENTITY.name, IDENTITY.parameter), running, momentum
+        )
+        return activate(y.add_(residual), None, Activation(*spec[3:])), moments
     if not found:
         with alongside(x):
             held = running and (as_array(running[0]), as_array(running[1]))
@@ -75,7 +82,17 @@ def normalize(
     y, means, update = torch.empty_like(x), moments.data_ptr(), (0, 0, 0.0, 0.0)
     if running and momentum is not None:  # the modules refuse a count of one
         update = running[0].data_ptr(), running[1].data_ptr(), momentum, count / (count - 1)
-    run(launcher, x.data_ptr(), _at(weight), _at(bias), means, means + variances_at, y.data_ptr(), *update)
+    run(
+        launcher,
+        x.data_ptr(),
+        _at(weight),
+        _at(bias),
+        means,
+        means + variances_at,
+        y.data_ptr(),
+        _at(residual),
+        *update,
+    )
     return y, moments
 
 

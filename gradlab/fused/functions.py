@@ -1,22 +1,14 @@
-"""The kernels as PyTorch autograd functions."""
+"""The kernels as PyTorch autograd functions. A backward pass that needs a graph uses PyTorch's own ops."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
-from gradlab.fused import calls, ops
+from gradlab.fused import calls, ops, stock
 from gradlab.fused.launchers import Spec
-from gradlab.kernels.activations import Activation
-
-
-def _first_derivative(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
-    """`once_differentiable`, at no cost unless a graph of the backward pass is being recorded."""
-    guarded = once_differentiable(backward)
-    return lambda ctx, dy: (guarded if torch.is_grad_enabled() else backward)(ctx, dy)
+from gradlab.kernels.activations import IDENTITY, Activation
 
 
 class Activate(torch.autograd.Function):
@@ -27,9 +19,14 @@ class Activate(torch.autograd.Function):
         return calls.activate(x, None, activation)
 
     @staticmethod
-    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return calls.activate(ctx.saved_tensors[0], dy, ctx.activation), None
+        return _through(ctx.activation, ctx.saved_tensors[0], dy), None
+
+
+def _through(activation: Activation, x: Tensor, dy: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return calls.activate(x, dy, activation)
+    return stock.gradients(lambda x: stock.activate(x, activation.name, activation.parameter), [x], dy)[0]
 
 
 class Softmax(torch.autograd.Function):
@@ -41,13 +38,19 @@ class Softmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return calls.softmax(ctx.saved_tensors[0], dy, *ctx.options), None, None
+        (y,), (axis, log) = ctx.saved_tensors, ctx.options
+        if not torch.is_grad_enabled():
+            return calls.softmax(y, dy, axis, log), None, None
+        dx = dy - y.exp() * dy.sum(axis, keepdim=True) if log else y * (dy - (dy * y).sum(axis, keepdim=True))
+        return dx, None, None
 
 
 class Normalize(torch.autograd.Function):
-    """`running` is updated by `momentum`, or with no momentum is used in place of the input's statistics."""
+    """`running` is updated by `momentum`, or with no momentum is used in place of the input's statistics.
+
+    A `residual` is added before the activation, whose gradient is then taken from the result.
+    """
 
     @staticmethod
     def forward(
@@ -58,39 +61,51 @@ class Normalize(torch.autograd.Function):
         spec: Spec,
         running: tuple[Tensor, Tensor] | None,
         momentum: float | None,
+        residual: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
-        y, moments = calls.normalize(x, weight, bias, spec, running, momentum)
+        y, moments = calls.normalize(x, weight, bias, spec, running, momentum, residual)
+        ctx.save_for_backward(x, weight, bias, None if residual is None else y)
         ctx.kept = moments, spec, running is not None and momentum is None
         return y
 
     @staticmethod
-    @_first_derivative
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, weight, bias = ctx.saved_tensors
-        return *calls.normalize_backward(x, dy, weight, bias, *ctx.kept), None, None, None
+        (*inputs, y), (moments, spec, fixed) = ctx.saved_tensors, ctx.kept
+        if y is not None:
+            dy, spec = _through(Activation(*spec[3:]), y, dy), (*spec[:3], IDENTITY.name, IDENTITY.parameter)
+        if torch.is_grad_enabled():
+            running = (
+                moments.to(inputs[1].dtype if inputs[1] is not None else dy.dtype).unbind() if fixed else None
+            )
+            gradients: Any = stock.gradients(
+                lambda *args: stock.normalize(*args, spec, running, None), inputs, dy
+            )  # type: ignore[call-arg]
+        else:
+            gradients = calls.normalize_backward(inputs[0], dy, inputs[1], inputs[2], moments, spec, fixed)
+        return *gradients, None, None, None, None if y is None else dy
 
 
 # `apply` without its Python, which takes as long as a launch and matters only under functorch.
 _activate = super(torch.autograd.Function, Activate).apply
 _softmax = super(torch.autograd.Function, Softmax).apply
 _normalize = super(torch.autograd.Function, Normalize).apply
-_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if is_compiling():
         return ops.activate(x, None, activation.name, activation.parameter)
-    return (Activate.apply if _is_transformed() else _activate)(x, activation)
+    if stock.is_needed():
+        return stock.activate(x, activation.name, activation.parameter)
+    return _activate(x, activation)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
     if is_compiling():
         return ops.softmax(x, None, axis, log)
-    return (Softmax.apply if _is_transformed() else _softmax)(x, axis, log)
+    return (stock.softmax if stock.is_needed() else _softmax)(x, axis, log)
 
 
-def normalize(*arguments: Any) -> Tensor:
+def normalize(*arguments: Any, residual: Tensor | None = None) -> Tensor:
     if is_compiling():
         return ops.normalize(*arguments)
-    return (Normalize.apply if _is_transformed() else _normalize)(*arguments)
+    return (stock.normalize if stock.is_needed() else _normalize)(*arguments, residual)

@@ -76,9 +76,10 @@ def for_norm(
     running: tuple[TensorMeta, TensorMeta] | None,
     spec: Spec,
     fixed: bool,
+    residual: TensorMeta | None = None,
 ) -> NormLaunch | None:
     """With `dy`, backward. Forward updates `running`, unless the statistics are `fixed`."""
-    form, shape, norm = _format(x, dy), x[0], norm_of(spec)
+    form, shape, norm = _format(x, dy or residual), x[0], norm_of(spec)
     channels_last = form is not _ROW_MAJOR
     if form is None or (channels_last and not norms_gpu.takes_channels_last(norm, fixed)):
         return None
@@ -96,12 +97,12 @@ def for_norm(
         problem = norms_gpu.Problem(norm, shape, _DTYPES[x[2]], _DTYPES[dtype], *flags, card)
         if dy:
             return norms_gpu.backward_routine(problem)
-        forward = norms_gpu.forward_routine(problem)
+        forward = norms_gpu.forward_routine(problem, adds=bool(residual))
         if running and not fixed:
             return forward.then(norms_gpu.running_routine(_DTYPES[running[0][2]], _DTYPES[wide], sets))
         return forward
 
-    rest = "dy dx dweight dbias" if dy else "y running_mean running_var"
+    rest = "dy dx dweight dbias" if dy else "y residual running_mean running_var"
     elements = channels * positions * (samples if norm.kind == "batch" else 1)
     launcher = _loaded(x, f"x weight bias mean var {rest}", routine, "" if dy else "momentum unbias")
     moments = (2, *sets), torch.empty(2, *sets, device="meta").stride(), wide, x[3]

@@ -1,22 +1,22 @@
 """Drop-in norms. PyTorch's own classes supply the arguments, parameters and state; only `forward` differs."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradlab.fused import functions
+from gradlab.fused import functions, pairing
 from gradlab.fused.activations import as_activation
-from gradlab.kernels.activations import IDENTITY
+from gradlab.kernels.activations import IDENTITY, Activation
 
-RECTIFIED = "gradlab_rectified"  # marks a result that a ReLU may pass on as it is
 # RMSNorm's default epsilon is float32's for half types, but in older releases their own.
 _WIDE_EPS = bool(torch.rms_norm(torch.tensor([0.01], dtype=torch.bfloat16, device="cpu"), [1]) > 0.9)
 
 
 class _Fused(nn.Module):
-    is_paired = False  # it has taken over the activation of the layer after it
+    is_paired = False  # `swap` has found that its parent calls an activation on its result
 
     def __init__(self, *args: Any, activation: str | nn.Module | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -33,12 +33,17 @@ class _Fused(nn.Module):
         size: int = 1,
         running: Any = None,
         momentum: float | None = None,
-    ) -> Tensor:
-        spec = kind, eps, size, self.activation.name, self.activation.parameter
-        y = functions.normalize(x, self.weight, None if kind == "rms" else self.bias, spec, running, momentum)
-        if self.is_paired and self.activation.name == "relu" and not torch.compiler.is_compiling():
-            vars(y)[RECTIFIED] = True
-        return y
+    ) -> Any:
+        operands = x, self.weight, None if kind == "rms" else self.bias
+
+        def normalize(activation: Activation, residual: Tensor | None = None) -> Tensor:
+            spec = kind, eps, size, activation.name, activation.parameter
+            return functions.normalize(*operands, spec, running, momentum, residual=residual)
+
+        if not self.is_paired or torch.compiler.is_compiling() or type(x) is not Tensor:
+            return normalize(self.activation)
+        found = pairing.coming(self, sys._getframe(2))
+        return pairing.Pending(normalize, x, *found) if found else normalize(self.activation)
 
 
 class _Trailing(_Fused):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def run(launcher: Launcher, *given: float) -> None:
 
 @lru_cache(maxsize=256)
 def _stream(index: int, handle: int) -> Any:
-    """PyTorch's current one, which has that handle."""
+    """PyTorch's own streams have `__cuda_stream__` only from 2.10 on."""
     cupy = namespace_of("cuda")
     with cupy.cuda.Device(index):
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(index))
+        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

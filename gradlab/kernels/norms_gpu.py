@@ -72,12 +72,16 @@ def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbia
 
 
 @lru_cache(maxsize=4096)
-def forward_routine(problem: Problem) -> Routine:
+def forward_routine(problem: Problem, adds: bool = False) -> Routine:
+    """With `adds`, the tensor "residual" is added before the activation."""
     costly = FORMULAS[problem.norm.activation.name].costly
     tiles = plan(
         Job(_sets(problem), problem.dtype, problem.card, 1, reduces=not problem.fixed, costly=costly)
     )
-    return tiles.routine("norm_forward", "y", "x", *_arguments(problem), **_settings(problem))
+    residual = "residual" if adds else None
+    return tiles.routine(
+        "norm_forward", "y", "x", residual, *_arguments(problem), RESIDUAL=adds, **_settings(problem)
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -140,9 +140,6 @@ class Engine:
     def real_positions(self, shape: tuple[int, ...]) -> np.ndarray | None:
         return real_positions(self._task, shape)
 
-    def paired_layers(self) -> set[str]:
-        return {name for name, layer in self._layers.items() if getattr(layer, "is_paired", False) is True}
-
     def layer(self, call: Call) -> Any:
         module: Any = self._loss if call.is_loss else self._layers.get(call.layer)
         return module.function if is_from("gradlab.frameworks", type(module)) else module

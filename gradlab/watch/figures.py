@@ -12,7 +12,7 @@ import numpy as np
 from gradlab.backend.devices import memory_order, to_numpy
 from gradlab.backend.dtypes import is_float, limits
 from gradlab.frameworks.intercept import Tap
-from gradlab.frameworks.modules import join, walk
+from gradlab.frameworks.modules import is_paired, join, walk
 from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.frameworks.tree import leaves
 from gradlab.kernels.gpu import on_gpu
@@ -103,7 +103,7 @@ class Sampler:
     def tap(self, model: Module) -> list[Tap]:
         """Follow the next forward and backward. A compiled part is left out: a tap would recompile it."""
         sample = self._samples.setdefault(model, Sample(self.step))
-        layers = walk(model, "", lambda _, child: not self._framework.is_opaque(child))
+        layers = walk(model, "", lambda _, child: not (self._framework.is_opaque(child) or is_paired(child)))
         return [
             Tap(layer, partial(self._around, sample, name)) for name, layer in layers if not layer._modules
         ]

@@ -40,7 +40,11 @@ def norms(card, inputs):
     """Each layout, dtype and switch at least once, but not every combination."""
     for index, (sets, dtype) in enumerate(zip(SETS * 2, itertools.cycle(FLOATS))):
         flags = {name: index % period != 1 for name, period in {"WEIGHT": 4, "BIAS": 3, "CENTRED": 5}.items()}
-        flags |= {"FIXED": index in (3, 9), "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype]}
+        flags |= {
+            "RESIDUAL": index % 2,
+            "FIXED": index in (3, 9),
+            "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype],
+        }
         job = Job(sets, dtype, card, inputs, inputs == 2 and sets.layout == "ROWS", costly=inputs == 2)
         yield plan(job).settings | flags | {"ACTIVATION": list(FORMULAS)[index % len(FORMULAS)]}
 

@@ -113,11 +113,12 @@ def test_bad_input_is_named():
         fused.LayerNorm(8, activation=nn.Hardtanh())
 
 
-def test_a_second_derivative_is_refused():
-    x = torch.randn(3, 8, requires_grad=True)
-    (dx,) = torch.autograd.grad(fused.GELU()(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dx.sum().backward()
+@pytest.mark.parametrize(
+    "layer", [fused.GELU(), fused.Softmax(-1), fused.LogSoftmax(0), fused.RMSNorm(8)], ids=str
+)
+def test_a_second_derivative(layer):
+    x = torch.randn(3, 8, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(layer.double(), x)
 
 
 ONE_OF_EACH = {

@@ -387,6 +387,7 @@ def test_a_page_that_is_busy_while_the_widgets_load(notebook):
     )
     lab = notebook.show(BROKEN)
     expect(lab.rows).to_have_count(3)
+    expect(lab.inspector).to_contain_text("overflow")
     assert lab.plotted("forward", "own")
 
 
@@ -426,12 +427,12 @@ def test_the_watchs_plot_marks_the_fault_and_outlasts_its_kernel(notebook):
     page, root = notebook.page, notebook.page.locator(".gl-timeline")
     expect(root.locator(".gl-verdict")).to_contain_text("Training step 509")
     layers = root.locator(".gl-by-layer")
-    expect(layers.locator(".ytick")).to_have_count(3)
+    expect(layers.locator(".yaxislayer-above .ytick")).to_have_count(3)
     assert (
         layers.evaluate("node => node.layout.shapes[0].x0") == 509 and layers.bounding_box()["width"] > 1000
     )
     root.get_by_role("button", name="Update / weight").click()
-    expect(layers.locator(".ytick")).to_have_count(2)
+    expect(layers.locator(".yaxislayer-above .ytick")).to_have_count(2)
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     notebook.reload()
     expect(page.get_by_alt_text("The training run")).to_be_visible()

@@ -1,4 +1,5 @@
-// Settings: those of the sweep and affine.cuh, ACTIVATION, CENTRED (not RMS), FIXED (statistics are given).
+// Settings: those of the sweep and affine.cuh, ACTIVATION, CENTRED (not RMS), FIXED (statistics are given),
+// RESIDUAL (a tensor that lies as x does is added before the activation).
 #include "affine.cuh"
 
 struct Moments { Wide count = 0, mean = 0, squares = 0; };  // squares of the distances from the mean
@@ -14,6 +15,7 @@ INLINE Moments merge(Moments a, Moments b) {
 struct Forward : Op {
     using Summary = Moments;
     T* y;
+    Inputs<1> residual;
     Wide *means, *variances;
     Wide eps, parameter;
     Parameters parameters;
@@ -56,20 +58,26 @@ struct Forward : Op {
         }
     }
 
+    INLINE void anticipate(const Place& place) const { if (RESIDUAL) residual.prefetch(place); }
+
     INLINE void write(const Place& place) {
+        Tile added[1];
+        if (RESIDUAL) residual.read(place, added);
         FOR_PACKS(j) {
             Affine affine = parameters.of_pack(place, j, given);
             Wide out[VEC];
-            FOR_ITEMS(i)
-                out[i] = forward(affine(x[j][i] - mean[i % SETS_HELD], scale[i % SETS_HELD], i), parameter);
+            FOR_ITEMS(i) {
+                Wide normal = affine(x[j][i] - mean[i % SETS_HELD], scale[i % SETS_HELD], i);
+                out[i] = forward(RESIDUAL ? normal + added[0][j][i] : normal, parameter);
+            }
             place.write(y, j, out);
         }
     }
 };
 
-KERNEL norm_forward(Tiling tiling, void* mail, T* __restrict__ y, const T* __restrict__ x,
+KERNEL norm_forward(Tiling tiling, void* mail, T* __restrict__ y, const T* __restrict__ x, const T* residual,
                     const PARAMETER* __restrict__ weights, const PARAMETER* __restrict__ biases, Wide* means,
                     Wide* variances, Wide eps, Wide parameter) {
-    Forward op{{}, y, means, variances, eps, parameter, {weights, biases}};
+    Forward op{{}, y, {residual}, means, variances, eps, parameter, {weights, biases}};
     sweep(op, Inputs<1>{x}, tiling, mail);
 }

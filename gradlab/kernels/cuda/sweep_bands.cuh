@@ -98,6 +98,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             if (tile + STAGES < count) queue.request(place_in(band, tile + STAGES));
         }
 
+        op.anticipate(place_in(band, written_at(0)));
         exchange(total, boxes_of(band), block, blocks);
         given_next = op.fetch(place_in(next, 0));
         op.finish(place_in(band, 0), total);
@@ -105,6 +106,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
         ROLLED for (int step = 0; step < count; ++step, queue.step()) {
             Place place = place_in(band, written_at(step));
             queue.read(place, tiles);
+            if (step + 1 < count) op.anticipate(place_in(band, written_at(step + 1)));
             op.read(place, tiles);
             op.write(place);
             const int later = step + STAGES;

@@ -17,6 +17,7 @@ template <class Kernel, int N> INLINE void sweep(Kernel& op, Inputs<N> inputs, c
         Place place = place_in(turn), next = place_in(turn + 1);
         Tile tiles[N];
         inputs.read(place, tiles);
+        op.anticipate(place);
         if (PERSISTENT) inputs.prefetch(next);
         typename Kernel::Summary total[1];
         op.read(place, tiles);

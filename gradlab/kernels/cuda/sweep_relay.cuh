@@ -80,6 +80,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             if (lane == 0) desk(turn)[warp] = part[0];
             notify(HANDED_IN + turn % COURIERS);
         }
+        if (turn + 1 >= LAG && turn + 1 - LAG < turns) op.anticipate(place_in(turn + 1 - LAG));
         if (turn >= LAG) {
             const unsigned earlier = turn - LAG;
             Place place = place_in(earlier);

@@ -128,10 +128,12 @@ template <int N> struct Inputs {
 //   summarise  reduces them, once for each tile
 //   reread     follows `read`, after a wait in which the tiles have left the registers
 //   finish     receives the summaries of the whole sets
+//   anticipate comes a little before `write`, which may have more to load
 //   write      stores the results
 //   conclude   follows a thread's last `summarise`, with the number of its team
 struct Op {
     struct Given {} given;
     INLINE Given fetch(const Place&) const { return {}; }
+    INLINE void anticipate(const Place&) const {}
     INLINE void conclude(const Place&, Index) {}
 };
