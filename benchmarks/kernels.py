@@ -14,6 +14,7 @@ import statistics
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -89,6 +90,21 @@ def peer(case, dtype):
     for parameter in layer.parameters():
         parameter.data = (1 + 0.3 * torch.randn_like(parameter)).bfloat16().float()  # the same in every dtype
     return torch.nn.Sequential(layer, getattr(torch.nn, ACTIVATIONS[case.activation])()).to("cuda", dtype)
+
+
+def liger_peer(case, dtype):
+    """Liger-Kernel's layer, if it is installed and has one for the whole case."""
+    if not find_spec("liger_kernel") or case.layer not in ("LayerNorm", "RMSNorm", "Softmax"):
+        return None
+    from liger_kernel import transformers as liger
+
+    width = case.shape[-1]
+    make = {
+        "LayerNorm": partial(liger.LigerLayerNorm, width, bias=True),
+        "RMSNorm": partial(liger.LigerRMSNorm, width, in_place=False),
+        "Softmax": liger.LigerSoftmax,
+    }
+    return make[case.layer]().to("cuda", dtype)
 
 
 def torch_step(model, x, dy):
@@ -177,15 +193,17 @@ def warm(case, dtype, compiled):
 
 
 def measure(case, dtype):
-    """Bytes per second of gradlab, PyTorch eager and torch.compile."""
+    """Bytes per second of gradlab, PyTorch eager and torch.compile, and then Liger-Kernel's or None."""
     x, dy = operands(case, dtype)
     steps = [gradlab_step(case, x, dy), torch_step(peer(case, dtype), x, dy)]
     if (case, dtype) in COMPILED:
         steps.append(torch_step(COMPILED.pop((case, dtype)), x, dy))
     speeds = [5 * x.nbytes / seconds(step) for step in steps]
+    layer = liger_peer(case, dtype) if case in MAIN else None
+    liger = layer and 5 * x.nbytes / seconds(torch_step(layer, x, dy))
     del steps, x, dy
     torch.cuda.empty_cache()
-    return speeds
+    return speeds, liger
 
 
 def table(cases, compiled, workers):
@@ -199,9 +217,13 @@ def table(cases, compiled, workers):
     print(f"\nAt {floor / 1e12:.2f} TB/s:")
     print(f"\n| Case | Shape | bfloat16: {' | '.join(names)} | float32: {' | '.join(names)} |")
     print("|---" * (2 + 2 * len(names)) + "|")
-    rows = []
+    rows, leads = [], []
     for worker, case, dtype in jobs:
-        rows.append([speed / floor for speed in worker.submit(measure, case, dtype).result()])
+        speeds, liger = worker.submit(measure, case, dtype).result()
+        rows.append([speed / floor for speed in speeds])
+        leads += (
+            [f"| {case.name} | {dtype} | {speeds[0] / floor:.0%} | {liger / floor:.0%} |"] if liger else []
+        )
         if dtype == DTYPES[-1]:
             shares = " | ".join(f"{share:.0%}" for row in rows[-len(DTYPES) :] for share in row)
             print(f"| {case.name} | {', '.join(map(str, case.shape))} | {shares} |", flush=True)
@@ -211,6 +233,8 @@ def table(cases, compiled, workers):
     )
     lead, name = min((ours / max(peers), job[1].name) for job, (ours, *peers) in zip(jobs, rows, strict=True))
     print(f"Worst row against the faster peer: {name}, {lead:.3f}×")
+    if leads:
+        print("\n| Case | dtype | gradlab | Liger-Kernel |\n|---|---|---|---|", *leads, sep="\n")
 
 
 def wall_seconds(call):

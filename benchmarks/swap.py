@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import gradlab as gl
+from benchmarks import real_size
 from gradlab import fused
 
 
@@ -74,10 +75,23 @@ def resnet():
     return torchvision.models.resnet50()
 
 
+class Decoder(nn.Module):
+    """A 1B Llama in bfloat16, which returns its loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = real_size.llama("1B", "cuda")
+
+    def forward(self, x):
+        tokens = (1000 * x.abs()).long()
+        return self.model(tokens, labels=tokens, use_cache=False).loss
+
+
 MODELS = {
     "resnet50": (resnet, (256, 3, 224, 224), torch.contiguous_format),
     "resnet50-channels-last": (resnet, (256, 3, 224, 224), torch.channels_last),
     "unet": (UNet, (64, 3, 64, 64), torch.contiguous_format),
+    "decoder": (Decoder, (4, 2048), torch.contiguous_format),
 }
 
 

@@ -1,5 +1,6 @@
 """The kernels as PyTorch autograd functions. A backward pass that needs a graph uses PyTorch's own ops."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,9 +78,8 @@ class Normalize(torch.autograd.Function):
             running = (
                 moments.to(inputs[1].dtype if inputs[1] is not None else dy.dtype).unbind() if fixed else None
             )
-            gradients: Any = stock.gradients(
-                lambda *args: stock.normalize(*args, spec, running, None), inputs, dy
-            )  # type: ignore[call-arg]
+            again = partial(stock.normalize, spec=spec, running=running, momentum=None)
+            gradients: Any = stock.gradients(again, inputs, dy)
         else:
             gradients = calls.normalize_backward(inputs[0], dy, inputs[1], inputs[2], moments, spec, fixed)
         return *gradients, None, None, None, None if y is None else dy
@@ -108,4 +108,5 @@ def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
 def normalize(*arguments: Any, residual: Tensor | None = None) -> Tensor:
     if is_compiling():
         return ops.normalize(*arguments)
-    return (stock.normalize if stock.is_needed() else _normalize)(*arguments, residual)
+    function: Any = stock.normalize if stock.is_needed() else _normalize
+    return function(*arguments, residual)

@@ -87,8 +87,11 @@ def coming(norm: nn.Module, frame: FrameType | None) -> tuple[Activation, bool] 
         kernel = (
             kernel_of(follower_in(chain, norm)) if type(chain).__iter__ is nn.Sequential.__iter__ else None
         )
-        return kernel and (kernel, False)
+        return (kernel, False) if kernel else None
     if not (site := _site_at(frame.f_code, frame.f_lasti)):
+        return None
+    # With gradients on, changing a norm's input is an error in PyTorch too. Otherwise it is allowed.
+    if site.waits and not torch.is_grad_enabled():
         return None
     parent = frame.f_locals["self"]
     if getattr(parent, "_modules", {}).get(site.norm) is not norm:

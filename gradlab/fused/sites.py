@@ -50,7 +50,9 @@ def _definition(code: CodeType) -> ast.FunctionDef | None:
     if not parsed or not any(_is_same(code, other) for other in _nested(parsed[1])):
         return None
     functions = (node for node in ast.walk(parsed[0]) if isinstance(node, ast.FunctionDef))
-    starts = ((node, min(part.lineno for part in (node, *node.decorator_list))) for node in functions)
+    starts = (
+        (node, min([node.lineno, *(part.lineno for part in node.decorator_list)])) for node in functions
+    )
     return next(
         (node for node, line in starts if (node.name, line) == (code.co_name, code.co_firstlineno)), None
     )
@@ -76,6 +78,10 @@ def _mentions(node: ast.AST, name: str) -> int:
     return sum(isinstance(part, ast.Name) and part.id == name for part in ast.walk(node))
 
 
+def _calls(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Call) for part in ast.walk(node))
+
+
 def _assigned(statement: ast.AST) -> str | None:
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     return targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
@@ -84,6 +90,7 @@ def _assigned(statement: ast.AST) -> str | None:
 class _Method:
     def __init__(self, function: ast.FunctionDef, code: CodeType) -> None:
         self._function, self._locals = function, set(code.co_varnames) - set(code.co_cellvars)
+        self._waits = False
         self._parents = {child: node for node in ast.walk(function) for child in ast.iter_child_nodes(node)}
 
     def sites(self) -> Iterator[tuple[Position, Site]]:
@@ -145,7 +152,11 @@ class _Method:
         return found if found and (not waited or (found[1] and not adds)) else None
 
     def _always_runs(self, node: ast.AST, statement: ast.AST) -> bool:
-        """Once, and not in a branch, a lambda or a comprehension."""
+        """Once, before any other call in its statement, and not in a branch or a comprehension."""
+        place = node.lineno, node.col_offset  # type: ignore[attr-defined]
+        calls = (call for call in ast.walk(statement) if isinstance(call, ast.Call))
+        if any((call.end_lineno, call.end_col_offset) <= place for call in calls):
+            return False
         while (node := self._parents[node]) is not statement:
             if not isinstance(node, ast.Call | ast.BinOp | ast.Tuple):
                 return False

@@ -41,7 +41,7 @@ def normalize(
     momentum: float | None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    kind, eps, size, *activation = spec
+    kind, eps, size, name, parameter = spec
     wide = torch.promote_types(x.dtype, x.dtype if weight is None else weight.dtype)
     given, statistics = x.to(wide), (*(running or (None, None)), weight, bias)
     if kind == "layer":
@@ -53,7 +53,7 @@ def normalize(
     else:
         norm: Any = F.batch_norm if kind == "batch" else F.instance_norm
         y = norm(given, *statistics, running is None or momentum is not None, momentum or 0.0, eps)
-    return activate(y if residual is None else y + residual, *activation).to(x.dtype)
+    return activate(y if residual is None else y + residual, name, parameter).to(x.dtype)
 
 
 def gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor | None], dy: Tensor) -> list[Any]:

@@ -43,7 +43,7 @@ def swap(model: Model) -> Model:
             vars(module).update(activation=IDENTITY, __module__=type(module).__module__)
             module.__class__ = _DROP_INS[type(module)]
         elif epsilon := handwritten.epsilon_of(module):
-            module.__class__ = handwritten.fused_class(type(module), epsilon)
+            module.__class__ = handwritten.fused_class(module.__class__, epsilon)
     for parent in model.modules():
         for norm, follower in _pairs(parent):
             if type(norm) in _DROP_INS.values() and norm.activation == IDENTITY:

@@ -40,7 +40,7 @@ class ReportData:
         return [step for step in self.steps if step.unjudged]
 
     def findings_at(self, step: Step) -> list[Finding]:
-        return [f for f in self.findings if (f.layer, f.call, f.phase) == (step.layer, step.call, step.phase)]
+        return [f for f in self.findings if f.position == (step.layer, step.call, step.phase)]
 
     def status(self, step: Step) -> Status:
         if severities := {finding.severity for finding in self.findings_at(step)}:

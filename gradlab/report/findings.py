@@ -84,6 +84,11 @@ class Finding:
         own = "The training loop" if self.phase == "update" else "The model's own code"
         return {"": own, "loss": "The loss"}.get(self.layer, f"Layer {self.layer}")
 
+    @property
+    def position(self) -> tuple[str, int, Phase]:
+        """That of its step. An update has no step of its own, and is shown with the gradients."""
+        return self.layer, self.call, "backward" if self.phase == "update" else self.phase
+
     def __str__(self) -> str:
         label = "accepted" if self.accepted else self.severity
         where = f" ({self.source})" if self.source else ""

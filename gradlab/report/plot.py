@@ -76,8 +76,12 @@ def point(tensor: TensorStats, is_starred: bool = False) -> Point:
     )
     # A layer that passes NaN on matches its replay, but that is no error of zero.
     passes_nan = tensor.own == 0 and bool(tensor.inherited == math.inf or tensor.tested.nans)
-    own = None if passes_nan or is_starred else error(tensor.own)
-    allowed = min(tensor.allowed, _LARGEST_ALLOWED) if tensor.allowed and own is not None else None
+    own = None if passes_nan or is_starred or (tensor.own == 0 and tensor.tested.infs) else error(tensor.own)
+    allowed = (
+        min(tensor.allowed, _LARGEST_ALLOWED)
+        if tensor.allowed and own is not None and not tensor.tested.infs
+        else None
+    )
     inherited = math.nan if tensor.tested.nans and passes_nan else error(tensor.inherited)
     return Point(
         own, inherited, error(tensor.total), allowed if own is None or own < math.inf else None, *sizes

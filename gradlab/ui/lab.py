@@ -76,8 +76,7 @@ class Lab:
             with session.changing():
                 editing.offer(session, layers or {})
                 self._open(model, parts, on, against, whole("seed", seed, least=0), selection)
-                session.inherit()
-                if session.inherited and not session.notice:
+                if session.inherit() and not session.notice:
                     session.notice = Notice("done", "Your changes in earlier Labs are in the Model menu.")
                 session.listeners.append(self._window.draw)
         except BaseException:

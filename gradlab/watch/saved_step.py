@@ -144,7 +144,7 @@ class SavedStep:
             return found | {
                 "on": replace(self.on, loss_scale=abs(next(iter(cotangents.values())).item()) or 1)
             }
-        return found | {"loss": partial(_as_the_loop_did, framework.tensor_type), "target": cotangents}
+        return found | {"loss": partial(saved_gradient, framework.tensor_type), "target": cotangents}
 
     def _filled(self, outline: Any) -> Any:
         match outline:
@@ -168,7 +168,7 @@ def _state(module: Any) -> dict[str, Any]:
     return {join(name, key): entry for name, table in tables for key, entry in entries(table)}
 
 
-def _as_the_loop_did(kind: type, result: Any, cotangents: dict[str, Any]) -> Any:
+def saved_gradient(kind: type, result: Any, cotangents: dict[str, Any]) -> Any:
     """A loss that gives the results the gradients that they got."""
     results = leaves(result, kind)
     return sum((results[name] * cotangent).sum() for name, cotangent in cotangents.items())

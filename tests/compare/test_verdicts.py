@@ -427,3 +427,10 @@ def test_a_report_opens_the_model_as_it_was():
     model[1], model[0].weight.data[:], x[:] = nn.Hardtanh(0, 99), 7, 1
     assert [op.name for op in report.ops(report.steps[1])] == ["relu"]
     assert_clean(report)
+
+
+def test_a_square_that_overflows_inside_a_loss_is_no_singularity():
+    torch = pytest.importorskip("torch")
+    x, loss = torch.ones(16, 1).index_fill(0, torch.tensor(5), 800), torch.nn.functional.mse_loss
+    report = gl.compare(torch.nn.Identity(), x, "cpu/float16", loss=loss, target=torch.zeros(16, 1))
+    assert (report.culprit.layer, report.culprit.cause) == ("loss", "overflow")

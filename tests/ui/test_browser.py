@@ -141,7 +141,7 @@ def test_stepping_by_key_and_by_plot_and_training(notebook):
     lab.click("Train")
     lab.set("Steps", 7)
     lab.click("Train tested and reference")
-    expect(lab.root.locator(".gl-train")).to_contain_text("After 7 steps")
+    expect(lab.root.locator(".gl-train")).to_contain_text("Finished 7 steps")
     assert len(lab.settle().plotted("backward", "weights")) == 7
 
 

@@ -81,11 +81,11 @@ def test_where_a_rerun_disagrees_the_watchs_verdict_stands_and_says_so(tmp_path)
     for lab, disagrees in zip(labs, (False, False, True), strict=True):
         assert lab.report.culprit.cause == "invalid_data"
         assert (
-            "gives another result: No fault" in " ".join(verdict.verdict(lab._session).details)
+            "the result differs: no fault" in " ".join(verdict.verdict(lab._session).details)
         ) == disagrees
         draw_all(lab._session)
     do(labs[2]._session, toggling.set_dtype, "on", "float64")
-    assert labs[2].report.ok
+    assert [finding.cause for finding in labs[2].report.findings] == ["invalid_data"]
     for lab in labs:
         lab.close()
 
@@ -100,6 +100,11 @@ def test_a_spike_does_not_open_green(stops, tmp_path):
         train(model, torch.optim.SGD(model.parameters(), 1e-3), batches(31, spoil=at_step(30, 1e4)))
     lab = gl.Lab(nn.Linear(8, 3), tmp_path / "gradlab-step30.gradlab")
     assert text.status(lab.report) != "clean" and verdict.verdict(lab._session).headline.endswith("spike.")
+    assert (lab.step.phase, lab.report.status(lab.step)) == ("backward", "warning")
+    do(lab._session, toggling.set_dtype, "on", "bfloat16")
+    assert text.status(lab.report) != "clean"
+    with pytest.raises(ValueError, match="holds no loss"):
+        studies.train(lab._session, 1, "SGD", 0.1)
     lab.close()
 
 

@@ -45,7 +45,7 @@ def _blame(facts: Measurement, phase: Phase, name: str, array: Array) -> Alarm |
     if exact is not None and _only_in_the_test(array, exact):
         diagnosis = Diagnosis(facts, phase, name)
         trace, why = diagnosis.trace, diagnosis.fault or diagnosis.cancellation
-        why = why or explain_nonfinite(trace) or diagnosis.explanation
+        why = why or _unless_inside_one_op(trace, explain_nonfinite(trace)) or diagnosis.explanation
     elif sources and not has_nan(array):
         return None  # a mask passing through
     else:
@@ -56,8 +56,22 @@ def _blame(facts: Measurement, phase: Phase, name: str, array: Array) -> Alarm |
         why = _rounded_to_a_pole(facts, phase, name, why) or why
     why = why or Explanation("unknown", "no op that can be seen makes it")
     effect = f"So {describe(phase, name)} holds {_count(array)}"
-    effect += ", in float64 too." if exact is not None and has_nan(exact) else "."
+    effect += ", and has NaN in float64 too." if exact is not None and has_nan(exact) else "."
     return explained_alarm(trace, name, why, effect, may_be_inherited=bool(sources))
+
+
+def _unless_inside_one_op(trace: OpTrace, why: Explanation | None) -> Explanation | None:
+    """The float64 replay is finite.
+
+    So the layer's first op is not singular, since it got the same operands.
+    """
+    first = next((traced for traced in trace.ops if not traced.op.view), None)
+    if not (why and why.cause == "singularity" and why.op and why.op is first) or has_nan(why.op.result):
+        return why
+    sentence = (
+        f"A value inside {why.op.label} passes the largest {why.op.result.dtype}, though its result fits"
+    )
+    return Explanation("overflow", sentence, why.op)
 
 
 def _only_in_the_test(tested: Array, exact: Array) -> bool:

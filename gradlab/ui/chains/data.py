@@ -134,6 +134,11 @@ def make_target(
     if loss in _BY_CLASS:
         if len(shape) < 2:
             raise ValueError(f"Cross-entropy needs an output of shape (N, classes, ...), not {shape}.")
+        if shape[1] == 1:
+            raise ValueError(
+                f"Cross-entropy takes axis 1 of the output {shape} for the classes, and needs at least two. "
+                "Add a Flatten, or more output features."
+            )
         if labels is not None and labelled:
             return Made(labels % shape[1], "labels" if labels.max() < shape[1] else f"labels % {shape[1]}")
         size = (shape[0], *shape[2:])

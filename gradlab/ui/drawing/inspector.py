@@ -100,12 +100,12 @@ def _facts(report: Report, step: Step, tensor: TensorStats) -> list[list[str]]:
             ["own error", notation.error(point.own), "what this layer adds"],
             ["allowed by rounding", notation.error(point.allowed), ""],
         ]
-    elif fault != plot.UNSIZED:
+    elif 0 < fault < math.inf:
         facts.append(["fault", notation.error(fault), "the error that the finding describes"])
     first = step.phase == "forward" and step is report.steps[0]
     source = "from rounding the input and weights" if first else "from the layers before, and rounded weights"
     facts.append(["inherited error", notation.error(point.inherited), source])
-    if (tensor.gain or 0) >= _NOTABLE_GAIN:
+    if _NOTABLE_GAIN <= (tensor.gain or 0) < math.inf:
         facts.append(["magnified", f"×{notation.number(tensor.gain, 2)}", "by this layer"])
     return facts
 

@@ -73,7 +73,7 @@ def rows(session: Session) -> list[Row]:
 
 def _mark(row: Row, step: Step, status: str) -> None:
     row[step.phase] = min(status, row.get(step.phase, "clean"), key=_WORST_FIRST.index)
-    row.setdefault("kind", "" if step.layer == "loss" and step.kind == "Lambda" else step.kind)
+    row.setdefault("kind", "" if step.layer == "loss" and step.kind in ("Lambda", "loss") else step.kind)
     # A parent's step also holds what it hands to its children, as "child:input".
     results = (
         tensor for tensor in step.tensors if tensor.role == "output" and tensor.name.startswith("output")

@@ -110,11 +110,15 @@ def training(session: Session, running: bool) -> list[str]:
     done, asked = len(trained.points), trained.steps
     if not done:
         return ["Training…" if running else "Stopped before the first step."]
-    state = "After" if done == asked else "Training:" if running else "Stopped after"
+    state = "Finished" if done == asked else "Training:" if running else "Stopped after"
     last, setup = trained.points[-1], trained.setup
-    apart = f"differ by {text.percent(last.weights)}" if math.isfinite(last.weights) else "are not finite"
+    apart = (
+        f"differ by {text.percent(last.weights)}"
+        if math.isfinite(last.weights + last.tested_loss)
+        else "have no finite loss"
+    )
     return [
-        f"{state} {done:,}{f' of {asked:,}' * (done < asked)} steps, the tested loss is "
+        f"{state} {done:,}{f' of {asked:,}' * (done < asked)} steps. The tested loss is "
         f"{notation.number(last.tested_loss, 4)} and the reference loss "
         f"{notation.number(last.reference_loss, 4)}. "
         f"The weights {apart}.",

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import walk
-from gradlab.report import Report
+from gradlab.report import Report, text
 from gradlab.report.report import load
 from gradlab.trace.call import LOSS
 from gradlab.watch import TrainingFault
@@ -25,6 +25,17 @@ class Caught:
     def label(self) -> str:
         return f"Training step {self.report.environment.get('step', '')}".strip()
 
+    def after_a_change(self, report: Report) -> Report:
+        """A comparison cannot see a spike, or bad data in a loss that it lacks.
+
+        So no setting clears those.
+        """
+        kept = [f for f in self.report.findings if f.phase == "update" or f.cause == "invalid_data"]
+        places = {(finding.layer, finding.phase) for finding in kept}
+        others = [f for f in report.findings if (f.layer, f.phase) not in places]
+        notes = ["The loss is not in the file, so it was not run."] * (not self.has_loss)
+        return replace(report, findings=[*kept, *others], notes=[*notes, *report.notes])
+
     def beside(self, rerun: Report) -> Report:
         """The watch saw what really happened, so its findings stand."""
         seen, again = (
@@ -35,8 +46,8 @@ class Caught:
             return replace(self.report, steps=rerun.steps, inspector=rerun.inspector)
         reasons = ["The loss is not in the file: pass `loss=` to run it too."] * (not self.has_loss)
         reasons += ["The file has no random state, so dropout draws other masks."] * (not self.random_state)
-        outcome = rerun.verdict.partition(". ")[0].rstrip(".")
-        note = f"This is what the watch saw. Running the step again here gives another result: {outcome}."
+        outcome = text.headline(rerun, rerun.culprit) if rerun.culprit else "no fault."
+        note = f"That is what the watch saw. When the step is run again here, the result differs: {outcome}"
         return replace(self.report, notes=[" ".join([note, *reasons]), *self.report.notes])
 
 

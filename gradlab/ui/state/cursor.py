@@ -1,21 +1,21 @@
 """Where the user is in a report: a step, one of its tensors, and perhaps one of its ops."""
 
 from gradlab.judge.thresholds import LIMIT
-from gradlab.report import Finding, Report, Step
+from gradlab.report import Finding, Report, Step, text
 from gradlab.report.steps import OpStats, TensorStats
 
 Place = tuple[str, int, str]  # layer, call, phase
 
 
-def place_of(it: Step | Finding) -> Place:
-    return it.layer, it.call, it.phase
+def place_of(item: Step | Finding) -> Place:
+    return item.position if isinstance(item, Finding) else (item.layer, item.call, item.phase)
 
 
 class Cursor:
     def __init__(self, report: Report) -> None:
         self.report = report
         self.indices = {place_of(step): index for index, step in enumerate(report.steps)}
-        self.index = self.indices.get(place_of(report.culprit), 0) if report.culprit else 0
+        self.index = self.indices.get(place_of(lead), 0) if (lead := text.lead(report)) else 0
         self.op: int | None = None
         self.opened: dict[int, tuple[OpStats, ...]] = {}  # ops that were recomputed, by step
         self.tensor_name: str | None = None

@@ -52,8 +52,9 @@ class Session:
         self._depth = 0
         self.clear()
 
-    def inherit(self) -> None:
+    def inherit(self) -> bool:
         """Offer what the user changed in this kernel's other Labs. Running a cell again replaces its Lab."""
+        changed: list[Document] = []
         for other in list(_sessions):
             with other.lock:
                 changed = [document for document in other.documents if document.has_changes]
@@ -62,6 +63,7 @@ class Session:
                 copy = replace(document, label=label, past=[*document.past], future=[*document.future])
                 self.inherited.append(replace(copy, is_stock=False))
         _sessions[self] = None
+        return any(document.past for document in changed)  # in the latest, which this one may have replaced
 
     def clear(self) -> None:
         _sessions.pop(self, None)
@@ -312,7 +314,7 @@ class Session:
                     worker.make_room_for(prepared.comparer)
 
                     def show(report: Report) -> None:
-                        report = caught.beside(report) if caught else report
+                        report = caught.beside(report) if caught else subject.as_shown(report)
                         with self.publishing(job):
                             self._show(replace(report, notes=[*report.notes, *prepared.notes]), setup)
 
@@ -364,7 +366,7 @@ class Session:
         self.start(CHECKING, work)
 
     def _show(self, report: Report, setup: Setup) -> None:
-        if (old := self.cursor) and self.reported:
+        if (old := self.cursor) and self.reported and self.reported != setup:
             rename = renamer(self.reported.layers, setup.layers)
             self.previous = {
                 (name, step.call, step.phase): step
@@ -372,8 +374,7 @@ class Session:
                 if (name := rename(step.layer)) is not None
             }
             self.previous_label = "before" if old.report.on == report.on else f"before: {old.report.on}"
-            if self.reported != setup:
-                self._follows_edit = self.reported.layers != setup.layers
+            self._follows_edit = self.reported.layers != setup.layers
         self.compared = report
         self._point_at(merged(report, self.current_check), setup)
 

@@ -41,7 +41,7 @@ def next_finding(session: Session) -> None:
 
 def show_culprit(session: Session) -> None:
     if (report := session.report) and (finding := report.culprit or next(iter(report.findings), None)):
-        select(session, finding.layer, finding.phase, finding.call)
+        select(session, finding.layer, finding.position[2], finding.call)
 
 
 def select(session: Session, layer: str, phase: str | None = None, call: int | None = None) -> None:

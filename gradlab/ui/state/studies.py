@@ -1,5 +1,6 @@
 """Longer runs on the present model: every dtype at once, training, a precision plan, a reproducer."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from gradlab.backend.devices import why_no_gpu
 from gradlab.compare.comparer import Comparer, Drift
 from gradlab.nn.arguments import whole, within
 from gradlab.replay.task import is_numbers
-from gradlab.report import Finding
+from gradlab.report import Finding, Report
 from gradlab.ui.state import sharing, worker
 from gradlab.ui.state.checking import merged
 from gradlab.ui.state.document import Training
@@ -60,7 +61,9 @@ def survey(session: Session) -> None:
             try:
                 if not result:
                     result = comparer.report(on, setup.against, lambda *_: job.check(), try_fixes=False)
-                    result = merged(result, session.current_check)
+                    result = merged(
+                        session.subject.as_shown(result) if session.subject else result, session.current_check
+                    )
             except Exception as error:
                 result = str(error)
             with session.publishing(job):
@@ -69,9 +72,26 @@ def survey(session: Session) -> None:
     _study(session, SURVEYING, work)
 
 
+def _last_output(report: Report) -> Any:
+    return next((step.output for step in reversed(report.steps) if step.output), None)
+
+
 def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
     within("The number of steps", whole("The number of steps", steps), 1, MOST_STEPS)
     within("The learning rate", rate, 0)
+    subject, recipe = session.subject, session.setup.recipe
+    if subject and subject.caught and not subject.caught.has_loss:
+        raise ValueError(
+            "The step's file holds no loss to train on. Open it as gl.Lab(model, path, loss=...)."
+        )
+    if (
+        recipe
+        and recipe.loss == "none"
+        and session.report
+        and (result := _last_output(session.report))
+        and result.shape
+    ):
+        raise ValueError("Training needs a loss. Choose one under Setup.")
 
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         points: list[Drift] = []
@@ -79,7 +99,9 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
         drawn = 0.0
 
         def judge(framework: Any, stepper: Any, weights: dict[str, Any]) -> None:
-            if len(points) % _JUDGED_EVERY == 0:
+            gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
+            # The optimizer is not to blame for gradients that are NaN already.
+            if len(points) % _JUDGED_EVERY == 0 and math.isfinite(sum(framework.squares(gradients).each())):
                 check = UpdateCheck(
                     framework, stepper, {id(weight): name for name, weight in weights.items()}
                 )

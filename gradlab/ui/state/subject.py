@@ -15,6 +15,7 @@ from gradlab.examples import Example
 from gradlab.frameworks import framework_for, frameworks
 from gradlab.replay.copying import placed_copy
 from gradlab.replay.engine import engine_for
+from gradlab.report import Report
 from gradlab.report.findings import Remedy
 from gradlab.trace.call import Start
 from gradlab.ui.chains import data
@@ -109,6 +110,9 @@ class Subject:
             loss = "none" if given.loss is None else "given"
             if layers.is_block:
                 self.recipe = Recipe(layers, data.Data("given", len(x), sample), loss)
+
+    def as_shown(self, report: Report) -> Report:
+        return self.caught.after_a_change(report) if self.caught else report
 
     def first_setup(self, on: Config | str | None, against: Config | str, seed: int) -> Setup:
         dtype = engine_for(self.given.model, self.given.inputs, None, None, seed).dtype.name

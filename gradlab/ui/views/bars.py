@@ -180,7 +180,8 @@ class VerdictBar:
             culprit and culprit.cause in BY_PRECISION and session.setup.on.dtype != "float64",
         )
         flag(self._plan, "gl-primary", not fixes)
-        show(self._shrink, culprit and not session.is_checks_fault)
+        is_in_a_layer = culprit and culprit.phase != "update" and culprit.cause != "invalid_data"
+        show(self._shrink, is_in_a_layer and not session.is_checks_fault)
         show(self._accept, culprit and culprit.cause in _MAY_BE_MEANT)
         runnable = (
             not session.prepared or session.prepared.comparer or not session.prepared.serves(session.setup)
