@@ -12,8 +12,10 @@ from gradlab.backend.dtypes import is_float, widened
 from gradlab.compare.comparer import Comparer
 from gradlab.compare.request import Request
 from gradlab.frameworks.tree import arrays_in, map_arrays
+from gradlab.judge.measure.sides import Sides
 from gradlab.kernels.layout import converted
 from gradlab.report import Finding
+from gradlab.stats.arrays import has_nan, is_finite
 from gradlab.trace.call import LOSS
 
 
@@ -43,19 +45,51 @@ class Case:
         inputs, target = map_arrays((self.inputs, self.target), lambda array: new[id(array)])
         return replace(self, inputs=inputs, target=target)
 
-    def finding(self, try_fixes: bool = False) -> Finding | None:
-        """The same cause in the same op, if this case has it. Any other finding is another bug."""
+    def run(self, try_fixes: bool = False) -> "Result":
         request = Request(self.layer, self.inputs, self.loss, self.target, self.reference, self.seed)
         comparer = Comparer(request, framework=self.framework)
-        findings = comparer.report(self.on, self.against, try_fixes=try_fixes).findings
-        return next(
-            (
-                finding
-                for finding in findings
-                if _signature(finding) == _signature(self.fault) and finding.layer == ""
-            ),
-            None,
+        report = comparer.report(self.on, self.against, try_fixes=try_fixes)
+        wanted = _signature(self.fault)
+        same = [found for found in report.findings if _signature(found) == wanted and found.layer == ""]
+        errors = {
+            (found.layer, *_signature(found))
+            for found in report.findings
+            if found.severity == "error" and found not in same
+        }
+        sides = comparer.sides(report.on, report.against)
+        outputs = {name: _plain(array) for name, array in sides.reference.run.outputs.items()}
+        causes = frozenset(
+            (found.layer, *_signature(replace(found, source=None))) for found in report.findings
         )
+        return Result(
+            next(iter(same), None), frozenset([*errors, *_reference_faults(sides)]), causes, outputs
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    finding: Finding | None  # the same cause in the same op. Any other finding is another bug
+    other_faults: frozenset[object]
+    causes: frozenset[object]  # of all findings, without source lines, which differ in a saved test
+    outputs: dict[str, np.ndarray]  # of the reference run
+
+
+def _reference_faults(sides: Sides) -> Iterator[str]:
+    """What no fix of the precision can remove. The fault itself may hide these from the report."""
+    run = sides.reference.run
+    if sides.reference.crash:
+        yield "crash"
+    gradients = [call.gradients for call in run.calls], run.gradients
+    for kind, arrays in (("output", run.outputs), ("gradient", gradients)):
+        for array in arrays_in(arrays):
+            if is_float(array.dtype) and not is_finite(array):
+                yield f"NaN {kind}" if has_nan(array) else f"infinite {kind}"
+    for name, array in run.outputs.items():
+        tested = sides.tested.outputs.get(name)
+        if tested is None or not (is_float(tested.dtype) and is_float(array.dtype)):
+            continue
+        if is_finite(array) and not is_finite(converted(array, None, tested.dtype)):
+            yield "output out of range"
 
 
 def _signature(finding: Finding) -> tuple[object, ...]:
@@ -66,11 +100,11 @@ def _signature(finding: Finding) -> tuple[object, ...]:
 
 
 def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> Iterator[Case]:
-    """The guilty layer on its inputs: alone, then with its incoming gradient, then with the loss."""
+    """The faulty layer on its inputs: alone, then with its incoming gradient, then with the loss."""
     sides = comparer.sides(on, against)
     run, key = sides.tested, (fault.layer, fault.call)
     calls = [*run.calls, *([run.crash.call] if run.crash and run.crash.call else [])]
-    if (call := next((call for call in calls if call.key == key), None)) is None:  # a hook is no layer
+    if (call := next((call for call in calls if call.key == key), None)) is None:  # a hook, not a layer
         return
     layer = comparer.engine.layer(call)
     reference = comparer.reference_engine.layer(call) if comparer.separate_models else None

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from gradlab.repair.pruning import Pruner
 from gradlab.repair.source import Code, name_code, value_code
 
 UNPICKLE = """def unpickle(name):
-    saved = np.load(Path(__file__).with_suffix(".npz"))[name]
     unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(globals().get)})
-    return unpickler(io.BytesIO(saved)).load()  # of the classes as they are defined now"""
+    return unpickler(io.BytesIO(saved_arrays[name])).load()  # uses the current definition of each class"""
 
 
 class UnwritableError(Exception):
@@ -27,7 +27,8 @@ class UnwritableError(Exception):
 
 
 class Definitions:
-    def __init__(self) -> None:
+    def __init__(self, pruner: Pruner) -> None:
+        self.pruner = pruner
         self.statements: list[str] = []  # each after those that it needs
         self.modules: set[str] = set()
         self.homes: set[str] = set()  # the modules that unpickling imports
@@ -41,21 +42,21 @@ class Definitions:
             return Code(f"{base.text}.{value.__name__}", base.modules, value)
         if (code := name_code(value)) or not isinstance(value, FunctionType | type):
             return code
-        name = next((name for name, it in self._bound.items() if it is value), None)
+        name = next((name for name, bound in self._bound.items() if bound is value), None)
         return Code(name or self._define(value), frozenset(), value)
 
     def pickled(self, value: Any) -> Code:
-        """Any object, as it is. Its classes go by name, so a mended one is used."""
+        """Any object, as it is. Its classes go by name, so a fixed class takes effect."""
         definitions, buffer = self, io.BytesIO()
 
         class Pickler(pickle.Pickler):
-            def persistent_id(self, it: Any) -> str | None:
-                if not isinstance(it, FunctionType | type):
+            def persistent_id(self, member: Any) -> str | None:
+                if not isinstance(member, FunctionType | type):
                     return None
-                if _can_be_imported(it):
-                    definitions.homes.add(it.__module__)
+                if _can_be_imported(member):
+                    definitions.homes.add(member.__module__)
                     return None
-                return code.text if (code := definitions.named(it)) else None
+                return code.text if (code := definitions.named(member)) else None
 
         try:
             Pickler(buffer).dump(value)
@@ -68,7 +69,7 @@ class Definitions:
     def _define(self, value: Any) -> str:
         is_lambda = value.__name__ == "<lambda>"
         numbered = (f"function{number}" for number in itertools.count(1))
-        name = next(it for it in numbered if it not in self._bound) if is_lambda else value.__name__
+        name = next(free for free in numbered if free not in self._bound) if is_lambda else value.__name__
         source = f"{name} = {_source(value)}" if is_lambda else _source(value)
         self._reserve(name, value)
         scope = _scope(value)
@@ -82,7 +83,7 @@ class Definitions:
 
     def _reserve(self, name: str, value: Any) -> bool:
         if name in self._bound and self._bound[name] is not value:
-            raise UnwritableError(f"two things are called `{name}`")
+            raise UnwritableError(f"two different objects are named `{name}`")
         is_new, self._bound[name] = name not in self._bound, value
         return is_new
 
@@ -91,7 +92,10 @@ class Definitions:
             if self._reserve(name, value):
                 self.modules.add(value.__name__ if name == value.__name__ else f"{value.__name__} as {name}")
             return
-        code = value_code(value, self) or self.pickled(value)
+        if name in self._bound and self._bound[name] is value:
+            return
+        pruned = self.pruner.variable(name, value)
+        code = value_code(pruned, self) or self.pickled(pruned)
         self.modules |= code.modules
         if code.text != name and self._reserve(name, value):
             self.statements.append(f"{name} = {code.text}")
@@ -106,7 +110,7 @@ def _can_be_imported(value: Any) -> bool:
 def _functions(value: Any) -> list[Any]:
     members = vars(value).values() if inspect.isclass(value) else [value]
     unwrapped = (inspect.unwrap(getattr(member, "fget", member)) for member in members)
-    return [it for it in unwrapped if isinstance(it, FunctionType)]
+    return [function for function in unwrapped if isinstance(function, FunctionType)]
 
 
 def _scope(value: Any) -> dict[str, Any]:
@@ -151,7 +155,7 @@ def _source(value: Any) -> str:
 
 
 def _first_line(node: Any) -> int:
-    return min(it.lineno for it in (node, *node.decorator_list))
+    return min(part.lineno for part in (node, *node.decorator_list))
 
 
 def _defines(node: Any, name: str, code: CodeType | None) -> bool:

@@ -28,6 +28,7 @@ _FEW = 64  # up to so many, elements are tried one by one
 class Reproducer:
     finding: Finding  # on the small input, under the layer's name in the model
     _case: Case
+    saved: str = ""  # what the last `save` wrote, in words
 
     @property
     def layer(self) -> Any:
@@ -39,12 +40,19 @@ class Reproducer:
         inputs = self._case.inputs
         return inputs[0] if isinstance(inputs, tuple) and len(inputs) == 1 else inputs
 
-    def save(self, path: str | PathLike[str]) -> Path:
-        """Write a pytest file, and beside it an .npz file if there are weights or large arrays."""
-        return write_test(Path(path).expanduser(), self._case, self.finding)
+    def save(self, path: str | PathLike[str], *, quiet: bool = False) -> Path:
+        """Write a pytest file, and beside it an .npz file if there are weights or large arrays.
+
+        It prints what the files hold, unless `quiet`. That text is also kept in `saved`.
+        """
+        path = Path(path).expanduser()
+        self.saved = write_test(path, self._case, self.finding)
+        if not quiet:
+            print(self.saved)
+        return path
 
     def __repr__(self) -> str:
-        return f"{self.finding}\n  Shown by this layer alone, on {self.inputs!r}"
+        return f"{self.finding}\n  The layer reproduces this alone, on {self.inputs!r}"
 
 
 def shrink(
@@ -82,36 +90,38 @@ def shrink(
         if fault is None:
             raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
         comparer.selection.require_layers([fault.layer])
-        case = next(
-            (it for it in _quickest_first(cut_out(comparer, on, against, fault)) if it.finding()), None
-        )
+        start = _first_failing(cut_out(comparer, on, against, fault))
         comparer.forget()
-        if case is None:
+        if start is None:
             raise ValueError(
-                f"{fault.place} does not show this {fault.cause} when it runs alone: "
-                "the fault needs the layers "
-                "around it. Share the whole report instead, with report.save."
+                f"{fault.place} does not reproduce this {fault.cause} when it runs alone, because the fault "
+                "depends on the layers around it. Share the whole report instead, with report.save."
             )
-        shrinker = _Shrinker(case, bar.advance)
+        shrinker = _Shrinker(*start, bar.advance)
         shrinker.cut()
         shrinker.rescale()
         shrinker.simplify()
-    shown = shrinker.case.finding(try_fixes=True) or fault
+    shown = shrinker.case.run(try_fixes=True).finding or fault
     return Reproducer(replace(shown, layer=fault.layer, call=fault.call), shrinker.case)
 
 
-def _quickest_first(cases: Iterable[Case]) -> Iterator[Case]:
-    """Each case, after its first row alone: a fault that every row shows needs no run of the whole batch."""
+def _first_failing(cases: Iterable[Case]) -> tuple[Case, frozenset[object]] | None:
+    """The first case that shows the fault, and the other faults that it has."""
     for case in cases:
-        yield case.with_arrays(
+        # If the first row shows this fault and no other, the whole batch need not run.
+        row = case.with_arrays(
             [_in_order_of(array, array[:1]) if array.ndim > 1 else array for array in case.arrays]
         )
-        yield case
+        if (result := row.run()).finding and not result.other_faults:
+            return row, result.other_faults
+        if (result := case.run()).finding:
+            return case, result.other_faults
+    return None
 
 
 class _Shrinker:
-    def __init__(self, case: Case, progress: Progress) -> None:
-        self.case, self.progress, self.tries = case, progress, 0
+    def __init__(self, case: Case, other_faults: frozenset[object], progress: Progress) -> None:
+        self.case, self.other_faults, self.progress, self.tries = case, other_faults, progress, 0
 
     def attempt(self, arrays: list[np.ndarray]) -> bool:
         if self.tries >= _MOST_TRIES or all(
@@ -121,7 +131,9 @@ class _Shrinker:
         self.tries += 1
         self.progress(self.tries, _MOST_TRIES)
         candidate = self.case.with_arrays(arrays)
-        self.case = candidate if candidate.finding() else self.case
+        # With a second fault, such as a fully masked row, the test would still fail after a correct fix.
+        if (result := candidate.run()).finding and result.other_faults <= self.other_faults:
+            self.case, self.other_faults = candidate, result.other_faults
         return self.case is candidate
 
     def cut(self) -> None:

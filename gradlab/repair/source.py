@@ -65,9 +65,9 @@ def name_code(value: Any) -> Code | None:
     """A function or a class by the name under which another process can import it."""
     home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     public = [
-        it
-        for it in ("gradlab.nn", "gradlab", "torch.nn", "torch.nn.functional", "torch")
-        if home.startswith(it.split(".")[0])
+        package
+        for package in ("gradlab.nn", "gradlab", "torch.nn", "torch.nn.functional", "torch")
+        if home.startswith(package.split(".")[0])
     ]
     for module in [*public, home]:
         importable = module != "__main__" and all(
@@ -84,7 +84,7 @@ def value_code(value: Any, namer: Namer) -> Code | None:
     if type(value) in (bool, int, float, str, type(None)):
         return Code(repr(value), frozenset(), value)
     if isinstance(value, tuple | list):
-        items = [it for item in value if (it := value_code(item, namer))]
+        items = [code for item in value if (code := value_code(item, namer))]
         text = f"({', '.join(item.text for item in items)}{',' * (len(items) == 1)})"
         return (
             Code(text, _modules(items), tuple(item.value for item in items))
@@ -142,11 +142,11 @@ def layer_codes(layer: Any, namer: Namer) -> Iterator[Code]:
                 choices[name] = [namer.pickled(getattr(layer, name))]
             else:  # a size that it did not keep
                 choices[name] = [value_code(size, namer) for size in sizes]
-    args = [it for it in positional if it]
+    args = [code for code in positional if code]
     for picked in itertools.islice(
         itertools.product(*choices.values()), _MOST_GUESSES * (len(args) == len(positional))
     ):
-        kwargs = {name: it for name, it in zip(choices, picked, strict=True) if it}
+        kwargs = {name: code for name, code in zip(choices, picked, strict=True) if code}
         try:
             built = maker.value(
                 *(arg.value for arg in args), **{name: kwarg.value for name, kwarg in kwargs.items()}

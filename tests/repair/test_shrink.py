@@ -1,8 +1,11 @@
+import collections
+import dataclasses
 import importlib
 import os
 import runpy
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -38,7 +41,7 @@ def test_each_fault_shrinks_to_a_file_that_shows_it(name, engine, tmp_path):
         run_file(reproducer.save(tmp_path / "test_repro.py"))
 
 
-def test_the_file_passes_once_the_layer_is_mended(tmp_path, monkeypatch):
+def test_the_file_passes_once_the_layer_is_fixed(tmp_path, monkeypatch):
     x = np.random.default_rng(0).standard_normal((512, 64))
     x[317, 41] = 301.7
     reproducer = gl.shrink(nn.Chain({'a"\n"""b': HandRMSNorm()}), x, "cpu/float16")
@@ -127,8 +130,8 @@ gl.shrink(model, torch.full((3, 4), 300.0), "cpu/float16").save("test_repro.py")
         ("types.SimpleNamespace(width=4, eps=1e-6)", "self.config = config"),
     ],
 )
-def test_a_layer_from_a_cell_with_a_config_fails_until_it_is_mended(config, keep, tmp_path):
-    cells = [it.replace("KEEP", keep).replace("CONFIG", config) for it in CELLS]
+def test_a_layer_from_a_cell_with_a_config_fails_until_it_is_fixed(config, keep, tmp_path):
+    cells = [cell.replace("KEEP", keep).replace("CONFIG", config) for cell in CELLS]
     shell = "from IPython import InteractiveShell as S\n"
     shell += f"for cell in {cells!r}: S.instance().run_cell(cell, store_history=True).raise_error()"
     environment = os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")}
@@ -161,3 +164,98 @@ def test_plain_pytest_finds_the_users_own_module(tmp_path, monkeypatch):
     )
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
     assert "1 failed" in done.stdout and "forward: overflow" in done.stdout
+
+
+class Attention(torch.nn.Module):
+    dtype = None
+
+    def forward(self, x, keep):
+        wide = x.to(self.dtype or x.dtype)
+        scores = wide @ wide.mT + torch.where(keep, 0, -torch.inf).to(wide.dtype)
+        return (scores.softmax(-1) @ wide).to(x.dtype)
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_shrinking_does_not_mask_a_whole_row(row, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    x = torch.randn(2, 6, 8)
+    x[row, 3] *= 200
+    reproducer = gl.shrink(Attention(), (x, torch.ones(6, 6).tril().bool().flip(1)), "cpu/float16")
+    assert reproducer.inputs[1].any(-1).all() and reproducer.inputs[0].size <= 8
+    path = reproducer.save(tmp_path / "test_repro.py")
+    with pytest.raises(AssertionError, match="overflow"):
+        run_file(path)
+    monkeypatch.setattr(Attention, "dtype", torch.float64)
+    run_file(path)
+
+
+def test_saving_replaces_only_its_own_data_file(tmp_path, capsys):
+    np.savez(own := tmp_path / "bad_batch.npz", x=np.arange(3))
+    before = own.read_bytes()
+    reproducer = gl.shrink(Configured(Settings()), torch.full((3, 4), 300.0), "cpu/float16")
+    for _ in range(2):
+        path = reproducer.save(tmp_path / "bad_batch.py")
+    assert own.read_bytes() == before and "bad_batch.2.npz" in capsys.readouterr().out
+    assert {file.name for file in tmp_path.iterdir()} == {"bad_batch.py", "bad_batch.npz", "bad_batch.2.npz"}
+    with pytest.raises(AssertionError, match="overflow"):
+        run_file(path)
+
+
+TOKEN = "hf_not_a_real_token"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    activation: str = "tanh"
+    token: str = dataclasses.field(default_factory=lambda: TOKEN)
+
+
+Pair = collections.namedtuple("Pair", "activation token")
+
+
+class Configured(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.gain = config, torch.nn.Parameter(torch.ones(1))
+        self.headers = {"Authorization": "Bearer " + config.token}
+
+    def forward(self, x):
+        y = self.gain * x / (x * x).mean(-1, keepdim=True).sqrt()
+        return y.tanh() if self.config.activation == "tanh" else y
+
+
+class Renamed(Configured):
+    def __init__(self, options):
+        super().__init__(options)
+        self.finish = self.forward
+
+
+def closure_layer():
+    options = {"power": 2, "token": TOKEN}
+    return lambda x: x / (x ** options["power"]).mean().sqrt()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Configured(Settings()),
+        lambda: Configured(types.SimpleNamespace(activation="tanh", token=TOKEN, hub={"keys": [TOKEN]})),
+        lambda: Renamed(Settings()),
+        lambda: Renamed(Pair("tanh", TOKEN)),
+        closure_layer,
+    ],
+)
+def test_a_token_that_the_layer_does_not_need_is_not_saved(make, tmp_path, capsys):
+    layer = make()
+    path = gl.shrink(layer, torch.full((3, 4), 300.0), "cpu/float16").save(tmp_path / "test_repro.py")
+    saved = path.read_bytes()
+    for file in tmp_path.glob("*.npz"):
+        with np.load(file) as arrays:
+            saved += b"".join(array.tobytes() for array in arrays.values())
+    assert TOKEN.encode() not in saved
+    _, included, left_out = capsys.readouterr().out.splitlines()
+    assert "token" not in included and ("token" in left_out or "config[1]" in left_out)
+    if make is not closure_layer:
+        assert b"tanh" in saved and "layer.config" in included and layer.config.token == TOKEN
+    with pytest.raises(AssertionError, match="overflow"):
+        run_file(path)

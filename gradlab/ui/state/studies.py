@@ -156,10 +156,10 @@ def shrink(session: Session) -> None:
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         reproducer = _repair(session, job, repair.shrink, setup, finding=finding)
         with session.publishing(job):
-            path = reproducer.save(sharing.unused("test_repro", ".py", ".npz")).resolve()
+            path = reproducer.save(sharing.unused("test_repro", ".py", ".npz"), quiet=True).resolve()
             text = f"Saved {path}. Run it with pytest: it fails until the layer is fixed."
             if "fill_in(" in path.read_text("utf-8"):
                 text = f"Saved {path}. Part of it could not be written: see its call of `fill_in`."
-            session.notice = Notice("done", text, str(reproducer))
+            session.notice = Notice("done", text, f"{reproducer}\n\n{reproducer.saved}")
 
     _study(session, "Finding the smallest failing input", work)
