@@ -216,10 +216,11 @@ def test_cancel_keeps_the_report_before_and_the_run_can_be_taken_up_again():
 
 def test_errors_in_callbacks_and_in_the_background_are_shown():
     session = small()
-    session.attempt(toggling.set_seed, session, -1)
-    assert session.notice.kind == "failed" and "seed" in session.notice.text
+    session.attempt(studies.train, session, 3, "SGD", 0.1)
+    assert session.notice.kind == "failed" and "Choose one under Setup" in session.notice.text
+    session = opened(nn.Tanh(), values(2, 2))
     do(session, studies.train, 3, "SGD", 0.1)
-    assert "needs a loss" in session.notice.text
+    assert "no parameters" in session.notice.text
 
 
 def test_a_toggle_that_brings_a_fault_goes_to_it():
