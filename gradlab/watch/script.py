@@ -66,6 +66,8 @@ def run_program(
         if exit.code:
             raise
     except Exception as error:
+        if error is watching.fault:  # the summary has just shown it
+            return 1
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals["__name__"] == __name__:
             frames = frames.tb_next

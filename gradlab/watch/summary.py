@@ -57,18 +57,18 @@ def conclude(log: Log, loops: list[Loop], folder: Path) -> tuple[str, Path | Non
     report, peers = report_of(log, loops), next(filter(None, (loop.peers for loop in loops)), None)
     rank = f" on rank {peers.rank}" if peers else ""
     lines = [f"gradlab watched {report.model} for {plural(log.updates, 'update')}{rank}."]
-    shown = [report.culprit] if log.fault and log.fault.report and report.culprit else []
-    shown += [finding for finding in log.findings if finding not in shown]
-    lines += str(log.fault).splitlines()[:1] if log.fault else []
-    lines += map(str, shown)
-    if not (shown or log.fault):
+    in_fault = log.fault.report.culprit if log.fault and log.fault.report else None
+    shown = [str(log.fault)] if log.fault else []
+    shown += [str(finding) for finding in log.findings if finding != in_fault]
+    lines += shown
+    if not shown:
         lines.append(report.verdict)
     lines += log.blind_spots
-    if peers and peers.rank and not shown:  # one report of a healthy job is enough
+    if peers and peers.rank and not (in_fault or log.findings):  # one report of a healthy job is enough
         return printable("\n".join(lines)), None
     try:
         path = save(report, folder, "gradlab-run" + (f"-rank{peers.rank}" if peers else ""))
-        lines.append(f"Open the report with: gradlab view --lab {path}")
+        lines.append(f"Open the run's report with: gradlab view --lab {path}")
     except OSError as error:
         path = None
         lines.append(f"The report could not be saved: {error}")

@@ -110,3 +110,16 @@ for step in range(9):
     [finding] = shell.user_ns["gradlab_watch"].findings
     assert (shell.user_ns["step"], finding.cause) == (2, "stale_gradient") and finding.source.endswith(":4")
     assert "for 3 updates" in capsys.readouterr().err
+
+
+def test_a_fault_that_stops_a_program_is_told_once(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "model(torch.full((3, 2), torch.nan)).sum().backward()\n"
+        "optimizer.step()\n"
+    )
+    done = run(tmp_path, "train.py")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.count("invalid_data") == 1 and "gradlab-step0.gradlab" in done.stderr
