@@ -10,7 +10,7 @@ from gradlab.capture.api import record
 from gradlab.compare.comparer import Comparer
 from gradlab.diff.api import diff
 from gradlab.diff.state import GIVEN
-from gradlab.judge.alarm import describe
+from gradlab.judge.alarm import describe_tensor
 from gradlab.judge.evidence import constant_factor, largest_gap
 from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.sides import Sides
@@ -183,7 +183,7 @@ def _replayed(
             + limits(outputs[name].dtype).smallest_subnormal
         )
         if pair.disagreements or pair.error_rms > allowed:
-            gap = largest_gap(describe("forward", name), exact, outputs[name])
+            gap = largest_gap(describe_tensor("forward", name), exact, outputs[name])
             evidence = f"On the recorded input, {gap}, which was recorded."
             if not pair.disagreements and pair.rms:
                 error, limit = percent(relative(pair)), percent(allowed / pair.rms)

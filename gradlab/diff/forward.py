@@ -6,7 +6,7 @@ from gradlab.diff.ends import compare
 from gradlab.diff.pairing import rounding_of
 from gradlab.diff.state import GIVEN, DiffState
 from gradlab.diff.tracks import Node, Track
-from gradlab.judge.alarm import describe
+from gradlab.judge.alarm import describe_tensor
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
 from gradlab.report.steps import LARGE_SHARE
@@ -34,7 +34,7 @@ def judge_forward(state: DiffState) -> None:
             if node and received < gap < LARGE_SHARE:
                 state.growth[node.key[0]] += gap * gap - received * received
         elif node and not _is_constant(track):
-            what = describe("forward", track.name)
+            what = describe_tensor("forward", track.name)
             state.sheets["forward", node].unjudged = f"{what} has no counterpart in the reference"
         while True:
             made_in[node] = max(made_in[node], inherited[track])

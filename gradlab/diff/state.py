@@ -15,7 +15,7 @@ from gradlab.diff.matching import RECOGNISABLE, Match, Matcher, relative, worst_
 from gradlab.diff.pairing import pair_up, rounding_of, within
 from gradlab.diff.routing import Routing
 from gradlab.diff.tracks import Node, Track, Tracks
-from gradlab.judge.alarm import capitalised, describe
+from gradlab.judge.alarm import capitalised, describe_tensor
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
 from gradlab.report.steps import LARGE_SHARE, Phase, Role, TensorStats
@@ -206,7 +206,7 @@ class DiffState:
 
     def _finding(self, phase: Phase, node: Node, name: str, match: Match, allowed: float | None) -> Finding:
         """`allowed` is None if only single rows are wrong."""
-        what = capitalised(describe(phase, name))
+        what = capitalised(describe_tensor(phase, name))
         twin = match.theirs.maker.key[0] if match.theirs.maker else ""
         renamed = twin and twin != node.key[0] and phase == "forward"
         other = f"that of the reference's `{twin}`" if renamed else "the reference's"
@@ -262,7 +262,7 @@ def _underflow(phase: Phase, name: str, match: Match) -> Finding | None:
     if not 0 < match.distance * size <= LIMIT * limits(dtype).smallest_subnormal:
         return None
     evidence = (
-        f"{capitalised(describe(phase, name))} is {percent(match.distance)} off the reference's. "
+        f"{capitalised(describe_tensor(phase, name))} is {percent(match.distance)} off the reference's. "
         f"Its values are about {size:.1g}, too small for {dtype} to hold well."
     )
     if phase == "forward":

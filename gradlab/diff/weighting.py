@@ -54,23 +54,25 @@ def _finding(state: DiffState, factors: np.ndarray, uneven: bool) -> Finding:
     ranks = state.mine.ranks
     cause: Cause = "uneven_weighting" if uneven else "mismatch"
     evidence = (
-        f"The loss counts {factors.mean():.4g} times as much as in the reference, and so does every gradient."
+        f"The loss, and with it every gradient, is scaled by {factors.mean():.4g} relative to the reference."
     )
     fix = (
-        "Use the same reduction and loss scale on both sides. Divide an accumulated loss by its number of "
-        "passes."
+        "Use the same reduction and loss scale in both runs. With gradient accumulation, divide the loss "
+        "by the number of micro-batches."
     )
     if uneven:
         evidence = (
-            f"The {len(factors)} passes count {likeness.listed(factors)} times as much as in the reference."
+            f"The {len(factors)} micro-batches are weighted unevenly: relative to the reference, their "
+            f"gradients are scaled by {likeness.listed(factors)}."
         )
         fix = (
-            "Sum each pass's losses, and divide by the number of tokens in the whole step, not by each "
-            "pass's own."
+            "Sum the token losses of each micro-batch, and divide by the number of tokens in the whole "
+            "optimizer step instead of the number in that micro-batch."
         )
     if ranks > 1:
         evidence += (
-            f" That is for rank {state.mine.recording.environment.get('rank')}, after averaging over "
+            f" This was measured on rank {state.mine.recording.environment.get('rank')}, after "
+            "averaging over "
             f"{ranks} ranks."
         )
         fix = (

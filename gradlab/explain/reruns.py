@@ -7,8 +7,8 @@ from typing import Any
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import limits
-from gradlab.judge.alarm import Alarm
-from gradlab.report import Finding, Report, Step
+from gradlab.judge.alarm import Alarm, capitalised
+from gradlab.report import Finding, Report, Step, notation
 from gradlab.report.findings import Remedy
 
 Rerun = Callable[[Config, dict[str, dict[str, Any]]], Report]  # with other attributes, by layer
@@ -31,11 +31,13 @@ def try_loss_scale(
         if not any(
             error.phase == "backward" and error.cause in ("underflow", "overflow") for error in errors
         ):
-            fix = f"Use loss scaling: tried with loss_scale={scale:.0f}, and the gradients then survive."
+            fix = (
+                f"Use loss scaling. In a rerun with loss_scale={scale:.0f}, the gradients no longer "
+                "underflow."
+            )
             return replace(finding, fix=fix, remedies=(Remedy("loss_scale", scale, True),))
     fix = (
-        f"Use bfloat16, which has float32's range. A loss scale of {largest:.0f} was tried, "
-        "and does not help."
+        f"Use bfloat16, which has float32's range. A loss scale of {largest:.0f} was tried and did not help."
     )
     return replace(finding, fix=fix, remedies=(Remedy("loss_scale", largest, False),))
 
@@ -45,33 +47,38 @@ def confirm(alarm: Alarm, findings: list[Finding], on: Config, rerun: Rerun | No
     finding, working, others = alarm.finding, [], []
     remedies = []
     for remedy in finding.remedies:
-        action, whole = _action(remedy, alarm.epsilon), remedy.kind != "builtin" and rerun is not None
+        action, doing = _action(remedy, alarm.epsilon)
         if not remedy.worked:
-            others.append(f"To {action} was tried, and does not help.")
-        elif not whole or rerun is None:
-            working.append(f"{action}: tried on this layer's input, and it is then sound")
+            others.append(f"{doing} was tried and did not help.")
+        elif remedy.kind == "builtin" or rerun is None:
+            working.append(f"{action}. Verified by rerunning this layer on the same input.")
         elif _is_better(finding, findings, _with(remedy, alarm, on, rerun)):
-            working.append(f"{action}: tried on the whole model, and the fault is then gone")
+            working.append(f"{action}. Verified by rerunning the whole model.")
         else:
             remedy = replace(remedy, worked=False)
-            more = " gl.plan_precision finds the other layers that must change with it." * (
+            more = " `gl.plan_precision` finds all the layers that need a higher precision." * (
                 remedy.kind == "dtype"
             )
-            others.append(f"To {action} mends this layer alone, but not the model.{more}")
+            others.append(f"{doing} fixes it in isolation, but the whole model still has an error.{more}")
         remedies.append(remedy)
-    sentences = [f"Or {it}." if n else f"{it[0].upper()}{it[1:]}." for n, it in enumerate(working)]
     if not working or not alarm.fixable or finding.cause == "saturation":
-        sentences = [finding.fix, *(f"Or {it}." for it in working)]
+        sentences = [finding.fix]
+    else:
+        sentences = [capitalised(working.pop(0))]
+    sentences += [f"Alternatively, {sentence}" for sentence in working]
     ordered = sorted(remedies, key=lambda remedy: not remedy.worked)
     return replace(finding, fix=" ".join([*sentences, *others]), remedies=tuple(ordered))
 
 
-def _action(remedy: Remedy, epsilon: str | None) -> str:
+def _action(remedy: Remedy, epsilon: str | None) -> tuple[str, str]:
+    """A fix as an instruction, and as the subject of a sentence."""
     if remedy.kind == "epsilon":
-        return f"raise `{epsilon}` to {remedy.value:g}"
+        what = f"`{epsilon}` to {notation.number(float(remedy.value))}"
+        return f"raise {what}", f"Raising {what}"
     if remedy.kind == "builtin":
-        return f"use the built-in {remedy.value}, which is the same function"
-    return f"run this layer in {remedy.value}"
+        what = f"the built-in `{remedy.value}`"
+        return f"use {what}, which computes the same function", f"Using {what}"
+    return f"run this layer in {remedy.value}", f"Running this layer in {remedy.value}"
 
 
 def _with(remedy: Remedy, alarm: Alarm, on: Config, rerun: Rerun) -> list[Finding]:

@@ -9,22 +9,21 @@ from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.report import Finding
 from gradlab.report.findings import Cause
 from gradlab.report.steps import Phase
-from gradlab.trace.call import Port
+from gradlab.trace.call import LOSS, Call, Port
 
+IF_INTENDED = "If the difference is intended, silence this finding with `accept=`."
 ADVICE: dict[Cause, str] = {
     "overflow": "Scale the values down before that op, or rewrite it so that they stay small.",
-    "underflow": "Scale the values up before that op, or compute it in a wider type.",
-    "cancellation": "Subtract first and square afterwards, or use a form that avoids the subtraction.",
-    "accumulation": "Add the terms in float32 and round once at the end.",
-    "saturation": "Keep the logits: use a loss that takes them, such as binary_cross_entropy_with_logits.",
-    "singularity": (
-        "Keep that op away from its singular point: add an epsilon, or mask its input, not its result."
-    ),
-    "precision_loss": "Keep that value in a wider type.",
-    "wrong_backward": "Correct the backward rule. If the gradient is meant to differ, accept this finding.",
-    "mismatch": "Make the two compute the same function. If the difference is meant, accept this finding.",
-    "unknown": "Look at where the error lies, and at the ops of this step.",
+    "underflow": "Scale the values up before that op, or compute it in a dtype with a wider range.",
+    "cancellation": "Avoid subtracting nearly equal numbers. For a variance, subtract the mean, then square.",
+    "accumulation": "Accumulate the sum in float32, and cast the result once at the end.",
+    "saturation": "Compute the loss from the logits, for example with `binary_cross_entropy_with_logits`.",
+    "precision_loss": "Keep that value in a higher precision, such as float32.",
+    "wrong_backward": f"Correct the layer's backward formula. {IF_INTENDED}",
+    "mismatch": f"Make the two implementations compute the same function. {IF_INTENDED}",
+    "unknown": "Open this layer with `gl.Lab` to see which elements are wrong and which ops it runs.",
 }
+_ORDINALS = {"input1": "second", "input2": "third", "input3": "fourth"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def warning(
 
 def explained_alarm(trace: OpTrace, name: str, why: Explanation, effect: str, **weight: Any) -> Alarm:
     """An error whose cause was found inside the layer."""
-    evidence, fix = f"{capitalised(why.sentence)}. {effect}", ADVICE[why.cause]
+    evidence, fix = f"{capitalised(why.sentence)}. {effect}", why.fix or ADVICE[why.cause]
     return alarm(trace.facts, trace.phase, why.cause, evidence, fix, name, fixable=True, **weight).at(
         trace, why.op
     )
@@ -86,9 +85,22 @@ def capitalised(sentence: str) -> str:
     return sentence[0].upper() + sentence[1:]
 
 
-def describe(phase: Phase, name: str) -> str:
-    """A tensor of a step, in words."""
-    what = f"the {name}" if name.startswith(("input", "output")) else f"`{name}`"
-    if isinstance(name, Port):
-        what = f"the {name.name} of `{name.child}`"
+def describe(call: Call, phase: Phase, name: str) -> str:
+    """A tensor of a call, or in backward its gradient, in words."""
+    if call.is_hook and (phase, name) == ("backward", "input"):
+        return "the hook's result"
+    if call.layer == LOSS and name in ("input", "output"):
+        what = "the model's output" if name == "input" else "the loss"
+        return what if phase == "forward" else f"the gradient of {what}"
+    return describe_tensor(phase, name)
+
+
+def describe_tensor(phase: Phase, name: str) -> str:
+    what = f"{_argument(name.name)} of `{name.child}`" if isinstance(name, Port) else _argument(name)
     return what if phase == "forward" else f"the gradient of {what}"
+
+
+def _argument(name: str) -> str:
+    if name in _ORDINALS:
+        return f"the {_ORDINALS[name]} input"
+    return f"the {name}" if name in ("input", "output") else f"`{name}`"

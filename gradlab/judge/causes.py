@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gradlab.backend.devices import Array, namespace
 from gradlab.backend.dtypes import float32, float64, limits
-from gradlab.judge import symptoms, thresholds
+from gradlab.judge import singularities, symptoms, thresholds
 from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 from gradlab.judge.thresholds import LIMIT
@@ -24,6 +24,7 @@ class Explanation:
     cause: Cause
     sentence: str
     op: TracedOp | None = None
+    fix: str | None = None  # if the general advice for the cause does not apply
 
 
 def another_function(phase: Phase, why: str, op: TracedOp | None = None) -> Explanation:
@@ -56,11 +57,11 @@ class Diagnosis:
                 unpaired = [before for before in earlier[: earlier.index(traced)] if not before.exact]
                 fused = next((before for before in reversed(unpaired) if before.op.is_fused_attention), None)
                 return (
-                    replace(why, sentence=f"behind {fused.label}, {why.sentence}", op=fused) if fused else why
+                    replace(why, sentence=f"after {fused.label}, {why.sentence}", op=fused) if fused else why
                 )
         if trace.takes_another_branch:
             branch = next((traced for traced in self._suspects if traced.written), None)
-            sentence = f"In {facts.dtype(phase)} the layer runs other code than in float64"
+            sentence = f"In {facts.dtype(phase)} the layer takes a different code path than in float64"
             return another_function(phase, sentence, branch)
         guilty = self._guilty
         opaque = guilty is None or not guilty.op.builtin or guilty.exact_result is None
@@ -139,12 +140,12 @@ class Diagnosis:
         if magnifier is guilty and within_budget:  # the op only magnifies a rounding inside it
             return Explanation("precision_loss", str(symptoms.precision_loss(guilty)), guilty)
         if magnifier is not guilty and guilty.result_error <= LIMIT * self._roundoff:
-            magnified = f", and {magnifier.label} magnifies that" if magnifier else ""
+            magnified = f", and {magnifier.label} amplifies that rounding error" if magnifier else ""
             return Explanation("precision_loss", f"{symptoms.precision_loss(guilty)}{magnified}", guilty)
         why, terms = _by_experiment(self.facts, self.phase, guilty), guilty.op.longest_sum
         in_half = guilty.result.itemsize == 2 and is_finite(guilty.result)
         if why.cause == "unknown" and terms >= thresholds.LONG_SUM and in_half:
-            sentence = f"{guilty.label} sums up to {terms:,} terms, and errs by more than one rounding"
+            sentence = f"{guilty.label} sums up to {terms:,} terms, and rounding errors build up in that sum"
             return Explanation("accumulation", sentence, guilty)
         return why
 
@@ -158,7 +159,8 @@ def explain_nonfinite(trace: OpTrace) -> Explanation | None:
     index = next((index for index, traced in enumerate(makers) if has_nan(traced.result)), 0)
     # A NaN that comes from an infinity is blamed on the op that made the infinity.
     guilty = makers[index if not index or all(map(is_finite, makers[index].operands)) else index - 1]
-    return Explanation("singularity", symptoms.singularity(guilty), guilty)
+    sentence, fix = singularities.explain(guilty)
+    return Explanation("singularity", sentence, guilty, fix)
 
 
 def _first_overflow(trace: OpTrace) -> Explanation | None:
@@ -179,7 +181,7 @@ def _persists_when_wide(facts: Measurement, phase: Phase) -> str | None:
     for dtype in [float64] + [float32] * (limits(float32).roundoff < facts.roundoff(phase)):
         outcome = facts.rerun(dtype=dtype, lifted=dtype == float64, like=facts.op_summary, tf32=False)
         if outcome.crash is None:
-            other = "the reference model's layer" if facts.oracle.foreign else f"its own on {facts.home}"
+            other = "the reference model's layer" if facts.oracle.foreign else f"its result on {facts.home}"
             persists = tested / 2 < facts.budgets_of(outcome, phase) < 2 * tested
             return f"Even in {dtype}, its result on {facts.device} differs from {other}" if persists else None
     return None
@@ -191,9 +193,13 @@ def _by_experiment(facts: Measurement, phase: Phase, op: TracedOp | None) -> Exp
     inputs = {name: x for name, x in feed.inputs.items() if name in facts.call.differentiable and x.size}
     fails = f"fails on inputs up to {number(max(map(largest, inputs.values()), default=0.0))}"
     experiments: list[tuple[Cause, Callable[[Array], Array], str]] = [
-        ("cancellation", lambda x: x - x.mean(), "is right once the input's mean is taken away"),
-        ("overflow", lambda x: x / max(largest(x), 1.0), f"{fails}, and is right on small ones"),
-        ("underflow", lambda x: x / min(largest(x) or 1.0, 1.0), f"{fails}, and is right on larger ones"),
+        (
+            "cancellation",
+            lambda x: x - x.mean(),
+            "is inaccurate on this input, but correct once the input's mean is subtracted",
+        ),
+        ("overflow", lambda x: x / max(largest(x), 1.0), f"{fails}, but is correct on small ones"),
+        ("underflow", lambda x: x / min(largest(x) or 1.0, 1.0), f"{fails}, but is correct on larger ones"),
     ]
     if not all(map(is_finite, facts.tested(phase).values())):
         experiments.insert(0, experiments.pop(1))
@@ -209,4 +215,6 @@ def _by_experiment(facts: Measurement, phase: Phase, op: TracedOp | None) -> Exp
         return another_function(phase, f"{what} differs from the reference model's layer", op)
     if facts.call.compiled:
         return another_function(phase, "The compiled code differs from the same code in eager mode")
-    return Explanation("unknown", f"{what} is wrong, and its ops show no reason", op)
+    return Explanation(
+        "unknown", f"{what} gives a wrong result, and gradlab could not find the cause in its ops", op
+    )

@@ -29,12 +29,15 @@ def constant_factor(pair: PairStatistics) -> float | None:
 def over_the_limit(excess: Excess) -> str:
     scores, pair, allowed = excess.element_scores(), excess.pair, thresholds.LIMIT * excess.budget
     tested = excess.facts.tested(excess.phase)[excess.name]
-    sentence = f"So {largest_gap(describe(excess.phase, excess.name), tested, excess.exact, scores)}"
+    sentence = (
+        "As a result, "
+        f"{largest_gap(describe(excess.facts.call, excess.phase, excess.name), tested, excess.exact, scores)}"
+    )
     if pair.error_rms > allowed and pair.rms:
         error, limit = percent(relative(pair)), percent(allowed / pair.rms)
-        sentence += f". The whole tensor is {error} off, where rounding allows {limit}"
+        sentence += f". The tensor's relative error is {error}, while rounding explains at most {limit}"
     else:
-        sentence += ", which is more than rounding allows there"
+        sentence += ", a larger error than rounding can explain"
     if factor := constant_factor(pair):
         sentence += f". Every value is {factor:.6g} times the exact value"
     return f"{sentence}{_location(scores > thresholds.LIMIT)}."

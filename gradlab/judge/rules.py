@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from gradlab.judge.alarm import ADVICE, Alarm, alarm, capitalised
+from gradlab.judge.alarm import ADVICE, IF_INTENDED, Alarm, alarm, capitalised
 from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.probe import trips_through_host
 from gradlab.judge.measure.tracing import OpTrace, TracedOp
 
-_ESTIMATOR = ", as in a straight-through estimator. Otherwise correct the rule."
+_ESTIMATOR = ", as in a straight-through estimator. Otherwise, correct the backward formula."
 
 
 class Proof(NamedTuple):
@@ -34,7 +34,9 @@ def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
     cut = min(_cuts(facts, forward), key=lambda cut: (cut.traced.op.in_function, cut.explicit), default=None)
     fix, if_meant, estimates = ADVICE["wrong_backward"], None, _is_estimator(facts, proof, forward)
     if blamed or not cut:
-        evidence += f" The rule is {blamed.label}." if blamed and not blamed.op.builtin else ""
+        evidence += (
+            f" The gradient is computed by {blamed.label}." if blamed and not blamed.op.builtin else ""
+        )
         if_meant = _ESTIMATOR if estimates and (blamed or op_summary.quantises) else None
     elif (blamed := cut.traced).op.in_function and op_summary.own_rules:
         evidence += f" {blamed.label} is in a Function whose backward computes nothing."
@@ -49,10 +51,11 @@ def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
     else:
         evidence += f" {blamed.label} cuts the gradient{cut.how}."
         fix = (
-            "Compute it with tensor ops, or wrap it in a Function with a backward rule. "
-            "If the cut is meant, accept this finding."
+            "Compute it with tensor ops, or wrap it in an autograd Function that defines `backward`. "
+            ""
+            f"{IF_INTENDED}"
         )
-        if_meant = ". Otherwise let the gradient through." if cut.explicit else None
+        if_meant = ". Otherwise, remove the `detach` or `no_grad`." if cut.explicit else None
     error = abs(proof.claimed - proof.measured) / max(abs(proof.claimed), abs(proof.measured))
     raised = (
         alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)
@@ -61,7 +64,7 @@ def wrong_backward(facts: Measurement, proof: Proof) -> Alarm:
     )
     if not if_meant:
         return raised
-    raised = raised.but(severity="warning", fix=f"Nothing is wrong if that is meant{if_meant}")
+    raised = raised.but(severity="warning", fix=f"No change is needed if this is intended{if_meant}")
     return replace(raised, group=f"cut at {blamed.site.source}" if blamed else "estimators", is_cut=True)
 
 
@@ -101,9 +104,9 @@ def _cuts(facts: Measurement, forward: list[TracedOp]) -> Iterator[Cut]:
         # `numpy()` shows as a detach of a tensor that is detached already.
         to_numpy = op.name == "detach" and through_host and not (op.untracked or copies)
         if to_numpy or op.name == "numpy" or (op.name == "item" and traced.operands):
-            yield Cut(traced, " on a trip through the host")
+            yield Cut(traced, ", since the value is converted to NumPy or a Python number")
         elif op.untracked and op.name == "detach":
-            how = ", since a new tensor has no history" if copies else ""
+            how = ", since a newly constructed tensor has no autograd history" if copies else ""
             yield Cut(traced, how, explicit=not (copies or traced.site.is_attribute))
         elif op.untracked and op.results and not op.view:
             yield Cut(traced, ", since it runs under `no_grad`", explicit=True)

@@ -18,7 +18,9 @@ from gradlab.stats.arrays import is_finite, noise, rms, wide
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
-_HIDDEN = "That is with a random incoming gradient: this batch's own hides the fault."
+_HIDDEN = (
+    "This was found with a random incoming gradient, because the gradient of this batch hides the fault."
+)
 
 
 def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
@@ -30,11 +32,6 @@ def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
         del state.unjudged["backward"]
         return [crash_alarm(crash, f"on {facts.sides.tested.config}"), *_each_check(facts, state)], state
     alarms = _behind_faults_too(facts, state) + _with_another_gradient(facts, state)
-    if facts.call.is_hook:  # its input is the tensor that it is registered on
-        alarms = [
-            alarm.but(evidence=alarm.finding.evidence.replace("gradient of the input", "hook's result"))
-            for alarm in alarms
-        ]
     if facts.call.unhooked:
         alarms = [_mentioning_hooks(alarm) for alarm in alarms]
     _note_unexamined(
@@ -46,7 +43,9 @@ def run_checks(facts: Measurement) -> tuple[list[Alarm], CheckState]:
 def _mentioning_hooks(alarm: Alarm) -> Alarm:
     if alarm.finding.phase != "backward" or alarm.finding.cause == "wrong_backward":
         return alarm
-    return alarm.but(evidence=f"{alarm.finding.evidence} That includes the layer's backward hooks.")
+    return alarm.but(
+        evidence=f"{alarm.finding.evidence} The gradient includes the effect of the layer's backward hooks."
+    )
 
 
 def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]:
@@ -90,14 +89,14 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
         for name in facts.tested(phase):
             values = facts.values(phase, name)
             if (values.nans or values.infs) and facts.taint.reaches(phase, name):
-                reasons.append("it received NaN or Inf")
+                reasons.append("the inputs already contain NaN or Inf")
             elif phase not in at_fault and facts.score(phase, name) is None:
-                reasons.append(f"{describe(phase, name)} has no exact value to compare with")
+                reasons.append(f"{describe(facts.call, phase, name)} has no exact value to compare with")
         if phase == "backward" and facts.feed.cotangents:
             reasons += filter(None, [facts.call.unread])
             missing = facts.exact.grads.keys() - facts.tested(phase).keys()
             reasons += [
-                f"{describe(phase, name)} could not be read off the backward pass"
+                f"{describe(facts.call, phase, name)} could not be captured during the backward pass"
                 for name in sorted(missing)
                 if name in facts.call.differentiable and rms(facts.exact.grads[name])
             ]
@@ -115,7 +114,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
         if alarm.numeric and not (alarm.may_be_inherited and (received_nan or alarm.group))
     ]
     if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
-        state.unjudged.setdefault("backward", "its forward is at fault")
+        state.unjudged.setdefault("backward", "the forward pass is already wrong")
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     forward, backward = (distances.input_error(facts, phase) for phase in PHASES)
     spoiled = forward > thresholds.USELESS or (
@@ -137,7 +136,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     if invented:
         second = _with_finite_inputs(second)
         for phase in PHASES if not facts.call.children else ():
-            state.unjudged.setdefault(phase, "it received NaN or Inf")
+            state.unjudged.setdefault(phase, "the inputs already contain NaN or Inf")
     invented |= (
         distances.input_error(second, "forward") > thresholds.USELESS
     )  # the tested type cannot hold the true input

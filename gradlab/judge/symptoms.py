@@ -19,7 +19,7 @@ _SUMMING = ("sum", "mean", "avg", "matmul", "mm", "dot", "embedding", "index_add
 _GROWING = {"exp", "exp2", "expm1", "mul", "add", "sub", "sum", "cosh", "sinh"}
 
 
-def _aligned(operand: Array, result: Array) -> Array | None:
+def aligned(operand: Array, result: Array) -> Array | None:
     """An operand in the result's shape, if the op works element by element."""
     try:
         return namespace(result).broadcast_to(wide(operand, device_of(result)), result.shape)
@@ -28,7 +28,7 @@ def _aligned(operand: Array, result: Array) -> Array | None:
 
 
 def _worst(traced: TracedOp, weights: Array = 1.0) -> str:
-    """The element with the largest weighted error, as "1.5 in place of 1.4"."""
+    """The element with the largest weighted error, as "1.5 instead of 1.4"."""
     result, exact = wide(traced.result), traced.exact_result
     index = position(namespace(result).nan_to_num(abs(result - exact) * weights))
     return in_place_of(result[index], exact[index])
@@ -48,11 +48,11 @@ def makes_nonfinite(traced: TracedOp) -> bool:
 def overflow(traced: TracedOp) -> str | None:
     result, bounds = traced.result, limits(traced.result.dtype)
     ceiling, given = (
-        f"{result.dtype}'s {number(bounds.largest)}",
+        f"the {result.dtype} maximum of {number(bounds.largest)}",
         max(map(largest, traced.operands), default=0),
     )
     if "clamp" in traced.op.name and given > largest(result) > bounds.largest / 2:
-        return f"{traced.label} cut {number(given)} down to fit {ceiling}"
+        return f"{traced.label} clamped {number(given)} to stay below {ceiling}"
     if is_finite(result) or not all(map(is_finite, traced.operands)):
         return None
     reached = 0.0 if (exact := traced.exact_result) is None else largest(exact)
@@ -61,7 +61,7 @@ def overflow(traced: TracedOp) -> str | None:
         return f"{traced.label} reached {number(reached)}, above {ceiling}"
     grows = (traced.op.name in _GROWING or traced.op.is_product) and not has_nan(result)
     if traced.operands and (masked or grows):
-        return f"{traced.label} was given {number(given)}, and its result passed {ceiling}"
+        return f"{traced.label} received {number(given)}, and its result exceeded {ceiling}"
     return None
 
 
@@ -71,19 +71,10 @@ def overflow_of_saved(traced: TracedOp) -> str | None:
     for saved, exact in zip(traced.op.results[1:], exacts[1:], strict=False):
         if not is_finite(saved) and is_finite(exact) and largest(exact) > limits(saved.dtype).largest:
             return (
-                f"{traced.label} keeps a statistic of {number(largest(exact))} for backward, "
-                f"above {saved.dtype}'s {number(limits(saved.dtype).largest)}"
+                f"{traced.label} saves a statistic of {number(largest(exact))} for backward, "
+                f"above the {saved.dtype} maximum of {number(limits(saved.dtype).largest)}"
             )
     return None
-
-
-def singularity(traced: TracedOp) -> str:
-    result, xp = wide(traced.result), namespace(traced.result)
-    index = position(xp.isnan(result) if has_nan(result) else xp.isinf(result))
-    aligned = (_aligned(operand, result) for operand in traced.operands[traced.op.phase == "backward" :])
-    given = " and ".join(dict.fromkeys(number(float(array[index])) for array in aligned if array is not None))
-    where = (f" at {list(index)}" if index else "") + (f", where it is given {given}" if given else "")
-    return f"{traced.label} is {number(float(result[index]))}{where}"
 
 
 def underflow(traced: TracedOp) -> str | None:
@@ -137,7 +128,9 @@ def accumulation(traced: TracedOp, ops: list[TracedOp]) -> str | None:
     else:
         return None
     return (
-        None if last.exact_result is None else f"{traced.label} {how} in {dtype}, and reaches {_worst(last)}"
+        None
+        if last.exact_result is None
+        else f"{traced.label} {how} in {dtype}, and the sum is {_worst(last)}"
     )
 
 
@@ -148,7 +141,7 @@ def cancellation(traced: TracedOp, roundoff: float) -> tuple[float, str] | None:
     if traced.operand_error > max(LIMIT * roundoff, traced.error / thresholds.CANCELLED):
         return None  # its operands were wrong already
     firsts = [traced.operands[0], *(traced.exact.operands[:1] if traced.exact else ())]
-    first, exact_first = _aligned(firsts[0], exact), _aligned(firsts[-1], exact)
+    first, exact_first = aligned(firsts[0], exact), aligned(firsts[-1], exact)
     if first is None or exact_first is None:
         return None
     xp, errors = namespace(exact), abs(wide(traced.result) - exact)
@@ -157,7 +150,7 @@ def cancellation(traced: TracedOp, roundoff: float) -> tuple[float, str] | None:
         return None
     weights = cancels / (abs(exact) + 1e-3 * rms(exact))
     size = number(abs(float(first[position(xp.nan_to_num(errors * weights))])))
-    left = f"{traced.result.dtype} leaves {_worst(traced, weights)}"
+    left = f"in {traced.result.dtype} the difference is {_worst(traced, weights)}"
     return share, f"{traced.label} subtracts nearly equal numbers of about {size}: {left}"
 
 
@@ -171,7 +164,7 @@ def precision_loss(traced: TracedOp) -> str | None:
     if not rounded.any():  # its operands were rounded already
         return f"{traced.label} gives {_worst(traced)} in {dtype}"
     index = position(rounded)
-    return f"{traced.label} stores {float(exact[index]):.9g} in {dtype}, as {float(result[index]):.9g}"
+    return f"{traced.label} rounds {float(exact[index]):.9g} to {float(result[index]):.9g} in {dtype}"
 
 
 def picks_others(traced: TracedOp) -> str | None:
@@ -181,7 +174,7 @@ def picks_others(traced: TracedOp) -> str | None:
         comparable = indices.dtype.kind == "i" and indices.shape == exact.shape
         if comparable and (others := int((converted(exact, device_of(indices), None) != indices).sum())):
             return (
-                f"in {traced.operands[0].dtype}, {traced.label} picks other elements than in "
-                f"float64, for {others:,} of {indices.size:,} places"
+                f"in {traced.operands[0].dtype}, {traced.label} selects different elements than in float64, "
+                f"at {others:,} of {indices.size:,} positions"
             )
     return None

@@ -8,6 +8,7 @@ from gradlab.judge.control_flow import crashes, fallback_notes, first_divergence
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.severity import Effects
 from gradlab.report import Finding, Step
+from gradlab.report.text import plural
 
 
 def judge_run(alarms: list[Alarm], steps: list[Step], sides: Sides) -> tuple[list[Alarm], list[str]]:
@@ -51,7 +52,9 @@ def _without_repeats(alarms: list[Alarm]) -> Iterator[Alarm]:
         if alarm is not min(group, key=lambda member: (member.finding.severity, member.order)):
             continue
         if others := len({member.finding.layer for member in group}) - 1:
-            alarm = alarm.but(evidence=f"{finding.evidence} The same goes for {others} more layer(s).")
+            alarm = alarm.but(
+                evidence=f"{finding.evidence} The same applies to {plural(others, 'more layer')}."
+            )
         errors_so_far |= finding.severity == "error" and finding.cause != "host_transfer"
         seen.add(key)
         yield alarm

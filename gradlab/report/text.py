@@ -17,7 +17,7 @@ _MEANINGS = {
     "warning": "a warning",
     "unjudged": "could not be judged",
 }
-_SCOPE = "This covers numerical faults, on this batch."
+_SCOPE = "Only numerical faults were checked, and only on this batch."
 COLUMNS = ("", "layer", "kind", "phase", "tensor", "shape", "total", "own", "inherited", "allowed")
 
 
@@ -48,7 +48,13 @@ def adds_up(report: ReportData) -> bool:
 
 
 def off(error: float) -> str:
-    return f"{percent(error)} off" if math.isfinite(error) else "not finite"
+    return f"off by {percent(error)}" if math.isfinite(error) else "not finite"
+
+
+def differs(error: float, many: bool = False) -> str:
+    if not math.isfinite(error):
+        return f"contain{'s' * (not many)} NaN or Inf"
+    return f"differ{'s' * (not many)} by {percent(error)}"
 
 
 def called(layer: str) -> str:
@@ -60,16 +66,14 @@ def whole(report: ReportData) -> str:
     figures, parts = report.whole, []
     if figures.output is not None:
         which = f" `{figures.output_name}`" if figures.output_name else ""
-        parts.append(f"output{which} is {off(figures.output)}" + ", not counting padding," * figures.padded)
+        parts.append(f"output{which} {differs(figures.output)}" + " (not counting padding)" * figures.padded)
     if figures.gradients is not None:
-        parts.append(f"parameter gradients are {off(figures.gradients)}")
-    sentences = (
-        [f"Against the reference, the model's {' and its '.join(parts).rstrip(',')}."] if parts else []
-    )
+        parts.append(f"parameter gradients {differs(figures.gradients, many=True)}")
+    sentences = [f"Compared with the reference, the model's {' and its '.join(parts)}."] if parts else []
     if figures.layers and (figures.output or figures.gradients) and sum(figures.layers.values()) > 0.5:
         *others, last = map(called, figures.layers)
         names = f"{', '.join(others)} and {last}" if others else last
-        sentences.append(f"Most of that arises in {names}.")
+        sentences.append(f"Most of the difference comes from {names}.")
     if report.culprit and figures.gradients is None and figures.reason:
         sentences.append(figures.reason)
     return " ".join(sentences)
@@ -106,11 +110,11 @@ def verdict(report: ReportData) -> str:
         why = " ".join(report.unexamined) or "No layer could be judged."
         return (
             f"No verdict: {why[0].lower()}{why[1:]}"
-            + f" It has {plural(len(report.findings), 'warning')}." * bool(report.findings)
+            + f" The report has {plural(len(report.findings), 'warning')}." * bool(report.findings)
         )
     elif report.checked:
         scope = "" if "updates" in report.environment else ", on this batch"
-        parts = ["No fault found.", f"This covers {checked(report)}{scope}."]
+        parts = ["No fault found.", f"The checks covered {checked(report)}{scope}."]
     elif adds_up(report):
         gradients = report.whole.gradients or 0.0
         what, error = (
@@ -130,10 +134,10 @@ def verdict(report: ReportData) -> str:
         ]
     parts += [
         whole(report),
-        f"{unjudged} of the layers' {steps} forward and backward passes could not be judged."
-        * bool(unjudged),
-        f"This leaves out {plural(report.left_out, 'layer')}." * bool(report.left_out),
-        f"It has {plural(len(report.findings), 'warning')}." * bool(report.findings and not lead(report)),
+        f"{unjudged} of {steps} layer passes (forward and backward) could not be judged." * bool(unjudged),
+        f"The comparison excludes {plural(report.left_out, 'layer')}." * bool(report.left_out),
+        f"The report has {plural(len(report.findings), 'warning')}."
+        * bool(report.findings and not lead(report)),
     ]
     return " ".join(filter(None, parts))
 
@@ -153,18 +157,18 @@ def caveats(report: ReportData) -> list[str]:
     reasons: dict[str | None, dict[str, None]] = {}
     for step in report.unjudged:
         reasons.setdefault(step.unjudged, {})[called(step.layer)] = None
-    lines = [f"Not judged: {listed(layers)}, because {reason}." for reason, layers in reasons.items()]
+    lines = [f"Not judged: {listed(layers)}. Reason: {reason}." for reason, layers in reasons.items()]
     return lines + allowances(report) + [f"Note: {note}" for note in report.notes]
 
 
 def allowances(report: ReportData) -> list[str]:
-    """Why some steps are shown as sound, though over their limit."""
+    """Why some layers are shown as correct although their error is over the usual limit."""
     reasons: dict[str, dict[str, None]] = {}
     for step in report.steps:
         if any((tensor.score or 0) > LIMIT for tensor in step.tensors) and report.status(step) == "clean":
             for reason in step.allowances:
                 reasons.setdefault(reason, {})[called(step.layer)] = None
-    return [f"Allowed more than usual ({reason}): {listed(layers)}." for reason, layers in reasons.items()]
+    return [f"Tolerance raised for {listed(layers)}. Reason: {reason}." for reason, layers in reasons.items()]
 
 
 def diagnosis(report: ReportData) -> str:
@@ -223,7 +227,8 @@ def legend(report: ReportData) -> str:
         return f"{marks}. rms: the root mean square of the values."
     is_starred = any(plot.fault_of(report, step) is not None for step in report.steps)
     return (
-        f"{marks}{', ★ a fault that another test found' * is_starred}. Errors are relative.\n"
+        f"{marks}{', ★ a fault found by another check, such as finite differences' * is_starred}. "
+        "Errors are relative.\n"
         "total: against the reference. own: added by this layer. inherited: from its inputs. "
         "allowed: what rounding can add."
     )

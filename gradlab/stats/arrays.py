@@ -1,6 +1,7 @@
 """Small questions about arrays, on whichever device holds them."""
 
 import math
+import re
 from functools import cache
 from typing import Any
 
@@ -115,10 +116,14 @@ def noise(like: Array, generator: np.random.Generator) -> Array:
 
 
 def number(value: float) -> str:
-    """A number as one would say it: 90,000 and 1.58 and 3e-07."""
+    """A number as one would say it: 90,000 and 1.58 and 3e-7."""
     if not math.isfinite(value):
         return str(value).replace("nan", "NaN").replace("inf", "Inf")
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else _digits(value, 4)
+
+
+def _digits(value: float, digits: int) -> str:
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
 
 
 def in_place_of(got: Array, exact: Array) -> str:
@@ -126,7 +131,7 @@ def in_place_of(got: Array, exact: Array) -> str:
     values = float(got), float(exact)
     spellings = [
         map(number, values),
-        *([f"{value:.{digits}g}" for value in values] for digits in range(5, 18)),
+        *([_digits(value, digits) for value in values] for digits in range(5, 18)),
     ]
     pairs = [tuple(pair) for pair in spellings]
-    return " in place of ".join(next((pair for pair in pairs if pair[0] != pair[1]), pairs[0]))
+    return " instead of ".join(next((pair for pair in pairs if pair[0] != pair[1]), pairs[0]))

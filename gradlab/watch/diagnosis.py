@@ -65,7 +65,7 @@ def _has_nonfinite(report: Report) -> bool:
 def _blaming_data(report: Report, rerun: Rerun) -> Report:
     """Where a layer is blamed only for receiving a NaN, say which tensor brought it."""
     culprit, framework = report.culprit, rerun.framework
-    if culprit is None or culprit.cause != "unknown":
+    if culprit is None or culprit.cause not in ("unknown", "invalid_data"):
         return report
     inputs = leaves(named_arguments(*rerun.arguments), framework.tensor_type)
     suspects = [(f"The batch's `{name}`", tensor, rerun.first.site) for name, tensor in inputs.items()]

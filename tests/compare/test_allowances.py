@@ -76,7 +76,7 @@ def test_a_step_that_is_allowed_more_than_its_limit_says_so():
     report = compare(nn.Sequential(nn.LayerNorm(2)), 30 * randn(64, 2), "cpu/float32")
     assert (
         report.ok
-        and "Allowed more than usual (the rounding inside library ops): layer `0`." in report.diagnosis
+        and "Tolerance raised for layer `0`. Reason: the rounding inside library ops." in report.diagnosis
     )
     assert "Allowed" not in compare(nn.Sequential(nn.LayerNorm(64)), randn(2, 64), "cpu/float32").diagnosis
 
@@ -92,7 +92,7 @@ def test_a_layer_is_not_blamed_for_a_gradient_that_was_stopped_before_it():
     report = compare(
         nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x + 13), nn.Tanh()), randn(5, 8), "cpu/float16"
     )
-    assert not report.findings and "the gradients are 100% off" in report.verdict
+    assert not report.findings and "the gradients are off by 100%" in report.verdict
 
 
 @pytest.mark.parametrize(("size", "severity"), [(1e-5, "warning"), (10, "error")])

@@ -51,7 +51,7 @@ def test_the_offered_dtype_mends_the_model(engine):
 def test_the_failing_op_has_its_values_and_source_line(engine):
     report = compare(cases.load(engine, "rmsnorm_overflow"))
     code, file = {"gradlab": ("x * x", "faulty_layers.py"), "torch": ("h.pow(2)", "torch_faults.py")}[engine]
-    assert f"`{code}` reached 90,000, above float16's 65,504" in report.culprit.evidence
+    assert f"`{code}` reached 90,000, above the float16 maximum of 65,504" in report.culprit.evidence
     assert report.culprit.source.startswith(f"{file}:")
     [guilty] = [op for op in report.steps[0].ops if op.guilty]
     assert (guilty.code, guilty.exact_largest, guilty.nonfinite) == (code, 90_000, 1)

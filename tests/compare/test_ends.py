@@ -173,7 +173,10 @@ def test_layers_are_named_only_if_widening_them_helps(seed):
 def test_the_layer_that_makes_the_error_is_named():
     model = nn.Sequential(nn.Tanh(), Fn(lambda x: (x + 4) - 4), nn.Tanh())
     report = compare(model, randn(64, 32), "cpu/bfloat16")
-    assert next(iter(report.whole.layers)) == "1" and "Most of that arises in layer `1`" in report.verdict
+    assert (
+        next(iter(report.whole.layers)) == "1"
+        and "Most of the difference comes from layer `1`" in report.verdict
+    )
 
 
 def test_the_verdict_comes_before_the_fixes_are_tried(capsys, monkeypatch):

@@ -63,8 +63,8 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     report = compare(model, randn(2, 6, 16) * 300, f"{device}/float16")
     assert errors(report) == [("1.0", "forward", "overflow")]
     reasons = {(step.layer, step.phase): step.unjudged for step in report.unjudged}
-    assert reasons.pop(("1.0", "backward")) == "its forward is at fault"
-    assert set(reasons.values()) == {"it received NaN or Inf"}
+    assert reasons.pop(("1.0", "backward")) == "the forward pass is already wrong"
+    assert set(reasons.values()) == {"the inputs already contain NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence
     assert report.culprit.source.startswith("models.py:")
 
@@ -285,7 +285,10 @@ def test_an_overflow_in_one_of_an_ops_gradients_is_named():
         "cpu/float16",
         loss=lambda y: y.float().sum(),
     )
-    assert errors(report) == [("", "backward", "overflow")] and "above float16's" in report.culprit.evidence
+    assert (
+        errors(report) == [("", "backward", "overflow")]
+        and "above the float16 maximum of" in report.culprit.evidence
+    )
 
 
 def test_paths_that_part_are_named():

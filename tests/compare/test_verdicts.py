@@ -373,7 +373,7 @@ def test_the_verdict_says_how_far_the_whole_is_off(depth, tmp_path):
 def test_the_verdict_names_the_layer_that_adds_most():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     report = compare(model, randn(16, 8), gl.Config("cpu", layers={"1": "bfloat16"}))
-    assert report.whole.layers["1"] > 0.5 and "Most of that arises in layer `1`" in report.verdict
+    assert report.whole.layers["1"] > 0.5 and "Most of the difference comes from layer `1`" in report.verdict
 
 
 # Evidence and fixes
@@ -397,13 +397,13 @@ def test_a_fix_that_worked_mends_the_model_and_the_evidence_fits_the_ops(engine,
         return match and [float(it.replace(",", "")) for it in match.groups()]
 
     ops = [op for step in report.steps if finding in report.findings_at(step) for op in step.ops]
-    if numbers := quoted("reached #, above \\w+'s #"):
+    if numbers := quoted("reached #, above the \\w+ maximum of #"):
         [guilty] = [op for op in ops if op.guilty]
         assert numbers[0] == pytest.approx(guilty.exact_largest, rel=1e-3) and numbers[0] > numbers[1]
         assert not any(op.nonfinite for op in ops[: ops.index(guilty)])
-    if numbers := quoted("nearly equal numbers of about #: \\w+ leaves # in place of #"):
+    if numbers := quoted("nearly equal numbers of about #: in \\w+ the difference is # instead of #"):
         assert numbers[0] > 16 * abs(numbers[2])
-    if numbers := quoted("#% off, where rounding allows #%"):
+    if numbers := quoted("relative error is #%, while rounding explains at most #%"):
         assert numbers[0] > numbers[1]
 
 

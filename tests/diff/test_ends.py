@@ -109,7 +109,7 @@ def test_the_worst_output_is_named():
             for a, b in ((1.35, 1.24), (1, 1))
         )
     )
-    assert report.whole.output == pytest.approx(0.35, 1e-3) and "`output.a` is 35% off" in report.verdict
+    assert report.whole.output == pytest.approx(0.35, 1e-3) and "`output.a` differs by 35%" in report.verdict
 
 
 def test_a_batch_against_its_first_sample(size):

@@ -70,7 +70,7 @@ def test_an_index_tensor_in_a_plain_attribute_is_named():
     x, order = torch.randn(6, 16), torch.arange(16)
     report = gl.diff(*(run(nn.Sequential(nn.Tanh(), Wiring(one)), x) for one in (order.flip(0), order)))
     assert (
-        report.culprit.layer == "1" and "`1.order`" in report.verdict and "15 in place of 0" in report.verdict
+        report.culprit.layer == "1" and "`1.order`" in report.verdict and "15 instead of 0" in report.verdict
     )
 
 

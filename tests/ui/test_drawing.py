@@ -166,4 +166,4 @@ def test_a_row_has_its_own_shape_name_and_dtype():
 def test_the_verdict_explains_a_sound_step_that_lies_above_its_band():
     torch = pytest.importorskip("torch")
     said = verdict.verdict(opened(torch.nn.LayerNorm(2), values(64, 2, scale=30)))
-    assert said.status == "clean" and any(it.startswith("Allowed more than usual") for it in said.details)
+    assert said.status == "clean" and any(it.startswith("Tolerance raised") for it in said.details)

@@ -28,7 +28,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if facts.op_summary.pure and not facts.op_summary.has_kinks:
         return
     if facts.op_summary.differentiates_draws:  # a replay holds them still
-        state.unjudged["backward"] = "finite differences cannot follow a gradient through a random draw"
+        state.unjudged["backward"] = (
+            "finite differences cannot check a gradient that passes through random sampling"
+        )
         return
     if call.unhooked:  # a hook is there to change the gradient
         facts = facts.with_feed(facts.feed, **call.unhooked)
@@ -50,7 +52,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         and any(child.drift or not child.tracked for child in call.children.values())
     ):
         # As an ODE solver's adjoint does. A replay holds its children's results still.
-        state.unjudged["backward"] = "finite differences cannot follow a rule that covers its children too"
+        state.unjudged["backward"] = (
+            "finite differences cannot check a custom backward that also covers child layers"
+        )
     elif proof:
         yield wrong_backward(facts, proof)
 
@@ -106,7 +110,7 @@ def _away_from_kinks(facts: Measurement, probe: Probe) -> Proof | None:
     wrong = next(((name, slopes) for name in probe.names[:16] if (slopes := attempt([name]).disproof)), None)
     name, found = wrong or ("", found)
     proof = partial(Proof, claimed=found.claimed, measured=found.measured)
-    what = describe("backward", name) if name else "its gradient"
+    what = describe(facts.call, "backward", name) if name else "its gradient"
     if name and name not in probe.centre.grads:
         return proof(
             f"{what} is missing, though the output depends on it: "
@@ -116,10 +120,13 @@ def _away_from_kinks(facts: Measurement, probe: Probe) -> Proof | None:
     ratios = [slopes.claimed / slopes.measured for slopes in (found, again) if slopes and slopes.measured]
     if len(ratios) == 2 and ratios[0] and abs(ratios[0] - ratios[1]) < abs(ratios[0] - 1) / 1000:
         dtype = probe.oracle.options.dtype
-        return proof(f"{what} is {ratios[0]:.5g} times what finite differences in {dtype} give.")
+        return proof(
+            f"{what} is {ratios[0]:.5g} times the numerical gradient (finite differences in {dtype})."
+        )
     return proof(
-        f"along a random direction {what} gives a slope of {found.claimed:.6g}, "
-        f"and finite differences in {probe.oracle.options.dtype} give {found.measured:.6g}."
+        f"{what} does not match the numerical gradient. Along a random direction, backward gives a "
+        f"slope of {found.claimed:.6g}, but finite differences in {probe.oracle.options.dtype} give "
+        f"{found.measured:.6g}."
     )
 
 
@@ -139,8 +146,9 @@ def _at_the_input(probe: Probe) -> Proof | None:
                 break
         else:
             return Proof(
-                f"at ties or kinks of this input, the rule gives a slope of {ahead.claimed:.6g} where "
-                f"both sides give {ahead.measured:.6g}. Tied elements must share the gradient between them.",
+                "the gradient is wrong where this input has ties or non-differentiable points: "
+                f"backward gives a slope of {ahead.claimed:.6g}, but finite differences from both sides "
+                f"give {ahead.measured:.6g}. Tied elements must share the gradient between them.",
                 ahead.claimed,
                 ahead.measured,
             )
@@ -170,7 +178,8 @@ def _beyond_both_sides(probe: Probe) -> Proof | None:
     index = position(excess)
     return Proof(
         f"at an input of {number(float(x[index]))} the gradient is {number(float(claimed[index]))}, "
-        f"but between {number(float(low[index]))} and {number(float(high[index]))} on its two sides.",
+        f"but it must lie between the one-sided derivatives, {number(float(low[index]))} and "
+        f"{number(float(high[index]))}.",
         float(claimed[index]),
         float(claimed[index].clip(low[index], high[index])),
     )

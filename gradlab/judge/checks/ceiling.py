@@ -40,9 +40,10 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 continue
         if (why := diagnosis.explanation).cause == "unknown":
             why = Explanation("precision_loss", "The layer magnifies the rounding of its ops", why.op)
+        gap = largest_gap(describe(facts.call, phase, name), facts.tested(phase)[name], excess.exact)
         effect = (
-            f"So {largest_gap(describe(phase, name), facts.tested(phase)[name], excess.exact)}. The whole "
-            f"tensor is {percent(relative(score.pair))} off: {facts.dtype(phase)} is too coarse here."
+            f"As a result, {gap}. The tensor's relative error is {percent(relative(score.pair))}: "
+            f"{facts.dtype(phase)} has too little precision for this layer."
         )
         yield explained_alarm(diagnosis.trace, name, why, effect, tolerance=tolerance_for(facts, name))
 

@@ -44,7 +44,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         subtracts = any(map(_cancels, trace.ops))
         evidence = (
             "The layer is correct, but its input has too few bits: "
-            f"an error of {percent(received)} becomes {error:.0%} of {describe('forward', name)}, "
+            f"an error of {percent(received)} becomes {error:.0%} of "
+            f"{describe(facts.call, 'forward', name)}, "
             f"a gain of {number(error / received)}."
         )
         fix = (

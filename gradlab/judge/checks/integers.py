@@ -27,12 +27,15 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if is_float(mine.dtype) or is_float((call.outputs | facts.exact.outputs)[name].dtype):
             continue
         if (wrong := _differing(mine, facts.exact, name)) is None:
-            state.unjudged["forward"] = f"{describe('forward', name)} has no exact value to compare with"
+            state.unjudged["forward"] = (
+                f"{describe(facts.call, 'forward', name)} has no exact value to compare with"
+            )
         elif wrong.any() and int((wrong & ~(tied := _tied(facts, name, mine))).sum()) > int(tied.sum()):
             index, exact = position(wrong & ~tied), facts.exact.outputs[name]
             source = "the reference model's layer" if facts.oracle and facts.oracle.foreign else "float64"
             evidence = (
-                f"{int(wrong.sum()):,} of {mine.size:,} elements of {describe('forward', name)} are "
+                f"{int(wrong.sum()):,} of {mine.size:,} elements of "
+                f"{describe(facts.call, 'forward', name)} are "
                 "wrong, and no "
                 f"near tie explains it. At {list(index)} it is {mine[index]}, where {source} gives "
                 f"{exact[index]}."

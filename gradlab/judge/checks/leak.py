@@ -26,7 +26,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         trace = OpTrace(facts, "forward")
         wide_ops = (traced for traced in trace.ops if traced.result.dtype == result.dtype)
         first = next((traced for traced in wide_ops if traced.result.shape == result.shape), None)
-        evidence = f"It was given {run.config.dtype}, but {describe('forward', name)} is {result.dtype}"
+        evidence = (
+            f"It was given {run.config.dtype}, but {describe(facts.call, 'forward', name)} is {result.dtype}"
+        )
         evidence += f", from {first.label} on." if first else "."
         evidence += f" A later layer raised {run.crash.summary}" if run.crash and crashes else ""
         fix = "Give constants and state the input's dtype: register them as buffers, or cast the result back."

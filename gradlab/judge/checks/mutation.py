@@ -22,7 +22,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             state.allow(phase, "it sets its weights once")
             continue
         incoming = name.startswith("gradient of ")
-        what = "its incoming gradient" if incoming else describe("forward", name)
+        what = "its incoming gradient" if incoming else describe(facts.call, "forward", name)
         others = "a skip path" if incoming else "another layer"
         evidence = (
             f"Its {phase} overwrites {what}, changing values by up to {number(change)}. "

@@ -91,7 +91,7 @@ def _alarm(excess: Excess, diagnosis: Diagnosis) -> Alarm:
 def _magnified_by_attention(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
         "Fused attention rounds as it should, but its keys share a large offset, which magnifies that: "
-        f"{describe('backward', name)} is off by {error:.0%}."
+        f"{describe(facts.call, 'backward', name)} is off by {error:.0%}."
     )
     fix = "Subtract the keys' mean over the sequence before attention. That does not change its result."
     return warning(facts, "backward", "cancellation", evidence, fix, name, group="attention")

@@ -37,7 +37,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
 def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
         "Backward computes it again, as gradient checkpointing does, but draws other random numbers than "
-        f"forward did. That makes {describe('backward', name)} {off(error)}."
+        f"forward did. That makes {describe(facts.call, 'backward', name)} {off(error)}."
     )
     fix = (
         "Save the random state in forward, and restore it before computing again. "

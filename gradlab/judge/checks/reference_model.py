@@ -114,7 +114,7 @@ def _other_state(facts: Measurement) -> Iterator[Alarm]:
 
 def _difference(facts: Measurement, own: Outcome, phase: Phase, name: str) -> Alarm | None:
     mine, theirs = facts.counterpart(own, phase, name), facts.counterpart(facts.exact, phase, name)
-    what = describe(phase, name)
+    what = describe(facts.call, phase, name)
     if mine is not None and theirs is None and (other := facts.exact.of(phase).get(name)) is not None:
         evidence = f"The shape of {what} is {mine.shape}, and the reference model's is {other.shape}."
         return alarm(facts, phase, "mismatch", evidence, ADVICE["mismatch"], name)
@@ -141,7 +141,7 @@ def _difference(facts: Measurement, own: Outcome, phase: Phase, name: str) -> Al
     gaps[gaps != gaps] = 0
     index = position(gaps)
     evidence = (
-        f"Even in float64, {what} at {list(index)} is {mine[index]:.7g} where the reference model's layer "
+        f"Even in float64, {what} at {list(index)} is {mine[index]:.7g}, while the reference model's layer "
         f"gives {theirs[index]:.7g}"
     )
     x = facts.feed.inputs.get("input")
@@ -151,7 +151,7 @@ def _difference(facts: Measurement, own: Outcome, phase: Phase, name: str) -> Al
         else "."
     )
     if (factor := constant_factor(pair)) is not None:
-        evidence += f" It is {factor:.6g} times the reference's throughout."
+        evidence += f" Every value is {factor:.6g} times the reference value."
     cause = "mismatch" if phase == "forward" else "wrong_backward"
     raised = alarm(facts, phase, cause, evidence, ADVICE[cause], name)  # type: ignore[arg-type, index]
     error = relative_error(mine, theirs)

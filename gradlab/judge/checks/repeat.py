@@ -37,18 +37,22 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             continue
         name, how = found
         if has_nan(first.of(phase)[name]) and not has_nan(second.of(phase)[name]):
-            evidence = f"Memory that was allocated and never written reaches {describe(phase, name)}: {how}."
+            evidence = (
+                f"Memory that was allocated and never written reaches {describe(facts.call, phase, name)}: "
+                f"{how}."
+            )
             fix = "Write every element of the result; check the kernel's grid and its last block."
         else:
             evidence = (
-                f"Two runs from the same input and random state differ in {describe(phase, name)}: {how}."
+                "Two runs from the same input and random state differ in "
+                f"{describe(facts.call, phase, name)}: {how}."
             )
             fix = "Look for a race, uninitialised memory, or a random generator that is not seeded."
         yield alarm(facts, phase, "nondeterminism", evidence, fix, name, numeric=False)
         return
     if unfaithful and (child := next((child for child in call.children.values() if child.changed), None)):
         evidence = (
-            f"It changes {describe('forward', child.changed[0])} in place, "
+            f"It changes {describe(facts.call, 'forward', child.changed[0])} in place, "
             "and its parent then uses the changed values."
         )
         fix = "Write the result into a new tensor, or copy the input first."
@@ -65,7 +69,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             name, how = found
             why = "draws random numbers" if call.random else "keeps state between calls"
             evidence = (
-                f"In eval mode the layer {why}, so two runs differ in {describe('forward', name)}: {how}."
+                f"In eval mode the layer {why}, so two runs differ in "
+                f"{describe(facts.call, 'forward', name)}: {how}."
             )
             fix = "Make it depend on `self.training`, and see that `.eval()` reaches it."
             yield alarm(facts, "forward", "nondeterminism", evidence, fix, name, numeric=False)

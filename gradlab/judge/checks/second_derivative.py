@@ -42,7 +42,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         steady = relative_error(coarse, fine) < thresholds.STEADY * error
         curved = rms(fine) > thresholds.LEAST_CURVATURE * rms(pairs[0][0])
         if steady and curved and error > thresholds.SECOND_TOLERANCE:
-            what = describe("forward", name) if phase == "backward" else "the incoming gradient"
+            what = describe(facts.call, "forward", name) if phase == "backward" else "the incoming gradient"
             evidence = (
                 f"Its first derivative is right, but the loss differentiates that again. "
                 f"With respect to {what}, the second derivative is {percent(error)} off "

@@ -32,7 +32,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         trace, has_float64 = OpTrace(facts, phase), isinstance(facts.own, tuple) and facts.own[0].precise
         foreign = facts.oracle and facts.oracle.foreign and not has_float64
         if foreign or trace.takes_another_branch or (trace.kernel and abs(slope) * pair.rms > score.budget):
-            sentence = f"every value of {describe(phase, name)} is {1 + slope:.6g} times the exact value"
+            sentence = (
+                f"every value of {describe(facts.call, phase, name)} is {1 + slope:.6g} times the exact value"
+            )
             times = f"{abs(slope) / error:.0f}" if abs(slope) < 1000 * error else "over 1,000"
             effect = f"That is {times} standard errors from 1; rounding has no such bias."
             yield explained_alarm(trace, name, another_function(phase, sentence, trace.kernel), effect)

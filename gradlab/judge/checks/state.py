@@ -31,7 +31,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         return
     name, error = found
     evidence = (
-        f"In the model's backward pass, {describe('backward', name)} is {off(error)}. Run alone on the same "
+        f"In the model's backward pass, {describe(facts.call, 'backward', name)} is {off(error)}. Run "
+        "alone on the same "
         "inputs, the layer gives another result, so something that its backward reads changed after "
         "its forward."
     )

@@ -76,10 +76,11 @@ def _against_the_originals(facts: Measurement, name: str, narrow: Arrays, least:
     if not least < (error := _effect(facts, true, name)) <= 1 / thresholds.NEXT_TO_ZERO:
         return None
     key = max(originals, key=lambda key: _effect(facts, _replay_with(facts, {key: originals[key]}), name))
+    what = describe(facts.call, "forward", name)
     evidence = (
-        f"`{key}` is stored in {narrow[key].dtype}, and the layer magnifies that rounding: "
-        f"{largest_gap(describe('forward', name), facts.exact.outputs[name], true.outputs[name])}. "
-        f"The whole tensor is {percent(error)} off."
+        f"`{key}` is stored in {narrow[key].dtype}, and the layer amplifies that rounding error: "
+        f"{largest_gap(what, facts.exact.outputs[name], true.outputs[name])}. "
+        f"The tensor's relative error is {percent(error)}."
     )
     fix = f"Keep `{key}` in float32: leave it out when the model is cast."
     raised = alarm(
@@ -104,7 +105,7 @@ def _rounded_before(
             continue
         evidence = (
             f"`{key}` is stored in {array.dtype}, and one rounding of it moves "
-            f"{describe('forward', name)} by {percent(error)}. "
+            f"{describe(facts.call, 'forward', name)} by {percent(error)}. "
             "The reference has the same rounded values, so it cannot show that error."
         )
         fix = f"Recompute `{key}` in float32, and leave it out when the model is cast."

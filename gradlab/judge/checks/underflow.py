@@ -45,7 +45,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             if (inherited := distances.inherited(facts, phase, name)) is None:
                 continue
             evidence = (
-                f"In the reference run {describe(phase, name)} has a typical size of {number(pair.rms)}, "
+                f"In the reference run {describe(facts.call, phase, name)} has a typical size of "
+                f"{number(pair.rms)}, "
                 f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
             )
             weight = {"may_be_inherited": True, "group": GROUPS[phase], "tolerance": thresholds.USELESS}

@@ -50,7 +50,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if (trace.kernel or trace.takes_another_branch) and rms(gap) >= thresholds.WIDER_LIMIT * rounding:
             why = f"In float32 on {facts.device}, it differs from its exact result just as in {tested.dtype}"
             effect = (
-                f"There {describe(phase, name)} at {list(index)} is "
+                f"There {describe(facts.call, phase, name)} at {list(index)} is "
                 f"{in_place_of(exact[index] + gap[index], exact[index])}, far more than float32 rounds."
             )
             yield explained_alarm(trace, name, another_function(phase, why, trace.kernel), effect)
