@@ -1,11 +1,6 @@
-"""Build the GroupNorm network by clicking. `python -m tests.ui.walkthrough` renews docs/images/lab.png."""
-
-import tempfile
-from pathlib import Path
+"""Build the GroupNorm network by clicking."""
 
 from playwright.sync_api import expect
-
-from tests.ui.jupyter import jupyterlab
 
 
 def build_groupnorm_network(lab):
@@ -27,24 +22,3 @@ def build_groupnorm_network(lab):
     expect(lab.row("loss")).to_contain_text("scalar")
     lab.click("Setup")
     lab.settle()
-
-
-def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        jupyterlab(folder) as server,
-        server.notebook(scale=1.5) as notebook,
-    ):
-        lab = notebook.show("import gradlab as gl\ngl.Lab()")
-        build_groupnorm_network(lab)
-        lab.toggle("f16")
-        lab.click("⇤")
-        for _ in range(16):
-            lab.click("Next ▸")
-        expect(lab.position).to_have_text("backward 8 of 9")
-        notebook.page.mouse.move(0, 0)
-        lab.root.screenshot(path=Path(__file__).parents[2] / "docs" / "images" / "lab.png")
-
-
-if __name__ == "__main__":
-    main()
