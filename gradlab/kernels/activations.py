@@ -29,6 +29,11 @@ def _keep(values: Array, mask: Array) -> Array:
     return (values.view(f"i{values.itemsize}") * mask).view(values.dtype)
 
 
+def _relu(x: Array, _: float) -> Array:
+    zeros = np.zeros_like(x)  # np.maximum takes twice as long with a scalar
+    return np.maximum(x, zeros, out=zeros)
+
+
 def _sigmoid(x: Array) -> Array:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
@@ -75,7 +80,7 @@ def _mish_backward(x: Array, dy: Array, _: float) -> Array:
 
 FORMULAS = {
     "identity": Formula(lambda x, _: x.copy("K"), lambda x, dy, _: dy.copy("K"), costly=False),
-    "relu": Formula(lambda x, _: np.maximum(x, 0), lambda x, dy, _: _keep(dy, ~(x <= 0)), costly=False),
+    "relu": Formula(_relu, lambda x, dy, _: _keep(dy, ~(x <= 0)), costly=False),
     "leaky_relu": Formula(
         lambda x, slope: np.maximum(x, 0) + slope * np.minimum(x, 0),
         lambda x, dy, slope: _keep(dy, x > 0) + _keep(slope * dy, ~(x > 0)),

@@ -7,7 +7,7 @@ import numpy as np
 from gradlab.backend.devices import Array, device_of, namespace, on_device
 from gradlab.backend.dtypes import float64, widened
 from gradlab.kernels import norms_gpu
-from gradlab.kernels.activations import IDENTITY, activate, activate_backward
+from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.gpu import on_gpu
 from gradlab.kernels.norm_spec import Norm, Stats
@@ -24,7 +24,7 @@ def normalize(
     """
     _check(x, weight, bias, norm, fixed=fixed)
     layout, wide, xp = norm.layout(x.shape), widened(x.dtype), namespace(x)
-    count = math.prod(layout[axis] for axis in _axes(norm))
+    count = layout.channels * layout.positions * (layout.samples if norm.kind == "batch" else 1)
     shape = layout[1:2] if norm.kind == "batch" else layout[:2]
     with on_device(device_of(x)):
         if fixed is not None:
@@ -92,9 +92,9 @@ def _check(
         raise ValueError(f"A {op} has no running statistics.")
     norm.layout(x.shape)
     shape = x.shape[x.ndim - norm.size :] if norm.kind in ("layer", "rms") else x.shape[1:2]
-    mean, var = fixed or (None, None)
-    operands = {"weight": weight, "bias": bias, "running_mean": mean, "running_var": var}
-    check_operands(op, x, gradient=(dy, x.shape), **{name: (a, shape) for name, a in operands.items()})
+    check_operands(op, x, gradient=(dy, x.shape), weight=(weight, shape), bias=(bias, shape))
+    if fixed is not None:
+        check_operands(op, x, running_mean=(fixed[0], shape), running_var=(fixed[1], shape))
     dtypes = {array.dtype for array in (weight, bias) if array is not None}
     if len(dtypes) > 1 or not dtypes <= {x.dtype, widened(x.dtype)}:
         names = " and ".join(sorted(map(str, dtypes)))
@@ -115,8 +115,8 @@ def _forward(x: Array, weight: Array, bias: Array, norm: Norm, stats: Stats) -> 
         var[...] = long_sum(np.square(y), _axes(norm)) / stats.count
     y *= 1 / np.sqrt(var + norm.eps)
     y = _affine(y, weight, bias, out=y)
-    if norm.activation != IDENTITY:
-        y = activate(y, norm.activation)
+    if norm.activation.name != "identity":
+        y = FORMULAS[norm.activation.name].forward(y, norm.activation.parameter)
     return cast(y, x.dtype).reshape(x.shape)
 
 
@@ -130,15 +130,16 @@ def _backward(
     unit = widen(x).reshape(layout) - _spread(stats.mean)
     unit *= scale
     dz = widen(dy).reshape(layout)
-    if norm.activation != IDENTITY:
-        dz = activate_backward(_affine(unit, weight, bias), dz, norm.activation)
+    if norm.activation.name != "identity":
+        dz = FORMULAS[norm.activation.name].backward(
+            _affine(unit, weight, bias), dz, norm.activation.parameter
+        )
 
     # Every sum below starts from these two, so the full tensors are summed over positions only once.
     plain, moment = (t if layout.positions == 1 else long_sum(t, (3,)) for t in (dz, dz * unit))
-    dweight, dbias = (
-        None if like is None else cast(long_sum(part, (0,)), like.dtype).reshape(like.shape)
-        for like, part in ((weight, moment), (bias, plain))
-    )
+    if norm.kind == "batch":  # its sets span the samples, as its parameters do
+        plain, moment = long_sum(plain, (0,)), long_sum(moment, (0,))
+    dweight, dbias = _parameter_gradient(moment, weight), _parameter_gradient(plain, bias)
     if layout.channels == 1:  # one weight serves a whole set, so it can join the scale
         scale, weight = _affine(scale.reshape(-1, layout.groups, 1, 1), weight, None), None
     dx = _affine(dz, weight, None)
@@ -150,6 +151,12 @@ def _backward(
     return cast(np.multiply(dx, scale, out=unit), x.dtype).reshape(x.shape), dweight, dbias
 
 
+def _parameter_gradient(by_sample: Array, parameter: Array | None) -> Array | None:
+    if parameter is None:
+        return None
+    return cast(long_sum(by_sample, (0,)), parameter.dtype).reshape(parameter.shape)
+
+
 def _axes(norm: Norm) -> tuple[int, ...]:
     return (0, 2, 3) if norm.kind == "batch" else (2, 3)
 
@@ -159,7 +166,7 @@ def _spread(moment: Array) -> Array:
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None, out: Array | None = None) -> Array:
-    for parameter, apply in ((weight, np.multiply), (bias, np.add)):
-        if parameter is not None:
-            x = out = apply(x, widen(parameter).reshape(*x.shape[1:3], 1), out=out)
-    return x
+    shape = (*x.shape[1:3], 1)
+    if weight is not None:
+        x = out = np.multiply(x, widen(weight).reshape(shape), out=out)
+    return x if bias is None else np.add(x, widen(bias).reshape(shape), out=out)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,24 +24,34 @@ class Window:
     dilation: Shape
     ceil_mode: bool = False
 
-    @cached_property
+    @property
     def rank(self) -> int:
         return len(self.kernel)
 
-    @cached_property
+    @property
     def extent(self) -> Shape:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether two windows may share an element."""
+        return any(map(operator.gt, self.extent, self.stride))
+
     def counts(self, shape: Shape) -> Shape:
         """How many windows fit along each of the trailing axes of `shape`."""
-        counts = []
-        for size, extent, stride, (before, after) in zip(
-            shape[-self.rank :], self.extent, self.stride, self.padding, strict=True
-        ):
-            count = (size + before + after - extent + self.ceil_mode * (stride - 1)) // stride + 1
-            # A last window that starts in the padding is dropped.
-            counts.append(count - (self.ceil_mode and (count - 1) * stride >= size + before))
-        return tuple(counts)
+        return _counts(self, shape[-len(self.kernel) :])
+
+
+@lru_cache(256)
+def _counts(window: Window, sizes: Shape) -> Shape:
+    counts = []
+    for size, extent, stride, (before, after) in zip(
+        sizes, window.extent, window.stride, window.padding, strict=True
+    ):
+        count = (size + before + after - extent + window.ceil_mode * (stride - 1)) // stride + 1
+        # A last window that starts in the padding is dropped.
+        counts.append(count - (window.ceil_mode and (count - 1) * stride >= size + before))
+    return tuple(counts)
 
 
 @lru_cache(256)
@@ -69,7 +80,7 @@ def _taps_between(window: Window, x: Array, y: Array) -> list[Tap]:
 def _pool(x: Array, window: Window, combine: Any, initial: float, dtype: np.dtype) -> Array:
     y = namespace(x).full(x.shape[: -window.rank] + window.counts(x.shape), initial, dtype)
     for outputs, inputs in _taps_between(window, x, y):
-        combine(y[outputs], x[inputs], out=y[outputs])
+        combine(so_far := y[outputs], x[inputs], out=so_far)
     return y
 
 
@@ -82,11 +93,19 @@ def max_pool_backward(x: Array, y: Array, dy: Array, window: Window) -> Array:
     xp = namespace(x)
     dx, unclaimed = xp.zeros(x.shape, dy.dtype), xp.ones(y.shape, bool)
     bits = dy.view(f"i{dy.itemsize}")  # masked as integers, since 0 × inf would spread NaN
+    overlaps, may_be_nan = window.overlaps, xp is not np or np.isnan(y).any()  # asking would stall a GPU
     for outputs, inputs in _taps_between(window, x, y):
-        seen = xp.ascontiguousarray(x[inputs])
-        wins = ((seen == y[outputs]) | (seen != seen)) & unclaimed[outputs]
-        unclaimed[outputs] ^= wins
-        dx[inputs] += (bits[outputs] * wins).view(dy.dtype)
+        seen, free = xp.ascontiguousarray(x[inputs]), unclaimed[outputs]
+        wins = seen == y[outputs]
+        if may_be_nan:
+            wins |= seen != seen
+        wins &= free
+        free ^= wins
+        share = (bits[outputs] * wins).view(dy.dtype)
+        if overlaps or xp is not np:
+            dx[inputs] += share
+        else:
+            dx[inputs] = share
     return dx
 
 

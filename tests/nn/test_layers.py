@@ -77,6 +77,8 @@ OTHERS = [
     case("Conv2d", IMAGE, 4, 8, (3, 2), stride=(2, 3), padding=(3, 1), dilation=(1, 2), groups=4),
     case("Conv2d", IMAGE, 4, 3, 3, padding=1, padding_mode="replicate"),
     case("Conv2d", (2, 32, 41, 37), 32, 2, 3, padding=1),  # unfolded in several blocks
+    case("Conv2d", (2, 4, 41, 37), 4, 64, 3, padding=1, groups=2),  # and so is its gradient
+    case("Conv1d", (1, 32, 1500), 32, 32, 5, padding=2),  # blocks that split a row
     case("Conv2d", (0, 4, 3, 3), 4, 3, 3),
     case("Conv3d", VOLUME, 4, 2, (2, 3, 3), padding="valid", groups=2),
     case("ConvTranspose1d", LINE, 4, 6, 3, stride=3, padding=1, output_padding=2, groups=2),
@@ -303,3 +305,9 @@ def test_a_layer_prints_as_code_that_builds_it(name, args, options, shape):
     rebuilt, x = eval(repr(layer), vars(nn).copy()), gl.randn(shape)
     rebuilt.load_state_dict(layer.state_dict())
     assert rebuilt(x).tolist() == copy.deepcopy(layer)(x).tolist()
+
+
+def test_an_infinite_input_reaches_only_the_weights_that_read_it():
+    layer, x = nn.Conv1d(1, 1, 3, padding=1), gl.tensor([[[np.inf, 1.0, 2.0]]], requires_grad=True)
+    layer(x).sum().backward()
+    assert layer.weight.grad.data.ravel().tolist() == [np.inf, np.inf, 3.0]

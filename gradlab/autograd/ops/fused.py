@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gradlab.autograd.checks import ShapeError, require_float, require_same_dtype
@@ -77,7 +76,8 @@ class Normalize(Builtin):
     ) -> Array:
         require_same_dtype(f"{norm.kind}_norm", x, weight, bias, running_mean, running_var)
         # PyTorch's default for RMSNorm: the machine epsilon of the type that it computes in.
-        norm = replace(norm, eps=2 * limits(widened(x.dtype)).roundoff if eps is None else eps)
+        eps = 2 * limits(widened(x.dtype)).roundoff if eps is None else eps
+        norm = norms.Norm(norm.kind, eps, norm.size, norm.activation)
         fixed = (running_mean, running_var) if running_mean is not None and momentum is None else None
         y, stats = norms.normalize(x, weight, bias, norm, fixed)
         if running_mean is not None and momentum is not None:

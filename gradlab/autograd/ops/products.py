@@ -135,10 +135,13 @@ class Conv(Builtin):
     def backward(ctx: Any, dy: Array) -> Gradients:
         (x, weight, window, groups), dy = ctx.saved_tensors, widen(dy)
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        dbias = _bias_gradient(dy) if needs_bias else None
+        if needs_x and needs_weight:
+            return *convolution.both_gradients(widen(x), dy, widen(weight), window, groups), dbias
         return (
             convolution.input_gradient(dy, widen(weight), x.shape, window, groups) if needs_x else None,
             convolution.weight_gradient(widen(x), dy, window, groups) if needs_weight else None,
-            _bias_gradient(dy) if needs_bias else None,
+            dbias,
         )
 
 
