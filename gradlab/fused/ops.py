@@ -97,7 +97,9 @@ def _(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> 
 
 @_normalize_backward.register_fake
 def _(x: Tensor, dy: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(0) if it is None else torch.empty_like(it) for it in (x, weight, bias))
+    return tuple(
+        x.new_empty(0) if tensor is None else torch.empty_like(tensor) for tensor in (x, weight, bias)
+    )
 
 
 # Gradients

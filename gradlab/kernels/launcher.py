@@ -26,12 +26,14 @@ class Launcher:
         self._current_context, self._lock = api.driver.ctxGetCurrent, Lock()
         self._context = self._current_context()
 
-        sizes = [it.size + -it.size % _SCRATCH_ALIGNMENT for it in routine.scratch]
+        sizes = [buffer.size + -buffer.size % _SCRATCH_ALIGNMENT for buffer in routine.scratch]
         *self._offsets, self.scratch_bytes = accumulate(sizes, initial=0)
         self._blanks = [
-            (at, it.size) for at, it in zip(self._offsets, routine.scratch, strict=True) if it.blank
+            (at, buffer.size)
+            for at, buffer in zip(self._offsets, routine.scratch, strict=True)
+            if buffer.blank
         ]
-        names = [*(it.name for it in routine.scratch), *addresses.split()]
+        names = [*(buffer.name for buffer in routine.scratch), *addresses.split()]
         layout = struct.Struct(f"{len(names)}Q{len(doubles.split())}d")
         names += doubles.split()
         slots = np.zeros(len(names), np.uint64)

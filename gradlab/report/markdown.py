@@ -58,4 +58,4 @@ def _escaped(words: str) -> str:
 
 
 def _prose(words: str) -> str:
-    return "".join(f"`{it}`" if code else _escaped(it) for it, code in text.spans(words))
+    return "".join(f"`{span}`" if code else _escaped(span) for span, code in text.spans(words))

@@ -98,7 +98,9 @@ def _folded(summary: str, content: str, opened: bool = False) -> str:
 
 
 def _prose(words: str) -> str:
-    return "".join(f"<code>{escape(it)}</code>" if code else escape(it) for it, code in text.spans(words))
+    return "".join(
+        f"<code>{escape(span)}</code>" if code else escape(span) for span, code in text.spans(words)
+    )
 
 
 def _table(columns: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]]) -> str:

@@ -87,7 +87,7 @@ class Lab:
         self, model: Any, parts: dict[str, Any], on: Any, against: Any, seed: int, selection: dict[str, Any]
     ) -> None:
         session, name = self._session, None
-        for config in (Config.parse(it, device="cpu") for it in (on, against) if it is not None):
+        for config in (Config.parse(side, device="cpu") for side in (on, against) if side is not None):
             require_device(config.device)
         step, seen = None, None
         if isinstance(model, TrainingFault):
@@ -126,7 +126,7 @@ class Lab:
         session.open(Subject(given, name, selection, seen), on, against, seed)
         if is_file:
             told = {"on": on, "against": None if against == "cpu/float64" else against}
-            settings = {side: getattr(session.setup, side) for side, it in told.items() if it}
+            settings = {side: getattr(session.setup, side) for side, given in told.items() if given}
             session.document.is_stock = True
             sharing.load(session, os.fspath(model), parts, **settings)
 

@@ -55,9 +55,13 @@ class SavedStep:
             if isinstance(value, bytes):
                 return {"bytes": outline(name, np.frombuffer(value, np.uint8))}
             if isinstance(value, Mapping):
-                return {"dict": {str(key): outline(join(name, str(key)), it) for key, it in value.items()}}
+                return {
+                    "dict": {str(key): outline(join(name, str(key)), item) for key, item in value.items()}
+                }
             if type(value) in (list, tuple):
-                return {type(value).__name__: [outline(join(name, str(n)), it) for n, it in enumerate(value)]}
+                return {
+                    type(value).__name__: [outline(join(name, str(n)), item) for n, item in enumerate(value)]
+                }
             return value if isinstance(value, int | float | str | None) else {"lost": type(value).__name__}
 
         args, kwargs = rerun.arguments
@@ -111,7 +115,7 @@ class SavedStep:
     def arguments(self, module: Any, loss: Any = None) -> dict[str, Any]:
         """`compare`'s, with a copy of the module that has the step's weights if they were saved."""
         framework = framework_for(module)
-        parts = {name: self._filled(it) for name, it in self.outline.items()}
+        parts = {name: self._filled(part) for name, part in self.outline.items()}
         module = placed_copy(framework, module, lambda _: AS_IT_IS, False)
         tensors = _state(module)
         if parts["state"] and (extra := [name for name in tensors if name not in parts["state"]]):
@@ -164,7 +168,7 @@ class SavedStep:
 
 
 def _state(module: Any) -> dict[str, Any]:
-    tables = ((name, table) for name, it in walk(module) for table in (it._parameters, it._buffers))
+    tables = ((name, table) for name, layer in walk(module) for table in (layer._parameters, layer._buffers))
     return {join(name, key): entry for name, table in tables for key, entry in entries(table)}
 
 

@@ -46,14 +46,14 @@ class UpdateCheck:
         if spoiled := self._not_finite():
             return [replace(spoiled, severity="error")]
         # Float32 drops updates only at rates so small, early in a warm-up, that nothing is meant to move.
-        self._mine = {key: it for key, it in self._mine.items() if it.after.itemsize < 4}
+        self._mine = {key: update for key, update in self._mine.items() if update.after.itemsize < 4}
         return [*self._underflowing_state(), *self._lost(), *self._stuck_state()] if self._mine else []
 
     def _not_finite(self) -> Finding | None:
         spoiled = [
             key
-            for key, it in self._mine.items()
-            if np.isfinite(it.before).all() > np.isfinite(it.after).all()
+            for key, update in self._mine.items()
+            if np.isfinite(update.before).all() > np.isfinite(update.after).all()
         ]
         if not spoiled:
             return None
@@ -78,7 +78,9 @@ class UpdateCheck:
         return self._with_fixes(name, "underflow" if vanishes else "overflow", evidence)
 
     def _underflowing_state(self) -> Iterator[Finding]:
-        ratios = {key: _length(it) / (_length(self._exact[key]) or np.inf) for key, it in self._mine.items()}
+        ratios = {
+            key: _length(update) / (_length(self._exact[key]) or np.inf) for key, update in self._mine.items()
+        }
         key = max(ratios, key=ratios.__getitem__)
         for state, mine in self._mine[key].state_after.items() if ratios[key] > _TOO_LONG else ():
             exact = self._exact[key].state_after[state]
@@ -91,7 +93,7 @@ class UpdateCheck:
                 return
 
     def _lost(self) -> Iterator[Finding]:
-        shares = {key: self._lost_share({key: it}) for key, it in self._mine.items()}
+        shares = {key: self._lost_share({key: update}) for key, update in self._mine.items()}
         if (share := self._lost_share(self._mine)) > _LOST:
             key = max(shares, key=shares.__getitem__)
             evidence = (
@@ -107,7 +109,7 @@ class UpdateCheck:
         )
 
     def _stuck_state(self) -> Iterator[Finding]:
-        key = max(self._mine, key=lambda it: self._mine[it].after.size)
+        key = max(self._mine, key=lambda name: self._mine[name].after.size)
         mine, exact = self._mine[key], self._exact[key]
         for state, before in mine.state_before.items():
             should = exact.state_after[state] != exact.state_before[state]

@@ -27,7 +27,7 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         jupyterlab(folder) as server,
-        server.notebook(scale=1.5) as notebook,
+        server.notebook(height=1400, scale=1.5) as notebook,
     ):
         lab = notebook.show(CELL.strip())
         expect(lab.verdict).to_contain_text("overflow")

@@ -47,9 +47,9 @@ def inspect(cursor: Cursor, selected: str | None = None) -> dict[str, Any] | Non
         "histogram": histogram(tensor),
         "map": error_map(tensor, cursor.axes),
         "worst": [
-            _element(it)
-            for it in tensor.worst
-            if it.tested != (it.reference if it.exact is None else it.exact)
+            _element(element)
+            for element in tensor.worst
+            if element.tested != (element.reference if element.exact is None else element.exact)
         ],
     }
 
@@ -128,16 +128,16 @@ def _counts(tensor: TensorStats) -> list[list[str]]:
 def histogram(tensor: TensorStats) -> Figure | str:
     """Both sides' magnitudes, with the ranges that the tested dtype cannot hold shaded."""
     sides = [
-        (it, color)
-        for it, color in ((tensor.reference, axes.INHERITED), (tensor.tested, axes.OWN))
-        if it and it.histogram
+        (side, color)
+        for side, color in ((tensor.reference, axes.INHERITED), (tensor.tested, axes.OWN))
+        if side and side.histogram
     ]
     if not sides:
         return (
             "This report keeps no histogram." if tensor.tested.largest else "No finite value other than zero."
         )
-    low = min(it.lowest_exponent for it, _ in sides) - 1.0
-    high = max(it.lowest_exponent + len(it.histogram) for it, _ in sides) + 1.0
+    low = min(side.lowest_exponent for side, _ in sides) - 1.0
+    high = max(side.lowest_exponent + len(side.histogram) for side, _ in sides) + 1.0
     traces: list[dict[str, Any]] = []
     for summary, color in sides:
         start = summary.lowest_exponent
@@ -265,7 +265,11 @@ def error_map(tensor: TensorStats, chosen: tuple[int, int] | None) -> Figure | s
 def _element(element: Element) -> list[str]:
     """With enough digits to show where the values differ."""
     exact = element.reference if element.exact is None else element.exact
-    differ = (it for it in range(4, 17) if notation.number(element.tested, it) != notation.number(exact, it))
+    differ = (
+        digits
+        for digits in range(4, 17)
+        if notation.number(element.tested, digits) != notation.number(exact, digits)
+    )
     digits = next(differ, 4)
     values = (element.tested, element.exact, element.reference)
     return [

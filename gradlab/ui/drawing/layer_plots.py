@@ -52,7 +52,10 @@ class _Marks:
         style = {"color": color, "width": 1.5, "dash": dash}
         line = axes.trace(scale, self._x[0], series[0], color, mode="lines", line=style, name=name)
         if not self._few:  # thousands of markers slow every frame of the page; NaN and Inf still need theirs
-            series = [[None if it is None or math.isfinite(it) else it for it in series[0]], *series[1:]]
+            series = [
+                [None if value is None or math.isfinite(value) else value for value in series[0]],
+                *series[1:],
+            ]
         return [line, *self.dots(scale, series, color, size, f"{name} points")]
 
     def bars(self, scale: LogScale, series: list[Values]) -> Trace:

@@ -7,8 +7,12 @@ from gradlab.report.steps import LARGE_SHARE
 def harm(step: Step) -> float:
     """How far the step's results are from the reference's, whoever caused that."""
     # A small gradient beside a large one may be zero in exact arithmetic, as a bias before a norm has.
-    weights = max(step.param_grads.values(), key=lambda it: (it.reference or it.tested).rms, default=None)
-    return max((it.total or 0.0 for it in (step.output, step.input_grad, weights) if it), default=0.0)
+    weights = max(
+        step.param_grads.values(), key=lambda tensor: (tensor.reference or tensor.tested).rms, default=None
+    )
+    return max(
+        (tensor.total or 0.0 for tensor in (step.output, step.input_grad, weights) if tensor), default=0.0
+    )
 
 
 def status(report: Report, step: Step) -> str:

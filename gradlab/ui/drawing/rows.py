@@ -18,7 +18,7 @@ def _parts(session: Session) -> dict[tuple[int, str], Part]:
     """From the last assembly, which may be an edit behind. A key may since have gone to another kind."""
     if not session.prepared or not (assembly := session.prepared.assembly):
         return {}
-    return {(it.key, it.kind): assembly.parts[it.key] for _, it in assembly.recipe.layers.walk()}
+    return {(spec.key, spec.kind): assembly.parts[spec.key] for _, spec in assembly.recipe.layers.walk()}
 
 
 class _Tree:
@@ -39,11 +39,11 @@ class _Tree:
     def flat(self, parent: str | None = None) -> list[Row]:
         """The model's own code and the loss come last, as they run last."""
         listed = []
-        for name in sorted(self._below[parent], key=lambda it: {"": 1, "loss": 2}.get(it, 0)):
+        for name in sorted(self._below[parent], key=lambda child: {"": 1, "loss": 2}.get(child, 0)):
             row, inner = self.rows[name], self.flat(name)
             if inner:
-                statuses = {it.get(phase) for it in inner for phase in ("forward", "backward")}
-                row["inside"] = next((it for it in _WORST_FIRST if it in statuses), "")
+                statuses = {inner_row.get(phase) for inner_row in inner for phase in ("forward", "backward")}
+                row["inside"] = next((status for status in _WORST_FIRST if status in statuses), "")
             listed += [row, *inner]
         return listed
 

@@ -99,7 +99,9 @@ def position(cursor: Cursor | None) -> str:
     if cursor is None or (step := cursor.step) is None:
         return ""
     steps = cursor.report.steps
-    before, total = (sum(it.phase == step.phase for it in part) for part in (steps[: cursor.index], steps))
+    before, total = (
+        sum(other.phase == step.phase for other in part) for part in (steps[: cursor.index], steps)
+    )
     inside = "" if cursor.op is None else f", operation {cursor.op + 1} of {len(cursor.ops)}"
     return f"{step.phase} {before + 1} of {total}{inside}"
 

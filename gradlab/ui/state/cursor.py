@@ -36,7 +36,9 @@ class Cursor:
             return None
         usual = step.output or step.input_grad or step.worst
         if self.report.findings_at(step):
-            usual = max(step.tensors, key=lambda it: ((it.score or 0) > LIMIT, it.own or 0), default=None)
+            usual = max(
+                step.tensors, key=lambda tensor: ((tensor.score or 0) > LIMIT, tensor.own or 0), default=None
+            )
         return next((tensor for tensor in step.tensors if tensor.name == self.tensor_name), usual)
 
     def go(self, index: int) -> None:

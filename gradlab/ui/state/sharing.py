@@ -35,7 +35,9 @@ def unused(name: str, suffix: str, *companions: str) -> Path:
     if path.is_dir() and name.rstrip().endswith(("/", "\\", ".")):
         raise ValueError(f"{path} is a folder. Add a file name.")
     known = (
-        it for it in sorted({*SUFFIXES.values(), suffix}, key=len, reverse=True) if path.name.endswith(it)
+        known
+        for known in sorted({*SUFFIXES.values(), suffix}, key=len, reverse=True)
+        if path.name.endswith(known)
     )
     stem = path.name.removesuffix(next(known, ""))
     paths = (path.with_name(f"{stem}{f'_{number}' if number > 1 else ''}{suffix}") for number in count(1))
@@ -84,9 +86,12 @@ def save(session: Session, what: str, name: str) -> Path:
 def files_here() -> list[str]:
     """Those that can be opened, the newest first."""
     found = [
-        it for suffix in ("report", "chain") for it in Path().glob(f"*{SUFFIXES[suffix]}") if it.is_file()
+        path
+        for suffix in ("report", "chain")
+        for path in Path().glob(f"*{SUFFIXES[suffix]}")
+        if path.is_file()
     ]
-    return [it.name for it in sorted(found, key=lambda it: -it.stat().st_mtime)]
+    return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
 
 
 def load(session: Session, name: str, given: dict[str, Any] | None = None, **settings: Config) -> None:

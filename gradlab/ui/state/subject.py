@@ -50,8 +50,12 @@ class Setup:
             return {str(new): value for name, value in named.items() if (new := rename(name)) not in gone}
 
         on, against = (
-            replace(it, layers=renamed(it.layers), keep_wide=tuple(renamed(dict.fromkeys(it.keep_wide))))
-            for it in (self.on, self.against)
+            replace(
+                config,
+                layers=renamed(config.layers),
+                keep_wide=tuple(renamed(dict.fromkeys(config.keep_wide))),
+            )
+            for config in (self.on, self.against)
         )
         return replace(
             self,

@@ -48,8 +48,8 @@ def toggle_autocast(session: Session) -> None:
 
 def set_layer_dtype(session: Session, layer: str, dtype: str | None) -> None:
     on = session.setup.on
-    layers = {name: it for name, it in {**on.layers, layer: dtype}.items() if it}
-    configure(session, "on", layers=layers, keep_wide=tuple(it for it in on.keep_wide if it in layers))
+    layers = {name: kind for name, kind in {**on.layers, layer: dtype}.items() if kind}
+    configure(session, "on", layers=layers, keep_wide=tuple(name for name in on.keep_wide if name in layers))
 
 
 def clear_fixes(session: Session) -> None:

@@ -121,7 +121,9 @@ class Toolbar:
         changes = [f"{len(changes)} layers in another dtype"] if len(changes) > 2 else changes
         changes += [f"loss × {setup.on.loss_scale:,g}"] * (setup.on.loss_scale != 1)
         changes += [f"{name}: {patch.kind} {patch.value}" for name, patch in setup.patches.items()]
-        changes += [f"{name or 'the model'}: {', '.join(it)} accepted" for name, it in setup.accepted.items()]
+        changes += [
+            f"{name or 'the model'}: {', '.join(causes)} accepted" for name, causes in setup.accepted.items()
+        ]
         self._changed.description = f"With {', '.join(changes)}  ✕"
         show(self._changed, subject and changes)
 

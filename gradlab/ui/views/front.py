@@ -159,8 +159,8 @@ class Plots(_View):
             pair = training.drift(session.trained.points if session.trained else ())
         elif report:
             pair = [
-                layer_plots.by_layer(report, session.previous, it, session.plot)
-                for it in ("forward", "backward")
+                layer_plots.by_layer(report, session.previous, phase, session.plot)
+                for phase in ("forward", "backward")
             ]
         else:
             pair = []
@@ -169,7 +169,7 @@ class Plots(_View):
             "pair": pair,
             "before": session.previous_label,
             "convicts": any(
-                it.get("name") == "fault" and it["x"] for figure in pair for it in figure["data"]
+                trace.get("name") == "fault" and trace["x"] for figure in pair for trace in figure["data"]
             ),
             "checked": bool(report and report.checked),
             "trained": bool(session.trained),

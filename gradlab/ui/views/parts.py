@@ -42,7 +42,7 @@ class Parts:
         return widget
 
     def box(self, name: str, *children: Any) -> Any:
-        return self.make(widgets.Box, *(f"gl-{it}" for it in name.split()), children=children)
+        return self.make(widgets.Box, *(f"gl-{word}" for word in name.split()), children=children)
 
     def text(self, name: str, html: str = "") -> Any:
         return self.make(widgets.HTML, "gl-text", f"gl-{name}", value=html)
