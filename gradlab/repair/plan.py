@@ -3,25 +3,30 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from gradlab.backend import Config
 from gradlab.backend.dtypes import as_dtype
 from gradlab.compare.comparer import Comparer
+from gradlab.compare.inspector import RUN_LOCK
 from gradlab.compare.pipeline import Progress
 from gradlab.compare.progress import progress_bar
 from gradlab.compare.request import Request
-from gradlab.compare.selection import Accept, Patterns, Selection
+from gradlab.compare.selection import Accept, Patterns, Selection, accepted_pairs
 from gradlab.explain.fixes import BY_PRECISION
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import walk
+from gradlab.repair.memory import size_text
+from gradlab.repair.quantised import quantised_layers, with_float_layers
 from gradlab.repair.source import config_code
+from gradlab.repair.tolerance import WIDER, Point, ToleranceSearch
+from gradlab.repair.trial import Metric, Trials
 from gradlab.replay.precision import copy_with_precision
 from gradlab.replay.task import is_numbers
 from gradlab.report import Finding, Report
 from gradlab.trace.call import LOSS
 
-_WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _MOST_ROUNDS = 64
 _LEAST_SCALE = 2.0**-12
 
@@ -42,6 +47,21 @@ class Plan:
     report: Report  # under the plan: of the first batch that still fails, or else of the first
     runs: int  # configurations tried
     extra_bytes: int  # for the wide layers' weights, outputs and gradients
+    tolerance: float | None = None
+    tradeoff: tuple[Point, ...] = ()  # with a tolerance: the measured plans that lead up to this one
+    other_half: tuple[str, float] | None = None  # the other half type and its error, if that alone would do
+    reference_model: Any = None  # where `float_layers` come from
+
+    @property
+    def error(self) -> float | None:
+        """As measured under this plan. None without a tolerance."""
+        return self.tradeoff[-1].error if self.tradeoff else None
+
+    @property
+    def float_layers(self) -> tuple[str, ...]:
+        """The quantised layers to leave in float, starting with the one that adds most error."""
+        chosen = self.tradeoff[-1].float_layers if self.tradeoff else ()
+        return tuple(layer for point in self.tradeoff[1:] for layer in point.added if layer in chosen)
 
     @property
     def layers(self) -> dict[str, str]:
@@ -53,15 +73,24 @@ class Plan:
 
     @property
     def ok(self) -> bool:
-        return self.report.ok
+        return self.report.ok and (self.tolerance is None or self.tradeoff[-1].error <= self.tolerance)
 
     def apply(self, model: Any) -> Any:
         """A copy of the model that runs as planned. Scaling the loss is left to the training loop."""
+        if self.float_layers:
+            framework = framework_for(model)
+            Selection([name for name, _ in walk(model)], None, None, None).require_layers(self.float_layers)
+            model = with_float_layers(framework, model, self.reference_model, self.float_layers)
         return with_precision(model, self.config)
 
     @property
     def code(self) -> str:
         lines = [f"model = gl.with_precision(model, {config_code(self.config)})"]
+        if self.float_layers:
+            lines[:0] = [
+                f"for name in {list(self.float_layers)!r}:",
+                "    model.set_submodule(name, reference_model.get_submodule(name))",
+            ]
         if self.config.autocast:
             lines.append(f"# Run forward under autocast to {self.config.autocast}, as before.")
         if LOSS in self.layers:
@@ -74,17 +103,36 @@ class Plan:
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        size = (
-            f"{self.extra_bytes / 1e6:,.1f} MB" if self.extra_bytes > 1e5 else f"{self.extra_bytes:,} bytes"
-        )
+        count, kind = len(self.layers), "in a wider type"
+        if self.float_layers:
+            count, kind = len(self.float_layers), "left in float"
         lines = [
-            f"{len(self.layers)} layer(s) in a wider type, for {size} more memory; "
-            f"found in {self.runs} run(s)."
+            f"{count} layer(s) {kind}, for {size_text(self.extra_bytes)} more memory; found in "
+            f"{self.runs} run(s).",
+            *self._tolerance_lines(),
         ]
         for finding in _errors([self.report]):
             lines.append(f"Precision cannot mend this: {finding}")
         comments = "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
         return f"{comments}\n{self.code}"
+
+    def _tolerance_lines(self) -> Iterator[str]:
+        if self.tolerance is None or self.error is None:
+            return
+        if self.error <= self.tolerance:
+            yield f"The error is {self.error:.3g}, within the tolerance of {self.tolerance:g}."
+        else:
+            yield (
+                f"The tolerance of {self.tolerance:g} cannot be met. The best plan has an error of "
+                f"{self.error:.3g}."
+            )
+        yield f"{'error':>10}  {'more memory':>13}  layers added"
+        for point in self.tradeoff:
+            names = ", ".join(layer or "(the whole model)" for layer in point.added) or "(none)"
+            yield f"{point.error:>10.3g}  {size_text(point.extra_bytes):>13}  {names}"
+        if self.other_half:
+            dtype, error = self.other_half
+            yield f"Or use {dtype}: on these inputs its error is {error:.3g}, with no layer in a wider type."
 
 
 def plan_precision(
@@ -97,16 +145,25 @@ def plan_precision(
     reference_model: Any = None,
     seed: int = 0,
     *,
+    tolerance: float | None = None,
+    metric: Metric | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     accept: Accept = None,
     progress: bool | Progress = True,
 ) -> Plan:
-    """Find the fewest layers that must run in a wider dtype, and the loss scale, for a model to have no
-    error.
+    """Find the layers that must run in a wider dtype, and the loss scale, for a model to have no fault.
 
-    The arguments are those of `compare`. A list of inputs, with a list of targets, stands for several
+    The other arguments are those of `compare`. A list of inputs, with a list of targets, stands for several
     batches.
+
+    Args:
+        tolerance: The largest error to allow. The plan then also meets it, with as little extra memory as
+            the search finds. For a quantised model with its float `reference_model`, the plan says which
+            layers to leave in float.
+        metric: `metric(output, reference)` returns the error as one number. It receives both outputs as the
+            model returns them. The default is the relative error of the outputs, without padding, or that of
+            the parameters' gradients if there is a loss and it is larger.
 
     Returns:
         A `Plan`. Print it for code to paste, or call `plan.apply(model)` for a copy that runs as planned.
@@ -115,7 +172,11 @@ def plan_precision(
         >>> example = gl.examples.load("rmsnorm_overflow")
         >>> gl.plan_precision(example.model, example.inputs, on="cpu/float16").layers
         {'0': 'float32'}
+        >>> plan = gl.plan_precision(example.model, example.inputs, on="cpu/float16", tolerance=0.01)
+        >>> plan.ok and plan.error <= 0.01
+        True
     """
+    _require_tolerance(tolerance, metric)
     request = Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept)
     batches = [(inputs, target)]
     if isinstance(inputs, list) and not is_numbers(inputs):
@@ -125,18 +186,76 @@ def plan_precision(
                 f"There are {len(inputs)} batches. Give at least one, and a list of as many targets."
             )
         batches = list(zip(inputs, targets, strict=True))
-    comparers = [Comparer(replace(request, inputs=x, target=y)) for x, y in batches]
-    start, reference = comparers[0].configs(on, against)
+    requests = [replace(request, inputs=x, target=y) for x, y in batches]
     with progress_bar(progress) as bar:
-        search = _Search(comparers, reference, bar.advance)
-        try:
-            config = search.prune(search.widen(start), start)
-        finally:
-            for comparer in comparers:
-                comparer.forget()
-    reports = search.reports(config)
-    report = next((report for report in reports if not report.ok), reports[0])
-    return Plan(config, report, len(search.tried), _extra_bytes(report))
+        if tolerance is None:
+            return _without_faults([*map(Comparer, requests)], on, against, bar.advance)[0]
+        return _within_tolerance(requests, on, against, float(tolerance), metric, bar.advance)
+
+
+def _require_tolerance(tolerance: Any, metric: Any) -> None:
+    if tolerance is None and metric is not None:
+        raise ValueError(
+            "A metric was given without a tolerance. Pass the largest error to allow, as in tolerance=0.01."
+        )
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real | None):
+        raise TypeError(f"tolerance must be a number, such as 0.01, not {tolerance!r}.")
+    if tolerance is not None and not 0 <= float(tolerance) < math.inf:
+        raise ValueError(f"tolerance must be a finite number, 0 or more, such as 0.01, not {tolerance!r}.")
+    if metric is not None and (isinstance(metric, type) or not callable(metric)):
+        raise TypeError(
+            f"metric must be a function metric(output, reference) that returns a number, not {metric!r}."
+        )
+
+
+def _without_faults(
+    comparers: list[Comparer], on: Config | str | None, against: Config | str, progress: Progress
+) -> tuple[Plan, "_Search"]:
+    start, reference = comparers[0].configs(on, against)
+    search = _Search(comparers, reference, progress)
+    try:
+        config = search.prune(search.widen(start), start)
+    finally:
+        search.forget()
+    report = search.report(config)
+    return Plan(config, report, len(search.tried), _extra_bytes(report)), search
+
+
+def _within_tolerance(
+    requests: list[Request],
+    on: Config | str | None,
+    against: Config | str,
+    tolerance: float,
+    metric: Metric | None,
+    progress: Progress,
+) -> Plan:
+    model, original = requests[0].model, requests[0].reference_model
+    framework, quantised = framework_for(model, requests[0].inputs), []
+    if isinstance(model, framework.module_type) and isinstance(original, framework.module_type):
+        quantised = quantised_layers(framework, model, original)
+    # A quantised layer is meant to differ from its original. The tolerance says by how much.
+    accept = [*accepted_pairs(requests[0].accept), *((layer, "mismatch") for layer in quantised)]
+    requests = [replace(request, accept=accept) for request in requests]
+    comparers = [*map(Comparer, requests)]
+    plan, faults = _without_faults(comparers, on, against, progress)
+    start, reference = comparers[0].configs(on, against)
+    batches = [Trials(comparer, reference, metric) for comparer in comparers]
+    search = ToleranceSearch(batches, start, plan.config, quantised, tolerance, progress)
+    with RUN_LOCK, comparers[0].engine.guarded({start.device, reference.device}):
+        points = search.tradeoff(plan.report)
+        last = points[-1]
+        other_half = search.other_half() if last.config != start or last.error > tolerance else None
+    if last.float_layers:
+        mixed = with_float_layers(framework, model, original, last.float_layers)
+        faults = _Search(
+            [Comparer(replace(request, model=mixed)) for request in requests], reference, progress
+        )
+    try:
+        report = faults.report(last.config)
+    finally:
+        faults.forget()
+    runs, original = plan.runs + search.runs, original if last.float_layers else None
+    return Plan(last.config, report, runs, last.extra_bytes, tolerance, tuple(points), other_half, original)
 
 
 def _errors(reports: list[Report]) -> list[Finding]:
@@ -158,6 +277,14 @@ class _Search:
                 if len(self.comparers) > 1:  # or memory would grow with the batches
                     comparer.forget()
         return self.tried[config]
+
+    def report(self, config: Config) -> Report:
+        reports = self.reports(config)
+        return next((report for report in reports if not report.ok), reports[0])
+
+    def forget(self) -> None:
+        for comparer in self.comparers:
+            comparer.forget()
 
     def faults(self, config: Config) -> set[tuple[str, str, str]]:
         return {(error.layer, error.phase, error.cause) for error in _errors(self.reports(config))}
@@ -203,7 +330,7 @@ def _answer(config: Config, finding: Finding, report: Report) -> Config:
     if finding.cause not in BY_PRECISION and not (finding.cause == "crash" and report.on.keep_wide):
         return config
     dtype, kept = _entry(config, layer)
-    widest = max([config.layers[it] for it in config.keep_wide] + [_WIDER.get(narrow, "float64")], key=_bytes)
+    widest = max([config.layers[it] for it in config.keep_wide] + [WIDER.get(narrow, "float64")], key=_bytes)
     needed = str(worked.get("dtype", widest))
     if dtype is None or _bytes(needed) > _bytes(dtype):
         return _set(config, layer, needed, _needs_wide_result(finding, report))
