@@ -15,7 +15,7 @@ from gradlab.replay.task import is_numbers
 from gradlab.report import Finding, Report
 from gradlab.ui.state import sharing, worker
 from gradlab.ui.state.checking import merged
-from gradlab.ui.state.document import Training
+from gradlab.ui.state.document import Planning, Training
 from gradlab.ui.state.session import Notice, Session
 from gradlab.ui.state.subject import Setup
 from gradlab.ui.state.toggling import DTYPES, in_dtype
@@ -119,6 +119,7 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
                 drawn = time.monotonic()
 
     session.document.trained, session.plot = Training(session.setup, steps), "drift"
+    session.document.shows_plan = False
     _study(session, TRAINING, work)
 
 
@@ -137,13 +138,23 @@ def _repair(session: Session, job: Job, tool: Callable[..., Any], setup: Setup, 
     )
 
 
-def plan_precision(session: Session) -> None:
+def plan_precision(session: Session, tolerance: float | None = None) -> None:
+    # Another tolerance starts from where the last plan did, or a looser one could never drop a layer.
+    earlier = session.document.current_plan if tolerance is not None else None
+
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
-        plan = _repair(session, job, repair.plan_precision, setup)
+        setup = earlier.setup if earlier else setup
+        plan = _repair(session, job, repair.plan_precision, setup, tolerance=tolerance)
         with session.publishing(job):
-            if plan.ok:
+            if plan.tradeoff:
+                session.document.planned, session.document.shows_plan = Planning(setup, plan), True
+            if plan.ok and plan.float_layers:
+                session.notice = Notice("done", "Leave these layers in float:", str(plan))
+            elif plan.ok:
                 session.change(replace(setup, on=plan.config))
                 session.notice = Notice("done", "The tested side now follows this plan:", str(plan))
+            elif plan.report.ok:
+                session.notice = Notice("failed", "No precision plan meets this tolerance.", str(plan))
             else:
                 session.notice = Notice("failed", "No precision plan fixes this model.", str(plan))
 

@@ -151,6 +151,22 @@ class TrainDrawer:
         self._result.value = "".join(f"<p>{words.as_html(line)}</p>" for line in lines)
 
 
+class PlanDrawer:
+    def __init__(self, parts: Parts) -> None:
+        tolerance = parts.field(widgets.FloatText, "Tolerance", value=0.01)
+        run = parts.button(
+            "Find the cheapest plan", lambda session: studies.plan_precision(session, tolerance.value)
+        )
+        flag(run, "gl-primary", True)
+        hint = parts.text(
+            "label", "The relative error to allow in the outputs, and in the gradients of a loss."
+        )
+        self.box = parts.box("bar drawer plan", tolerance, run, hint)
+
+    def draw(self, session: Session) -> None:
+        """The result appears in the notice and in the plots."""
+
+
 def _choose_format(session: Session, what: str) -> None:
     session.file_format = what
 
@@ -193,6 +209,7 @@ _DRAWERS: dict[str, Callable[[Parts], Drawer]] = {
     "Setup": SetupDrawer,
     "Overview": OverviewDrawer,
     "Flow": FlowDrawer,
+    "Plan": PlanDrawer,
     "Train": TrainDrawer,
     "Share": ShareDrawer,
 }

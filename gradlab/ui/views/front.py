@@ -11,7 +11,7 @@ import anywidget
 import traitlets
 
 from gradlab.report.plot import layers
-from gradlab.ui.drawing import inspector, layer_plots, rows, training
+from gradlab.ui.drawing import inspector, layer_plots, plan, rows, training
 from gradlab.ui.state import editing, stepping, toggling
 from gradlab.ui.state.session import Session
 from gradlab.ui.views.parts import Changes, Parts
@@ -57,7 +57,8 @@ def _by_key(edit: Callable[..., None]) -> Callable[..., None]:
 
 
 def _choose_plot(session: Session, plot: Any) -> None:
-    session.plot = plot
+    session.document.shows_plan = plot == "plan"
+    session.plot = session.plot if plot == "plan" else plot
 
 
 _ACTIONS: Mapping[str, Callable[..., Any]] = {
@@ -137,7 +138,8 @@ class Plots(_View):
         cursor = session.cursor
         with self.hold_sync():
             self.stale = not session.is_current
-            if self._changes.seen("figures", cursor, session.plot, session.trained):
+            planned = session.document.current_plan, session.document.shows_plan
+            if self._changes.seen("figures", cursor, session.plot, session.trained, *planned):
                 self._columns = layers(cursor.report) if cursor else {}
                 self.figures = self._figures()
             where = (cursor.index, cursor.op, cursor.tensor_name, cursor.axes, cursor.ops) if cursor else ()
@@ -155,7 +157,11 @@ class Plots(_View):
     def _figures(self) -> dict[str, Any]:
         session = self._session
         report = session.listed_report
-        if session.plot == "drift":
+        planned = session.document.current_plan
+        shows_plan = planned and session.document.shows_plan
+        if planned and shows_plan:
+            pair = [plan.tradeoff(planned.plan)]
+        elif session.plot == "drift":
             pair = training.drift(session.trained.points if session.trained else ())
         elif report:
             pair = [
@@ -165,13 +171,14 @@ class Plots(_View):
         else:
             pair = []
         return {
-            "plot": session.plot,
+            "plot": "plan" if shows_plan else session.plot,
             "pair": pair,
             "before": session.previous_label,
             "convicts": any(
                 trace.get("name") == "fault" and trace["x"] for figure in pair for trace in figure["data"]
             ),
             "checked": bool(report and report.checked),
+            "planned": bool(planned),
             "trained": bool(session.trained),
             "buffers": bool(report) and any(step.buffers for step in report.steps),  # type: ignore[union-attr]
         }

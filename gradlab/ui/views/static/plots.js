@@ -4,6 +4,7 @@ const HEADINGS = {
   error: ["Activations →", "← Gradients"],
   size: ["Activations →", "← Gradients"],
   drift: ["Loss", "Difference between tested and reference"],
+  plan: ["Error against memory", ""],
 };
 
 // Each layer has three labels: with its kind, without, and only its section. Use the fullest that fit.
@@ -30,6 +31,9 @@ function key(color, symbol, text, title = "") {
 }
 
 function legends({ plot, before, buffers, convicts, checked }) {
+  if (plot === "plan") {
+    return [[key("own", "●", "measured", "Each point has the layers of those before it too"), key("inherited", "┅", "tolerance")], []];
+  }
   if (checked) {
     return [[key("own", "●", "size", "Root mean square")], [key("own", "●", "of outputs"), key("own", "◆", "of parameters")]];
   }
@@ -74,7 +78,7 @@ function makeByLayer(send, paint) {
   // The cursor lies over the plot, so a step costs no redraw however many layers there are.
   function point() {
     for (const { phase, plot, cursor } of panes) {
-      const layout = figures.plot !== "drift" && figures.pair.length && step?.phase && plot.layout;
+      const layout = !["drift", "plan"].includes(figures.plot) && figures.pair.length && step?.phase && plot.layout;
       const [from, to] = layout?.xaxis?.range ?? [0, -1];
       const shown = layout && step.column >= from && step.column <= to;
       flag(cursor, "hidden", !shown);
@@ -118,7 +122,10 @@ function makeByLayer(send, paint) {
     nodes: panes.map((pane) => pane.node),
     draw(next) {
       figures = { pair: [], plot: "error", ...next };
-      const choices = { error: "Error", size: "Size", ...(figures.trained && { drift: "Training" }) };
+      const choices = { error: "Error", size: "Size", ...(figures.trained && { drift: "Training" }), ...(figures.planned && { plan: "Plan" }) };
+      // A plan has one plot, which takes the room of both.
+      flag(panes[1].node, "hidden", figures.plot === "plan");
+      panes[0].plot.style.height = figures.plot === "plan" ? "300px" : "";
       const tab = ([plot, label]) =>
         h(`button.${plot === figures.plot ? "chosen" : ""}`, { onclick: () => send("choose_plot", { plot }) }, label);
       fill(tabs, !figures.checked && Object.entries(choices).map(tab));
