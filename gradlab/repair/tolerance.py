@@ -19,7 +19,7 @@ from gradlab.trace.call import LOSS
 
 WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
-_SEARCH_RUNS, _ALL_RUNS = 17, 26  # the runs between them measure the trade-off
+_SEARCH_RUNS, _ALL_RUNS = 18, 28  # the runs between them measure the trade-off
 
 Layers = frozenset[str]
 
@@ -81,9 +81,7 @@ class ToleranceSearch:
         if first.error <= self._tolerance or self._narrow == "float64" or not self._measure(self._base).bytes:
             return [first]
         self._estimate(report)
-        self._search(
-            sorted(self._gain, key=lambda layer: (not layer, -self._gain[layer] / self._cost[layer]))
-        )
+        self._search()
         points, ordered = [first], sorted(self._best(), key=lambda layer: (-self._gain[layer], layer))
         done = 0
         for count in _spread(len(ordered), max(_ALL_RUNS - self.runs, 0) + 1):
@@ -222,31 +220,44 @@ class ToleranceSearch:
 
         return min(self._points, key=rank)
 
-    def _search(self, ranked: list[str]) -> None:
-        """`ranked` starts with the layer that removes most error for its memory."""
+    def _search(self) -> None:
+        gain, cost = self._gain, self._cost
+        # Most error removed for the memory first, and the whole model last.
+        ranked = sorted(gain, key=lambda layer: (not layer, -gain[layer] / cost[layer]))
         if not self._meets(ranked):
             return
+        self._bisect(ranked)
+        # A large layer may give more than is needed. Look for a cheaper plan without it.
+        while self.runs < _SEARCH_RUNS and (chosen := self._best().intersection(ranked)):
+            limit = self._points[self._best()].extra_bytes
+            ranked.remove(max(sorted(chosen), key=cost.__getitem__))
+            ranked = [layer for layer in ranked if cost[layer] < limit]
+            self._meets(sorted(ranked, key=gain.__getitem__)[-1:])
+            if self._meets(affordable := self._within(ranked, limit)):
+                self._bisect(affordable)
+
+    def _within(self, ranked: list[str], limit: int) -> list[str]:
+        """Each layer in turn, if the estimated memory stays below the limit with it."""
+        taken: list[str] = []
+        costs: dict[str, int] = {}  # of the outermost ones
+        for layer in ranked:
+            others = {name: cost for name, cost in costs.items() if not _is_inside(name, layer)}
+            covered = any(_is_inside(layer, name) for name in others)
+            if not covered and sum(others.values()) + self._cost[layer] < limit:
+                taken, costs = [*taken, layer], others | {layer: self._cost[layer]}
+        return taken
+
+    def _bisect(self, ranked: list[str]) -> None:
+        """Together, these layers are enough. Measure smaller and smaller plans from among them."""
         # The last layer of the shortest prefix that is enough is needed. With it, a shorter prefix may do.
         needed: list[str] = []
-        while ranked and not self._meets(needed):
+        while ranked and self.runs < _SEARCH_RUNS and not self._meets(needed):
             low, high = 0, len(ranked)
             while high - low > 1:
                 middle = (low + high) // 2
                 low, high = (low, middle) if self._meets(needed + ranked[:middle]) else (middle, high)
-            last = ranked[high - 1]
-            needed, ranked = (
-                [*needed, last],
-                [layer for layer in ranked[: high - 1] if not _is_inside(layer, last)],
-            )
-            if len(needed) == 1:
-                self._try_alone()
-
-    def _try_alone(self) -> None:
-        """One layer with a large gain may cost less than many with a better ratio."""
-        limit = self._points[self._best()].extra_bytes
-        cheaper = [layer for layer in self._gain if self._cost[layer] < limit]
-        if cheaper:
-            self._meets([max(cheaper, key=self._gain.__getitem__)])
+            needed.append(ranked[high - 1])
+            ranked = [layer for layer in ranked[: high - 1] if not _is_inside(layer, needed[-1])]
 
 
 def _spread(count: int, most: int) -> list[int]:

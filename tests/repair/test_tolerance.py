@@ -1,6 +1,7 @@
 """Each figure of a plan for a tolerance is recomputed with plain PyTorch, from `plan.apply`."""
 
 import copy
+import itertools
 import math
 import random
 from collections import Counter
@@ -226,6 +227,22 @@ def test_the_layer_that_quantises_badly_is_left_in_float(library):
     scope = {"gl": gl, "model": small, "reference_model": model}
     exec(repr(plan), scope)
     assert plan.error == pytest.approx(relative(scope["model"](x), exact(model, x)), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("share", [0.9, 0.7, 0.5, 0.3])
+def test_the_plan_is_the_cheapest_of_all_subsets(share):
+    torch.manual_seed(0)
+    sizes = itertools.pairwise([16, 64, 32, 128, 8, 24])
+    model, x = nn.Sequential(*(nn.Linear(*pair) for pair in sizes)), torch.randn(64, 16)
+    small, reference, costs = quantise(model, "torch.ao"), exact(model, x), []
+    tolerance = share * relative(small(x), reference)
+    for floats in itertools.product([False, True], repeat=len(model)):
+        mixed = nn.Sequential(*((model if kept else small)[n] for n, kept in enumerate(floats)))
+        if relative(mixed(x), reference) <= tolerance:
+            costs.append(sum(layer.weight.numel() for layer in itertools.compress(model, floats)))
+    plan = plan_for(small, x, "cpu/float32", reference_model=model, tolerance=tolerance)
+    assert sum(model.get_submodule(name).weight.numel() for name in plan.float_layers) == min(costs)
 
 
 @pytest.mark.parametrize(
