@@ -85,7 +85,7 @@ def grad(
 
 def backward(output: Tensor, cotangent: Array) -> None:
     """Add to the `.grad` of every leaf that `output` depends on."""
-    taken = {id(_owner(cotangent))}
+    taken = {id(owner_of(cotangent))}
     held = []  # so that no id is reused
     for slot, gradient in _walk(_seeds([output], [cotangent]), None):
         tensor = slot.keeper() if slot.keeper else None
@@ -93,7 +93,7 @@ def backward(output: Tensor, cotangent: Array) -> None:
             continue
         if tensor.grad is not None:
             gradient = _accumulate(tensor.grad.data, gradient)
-        elif id(owner := _owner(gradient)) in taken:  # `a + b` hands both sides the same array
+        elif id(owner := owner_of(gradient)) in taken:  # `a + b` hands both sides the same array
             with on_device(device_of(gradient)):
                 gradient = gradient.copy()
         else:
@@ -102,7 +102,8 @@ def backward(output: Tensor, cotangent: Array) -> None:
         tensor.grad = gradient
 
 
-def _owner(array: Array) -> Array:
+def owner_of(array: Array) -> Array:
+    """The array whose memory `array` is a view of, or else `array` itself."""
     while is_array(array.base):
         array = array.base
     return array

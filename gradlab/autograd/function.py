@@ -12,6 +12,7 @@ import numpy as np
 from gradlab.autograd import observe, tensors
 from gradlab.autograd.checks import ShapeError, common_device
 from gradlab.autograd.engine import Node, Slot, is_grad_enabled, no_grad
+from gradlab.autograd.writes import require_unchanged
 from gradlab.backend.devices import Array, DeviceError, device_of, is_array, namespace_of, on_device
 from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
@@ -142,6 +143,7 @@ class _Call(Node):
         self.results = [_Spec.of(result) for result in results]
 
     def backward(self, gradients: dict[int, Array]) -> tuple[Array | None, ...]:
+        require_unchanged(self.name, vars(self.ctx).values(), self.time)
         grads = tuple(
             gradients[index] if index in gradients else spec and spec.zeros()
             for index, spec in enumerate(self.results)

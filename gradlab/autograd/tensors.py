@@ -18,6 +18,7 @@ from gradlab.autograd import creation, engine, observe
 from gradlab.autograd.checks import DTypeError, ShapeError
 from gradlab.autograd.function import unwrap
 from gradlab.autograd.ops import elementwise, fused, products, reductions, shapes
+from gradlab.autograd.writes import mark_written
 from gradlab.backend.devices import Array, as_device, device_of, is_array, on_device, require_device, to_numpy
 from gradlab.backend.dtypes import as_dtype, bfloat16, float16, float32, float64, is_float
 from gradlab.kernels import dlpack
@@ -284,6 +285,7 @@ class Tensor:
         else:
             with on_device(self.device):
                 self._data[...] = result._data
+            mark_written(self._data, "an assignment such as `x += y` or `x[i] = y`")
         return self
 
     # Ops

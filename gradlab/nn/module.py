@@ -16,6 +16,7 @@ from gradlab.autograd.checks import DTypeError, ShapeError
 from gradlab.autograd.creation import as_array
 from gradlab.autograd.function import unwrap
 from gradlab.autograd.tensors import destination
+from gradlab.autograd.writes import mark_written
 from gradlab.backend.devices import Array, DeviceError, device_of, is_array, on_device, to_device
 from gradlab.backend.dtypes import as_float, is_float
 from gradlab.kernels.cast import cast
@@ -275,6 +276,7 @@ class Module:
             if isinstance(own := getattr(*places[key]), Tensor):
                 with on_device(own.device):
                     own.data[...] = _converted(array, own.device, own.dtype)
+                mark_written(own.data, "load_state_dict()")
             else:
                 setattr(*places[key], int(array))
 

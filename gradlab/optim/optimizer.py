@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradlab.autograd import Tensor
+from gradlab.autograd.writes import mark_written
 from gradlab.backend.devices import Array, is_array, on_device, to_device
 from gradlab.kernels.cast import cast, widen
 from gradlab.nn.arguments import within
@@ -60,6 +61,7 @@ class Optimizer:
         self.update(weights, cast(param.grad.data, weights.dtype), state, group)
         if weights is not param.data:
             param.data[...] = cast(weights, param.dtype)
+        mark_written(param.data, "optimizer.step()")
 
     def update(self, weights: Array, grad: Array, state: dict[str, Any], group: dict[str, Any]) -> None:
         """Change `weights` and `state` in place, and leave `grad` as it is."""

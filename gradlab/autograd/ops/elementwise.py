@@ -155,7 +155,18 @@ class Add(_op("add", lambda xp, a, b: a + b)):  # type: ignore[misc]
         return [dy, dy]
 
 
-Sub = _op("sub", lambda xp, a, b: a - b, lambda xp, dy, a, b: dy, lambda xp, dy, a, b: -dy)
+class Sub(Add):
+    name = "sub"
+
+    @staticmethod
+    def value(xp: Any, a: Any, b: Any) -> Array:
+        return a - b
+
+    @classmethod
+    def backward(cls, ctx: Any, dy: Array) -> list[Array | None]:
+        return [dy, -widen(dy) if ctx.needs_input_grad[1] else None]
+
+
 Mul = _op("mul", lambda xp, a, b: a * b, lambda xp, dy, a, b: dy * b, lambda xp, dy, a, b: dy * a)
 Div = _op(
     "div",

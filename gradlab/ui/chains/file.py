@@ -119,8 +119,8 @@ class _Writer:
             origin=layer.origin if self._contents.example else None,
             fingerprint=layer.missing,
         )
-        if layer.source is not None and record.origin is None:
-            self._add_source(record, layer.source, layer.is_block)
+        if (source := _state_holder(layer)) is not None and record.origin is None:
+            self._add_source(record, source, layer.is_block)
         self.needs_version_3 |= bool(record.state or record.fingerprint)
         return record
 
@@ -139,9 +139,10 @@ class _Writer:
                 if module.training != self._contents.training
             }
         if not is_block:  # a block's tensors belong to its layers
-            self.arrays |= {
-                f"{record.id}.{name}": tensor.numpy() for name, tensor in source.state_dict().items()
-            }
+            if not isinstance(source, weights.Placeholder) or source.has_weights:
+                self.arrays |= {
+                    f"{record.id}.{name}": tensor.numpy() for name, tensor in source.state_dict().items()
+                }
             dtypes: dict[str, Any] = weights.dtypes_of(source)
             state.dtypes = {name: dtype for name, dtype in dtypes.items() if dtype != "float32"}
             state.frozen = weights.frozen_in(source)
@@ -149,10 +150,16 @@ class _Writer:
                 if (place := self._tensors.setdefault(id(tensor), (record.id, name))) != (record.id, name):
                     state.tied[name] = place
         record.state = None if state == _State() else state
+        if isinstance(source, weights.Placeholder):
+            return  # the record already has the fingerprint from the file
         if record.own:
             record.fingerprint = fingerprint(source, weights=False)
         elif not is_block and (record.state or source.state_dict()):
             record.built = _built(source)
+
+
+def _state_holder(layer: Layer) -> nn.Module | None:
+    return layer.placeholder if layer.source is None else layer.source
 
 
 def _built(source: nn.Module) -> dict[str, str]:
@@ -265,10 +272,11 @@ class _Reader:
                 raise ValueError(
                     f"it is damaged: a {record.kind} cannot be the same module as a {first.kind}"
                 )
-            layer = replace(layer, source=first.source, missing=first.missing)
+            layer = replace(layer, source=first.source, missing=first.missing, placeholder=first.placeholder)
+        elif isinstance(source := self._source(record), weights.Placeholder):
+            layer = replace(layer, missing=record.fingerprint, placeholder=source)
         else:
-            source = self._source(record)
-            layer = replace(layer, source=source, missing=record.fingerprint if source is None else None)
+            layer = replace(layer, source=source)
         self._read[record.id] = layer
         return layer
 
@@ -280,10 +288,11 @@ class _Reader:
     def _source(self, record: _Layer) -> nn.Module | None:
         if record.origin is not None and self._file.example:
             return None  # the example has it
-        if record.own:
-            if (found := self._find(record.kind, record.fingerprint)) is None:
-                return None
+        if record.own and (found := self._find(record.kind, record.fingerprint)) is not None:
             source = placed_copy(framework_for(found), found, lambda _: AS_IT_IS, False)
+        elif record.own:
+            state = record.state or _State()
+            source = weights.Placeholder(self._saved(record), [*state.dtypes, *state.frozen], state.modes)
         elif record.kind in palette.BLOCKS:
             source = palette.construct(record.kind, {})  # it carries only the block's mode and identity
         elif record.built is not None:
@@ -297,13 +306,16 @@ class _Reader:
         self._restore(source, record)
         return source
 
-    def _restore(self, source: nn.Module, record: _Layer) -> None:
-        state, prefix = record.state or _State(), f"{record.id}."
-        saved = {
+    def _saved(self, record: _Layer) -> dict[str, np.ndarray]:
+        prefix = f"{record.id}."
+        return {
             name.removeprefix(prefix): array
             for name, array in self._arrays.items()
             if name.startswith(prefix)
         }
+
+    def _restore(self, source: nn.Module, record: _Layer) -> None:
+        state, saved = record.state or _State(), self._saved(record)
         for name, module in source.named_modules():
             module.training = state.modes.get(name, self._file.training)
         tensors = weights.tensors_of(source)
@@ -321,13 +333,19 @@ class _Reader:
                     f"its weights do not fit the layer {record.kind!r}. {str(error).rstrip('.')}"
                 ) from None
         for name, (key, first_name) in state.tied.items():
-            if (owner := source if key == record.id else self._earlier(key).source) is None:
-                continue  # a missing layer, which its row reports
+            owner = source if key == record.id else _state_holder(self._earlier(key))
+            if owner is None or any(
+                isinstance(module, weights.Placeholder) and not module.has_weights
+                for module in (source, owner)
+            ):
+                continue  # there is no tensor to share
             first = weights.tensors_of(owner).get(first_name)
             if first is None or name not in tensors or first.shape != tensors[name].shape:
                 raise ValueError(
                     f"it is damaged: {name!r} of a {record.kind} cannot be tied to {first_name!r}"
                 )
+            if isinstance(owner, weights.Placeholder):  # it cannot tell a buffer from a parameter
+                first.requires_grad = tensors[name].requires_grad
             weights.set_tensor(source, name, first)
 
 

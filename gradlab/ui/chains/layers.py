@@ -22,6 +22,7 @@ class Layer:
     source: nn.Module | None = None  # the user's layer itself, or the one whose weights this one keeps
     origin: str | None = None  # the source's name in the model that the Lab was given
     missing: str | None = None  # the fingerprint of an own layer that a file names and the Lab lacks
+    placeholder: nn.Module | None = None  # holds that layer's saved state, so that saving again keeps it
 
     @property
     def is_block(self) -> bool:

@@ -1,6 +1,9 @@
 """What a layer's tensors have beyond their values: dtypes, `requires_grad`, and ties to other layers."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from gradlab import nn
 from gradlab.autograd import Tensor
@@ -20,7 +23,9 @@ def dtypes_of(module: nn.Module) -> dict[str, str]:
 
 
 def frozen_in(module: nn.Module) -> list[str]:
-    return [name for name, weight in module.named_parameters() if not weight.requires_grad]
+    return [
+        name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad
+    ]
 
 
 def set_dtype(tensor: Tensor, dtype: Any) -> None:
@@ -29,7 +34,33 @@ def set_dtype(tensor: Tensor, dtype: Any) -> None:
 
 def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
-    setattr(module.get_submodule(path), attribute, tensor)
+    holder = module.get_submodule(path)
+    (holder._parameters if attribute in holder._parameters else holder._buffers)[attribute] = tensor
+
+
+class Placeholder(nn.Module):
+    """Holds the saved tensors and modes of a layer whose code is missing. It cannot run."""
+
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray], tensors: Iterable[str], modules: Iterable[str]
+    ) -> None:
+        """`tensors` and `modules` name what must exist even if it has no array."""
+        super().__init__()
+        self.has_weights = bool(arrays)  # a file omits weights that are too large
+        for path in modules:
+            self._create(path)
+        for name, array in {**dict.fromkeys(tensors, np.empty(0, float32)), **arrays}.items():
+            path, _, attribute = name.rpartition(".")
+            if is_float(array.dtype):
+                self._create(path)._parameters[attribute] = nn.Parameter(array.copy())
+            else:
+                self._create(path)._buffers[attribute] = Tensor(array.copy())
+
+    def _create(self, path: str) -> nn.Module:
+        module: nn.Module = self
+        for part in filter(None, path.split(".")):
+            module = module._modules.setdefault(part, nn.Module())
+        return module
 
 
 def inherit(new: nn.Module, old: nn.Module) -> bool:
