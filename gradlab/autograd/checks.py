@@ -1,4 +1,4 @@
-"""Errors for values that do not go together. A module that one passes through adds the layer's name to it."""
+"""Errors for incompatible values. `Module.__call__` adds the name of the layer that raised one."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from gradlab.backend.dtypes import is_float
 
 
 class DTypeError(TypeError):
-    """Values of two dtypes met where they must agree."""
+    """An op received a dtype that it does not accept, or two dtypes that must be equal and are not."""
 
 
 class ShapeError(ValueError):

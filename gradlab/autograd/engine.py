@@ -23,16 +23,29 @@ _clock = count()
 
 
 def next_time() -> int:
-    """Later than every node so far, and earlier than every node to come."""
+    """Return a timestamp that is later than every existing node, and earlier than every future one."""
     return next(_clock)
 
 
 def is_grad_enabled() -> bool:
+    """Return whether ops currently record a graph for `backward`.
+
+    Example:
+        >>> gl.is_grad_enabled()
+        True
+    """
     return _grad_enabled.get()
 
 
 @contextmanager
 def set_grad_enabled(enabled: bool) -> Iterator[None]:
+    """Return a context manager, or decorator, in which ops record a graph only if `enabled` is true.
+
+    Example:
+        >>> with gl.set_grad_enabled(False):
+        ...     gl.is_grad_enabled()
+        False
+    """
     token = _grad_enabled.set(bool(enabled))
     try:
         yield
@@ -41,7 +54,14 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
 
 
 def no_grad() -> Any:
-    """A context manager, or a decorator, in which ops record no graph."""
+    """Return a context manager, or decorator, in which ops record no graph.
+
+    Example:
+        >>> w = gl.ones(2, requires_grad=True)
+        >>> with gl.no_grad():
+        ...     (2 * w).requires_grad
+        False
+    """
     return set_grad_enabled(False)
 
 
@@ -53,7 +73,7 @@ class Slot:
     def __init__(self, node: Node | None = None, index: int = 0) -> None:
         self.node, self.index = node, index
         self.hooks: list[Callable[[Array], Any]] = []
-        self.keeper: Callable[[], Tensor | None] | None = None  # a weak reference to whose `.grad` is filled
+        self.keeper: Callable[[], Tensor | None] | None = None  # weak: the tensor whose `.grad` is filled
 
 
 class Node:
@@ -61,10 +81,12 @@ class Node:
 
     def __init__(self, inputs: Sequence[Slot | None]) -> None:
         self.inputs, self.time = inputs, next_time()
-        self.hooks: list[Callable[[Sequence[Array | None]], None]] = []  # given what `backward` returns
+        self.hooks: list[
+            Callable[[Sequence[Array | None]], None]
+        ] = []  # called with the result of `backward`
 
     def backward(self, gradients: dict[int, Array]) -> Sequence[Array | None]:
-        """From the gradients of its results, by index, to those of its arguments."""
+        """Return the gradients of the arguments, given the gradients of the results by index."""
         raise NotImplementedError
 
 
@@ -93,7 +115,7 @@ def backward(output: Tensor, cotangent: Array) -> None:
             continue
         if tensor.grad is not None:
             gradient = _accumulate(tensor.grad.data, gradient)
-        elif id(owner := owner_of(gradient)) in taken:  # `a + b` hands both sides the same array
+        elif id(owner := owner_of(gradient)) in taken:  # `a + b` passes the same array to both operands
             with on_device(device_of(gradient)):
                 gradient = gradient.copy()
         else:
@@ -113,7 +135,10 @@ def _seeds(outputs: Sequence[Tensor], cotangents: Sequence[Array]) -> dict[Slot,
     seeds: dict[Slot, Array] = {}
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if cotangent.shape != output.shape:
-            raise ShapeError(f"A result of shape {output.shape} got a gradient of shape {cotangent.shape}.")
+            raise ShapeError(
+                f"A result of shape {output.shape} got a gradient of shape {cotangent.shape}. "
+                "The two shapes must be equal."
+            )
         if output._slot is not None:
             _add(seeds, output._slot, cast(to_device(cotangent, output.device), output.dtype))
     return seeds

@@ -20,7 +20,7 @@ from gradlab.kernels.reductions import sum_to
 
 
 class Context:
-    """What an op keeps for its backward. It takes any attribute."""
+    """Holds what an op saves for its backward pass. Any attribute can be set on it."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -31,10 +31,30 @@ class Context:
 
 
 class Function:
-    """Subclass with a static `forward(ctx, *args)` and `backward(ctx, *grads)`, and call `.apply(*args)`.
+    """Base class for an op with its own backward rule.
 
-    Both rules get NumPy or CuPy arrays in place of tensors. `backward` returns one gradient for each
-    positional argument of `forward`: None for those that have none.
+    Define the static methods `forward(ctx, *args)` and `backward(ctx, *grads)`, and call `.apply(*args)`.
+    Both methods receive NumPy or CuPy arrays instead of tensors, so either can launch a kernel.
+
+    `forward` returns an array or a tuple of arrays. `backward` returns a gradient, or None, for each
+    positional argument of `forward`, and must not modify the gradients that it receives.
+    `ctx.needs_input_grad` says which gradients are needed.
+
+    Example:
+        >>> class Cube(gl.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         ctx.save_for_backward(x)
+        ...         return x**3
+        ...
+        ...     @staticmethod
+        ...     def backward(ctx, dy):
+        ...         (x,) = ctx.saved_tensors
+        ...         return 3 * x**2 * dy
+        >>> x = gl.tensor(2.0, requires_grad=True)
+        >>> Cube.apply(x).backward()
+        >>> x.grad
+        tensor(12., dtype=float32)
     """
 
     forward: ClassVar[Callable[..., Any]]
@@ -42,6 +62,10 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward` on `args` and `kwargs`, add the call to the graph, and return tensors.
+
+        A tensor that needs a gradient must be a positional argument.
+        """
         builtin = issubclass(cls, Builtin)
         name = cls.label(*args) if issubclass(cls, Builtin) else cls.__name__
         tracking = is_grad_enabled()
@@ -88,8 +112,9 @@ def _refuse_hidden_tensors(name: str, args: tuple[Any, ...], kwargs: dict[str, A
     hidden = [*kwargs.values(), *(item for arg in args if isinstance(arg, list | tuple) for item in arg)]
     if any(isinstance(value, tensors.Tensor) and value.requires_grad for value in hidden):
         raise TypeError(
-            f"{name}.apply got a tensor that needs a gradient in a list or by keyword, where it would get "
-            "none. Pass it as a positional argument of its own."
+            f"{name}.apply computes gradients only for positional arguments, but got a tensor that "
+            "requires a "
+            "gradient in a list or by keyword. Pass it as a positional argument."
         )
 
 

@@ -28,7 +28,7 @@ _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=(
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Hand every op to `observer(call, proceed)`. The innermost observer is called first."""
+    """Pass every op to `observer(call, proceed)`. The innermost observer is called first."""
     token = _observers.set((*_observers.get(), observer))
     try:
         yield

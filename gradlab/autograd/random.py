@@ -15,7 +15,18 @@ def generator() -> np.random.Generator:
 
 
 def manual_seed(seed: int | Sequence[int]) -> None:
-    """Seed initial weights, dropout masks, `rand` and `randn`."""
+    """Seed initial weights, dropout, `rand` and `randn`. The values are the same on every device.
+
+    Args:
+        seed: A non-negative integer, or a sequence of them.
+
+    Example:
+        >>> gl.manual_seed(0)
+        >>> first = gl.rand(3)
+        >>> gl.manual_seed(0)
+        >>> gl.rand(3).tolist() == first.tolist()
+        True
+    """
     bits = generator().bit_generator
     bits.state = type(bits)(seed).state
 

@@ -64,7 +64,23 @@ def _operators(op: type[elementwise.Elementwise]) -> tuple[Callable[[Any, Any], 
 
 
 class Tensor:
-    """Wraps a NumPy or CuPy array without copying it. `gl.tensor` makes one from any data."""
+    """A NumPy or CuPy array that records the ops applied to it, so that gradients can be computed.
+
+    It has NumPy's operators, indexing and method names. To create a tensor from other data, use `gl.tensor`.
+
+    `x += y` and `x[i] = y` work in place. If an earlier op saved the overwritten values for its backward
+    pass, `backward` raises a RuntimeError. Writes to the raw array, `x.data`, are not checked.
+
+    Args:
+        data: A NumPy or CuPy array. It is shared, not copied.
+        requires_grad: Whether `backward` fills this tensor's `.grad`.
+
+    Example:
+        >>> x = gl.Tensor(np.array([1.0, 2.0]), requires_grad=True)
+        >>> (x * x).sum().backward()
+        >>> x.grad
+        tensor([2., 4.], dtype=float64)
+    """
 
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
@@ -77,6 +93,7 @@ class Tensor:
 
     @property
     def data(self) -> Array:
+        """The raw NumPy or CuPy array. Ops on it are not recorded."""
         return self._data
 
     @data.setter
@@ -88,32 +105,39 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._data.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._data.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements, as in NumPy."""
         return self._data.size
 
     @property
     def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
         return self._data.dtype
 
     @property
     def device(self) -> str:
+        """Where the values are stored: "cpu", "cuda" for the first GPU, or a name such as "cuda:1"."""
         return device_of(self._data)
 
     # Gradients
 
     @property
     def is_leaf(self) -> bool:
+        """Whether this tensor is not the result of a recorded op."""
         return self._slot is None or self._slot.node is None
 
     @property
     def requires_grad(self) -> bool:
+        """Whether `backward` computes a gradient for this tensor."""
         return self._slot is not None
 
     @requires_grad.setter
@@ -121,18 +145,27 @@ class Tensor:
         if wanted and not is_float(self.dtype):
             raise DTypeError(f"Only floats have gradients, and this is {self.dtype}. Pass dtype='float32'.")
         if not wanted and not self.is_leaf:
-            raise RuntimeError("This tensor is the result of an op. Take it out of the graph with .detach().")
+            raise RuntimeError(
+                "requires_grad can be turned off only on a leaf, but this tensor is the result of an op. "
+                "Use .detach()."
+            )
         self._slot = (self._slot or engine.Slot()) if wanted else None
         if wanted and self.is_leaf:
             self.retain_grad()
 
     def requires_grad_(self, wanted: bool = True) -> Self:
+        """Set `requires_grad` to `wanted`, and return this tensor.
+
+        Example:
+            >>> gl.ones(2).requires_grad_().requires_grad
+            True
+        """
         self.requires_grad = wanted
         return self
 
     @property
     def grad(self) -> Any:
-        """A tensor, or None before any backward."""
+        """The gradient as a tensor, or None before the first `backward`."""
         return self._grad
 
     @grad.setter
@@ -148,17 +181,54 @@ class Tensor:
         return self._slot
 
     def retain_grad(self) -> None:
-        """Fill `.grad` although this is not a leaf."""
+        """Make `backward` fill `.grad` even though this tensor is not a leaf.
+
+        Example:
+            >>> y = 2 * gl.ones(2, requires_grad=True)
+            >>> y.retain_grad()
+            >>> y.sum().backward()
+            >>> y.grad
+            tensor([1., 1.], dtype=float32)
+        """
         self._tracked("keep the gradient").keeper = weakref.ref(self)
 
     def register_hook(self, hook: Callable[[Array], Any]) -> HookHandle:
-        """Call `hook` with this tensor's total gradient, an array. An array that it returns replaces it."""
+        """Call a function with this tensor's total gradient in each backward pass.
+
+        Args:
+            hook: Receives the gradient as a raw array. If it returns an array, that replaces the gradient.
+
+        Returns:
+            A handle whose `remove()` removes the hook.
+
+        Example:
+            >>> x = gl.ones(2, requires_grad=True)
+            >>> handle = x.register_hook(lambda grad: 10 * grad)
+            >>> x.sum().backward()
+            >>> x.grad
+            tensor([10., 10.], dtype=float32)
+        """
         hooks = self._tracked("register a hook").hooks
         hooks.append(hook)
         return HookHandle(hooks, hook)
 
     def backward(self, grad: Any = None, retain_graph: bool = True) -> None:
-        """Add to each leaf's `.grad`. The graph is always retained, for as long as this tensor lives."""
+        """Compute this tensor's gradient with respect to each leaf, and add it to the leaf's `.grad`.
+
+        Args:
+            grad: The gradient to start from, in this tensor's shape. Optional if there is only one element.
+            retain_graph: Ignored. The graph always lives as long as this tensor does.
+
+        Raises:
+            RuntimeError: If a tensor that an op saved has since been modified in place, for example by `x +=
+                y` or `optimizer.step()`.
+
+        Example:
+            >>> x = gl.tensor(3.0, requires_grad=True)
+            >>> (x * x).backward()
+            >>> x.grad
+            tensor(6., dtype=float32)
+        """
         self._tracked("run backward")
         if grad is None and self.size != 1:
             raise ShapeError(
@@ -168,38 +238,101 @@ class Tensor:
         engine.backward(self, np.ones(self.shape, self.dtype) if grad is None else creation.as_array(grad))
 
     def detach(self) -> Tensor:
+        """Return a tensor that shares this one's memory, but is outside the graph.
+
+        Example:
+            >>> gl.ones(2, requires_grad=True).detach().requires_grad
+            False
+        """
         return Tensor(observe.run("detach", lambda array: array, (self._data,)))
 
     # Conversion
 
     def astype(self, dtype: Any) -> Tensor:
+        """Return this tensor cast to `dtype`. Gradients flow back through the cast.
+
+        Example:
+            >>> gl.ones(2).astype("float16")
+            tensor([1., 1.], dtype=float16)
+        """
         return shapes.Cast.apply(self, as_dtype(dtype))
 
     def to(self, *args: Any, device: Any = None, dtype: Any = None) -> Tensor:
+        """Return this tensor on another device or in another dtype. Gradients flow back through it.
+
+        Args:
+            *args: A device, a dtype, both as in "cuda/float16", or another tensor to match.
+            device: "cpu", "cuda" or "cuda:1".
+            dtype: Such as "float16".
+
+        Example:
+            >>> gl.ones(2).to("cpu", "float64")
+            tensor([1., 1.], dtype=float64)
+        """
         device, dtype = destination(args, device, dtype)
         moved = self if device in (None, self.device) else shapes.ToDevice.apply(self, device)
         return moved if dtype is None else moved.astype(dtype)
 
     def cpu(self) -> Tensor:
+        """Return this tensor on the CPU.
+
+        Example:
+            >>> gl.ones(2).cpu().device
+            'cpu'
+        """
         return self.to("cpu")
 
     def cuda(self, index: int = 0) -> Tensor:
+        """Return this tensor on the GPU with the given `index`.
+
+        Example:
+            >>> x = gl.ones(2).cuda()  # doctest: +SKIP
+        """
         return self.to(as_device(f"cuda:{index}"))
 
     def copy(self) -> Tensor:
+        """Return a copy with its own memory. Gradients flow back through it.
+
+        Example:
+            >>> gl.ones(2).copy()
+            tensor([1., 1.], dtype=float32)
+        """
         return shapes.Copy.apply(self, "K")
 
     def contiguous(self) -> Tensor:
+        """Return this tensor if its memory is in C order, and otherwise a copy that is.
+
+        Example:
+            >>> gl.ones(2, 3).T.contiguous().data.flags.c_contiguous
+            True
+        """
         return self if self._data.flags.c_contiguous else shapes.Copy.apply(self, "C")
 
     def numpy(self) -> np.ndarray:
-        """The values on the host. On the CPU that is this tensor's own memory."""
+        """Return the values as a NumPy array. For a CPU tensor, it shares the tensor's memory.
+
+        Example:
+            >>> gl.ones(2).numpy()
+            array([1., 1.], dtype=float32)
+        """
         return observe.run("numpy", to_numpy, (self._data,))
 
     def tolist(self) -> Any:
+        """Return the values as nested Python lists.
+
+        Example:
+            >>> gl.arange(3).tolist()
+            [0, 1, 2]
+        """
         return widen(self.numpy()).tolist()
 
     def item(self) -> Any:
+        """Return the value of a one-element tensor as a Python number.
+
+        Example:
+            >>> gl.ones(3).sum().item()
+            3.0
+        """
         if self.size != 1:
             raise ShapeError(
                 f"A tensor of shape {self.shape} is not one number. Reduce it with sum(), any() or all()."
@@ -224,7 +357,9 @@ class Tensor:
 
     def __index__(self) -> int:
         if self.ndim or is_float(self.dtype):
-            raise TypeError("Only a 0-d integer tensor can stand for an index.")
+            raise TypeError(
+                f"Only a 0-d integer tensor can be used as an index, not {self.dtype} of shape {self.shape}."
+            )
         return int(self)
 
     def __float__(self) -> builtins.float:
@@ -239,7 +374,7 @@ class Tensor:
         return f"tensor({values}, dtype={self.dtype}{device}{', requires_grad=True' * self.requires_grad})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a leaf: it takes no graph and no hooks along."""
+        """A copied or unpickled tensor is a leaf, with no graph and no hooks."""
         return type(self), (self._data, self.requires_grad and self.is_leaf), {"_grad": self._grad}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -269,11 +404,11 @@ class Tensor:
             )
 
     def _update(self, result: Tensor) -> Tensor:
-        """Take on the value of `result`. An array that the graph records is replaced, never written."""
+        """Assign `result` in place. If it has a graph, the array is replaced instead of overwritten."""
         if result.shape != self.shape or is_float(result.dtype) != is_float(self.dtype):
             raise ShapeError(
                 f"Cannot store a {result.dtype} result of shape {result.shape} in a {self.dtype} tensor of "
-                f"shape {self.shape}. Write x = x + y in place of x += y."
+                f"shape {self.shape}. Write x = x + y instead of x += y."
             )
         result = result if result.dtype == self.dtype else result.astype(self.dtype)
         if result.requires_grad and self.requires_grad and self.is_leaf:
@@ -292,13 +427,21 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
         return self.transpose()
 
     @property
     def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
         return self.swapaxes(-1, -2)
 
     def masked_fill(self, mask: Any, value: Any) -> Tensor:
+        """Return a copy that has `value` wherever `mask` is true.
+
+        Example:
+            >>> gl.ones(2).masked_fill([True, False], 0)
+            tensor([0., 1.], dtype=float32)
+        """
         return elementwise.where(mask, value, self)
 
     def __rmatmul__(self, other: Any) -> Tensor:
@@ -353,13 +496,37 @@ class Tensor:
     clone = copy
 
     def double(self) -> Tensor:
+        """Return this tensor in float64.
+
+        Example:
+            >>> gl.ones(2).double()
+            tensor([1., 1.], dtype=float64)
+        """
         return self.astype(float64)
 
     def float(self) -> Tensor:
+        """Return this tensor in float32.
+
+        Example:
+            >>> gl.arange(2).float()
+            tensor([0., 1.], dtype=float32)
+        """
         return self.astype(float32)
 
     def half(self) -> Tensor:
+        """Return this tensor in float16.
+
+        Example:
+            >>> gl.ones(2).half()
+            tensor([1., 1.], dtype=float16)
+        """
         return self.astype(float16)
 
     def bfloat16(self) -> Tensor:
+        """Return this tensor in bfloat16.
+
+        Example:
+            >>> gl.ones(2).bfloat16()
+            tensor([1., 1.], dtype=bfloat16)
+        """
         return self.astype(bfloat16)

@@ -13,13 +13,23 @@ from gradlab.backend.dtypes import as_float
 
 @dataclass(frozen=True)
 class Config:
-    """A device and a precision. It only describes a run, so it may name a GPU that this machine lacks.
+    """The device and precision of one side of a comparison.
 
-    autocast: the half type of PyTorch's autocast; the weights stay in `dtype`.
-    tf32: whether float32 products on the GPU may use TF32. None leaves the framework's own setting.
-    loss_scale: multiplies the loss before backward. A report shows gradients as stored, scaled.
-    layers: layers that run in another dtype, by name. Their results are cast back to `dtype`...
-    keep_wide: ...except for these layers, whose results would not fit.
+    It only describes a run, so it may name a GPU that this machine does not have. Wherever a `Config` is
+    accepted, so is a string such as "cuda/float16".
+
+    Args:
+        device: "cpu", "cuda" or "cuda:1". A PyTorch model can also use "mps" or "xpu".
+        dtype: "float64", "float32", "float16" or "bfloat16".
+        autocast: The half-precision dtype for PyTorch's autocast. The weights stay in `dtype`.
+        tf32: Whether float32 matrix products on the GPU may use TF32. None keeps the framework's setting.
+        loss_scale: Multiplies the loss before backward. Reports show the scaled gradients.
+        layers: A different dtype for some layers, by name. Their outputs are cast back to `dtype`.
+        keep_wide: The names in `layers` whose outputs are not cast back, because they would overflow.
+
+    Example:
+        >>> print(gl.Config("cuda", "float16", loss_scale=1024))
+        cuda/float16 (loss scale 1024)
     """
 
     device: str = "cpu"
@@ -53,7 +63,7 @@ class Config:
         if self.autocast not in (None, "float16", "bfloat16"):
             raise ValueError(f"autocast must be 'float16' or 'bfloat16', not {self.autocast!r}.")
         if self.autocast and self.dtype == "float64":
-            raise ValueError("Autocast leaves float64 untouched. Use dtype='float32' with autocast.")
+            raise ValueError("Autocast has no effect on float64. Use dtype='float32' with autocast.")
         if not 0 < self.loss_scale < math.inf:
             raise ValueError(f"loss_scale must be a positive number, such as 1024, not {self.loss_scale}.")
         if strays := set(self.keep_wide) - set(self.layers):
@@ -61,7 +71,10 @@ class Config:
 
     @classmethod
     def parse(cls, spec: Any, *, device: str | None = None, dtype: str = "float32") -> "Config":
-        """Read "cuda/float16". In "cuda" or "float16" alone, `device` and `dtype` fill in the rest."""
+        """Return the `Config` for a `spec` such as "cuda/float16".
+
+        If `spec` is only "cuda" or only "float16", `dtype` or `device` supplies the other part.
+        """
         if isinstance(spec, Config):
             return spec
         if type(spec).__module__ == "torch":  # a dtype or a device
@@ -84,7 +97,7 @@ class Config:
         return cls(device or best_device(), dtype)
 
     def layer_dtype(self, layer: str) -> str | None:
-        """What `layers` says of this layer, or of the nearest one round it."""
+        """Return the dtype that `layers` gives this `layer` or its nearest parent, or None."""
         while layer not in self.layers and layer not in ("", "loss"):
             layer = layer.rpartition(".")[0]
         return self.layers.get(layer)

@@ -64,6 +64,11 @@ def _probe() -> tuple[int, str]:
 
 
 def gpu_count() -> int:
+    """Return the number of NVIDIA GPUs that CuPy can use. It is 0 if CuPy or the driver is missing.
+
+    Example:
+        >>> device = "cuda" if gl.gpu_count() else "cpu"
+    """
     return _probe()[0]
 
 

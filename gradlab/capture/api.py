@@ -14,11 +14,25 @@ from gradlab.trace import Recording, file
 
 @contextmanager
 def record(model: Any, path: StrPath | None = None, *, whole: bool = False) -> Iterator[Recording]:
-    """Record whatever the block runs of `model`: a forward, `generate`, or a step with its gradients.
+    """Record every layer of `model` while a `with` block runs it, for `gl.diff`.
 
-    model: a PyTorch, gradlab or Flax module. Its results keep their bits.
-    path: where the recording is saved when the block ends.
-    whole: keep every tensor whole. By default, large ones are summarised.
+    The block may run a forward pass, `generate`, or a training step with its gradients. Recording does not
+    change the results.
+
+    Args:
+        model: A PyTorch, gradlab or Flax module.
+        path: A file to save the recording to when the block ends.
+        whole: Whether to keep every tensor in full. By default, large tensors are summarized.
+
+    Returns:
+        A context manager that yields the `Recording`.
+
+    Example:
+        >>> model, x = nn.Linear(4, 2), gl.randn(3, 4)
+        >>> with gl.record(model) as run:
+        ...     model(x).sum().backward()
+        >>> gl.diff(run, run).ok
+        True
     """
     target = None if path is None else require_writable(path)
     recording = Recording("")

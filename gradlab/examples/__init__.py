@@ -25,11 +25,31 @@ BUILDERS: dict[str, Callable[..., Example]] = {
 
 
 def names() -> list[str]:
+    """Return the names that `load` accepts.
+
+    Example:
+        >>> "unet" in gl.examples.names()
+        True
+    """
     return list(BUILDERS)
 
 
 def load(name: str, *, seed: int = 0, **options: Any) -> Example:
-    """A fresh copy of an example, on the CPU. The same seed gives the same weights and data."""
+    """Build a new copy of an example, on the CPU.
+
+    Args:
+        name: One of `names()`.
+        seed: The same seed gives the same weights and data.
+        **options: The example's own options, such as `batch=` for a model. For a fault, `sound=True` gives
+            the corrected version.
+
+    Returns:
+        An `Example`, which `gl.compare`, `gl.check` and `gl.Lab` can run.
+
+    Example:
+        >>> gl.examples.load("groupnorm_cnn", batch=4).inputs.shape
+        (4, 3, 32, 32)
+    """
     if name not in BUILDERS:
         raise ValueError(f"There is no example {name!r}. Choose one of {', '.join(BUILDERS)}.")
     known = inspect.signature(BUILDERS[name]).parameters

@@ -16,7 +16,23 @@ from gradlab.nn.arguments import whole
 def digits(
     size: int = 8, channels: int = 1, batch: int = 16, seed: int = 0, classes: int = 10
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Float32 images in [0, 1], of shape (batch, channels, size, size), and their labels."""
+    """Return a batch of handwritten digits, with the classes as balanced as possible.
+
+    Args:
+        size: The height and width of each image.
+        channels: The number of channels. They are all the same.
+        batch: The number of images.
+        seed: Seeds the choice of images.
+        classes: Only the digits below this number are used.
+
+    Returns:
+        Float32 images in [0, 1], of shape (batch, channels, size, size), and their integer labels.
+
+    Example:
+        >>> images, labels = gl.examples.digits(batch=4)
+        >>> images.shape, labels.shape
+        ((4, 1, 8, 8), (4,))
+    """
     _check(size, channels, batch)
     if whole("classes", classes) > 10:
         raise ValueError(f"There are 10 classes of digits, not {classes}.")
@@ -34,9 +50,22 @@ def digits(
 def photographs(
     size: int = 32, channels: int = 3, batch: int = 8, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Random crops, as `digits` gives its images, and their photograph: 0 (temple) or 1 (flower).
+    """Return random crops of two photographs.
 
-    One channel is grey; more repeat red, green and blue.
+    Args:
+        size: The height and width of each image.
+        channels: One channel is grey. More than one repeat red, green and blue.
+        batch: The number of images.
+        seed: Seeds the choice of images.
+
+    Returns:
+        Float32 images in [0, 1], of shape (batch, channels, size, size), and their labels: 0 for the temple
+        and 1 for the flower.
+
+    Example:
+        >>> images, labels = gl.examples.photographs(batch=2)
+        >>> images.shape, labels.tolist()
+        ((2, 3, 32, 32), [0, 1])
     """
     _check(size, channels, batch)
     random, labels, crops = np.random.default_rng(seed), np.arange(batch) % 2, []

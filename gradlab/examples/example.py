@@ -11,6 +11,25 @@ from gradlab.backend import Config
 
 @dataclass
 class Example:
+    """A model together with its data, loss and optimizer.
+
+    Args:
+        model: The module.
+        inputs: Its inputs, as `gl.compare` takes them.
+        target: The second argument of `loss`.
+        loss: A function `loss(output, target)`.
+        reference_model: Another implementation to compare the model with.
+        description: One sentence about the example.
+        make_optimizer: Creates an optimizer from the parameters. By default, SGD with a rate of 0.01.
+        on: For a fault, the configuration in which it appears.
+        check: For a fault that only `gl.check` finds, the further arguments to pass to it.
+
+    Example:
+        >>> example = gl.examples.Example(nn.Linear(4, 2), gl.randn(3, 4))
+        >>> example.model(example.inputs).shape
+        (3, 2)
+    """
+
     model: Any
     inputs: Any
     target: Any = None
@@ -22,5 +41,5 @@ class Example:
     check: dict[str, Any] | None = None  # for a fault that only `gl.check` finds: its further arguments
 
     def optimizer(self, model: Any = None) -> optim.Optimizer:
-        """A new optimizer that trains this example's model, or a copy of it."""
+        """Return a new optimizer for `model`, which by default is this example's own."""
         return self.make_optimizer((self.model if model is None else model).parameters())

@@ -50,31 +50,127 @@ class _Elementwise(nn.Module):
         return functions.activate(input, as_activation(self))
 
 
-class ReLU(_Elementwise, nn.ReLU): ...
+class ReLU(_Elementwise, nn.ReLU):
+    """`torch.nn.ReLU` on gradlab's kernel.
+
+    Args:
+        inplace: Whether to write the result into the input. This saves no memory.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.ReLU()(torch.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
+    """
 
 
-class LeakyReLU(_Elementwise, nn.LeakyReLU): ...
+class LeakyReLU(_Elementwise, nn.LeakyReLU):
+    """`torch.nn.LeakyReLU` on gradlab's kernel.
+
+    Args:
+        negative_slope: The slope for negative inputs.
+        inplace: Whether to write the result into the input. This saves no memory.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.LeakyReLU()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.0100,  2.0000])
+    """
 
 
-class ELU(_Elementwise, nn.ELU): ...
+class ELU(_Elementwise, nn.ELU):
+    """`torch.nn.ELU` on gradlab's kernel.
+
+    Args:
+        alpha: The output tends to `-alpha` for large negative inputs.
+        inplace: Whether to write the result into the input. This saves no memory.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.ELU()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.6321,  2.0000])
+    """
 
 
-class GELU(_Elementwise, nn.GELU): ...
+class GELU(_Elementwise, nn.GELU):
+    """`torch.nn.GELU` on gradlab's kernel.
+
+    Args:
+        approximate: "none" for the exact formula with erf, or "tanh" for the approximation.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.GELU()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1587,  1.9545])
+    """
 
 
-class SiLU(_Elementwise, nn.SiLU): ...
+class SiLU(_Elementwise, nn.SiLU):
+    """`torch.nn.SiLU` on gradlab's kernel.
+
+    Args:
+        inplace: Whether to write the result into the input. This saves no memory.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.SiLU()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
+    """
 
 
-class Mish(_Elementwise, nn.Mish): ...
+class Mish(_Elementwise, nn.Mish):
+    """`torch.nn.Mish` on gradlab's kernel.
+
+    Args:
+        inplace: Whether to write the result into the input. This saves no memory.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.Mish()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3034,  1.9440])
+    """
 
 
-class Softplus(_Elementwise, nn.Softplus): ...
+class Softplus(_Elementwise, nn.Softplus):
+    """`torch.nn.Softplus` on gradlab's kernel.
+
+    Args:
+        beta: Larger values make the function closer to a ReLU.
+        threshold: Must be at least 20. The kernel cannot overflow, so it needs none.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.Softplus()(torch.tensor([-1.0, 2.0]))
+        tensor([0.3133, 2.1269])
+    """
 
 
-class Sigmoid(_Elementwise, nn.Sigmoid): ...
+class Sigmoid(_Elementwise, nn.Sigmoid):
+    """`torch.nn.Sigmoid` on gradlab's kernel.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.Sigmoid()(torch.tensor([-1.0, 2.0]))
+        tensor([0.2689, 0.8808])
+    """
 
 
-class Tanh(_Elementwise, nn.Tanh): ...
+class Tanh(_Elementwise, nn.Tanh):
+    """`torch.nn.Tanh` on gradlab's kernel.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.Tanh()(torch.tensor([-1.0, 2.0]))
+        tensor([-0.7616,  0.9640])
+    """
 
 
 class _AlongAxis(nn.Module):
@@ -86,7 +182,29 @@ class _AlongAxis(nn.Module):
         return functions.softmax(input, axis, isinstance(self, nn.LogSoftmax))
 
 
-class Softmax(_AlongAxis, nn.Softmax): ...
+class Softmax(_AlongAxis, nn.Softmax):
+    """`torch.nn.Softmax` on gradlab's kernel.
+
+    Args:
+        dim: The axis to normalize over.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.Softmax(dim=0)(torch.tensor([-1.0, 2.0]))
+        tensor([0.0474, 0.9526])
+    """
 
 
-class LogSoftmax(_AlongAxis, nn.LogSoftmax): ...
+class LogSoftmax(_AlongAxis, nn.LogSoftmax):
+    """`torch.nn.LogSoftmax` on gradlab's kernel.
+
+    Args:
+        dim: The axis to normalize over.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.LogSoftmax(dim=0)(torch.tensor([-1.0, 2.0]))
+        tensor([-3.0486, -0.0486])
+    """

@@ -58,13 +58,53 @@ class _Trailing(_Fused):
         return self._normalize(input, "rms" if isinstance(self, nn.RMSNorm) else "layer", eps, len(shape))
 
 
-class LayerNorm(_Trailing, nn.LayerNorm): ...
+class LayerNorm(_Trailing, nn.LayerNorm):
+    """`torch.nn.LayerNorm` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: normalized_shape, eps, elementwise_affine, bias, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.LayerNorm(8, activation="relu")(torch.randn(4, 8)).shape
+        torch.Size([4, 8])
+    """
 
 
-class RMSNorm(_Trailing, nn.RMSNorm): ...
+class RMSNorm(_Trailing, nn.RMSNorm):
+    """`torch.nn.RMSNorm` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: normalized_shape, eps, elementwise_affine, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.RMSNorm(8, activation="relu")(torch.randn(4, 8)).shape
+        torch.Size([4, 8])
+    """
 
 
 class GroupNorm(_Fused, nn.GroupNorm):
+    """`torch.nn.GroupNorm` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_groups, num_channels, eps, affine, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.GroupNorm(2, 8, activation="relu")(torch.randn(4, 8, 5)).shape
+        torch.Size([4, 8, 5])
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, "group", self.eps, self.num_groups)
 
@@ -84,13 +124,52 @@ class _Batch(_Fused):
         return output
 
 
-class BatchNorm1d(_Batch, nn.BatchNorm1d): ...
+class BatchNorm1d(_Batch, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.BatchNorm1d(8, activation="relu")(torch.randn(4, 8, 5)).shape
+        torch.Size([4, 8, 5])
+    """
 
 
-class BatchNorm2d(_Batch, nn.BatchNorm2d): ...
+class BatchNorm2d(_Batch, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.BatchNorm2d(8, activation="relu")(torch.randn(4, 8, 5, 5)).shape
+        torch.Size([4, 8, 5, 5])
+    """
 
 
-class BatchNorm3d(_Batch, nn.BatchNorm3d): ...
+class BatchNorm3d(_Batch, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.BatchNorm3d(8, activation="relu")(torch.randn(4, 8, 5, 5, 5)).shape
+        torch.Size([4, 8, 5, 5, 5])
+    """
 
 
 class _Instance(_Fused):
@@ -105,13 +184,52 @@ class _Instance(_Fused):
         return self._normalize(input, "instance", self.eps, running=running, momentum=self.momentum or 0.0)
 
 
-class InstanceNorm1d(_Instance, nn.InstanceNorm1d): ...
+class InstanceNorm1d(_Instance, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.InstanceNorm1d(8, activation="relu")(torch.randn(4, 8, 5)).shape
+        torch.Size([4, 8, 5])
+    """
 
 
-class InstanceNorm2d(_Instance, nn.InstanceNorm2d): ...
+class InstanceNorm2d(_Instance, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.InstanceNorm2d(8, activation="relu")(torch.randn(4, 8, 5, 5)).shape
+        torch.Size([4, 8, 5, 5])
+    """
 
 
-class InstanceNorm3d(_Instance, nn.InstanceNorm3d): ...
+class InstanceNorm3d(_Instance, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on gradlab's kernels, with an optional fused activation.
+
+    Args:
+        *args: As in PyTorch: num_features, eps, momentum, affine, track_running_stats, device, dtype.
+        **kwargs: The same arguments, by name.
+        activation: An activation to apply in the same kernel, such as "silu" or `torch.nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> import torch
+        >>> from gradlab import fused
+        >>> fused.InstanceNorm3d(8, activation="relu")(torch.randn(4, 8, 5, 5, 5)).shape
+        torch.Size([4, 8, 5, 5, 5])
+    """
 
 
 def _require_several(count: int, input: Tensor) -> None:

@@ -15,7 +15,29 @@ from gradlab.nn.module import Module, Parameter
 
 
 class MultiheadAttention(Module):
-    """PyTorch's layer: True in a boolean mask hides a key, and a float mask is added to the scores."""
+    """Multi-head attention, with the arguments and weight names of `torch.nn.MultiheadAttention`.
+
+    Call it with a query, a key and a value; see `forward` for the masks.
+
+    Args:
+        embed_dim: The number of features, E. It must be divisible by `num_heads`.
+        num_heads: The number of attention heads.
+        dropout: The dropout probability for the attention weights, in training mode.
+        bias: Whether the input and output projections have biases.
+        add_bias_kv: Whether to append a learned key and value to the sequence.
+        add_zero_attn: Whether to append a key and value of zeros to the sequence.
+        kdim: The number of features in a key. By default, `embed_dim`.
+        vdim: The number of features in a value. By default, `embed_dim`.
+        batch_first: Whether inputs have shape (N, L, E) instead of (L, N, E).
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> x = gl.randn(2, 5, 8)
+        >>> output, weights = nn.MultiheadAttention(8, 2, batch_first=True)(x, x, x)
+        >>> output.shape, weights.shape
+        ((2, 5, 8), (2, 5, 5))
+    """
 
     def __init__(
         self,
@@ -68,10 +90,22 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """Attend from the L positions of `query` to the S positions of `key` and `value`.
+
+        Args:
+            key_padding_mask: Of shape (N, S). True hides a key; a float mask is added to the scores.
+            need_weights: Whether to return the attention weights.
+            attn_mask: Of shape (L, S) or (N * num_heads, L, S), with the same meaning.
+            average_attn_weights: Whether the returned weights are averaged over the heads.
+            is_causal: Whether to hide later positions. Ignored if `attn_mask` is given.
+
+        Returns:
+            The output, in the shape of `query`, and the attention weights or None.
+        """
         if not query.ndim == key.ndim == value.ndim in (2, 3) or key.shape[:-1] != value.shape[:-1]:
             layout = "(N, L, E)" if self.batch_first else "(L, N, E)"
             raise ShapeError(
-                f"It needs a query, key and value of shape {layout} or (L, E), with as many keys as values, "
+                f"Expected a query, key and value of shape {layout} or (L, E), with as many keys as values, "
                 f"not {query.shape}, {key.shape} and {value.shape}."
             )
         q, k, v = (self._project(x, part) for part, x in enumerate((query, key, value)))
@@ -122,7 +156,21 @@ class MultiheadAttention(Module):
 
 
 class SelfAttention(MultiheadAttention):
-    """Attention of an (N, L, E) input to itself: one tensor in and one out, to fit in a `Chain`."""
+    """Attention of an (N, L, E) input to itself. It takes and returns one tensor, so it fits in a `Chain`.
+
+    Args:
+        embed_dim: The number of features, E. It must be divisible by `num_heads`.
+        num_heads: The number of attention heads.
+        dropout: The dropout probability for the attention weights, in training mode.
+        bias: Whether the input and output projections have biases.
+        is_causal: Whether each position sees only itself and earlier positions.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.SelfAttention(8, 2, is_causal=True)(gl.randn(2, 5, 8)).shape
+        (2, 5, 8)
+    """
 
     def __init__(
         self,
@@ -137,8 +185,13 @@ class SelfAttention(MultiheadAttention):
         super().__init__(embed_dim, num_heads, dropout, bias, batch_first=True, device=device, dtype=dtype)
         self.is_causal = is_causal
 
-    def forward(self, x: Tensor, **masks: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(x, x, x, need_weights=False, is_causal=self.is_causal, **masks)[0]
+    def forward(  # type: ignore[override]
+        self, x: Tensor, *, key_padding_mask: Tensor | None = None, attn_mask: Tensor | None = None
+    ) -> Tensor:
+        """Attend from `x` to itself. The masks are those of `MultiheadAttention.forward`."""
+        return super().forward(
+            x, x, x, key_padding_mask, need_weights=False, attn_mask=attn_mask, is_causal=self.is_causal
+        )[0]
 
 
 def _xavier(rows: int, columns: int) -> Parameter:

@@ -11,6 +11,13 @@ from gradlab.nn.module import Module
 
 
 class Identity(Module):
+    """Returns its input unchanged. As in PyTorch, the constructor ignores its `args` and `kwargs`.
+
+    Example:
+        >>> nn.Identity()(gl.ones(2))
+        tensor([1., 1.], dtype=float32)
+    """
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
@@ -23,7 +30,15 @@ def _is_autograd_function(value: Any) -> bool:
 
 
 class Lambda(Module):
-    """A function as a layer. A `gl.Function` stands for its `.apply`."""
+    """Wraps a function as a layer.
+
+    Args:
+        fn: A function of tensors, or a `gl.Function`, whose `apply` is then called.
+
+    Example:
+        >>> nn.Lambda(lambda x: 2 * x)(gl.ones(2))
+        tensor([2., 2.], dtype=float32)
+    """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()
@@ -41,12 +56,23 @@ def _as_layer(layer: Any) -> Module:
     if isinstance(layer, type) and not _is_autograd_function(layer):
         raise TypeError(f"Expected a layer, not the class {layer.__name__}. Write {layer.__name__}(...).")
     if any(base.__module__.startswith("torch.") for base in type(layer).__mro__):
-        raise TypeError(f"{type(layer).__name__} is PyTorch's. Put it in a torch.nn.Sequential instead.")
+        raise TypeError(
+            f"{type(layer).__name__} is PyTorch's, not a gradlab layer. Put it in a torch.nn.Sequential."
+        )
     return layer if isinstance(layer, Module) else Lambda(layer)
 
 
 class ModuleList(Module):
-    """A list of layers, named "0", "1", ... A plain function becomes a `Lambda`."""
+    """A list of layers, named "0", "1" and so on. It registers their parameters, but has no `forward`.
+
+    Args:
+        modules: The initial layers. A plain function is wrapped in a `Lambda`.
+
+    Example:
+        >>> layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        >>> len(list(layers.parameters()))
+        6
+    """
 
     def __init__(self, modules: Iterable[Any] = ()) -> None:
         super().__init__()
@@ -56,15 +82,18 @@ class ModuleList(Module):
         self._modules = {str(index): layer for index, layer in enumerate(layers)}
 
     def append(self, layer: Any) -> Self:
+        """Add `layer` at the end, and return this container."""
         self.add_module(str(len(self)), _as_layer(layer))
         return self
 
     def extend(self, layers: Iterable[Any]) -> Self:
+        """Add `layers` at the end, and return this container."""
         for layer in list(layers):
             self.append(layer)
         return self
 
     def insert(self, index: int, layer: Any) -> None:
+        """Insert `layer` before position `index`, and renumber all layers."""
         layers = list(self)
         layers.insert(index, _as_layer(layer))
         self._renumber(layers)
@@ -93,7 +122,15 @@ class ModuleList(Module):
 
 
 class Chain(ModuleList):
-    """Layers in a row. One dict, in place of the layers, gives them names."""
+    """Runs layers one after another. Also available as `Sequential`.
+
+    Args:
+        *layers: Modules or functions, which run in this order. Pass one dict instead to name them.
+
+    Example:
+        >>> nn.Chain(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 2))(gl.randn(3, 8)).shape
+        (3, 2)
+    """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()
@@ -110,7 +147,15 @@ class Chain(ModuleList):
 
 
 class Residual(Chain):
-    """`x + layers(x)`."""
+    """Computes `x + layers(x)`. The layers must keep the input's shape.
+
+    Args:
+        *layers: Modules or functions, which run in this order. Pass one dict instead to name them.
+
+    Example:
+        >>> nn.Residual(nn.ReLU())(gl.tensor([-1.0, 2.0]))
+        tensor([-1.,  4.], dtype=float32)
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
@@ -120,7 +165,15 @@ class Residual(Chain):
 
 
 class SkipConcat(Chain):
-    """`layers(x)` and then `x`, joined along `dim`."""
+    """Concatenates `layers(x)` and `x`, in that order, along the axis `dim`.
+
+    Args:
+        *layers: Modules or functions, which run in this order. Pass one dict instead to name them.
+
+    Example:
+        >>> nn.SkipConcat(nn.Linear(8, 2))(gl.randn(3, 8)).shape
+        (3, 10)
+    """
 
     def __init__(self, *layers: Any, dim: int = 1) -> None:
         super().__init__(*layers)

@@ -127,24 +127,144 @@ class _ConvTranspose(_Convolution):
 
 
 class Conv1d(_Conv):
+    """A convolution over an input of shape (N, C, L).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows.
+        padding: The padding on both sides of each axis, or "same" or "valid".
+        dilation: The distance between the elements of a window.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.Conv1d(3, 8, 3)(gl.randn(2, 3, 10)).shape
+        (2, 8, 8)
+    """
+
     rank = 1
 
 
 class Conv2d(_Conv):
+    """A convolution over an input of shape (N, C, H, W).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows.
+        padding: The padding on both sides of each axis, or "same" or "valid".
+        dilation: The distance between the elements of a window.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.Conv2d(3, 8, 3, padding="same")(gl.randn(2, 3, 6, 6)).shape
+        (2, 8, 6, 6)
+    """
+
     rank = 2
 
 
 class Conv3d(_Conv):
+    """A convolution over an input of shape (N, C, D, H, W).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows.
+        padding: The padding on both sides of each axis, or "same" or "valid".
+        dilation: The distance between the elements of a window.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.Conv3d(3, 8, 3)(gl.randn(2, 3, 4, 4, 4)).shape
+        (2, 8, 2, 2, 2)
+    """
+
     rank = 3
 
 
 class ConvTranspose1d(_ConvTranspose):
+    """A transposed convolution over an input of shape (N, C, L).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The upsampling factor.
+        padding: How much is removed from both sides of each output axis.
+        output_padding: Extra size at the end of each output axis.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        dilation: The distance between the elements of a window.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.ConvTranspose1d(3, 8, 2, stride=2)(gl.randn(2, 3, 5)).shape
+        (2, 8, 10)
+    """
+
     rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
+    """A transposed convolution over an input of shape (N, C, H, W).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The upsampling factor.
+        padding: How much is removed from both sides of each output axis.
+        output_padding: Extra size at the end of each output axis.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        dilation: The distance between the elements of a window.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.ConvTranspose2d(3, 8, 2, stride=2)(gl.randn(2, 3, 5, 5)).shape
+        (2, 8, 10, 10)
+    """
+
     rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
+    """A transposed convolution over an input of shape (N, C, D, H, W).
+
+    Args:
+        in_channels: The number of input channels, C.
+        out_channels: The number of output channels.
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The upsampling factor.
+        padding: How much is removed from both sides of each output axis.
+        output_padding: Extra size at the end of each output axis.
+        groups: The number of channel groups that are convolved separately.
+        bias: Whether to add a learned bias.
+        dilation: The distance between the elements of a window.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+
+    Example:
+        >>> nn.ConvTranspose3d(3, 8, 2, stride=2)(gl.randn(2, 3, 2, 2, 2)).shape
+        (2, 8, 4, 4, 4)
+    """
+
     rank = 3

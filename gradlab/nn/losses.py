@@ -24,17 +24,47 @@ def _apply(op: Any, x: Tensor, target: Any, *weights: Any, **options: Any) -> Te
 
 
 def mse_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
+    """Return the squared error between `input` and `target`, which must have the same shape.
+
+    Args:
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.mse_loss(gl.tensor([1.0, 3.0]), [1.0, 1.0])
+        tensor(2., dtype=float32)
+    """
     return _apply(losses.MSE, input, target, None, reduction=reduction)
 
 
 def l1_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
+    """Return the absolute error between `input` and `target`, which must have the same shape.
+
+    Args:
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.l1_loss(gl.tensor([1.0, 3.0]), [1.0, 1.0])
+        tensor(1., dtype=float32)
+    """
     return _apply(losses.L1, input, target, None, reduction=reduction)
 
 
 def binary_cross_entropy(
     input: Tensor, target: Any, weight: Any = None, *, reduction: str = "mean", eps: float = 0.0
 ) -> Tensor:
-    """From probabilities. `eps` is added inside both logarithms."""
+    """Return the binary cross-entropy of probabilities.
+
+    Args:
+        input: Probabilities, from 0 to 1.
+        target: The correct values, in the shape of `input`.
+        weight: A factor for each element's loss. It is broadcast.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        eps: Added inside the logarithms, in at least float32.
+
+    Example:
+        >>> nn.binary_cross_entropy(gl.tensor([0.5]), [1.0])
+        tensor(0.6931, dtype=float32)
+    """
     return _apply(
         losses.BinaryCrossEntropy, input, target, weight, reduction=reduction, eps=within("eps", eps, 0)
     )
@@ -43,6 +73,19 @@ def binary_cross_entropy(
 def binary_cross_entropy_with_logits(
     input: Tensor, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
+    """Return the binary cross-entropy of `sigmoid(input)`, computed in a numerically stable way.
+
+    Args:
+        input: Logits.
+        target: The correct values, in the shape of `input`.
+        weight: A factor for each element's loss. It is broadcast.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        pos_weight: A factor for the loss of positive targets. It is broadcast.
+
+    Example:
+        >>> nn.binary_cross_entropy_with_logits(gl.tensor([0.0]), [1.0])
+        tensor(0.6931, dtype=float32)
+    """
     return _apply(losses.BinaryCrossEntropyWithLogits, input, target, weight, pos_weight, reduction=reduction)
 
 
@@ -55,7 +98,20 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """From logits of shape (N, C, ...). The target is class indices, or probabilities in that shape."""
+    """Return the cross-entropy of `softmax(input)`, computed in a numerically stable way.
+
+    Args:
+        input: Logits of shape (N, C, ...).
+        target: Class indices of shape (N, ...), or probabilities in the shape of `input`.
+        weight: A factor for each of the C classes.
+        ignore_index: A target index that adds nothing to the loss.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        label_smoothing: The share of the target's probability that is spread evenly over all classes.
+
+    Example:
+        >>> nn.cross_entropy(gl.zeros(1, 2), [0])
+        tensor(0.6931, dtype=float32)
+    """
     options = {
         "ignore_index": ignore_index,
         "label_smoothing": within("label_smoothing", label_smoothing, 0, 1),
@@ -72,7 +128,20 @@ def cross_entropy_from_probabilities(
     reduction: str = "mean",
     eps: float = 0.0,
 ) -> Tensor:
-    """For a model that ends in a softmax. `eps` is added inside the logarithm."""
+    """Return the cross-entropy for a model that already ends in a softmax.
+
+    Args:
+        input: Probabilities of shape (N, C, ...).
+        target: Class indices of shape (N, ...), or probabilities in the shape of `input`.
+        weight: A factor for each of the C classes.
+        ignore_index: A target index that adds nothing to the loss.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        eps: Added inside the logarithm, in at least float32.
+
+    Example:
+        >>> nn.cross_entropy_from_probabilities(gl.tensor([[0.5, 0.5]]), [0])
+        tensor(0.6931, dtype=float32)
+    """
     options = {"ignore_index": ignore_index, "eps": within("eps", eps, 0)}
     return _apply(losses.CrossEntropyFromProbabilities, input, target, weight, reduction=reduction, **options)
 
@@ -80,7 +149,19 @@ def cross_entropy_from_probabilities(
 def nll_loss(
     input: Tensor, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    """From log-probabilities."""
+    """Return the negative log-likelihood of the target.
+
+    Args:
+        input: Log-probabilities of shape (N, C, ...), as from `log_softmax`.
+        target: Class indices of shape (N, ...), or probabilities in the shape of `input`.
+        weight: A factor for each of the C classes.
+        ignore_index: A target index that adds nothing to the loss.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.nll_loss(gl.tensor([[-0.5, -1.0]]), [0])
+        tensor(0.5, dtype=float32)
+    """
     return _apply(
         losses.NegativeLogLikelihood, input, target, weight, ignore_index=ignore_index, reduction=reduction
     )
@@ -101,6 +182,16 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
+    """The squared error, as a layer that is called with `(input, target)`. See `mse_loss`.
+
+    Args:
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.MSELoss()(gl.tensor([1.0, 3.0]), [1.0, 1.0])
+        tensor(2., dtype=float32)
+    """
+
     function = mse_loss
 
     def __init__(self, *, reduction: str = "mean") -> None:
@@ -108,6 +199,16 @@ class MSELoss(_Loss):
 
 
 class L1Loss(_Loss):
+    """The absolute error, as a layer that is called with `(input, target)`. See `l1_loss`.
+
+    Args:
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.L1Loss()(gl.tensor([1.0, 3.0]), [1.0, 1.0])
+        tensor(1., dtype=float32)
+    """
+
     function = l1_loss
 
     def __init__(self, *, reduction: str = "mean") -> None:
@@ -115,6 +216,18 @@ class L1Loss(_Loss):
 
 
 class BCELoss(_Loss):
+    """`binary_cross_entropy` as a layer that is called with `(probabilities, target)`.
+
+    Args:
+        weight: A factor for each element's loss. It is broadcast.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        eps: Added inside the logarithms, in at least float32.
+
+    Example:
+        >>> nn.BCELoss()(gl.tensor([0.5]), [1.0])
+        tensor(0.6931, dtype=float32)
+    """
+
     function = binary_cross_entropy
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean", eps: float = 0.0) -> None:
@@ -122,6 +235,18 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
+    """`binary_cross_entropy_with_logits` as a layer that is called with `(logits, target)`.
+
+    Args:
+        weight: A factor for each element's loss. It is broadcast.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        pos_weight: A factor for the loss of positive targets. It is broadcast.
+
+    Example:
+        >>> nn.BCEWithLogitsLoss()(gl.tensor([0.0]), [1.0])
+        tensor(0.6931, dtype=float32)
+    """
+
     function = binary_cross_entropy_with_logits
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
@@ -129,6 +254,19 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
+    """`cross_entropy` as a layer that is called with `(logits, target)`.
+
+    Args:
+        weight: A factor for each of the C classes.
+        ignore_index: A target index that adds nothing to the loss.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+        label_smoothing: The share of the target's probability that is spread evenly over all classes.
+
+    Example:
+        >>> nn.CrossEntropyLoss()(gl.zeros(1, 2), [0])
+        tensor(0.6931, dtype=float32)
+    """
+
     function = cross_entropy
 
     def __init__(
@@ -143,6 +281,18 @@ class CrossEntropyLoss(_Loss):
 
 
 class NLLLoss(_Loss):
+    """`nll_loss` as a layer that is called with `(log_probabilities, target)`.
+
+    Args:
+        weight: A factor for each of the C classes.
+        ignore_index: A target index that adds nothing to the loss.
+        reduction: "mean" or "sum" for one number, or "none" for the individual losses.
+
+    Example:
+        >>> nn.NLLLoss()(gl.tensor([[-0.5, -1.0]]), [0])
+        tensor(0.5, dtype=float32)
+    """
+
     function = nll_loss
 
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:

@@ -29,7 +29,7 @@ _before_call: ContextVar[tuple[Callable[[Module], None], set[int]] | None] = Con
 
 @contextmanager
 def before_each_call(hook: Callable[[Module], None]) -> Iterator[None]:
-    """Show `hook` each module that is called here, but for those that are built meanwhile."""
+    """Call `hook` with each module that runs in this block, except modules created inside the block."""
     token = _before_call.set((hook, set()))
     try:
         yield
@@ -38,13 +38,39 @@ def before_each_call(hook: Callable[[Module], None]) -> Iterator[None]:
 
 
 class Parameter(Tensor):
-    """A tensor that a module learns. It shares the memory of a tensor or an array."""
+    """A tensor that a module learns. Assigning it to an attribute of a module registers it.
+
+    Args:
+        data: The initial values. The memory of a tensor or an array is shared, not copied.
+        requires_grad: False freezes the parameter.
+
+    Example:
+        >>> nn.Parameter(gl.zeros(2))
+        tensor([0., 0.], dtype=float32, requires_grad=True)
+    """
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data if is_array(unwrap(data)) else tensor(data), requires_grad)
 
 
 class Module:
+    """Base class for layers and models, with the interface of `torch.nn.Module`.
+
+    In a subclass, call `super().__init__()`, assign parameters and layers to attributes, and define
+    `forward`.
+
+    Example:
+        >>> class Scale(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = nn.Parameter([2.0])
+        ...
+        ...     def forward(self, x):
+        ...         return self.weight * x
+        >>> Scale()(gl.tensor([3.0])).item()
+        6.0
+    """
+
     forward: Callable[..., Any]
     _counters: ClassVar[tuple[str, ...]] = ()  # integer attributes that belong in the state dict
 
@@ -62,7 +88,7 @@ class Module:
         try:
             return self._call_impl(*args, **kwargs)
         except (DeviceError, DTypeError, ShapeError) as error:
-            # Each enclosing module rewrites the message, so the outermost one's name for the layer stays.
+            # Each enclosing module rewrites the message, so it ends up with the layer's full name.
             layer, message = vars(error).setdefault("_origin", (self, str(error)))
             name = next((name for name, module in self.named_modules() if module is layer), "")
             place = f"layer {name!r} ({type(layer).__name__})" if name else type(layer).__name__
@@ -118,13 +144,15 @@ class Module:
     def _register(self, registry: dict[str, Any], name: str, value: Any) -> None:
         if not name or "." in name or (hasattr(type(self), name) and name != "forward"):
             raise ValueError(
-                f"Cannot register {name!r}: a name must have no dot, and not be that of a method."
+                f"Cannot register {name!r}: a name must not be empty, contain a dot or be the name of a "
+                "method."
             )
         if name not in registry and (name in vars(self) or self._registry(name) is not None):
             delattr(self, name)
         registry[name] = value
 
     def register_parameter(self, name: str, value: Parameter | None) -> None:
+        """Add `value` as the parameter `name`. None reserves the name for an optional parameter."""
         if not isinstance(value, Parameter | None):
             raise TypeError(
                 f"Parameter {name!r} must be an nn.Parameter or None, not {type(value).__name__}."
@@ -132,10 +160,11 @@ class Module:
         self._register(self._parameters, name, value)
 
     def register_buffer(self, name: str, value: Any) -> None:
-        """Add state that is not learned, but that `.to()` converts and `state_dict()` holds."""
+        """Add `value` as the buffer `name`: state that is converted and saved, but not learned."""
         self._register(self._buffers, name, value if isinstance(value, Tensor | None) else tensor(value))
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """Add `module` as the child `name`."""
         if not isinstance(module, Module | None):
             raise TypeError(f"Layer {name!r} must be a gradlab nn.Module, not {module!r}.")
         self._register(self._modules, name, module)
@@ -143,9 +172,16 @@ class Module:
     # Walking the tree
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yield the name and the module of each direct child."""
         return _distinct((name, child) for name, child in self._modules.items() if child is not None)
 
     def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
+        """Yield the name and the module of this module and of each descendant.
+
+        Args:
+            prefix: Put before each name.
+            remove_duplicate: Whether to list a shared object only under its first name.
+        """
         seen, stack = set(), [(prefix, self)]
         while stack:
             name, module = stack.pop()
@@ -166,26 +202,45 @@ class Module:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """Yield the name and the tensor of each parameter.
+
+        Args:
+            prefix: Put before each name.
+            recurse: Whether to include those of submodules.
+            remove_duplicate: Whether to list a shared object only under its first name.
+        """
         return self._named("_parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and the tensor of each buffer.
+
+        Args:
+            prefix: Put before each name.
+            recurse: Whether to include those of submodules.
+            remove_duplicate: Whether to list a shared object only under its first name.
+        """
         return self._named("_buffers", prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
+        """Yield each direct child."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """Yield this module and each descendant."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yield each parameter once. With `recurse`, those of submodules are included."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Yield each buffer once. With `recurse`, those of submodules are included."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, name: str) -> Module:
+        """Return the descendant with the dotted `name`, such as "encoder.0"."""
         module = self
         for part in name.split(".") if name else ():
             if (module := module._modules.get(part)) is None:  # type: ignore[assignment]
@@ -193,6 +248,7 @@ class Module:
         return module
 
     def apply(self, function: Callable[[Module], Any]) -> Self:
+        """Call `function` on each descendant and then on this module. Returns this module."""
         for child in self.children():
             child.apply(function)
         function(self)
@@ -201,25 +257,39 @@ class Module:
     # State
 
     def train(self, mode: bool = True) -> Self:
+        """Set training mode, or eval mode if `mode` is False, in all submodules. Returns this module."""
         self.training = mode
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
+        """Set eval mode in all submodules. Returns this module."""
         return self.train(False)
 
     def requires_grad_(self, wanted: bool = True) -> Self:
+        """Set `requires_grad` of every parameter to `wanted`. Returns this module."""
         for parameter in self.parameters():
             parameter.requires_grad = wanted
         return self
 
     def zero_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
     def to(self, *args: Any, device: Any = None, dtype: Any = None) -> Self:
-        """Convert parameters, their gradients and buffers in place. Integers keep their dtype."""
+        """Convert the parameters, their gradients and the buffers in place. Returns this module.
+
+        Args:
+            *args: A device, a dtype, both as in "cuda/float16", or a tensor to match.
+            device: "cpu", "cuda" or "cuda:1".
+            dtype: A float dtype. Integer buffers keep theirs.
+
+        Example:
+            >>> nn.Linear(2, 2).to("float16").weight.dtype
+            dtype('float16')
+        """
         device, dtype = destination(args, device, dtype)
         dtype = None if dtype is None else as_float(dtype)
         state = [*self.parameters(), *self.buffers()]
@@ -229,21 +299,27 @@ class Module:
         return self
 
     def cpu(self) -> Self:
+        """Move this module to the CPU, and return it."""
         return self.to("cpu")
 
     def cuda(self, index: int = 0) -> Self:
+        """Move this module to the GPU with the given `index`, and return it."""
         return self.to(f"cuda:{index}")
 
     def double(self) -> Self:
+        """Convert this module to float64, and return it."""
         return self.to("float64")
 
     def float(self) -> Self:
+        """Convert this module to float32, and return it."""
         return self.to("float32")
 
     def half(self) -> Self:
+        """Convert this module to float16, and return it."""
         return self.to("float16")
 
     def bfloat16(self) -> Self:
+        """Convert this module to bfloat16, and return it."""
         return self.to("bfloat16")
 
     def _state(self) -> dict[str, tuple[Module, str]]:
@@ -255,11 +331,22 @@ class Module:
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Parameters and buffers by name. As in PyTorch, they share the model's memory."""
+        """Return the parameters and buffers by name. As in PyTorch, they share the model's memory."""
         return {key: Tensor(as_array(getattr(*place))) for key, place in self._state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Copy in tensors or arrays, PyTorch's too. Nothing is changed unless everything fits."""
+        """Copy values into the parameters and buffers. If any does not fit, nothing is changed.
+
+        Args:
+            state: Tensors or arrays by name. A PyTorch state dict works too.
+            strict: Whether a missing or unexpected name is an error.
+
+        Example:
+            >>> model = nn.Linear(2, 2)
+            >>> model.load_state_dict({"bias": np.ones(2)}, strict=False)
+            >>> model.bias.tolist()
+            [1.0, 1.0]
+        """
         places = self._state()
         arrays = {key: as_array(value) for key, value in state.items() if key in places}
         problems = [

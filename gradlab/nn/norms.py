@@ -38,7 +38,7 @@ class _Norm(Module):
 def _check_channels(x: Tensor, name: str, channels: int) -> None:
     if x.shape[1:2] != (channels,):
         raise ShapeError(
-            f"It needs an input of shape (N, {channels}, ...), not {x.shape}. Set {name} to match axis 1."
+            f"Expected an input of shape (N, {channels}, ...), not {x.shape}. Set {name} to match axis 1."
         )
 
 
@@ -63,7 +63,7 @@ class _RunningNorm(_Norm):
         self.momentum = None if momentum is None else within("momentum", momentum, 0, 1)
         self.register_buffer("running_mean", zeros(num_features) if track_running_stats else None)
         self.register_buffer("running_var", ones(num_features) if track_running_stats else None)
-        # A host integer costs no launch. It is a buffer only where results depend on it.
+        # A Python integer needs no kernel launch. It is a buffer only if the results depend on it.
         self.num_batches_tracked: Any = 0 if track_running_stats else None
         if track_running_stats and momentum is None:
             self.register_buffer("num_batches_tracked", tensor(0))
@@ -76,7 +76,7 @@ class _RunningNorm(_Norm):
             return self._normalize(x, running=running)
         if self._population(x.shape) == 1:
             raise ShapeError(
-                f"An input of shape {x.shape} gives it one value for each mean, so it has no variance. "
+                f"An input of shape {x.shape} has only one value for each mean, so there is no variance. "
                 "Use a larger input, or running statistics in eval mode."
             )
         if not self.track_running_stats or self.running_mean is None:
@@ -94,10 +94,50 @@ class _RunningNorm(_Norm):
 
 
 class BatchNorm(_RunningNorm):
+    """Normalizes each channel of an (N, C, ...) input over the batch and all spatial axes.
+
+    It works at any rank. `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d` are aliases.
+
+    Args:
+        num_features: The number of channels, C.
+        eps: Added to the variance.
+        momentum: The weight of each new batch in the running statistics. None gives a cumulative average.
+        affine: Whether to learn a scale and a shift for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+        bias: False leaves out the learned shift.
+        activation: An activation to apply in the same kernel, such as "relu" or `nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> nn.BatchNorm(1)(gl.tensor([[0.0], [10.0]])).T.round().tolist()
+        [[-1.0, 1.0]]
+    """
+
     kind = "batch"
 
 
 class InstanceNorm(_RunningNorm):
+    """Normalizes each channel of each sample of an (N, C, ...) input over its spatial axes.
+
+    It works at any rank. `InstanceNorm1d`, `InstanceNorm2d` and `InstanceNorm3d` are aliases.
+
+    Args:
+        num_features: The number of channels, C.
+        eps: Added to the variance.
+        momentum: The weight of each new batch in the running statistics.
+        affine: Whether to learn a scale and a shift for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+        bias: False leaves out the learned shift.
+        activation: An activation to apply in the same kernel, such as "relu" or `nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> nn.InstanceNorm(1)(gl.tensor([[[0.0, 10.0]]])).round().tolist()
+        [[[-1.0, 1.0]]]
+    """
+
     kind = "instance"
 
     def __init__(
@@ -133,6 +173,23 @@ class InstanceNorm(_RunningNorm):
 
 
 class GroupNorm(_Norm):
+    """Normalizes each group of channels in each sample of an (N, C, ...) input.
+
+    Args:
+        num_groups: The number of groups. It must divide `num_channels`.
+        num_channels: The number of channels, C.
+        eps: Added to the variance.
+        affine: Whether to learn a scale and a shift for each channel.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+        bias: False leaves out the learned shift.
+        activation: An activation to apply in the same kernel, such as "relu" or `nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> nn.GroupNorm(2, 8, activation="relu")(gl.randn(4, 8, 5)).shape
+        (4, 8, 5)
+    """
+
     kind = "group"
 
     def __init__(
@@ -171,13 +228,29 @@ class _TrailingNorm(_Norm):
         rank = len(self.normalized_shape)
         if x.shape[-rank:] != self.normalized_shape:
             raise ShapeError(
-                f"It needs an input whose shape ends in {self.normalized_shape}, not {x.shape}. "
+                f"Expected an input whose shape ends in {self.normalized_shape}, not {x.shape}. "
                 "Set normalized_shape to the sizes of the last axes."
             )
         return self._normalize(x, rank)
 
 
 class LayerNorm(_TrailingNorm):
+    """Normalizes the last axes to a mean of 0 and a variance of 1.
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few axes.
+        eps: Added to the variance.
+        elementwise_affine: Whether to learn a scale and a shift for each element.
+        bias: False leaves out the learned shift.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+        activation: An activation to apply in the same kernel, such as "relu" or `nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> nn.LayerNorm(2)(gl.tensor([0.0, 10.0])).round().tolist()
+        [-1.0, 1.0]
+    """
+
     kind = "layer"
 
     def __init__(
@@ -196,7 +269,21 @@ class LayerNorm(_TrailingNorm):
 
 
 class RMSNorm(_TrailingNorm):
-    """With no `eps`, it is float32's machine epsilon, or float64's for a float64 input, as in PyTorch."""
+    """Divides the last axes by their root mean square.
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few axes.
+        eps: Added to the mean square. By default, float32's machine epsilon, or float64's for a float64
+            input.
+        elementwise_affine: Whether to learn a scale for each element.
+        device: Where the weights are created. By default, the CPU.
+        dtype: The dtype of the weights. By default, float32.
+        activation: An activation to apply in the same kernel, such as "relu" or `nn.LeakyReLU(0.2)`.
+
+    Example:
+        >>> nn.RMSNorm(2)(gl.tensor([-5.0, 5.0])).round().tolist()
+        [-1.0, 1.0]
+    """
 
     kind = "rms"
 

@@ -21,7 +21,7 @@ class _Spatial(Module):
         least = self.rank + 1 if self.rank else 3
         if x.ndim < least:
             raise ShapeError(
-                f"It needs an input of shape (N, C, ...) with at least {least} axes, not {x.shape}."
+                f"Expected an input of shape (N, C, ...) with at least {least} axes, not {x.shape}."
             )
         return self.rank or x.ndim - 2
 
@@ -50,6 +50,21 @@ class _Pool(_Spatial):
 
 
 class MaxPool(_Pool):
+    """Takes the maximum of each window of an (N, C, ...) input. In a tie, the first element gets the
+    gradient.
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        dilation: The distance between the elements of a window.
+        ceil_mode: Whether to keep a last window that extends past the input.
+
+    Example:
+        >>> nn.MaxPool(2)(gl.tensor([[[1.0, 2.0, 3.0, 4.0]]]))
+        tensor([[[2., 4.]]], dtype=float32)
+    """
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -67,6 +82,20 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
+    """Takes the average of each window of an (N, C, ...) input.
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        ceil_mode: Whether to keep a last window that extends past the input.
+        count_include_pad: Whether padding counts as zeros in the average.
+
+    Example:
+        >>> nn.AvgPool(2)(gl.tensor([[[1.0, 2.0, 3.0, 4.0]]]))
+        tensor([[[1.5, 3.5]]], dtype=float32)
+    """
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -83,7 +112,15 @@ class AvgPool(_Pool):
 
 
 class AdaptiveAvgPool(_Spatial):
-    """None, in place of an axis's size, keeps that axis."""
+    """Averages an (N, C, ...) input down to a fixed spatial size.
+
+    Args:
+        output_size: The new size: one number, or one for each spatial axis. None keeps an axis's size.
+
+    Example:
+        >>> nn.AdaptiveAvgPool(1)(gl.randn(2, 3, 8, 8)).shape
+        (2, 3, 1, 1)
+    """
 
     def __init__(self, output_size: int | tuple[int | None, ...]) -> None:
         super().__init__()
@@ -103,7 +140,18 @@ class AdaptiveAvgPool(_Spatial):
 
 
 class Upsample(_Spatial):
-    """The modes "linear", "bilinear" and "trilinear" all interpolate along every spatial axis."""
+    """Resizes the spatial axes of an (N, C, ...) input. Give either `size` or `scale_factor`.
+
+    Args:
+        size: The new size: one number, or one for each spatial axis.
+        scale_factor: The factor for the size: one number, or one for each spatial axis.
+        mode: "nearest" or "linear". "bilinear" and "trilinear" mean the same as "linear".
+        align_corners: In linear mode, whether the first and last elements keep their values.
+
+    Example:
+        >>> nn.Upsample(scale_factor=2)(gl.tensor([[[1.0, 2.0]]]))
+        tensor([[[1., 1., 2., 2.]]], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -128,7 +176,7 @@ class Upsample(_Spatial):
             new_size = new_size or math.floor(size * scale)
             if min(size, new_size) < 1:
                 raise ShapeError(
-                    f"It leaves nothing of an input of shape {x.shape}. Use a larger scale_factor."
+                    f"The output would be empty for an input of shape {x.shape}. Use a larger scale_factor."
                 )
             if self.mode == "nearest":
                 plans.append(resampling.nearest(size, new_size, scale))
@@ -138,36 +186,150 @@ class Upsample(_Spatial):
 
 
 class MaxPool1d(MaxPool):
+    """`MaxPool` for an input of shape (N, C, L) or (C, L).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        dilation: The distance between the elements of a window.
+        ceil_mode: Whether to keep a last window that extends past the input.
+
+    Example:
+        >>> nn.MaxPool1d(2)(gl.randn(1, 3, 6)).shape
+        (1, 3, 3)
+    """
+
     rank = 1
 
 
 class MaxPool2d(MaxPool):
+    """`MaxPool` for an input of shape (N, C, H, W) or (C, H, W).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        dilation: The distance between the elements of a window.
+        ceil_mode: Whether to keep a last window that extends past the input.
+
+    Example:
+        >>> nn.MaxPool2d(2)(gl.randn(1, 3, 6, 6)).shape
+        (1, 3, 3, 3)
+    """
+
     rank = 2
 
 
 class MaxPool3d(MaxPool):
+    """`MaxPool` for an input of shape (N, C, D, H, W) or (C, D, H, W).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        dilation: The distance between the elements of a window.
+        ceil_mode: Whether to keep a last window that extends past the input.
+
+    Example:
+        >>> nn.MaxPool3d(2)(gl.randn(1, 3, 6, 6, 6)).shape
+        (1, 3, 3, 3, 3)
+    """
+
     rank = 3
 
 
 class AvgPool1d(AvgPool):
+    """`AvgPool` for an input of shape (N, C, L) or (C, L).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        ceil_mode: Whether to keep a last window that extends past the input.
+        count_include_pad: Whether padding counts as zeros in the average.
+
+    Example:
+        >>> nn.AvgPool1d(2)(gl.randn(1, 3, 6)).shape
+        (1, 3, 3)
+    """
+
     rank = 1
 
 
 class AvgPool2d(AvgPool):
+    """`AvgPool` for an input of shape (N, C, H, W) or (C, H, W).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        ceil_mode: Whether to keep a last window that extends past the input.
+        count_include_pad: Whether padding counts as zeros in the average.
+
+    Example:
+        >>> nn.AvgPool2d(2)(gl.randn(1, 3, 6, 6)).shape
+        (1, 3, 3, 3)
+    """
+
     rank = 2
 
 
 class AvgPool3d(AvgPool):
+    """`AvgPool` for an input of shape (N, C, D, H, W) or (C, D, H, W).
+
+    Args:
+        kernel_size: The size of the window: one number, or one for each spatial axis.
+        stride: The distance between windows. By default, `kernel_size`.
+        padding: The padding on both sides of each axis, at most half of `kernel_size`.
+        ceil_mode: Whether to keep a last window that extends past the input.
+        count_include_pad: Whether padding counts as zeros in the average.
+
+    Example:
+        >>> nn.AvgPool3d(2)(gl.randn(1, 3, 6, 6, 6)).shape
+        (1, 3, 3, 3, 3)
+    """
+
     rank = 3
 
 
 class AdaptiveAvgPool1d(AdaptiveAvgPool):
+    """`AdaptiveAvgPool` for an input of shape (N, C, L) or (C, L).
+
+    Args:
+        output_size: The new size: one number, or one for each spatial axis. None keeps an axis's size.
+
+    Example:
+        >>> nn.AdaptiveAvgPool1d(2)(gl.randn(1, 3, 6)).shape
+        (1, 3, 2)
+    """
+
     rank = 1
 
 
 class AdaptiveAvgPool2d(AdaptiveAvgPool):
+    """`AdaptiveAvgPool` for an input of shape (N, C, H, W) or (C, H, W).
+
+    Args:
+        output_size: The new size: one number, or one for each spatial axis. None keeps an axis's size.
+
+    Example:
+        >>> nn.AdaptiveAvgPool2d(2)(gl.randn(1, 3, 6, 6)).shape
+        (1, 3, 2, 2)
+    """
+
     rank = 2
 
 
 class AdaptiveAvgPool3d(AdaptiveAvgPool):
+    """`AdaptiveAvgPool` for an input of shape (N, C, D, H, W) or (C, D, H, W).
+
+    Args:
+        output_size: The new size: one number, or one for each spatial axis. None keeps an axis's size.
+
+    Example:
+        >>> nn.AdaptiveAvgPool3d(2)(gl.randn(1, 3, 6, 6, 6)).shape
+        (1, 3, 2, 2, 2)
+    """
+
     rank = 3

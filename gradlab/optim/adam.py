@@ -9,6 +9,25 @@ from gradlab.optim.optimizer import Optimizer
 
 
 class Adam(Optimizer):
+    """Adam, which scales each update by a running average of the squared gradient.
+
+    Args:
+        params: The parameters, as from `model.parameters()`, or a list of dicts with "params" and their own
+            options.
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator of the update.
+        weight_decay: The strength of the L2 penalty.
+        decoupled_weight_decay: Whether to shrink the weights directly, as `AdamW` does.
+
+    Example:
+        >>> w = nn.Parameter([1.0])
+        >>> (2 * w).backward()
+        >>> gl.optim.Adam([w], lr=0.1).step()
+        >>> round(w.item(), 4)
+        0.9
+    """
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -51,6 +70,24 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay.
+
+    Args:
+        params: The parameters, as from `model.parameters()`, or a list of dicts with "params" and their own
+            options.
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator of the update.
+        weight_decay: Each step multiplies the weights by `1 - lr * weight_decay`.
+
+    Example:
+        >>> w = nn.Parameter([1.0])
+        >>> (2 * w).backward()
+        >>> gl.optim.AdamW([w], lr=0.1).step()
+        >>> round(w.item(), 4)
+        0.899
+    """
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -63,7 +100,24 @@ class AdamW(Adam):
 
 
 class RAdam(Adam):
-    """Rectified Adam: plain momentum until the squared gradients have enough samples to be trusted."""
+    """Rectified Adam, which uses plain momentum until its variance estimate is reliable.
+
+    Args:
+        params: The parameters, as from `model.parameters()`, or a list of dicts with "params" and their own
+            options.
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator of the update.
+        weight_decay: The strength of the L2 penalty.
+        decoupled_weight_decay: Whether to shrink the weights directly, as `AdamW` does.
+
+    Example:
+        >>> w = nn.Parameter([1.0])
+        >>> (2 * w).backward()
+        >>> gl.optim.RAdam([w], lr=0.1).step()
+        >>> round(w.item(), 4)
+        0.8
+    """
 
     def _scale(self, root: Array, step: int, group: dict[str, Any]) -> Array:
         beta2 = group["betas"][1]

@@ -13,7 +13,25 @@ from gradlab.nn.arguments import within
 
 
 class Optimizer:
-    """Half-precision parameters get float32 state: Adam's squared gradients underflow in float16."""
+    """Base class for optimizers. A subclass defines `update`.
+
+    Half-precision parameters get float32 state, because Adam's squared gradients underflow in float16.
+
+    Args:
+        params: The parameters, as from `model.parameters()`, or a list of dicts with "params" and their own
+            options.
+        **defaults: The options of each parameter group that does not set its own.
+
+    Example:
+        >>> class SignSGD(gl.optim.Optimizer):
+        ...     def update(self, weights, grad, state, group):
+        ...         weights -= group["lr"] * np.sign(grad)
+        >>> w = nn.Parameter([1.0])
+        >>> (3 * w).backward()
+        >>> SignSGD([w], lr=0.5).step()
+        >>> w.item()
+        0.5
+    """
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         if isinstance(params, Tensor) or hasattr(params, "parameters"):
@@ -30,6 +48,7 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, group: dict[str, Any]) -> None:
+        """Add `group`: a dict with "params", and any options that differ from the defaults."""
         params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         if not all(isinstance(param, Tensor) and param.is_leaf for param in params):
             raise TypeError("An optimizer can update only gradlab tensors that are not the result of an op.")
@@ -41,12 +60,14 @@ class Optimizer:
         self.param_groups.append(group)
 
     def zero_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
         for group in self.param_groups:
             for param in group["params"]:
                 param.grad = None
 
     @np.errstate(all="ignore")
     def step(self) -> None:
+        """Update, in place, every parameter that has a gradient."""
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
@@ -64,5 +85,8 @@ class Optimizer:
         mark_written(param.data, "optimizer.step()")
 
     def update(self, weights: Array, grad: Array, state: dict[str, Any], group: dict[str, Any]) -> None:
-        """Change `weights` and `state` in place, and leave `grad` as it is."""
+        """Update one parameter's `weights` and `state` in place, with the options in `group`.
+
+        `weights` and `grad` are raw arrays in at least float32. `grad` must not be modified.
+        """
         raise NotImplementedError

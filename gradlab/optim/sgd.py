@@ -8,6 +8,25 @@ from gradlab.optim.optimizer import Optimizer
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum.
+
+    Args:
+        params: The parameters, as from `model.parameters()`, or a list of dicts with "params" and their own
+            options.
+        lr: The learning rate.
+        momentum: The decay rate of the momentum buffer, such as 0.9.
+        dampening: The share of each gradient that is left out of the momentum buffer.
+        weight_decay: The strength of the L2 penalty.
+        nesterov: Whether to use Nesterov momentum.
+
+    Example:
+        >>> w = nn.Parameter([1.0])
+        >>> (2 * w).backward()
+        >>> gl.optim.SGD([w], lr=0.25).step()
+        >>> w.item()
+        0.5
+    """
+
     def __init__(
         self,
         params: Iterable[Any],

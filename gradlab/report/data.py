@@ -1,4 +1,4 @@
-"""What a report holds. Its writers and its file need no more than this."""
+"""A report's data, which is all that the exporters and the file format need."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -33,16 +33,32 @@ class ReportData:
 
     @property
     def culprit(self) -> Finding | None:
+        """The first finding that is an error, or None."""
         return next((f for f in self.findings if f.severity == "error"), None)
 
     @property
     def unjudged(self) -> list[Step]:
+        """The steps that have no verdict. Each says why in its `unjudged`."""
         return [step for step in self.steps if step.unjudged]
 
     def findings_at(self, step: Step) -> list[Finding]:
+        """Return the findings of `step`.
+
+        Example:
+            >>> report = gl.check(nn.Chain(nn.Softmax(dim=0)), gl.randn(4, 8))
+            >>> [finding.cause for finding in report.findings_at(report.steps[0])]
+            ['batch_leak']
+        """
         return [f for f in self.findings if f.position == (step.layer, step.call, step.phase)]
 
     def status(self, step: Step) -> Status:
+        """Return "error", "warning", "unjudged" or "clean" for `step`.
+
+        Example:
+            >>> report = gl.compare(nn.Linear(4, 2), gl.randn(3, 4), on="cpu/float32")
+            >>> report.status(report.steps[0])
+            'clean'
+        """
         if severities := {finding.severity for finding in self.findings_at(step)}:
             return "error" if "error" in severities else "warning"
         return "unjudged" if step.unjudged else "clean"

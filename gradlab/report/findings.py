@@ -1,4 +1,4 @@
-"""A verdict on one step: the cause, the evidence and the fix."""
+"""Findings, the fixes that were tried for them, and the errors of the whole model."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -65,6 +65,29 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem in one layer, with its cause, the evidence and a fix. See `Report.findings`.
+
+    Attributes:
+        layer: The layer's name. "" is the model's own code, and "loss" is the loss.
+        phase: "forward", "backward", or "update" for an optimizer step.
+        severity: "error" or "warning".
+        cause: A short name, such as "overflow" or "wrong_backward".
+        evidence: What was measured, in words.
+        fix: What to change, in words.
+        call: Which call of the layer, counted from 0.
+        op: The op that fails, if it is known.
+        source: The line of your code, such as "model.py:12".
+        remedies: The fixes that were tried, and whether each worked.
+        traceback: The traceback, if the layer raised an exception.
+        accepted: Whether `accept=` turned this error into a warning.
+        error: The relative error behind the finding, if that is not the own error of a tensor.
+
+    Example:
+        >>> finding = gl.check(nn.Chain(nn.Softmax(dim=0)), gl.randn(4, 8)).culprit
+        >>> finding.layer, finding.phase, finding.cause
+        ('0', 'forward', 'batch_leak')
+    """
+
     layer: str
     phase: Phase
     severity: Severity
@@ -76,17 +99,18 @@ class Finding:
     source: str | None = None  # the user's line, as "model.py:12"
     remedies: tuple[Remedy, ...] = ()
     traceback: str | None = None
-    accepted: bool = False  # the user knows of it; it is then only a warning
-    error: float | None = None  # relative: the figure behind it, where that is not a tensor's own error
+    accepted: bool = False  # listed in `accept=`, and therefore only a warning
+    error: float | None = None  # the relative error behind it, if not a tensor's own error
 
     @property
     def place(self) -> str:
+        """The layer in words, such as "Layer encoder.0" or "The loss"."""
         own = "The training loop" if self.phase == "update" else "The model's own code"
         return {"": own, "loss": "The loss"}.get(self.layer, f"Layer {self.layer}")
 
     @property
     def position(self) -> tuple[str, int, Phase]:
-        """That of its step. An update has no step of its own, and is shown with the gradients."""
+        """The layer, call and phase of its `Step`. An update is listed under the backward pass."""
         return self.layer, self.call, "backward" if self.phase == "update" else self.phase
 
     def __str__(self) -> str:
@@ -99,13 +123,14 @@ class Finding:
 
 @dataclass(frozen=True)
 class Whole:
-    """How far the two runs end up apart, relatively. Inf stands for NaN too, and None for not measured."""
+    """The relative errors of the whole model. Inf also stands for NaN, and None for not measured."""
 
     output: float | None = None
-    gradients: float | None = None  # all parameters' together
-    layers: dict[str, float] = field(default_factory=dict)  # those that add most error, with their shares
-    reason: str | None = (
-        None  # why correct layers add up to results that are far off, or why a figure is missing
-    )
+    gradients: float | None = None  # of all parameters together
+    layers: dict[str, float] = field(
+        default_factory=dict
+    )  # the layers that add most error, with their shares
+    # Why the results are far off although each layer is correct, or why an error was not measured.
+    reason: str | None = None
     output_name: str | None = None  # of the worst output, if there are several
-    padded: bool = False  # the output's figure leaves out the padding
+    padded: bool = False  # the output's error excludes padded positions

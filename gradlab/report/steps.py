@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["forward", "backward", "update"]  # only a watch judges the last, the optimizer's step
+Phase = Literal["forward", "backward", "update"]  # "update" is an optimizer step, seen by gl.watch
 Role = Literal["output", "buffer", "input_grad", "param_grad"]
-LIMIT = 8.0  # budgets. Sound layers seldom pass 3, and a dropped term or tail costs hundreds
-LARGE_SHARE = 0.2  # the first digit is wrong. No budget excuses that, and a verdict says it plainly
+LIMIT = 8.0  # in budgets. Correct layers seldom exceed 3, and a missing term costs hundreds
+LARGE_SHARE = 0.2  # a relative error this large (a wrong first digit) is too much for any budget
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class TensorStats:
     total: float | None = None  # tested against the reference run
     own: float | None = None  # tested against the exact replay of this layer
     inherited: float | None = None  # the exact replay against the reference run
-    budget: float | None = None  # what rounding alone may cost this layer
-    gain: float | None = None  # inherited error over the error that the layer was handed
+    budget: float | None = None  # the error that rounding alone can cause in this layer
+    gain: float | None = None  # the inherited error divided by the error of the layer's inputs
     worst: tuple[Element, ...] = ()
     error_map: ErrorMap | None = None
 
@@ -71,7 +71,7 @@ class TensorStats:
 
     @property
     def score(self) -> float | None:
-        """Own error in budgets."""
+        """The own error as a multiple of the rounding budget."""
         return None if self.own is None or not self.budget else self.own / self.budget
 
 
@@ -94,7 +94,27 @@ class OpStats:
 
 @dataclass(frozen=True)
 class Step:
-    """One call of one layer, in one direction. A parent's step is its own code, between its children."""
+    """The forward or backward pass of one call of one layer. See `Report.steps`.
+
+    The step of a layer that has children covers only its own code, between the calls of its children.
+
+    Attributes:
+        layer: The layer's name. "" is the model itself.
+        phase: "forward" or "backward".
+        kind: The layer's class name.
+        call: Which call of the layer, counted from 0.
+        dtype: The dtype that the layer computes in.
+        tensors: The statistics and errors of each output, buffer or gradient.
+        ops: The ops inside the layer, if the step has a finding. `Report.ops` works for any step.
+        unjudged: Why this step has no verdict, or None if it has one.
+        allowances: The names of the rules that explained an error above the rounding budget.
+        twin: In a diff, the layer's name in the reference run.
+
+    Example:
+        >>> step = gl.compare(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4), on="cpu/float32").steps[0]
+        >>> step.layer, step.phase, step.output.shape
+        ('0', 'forward', (3, 2))
+    """
 
     layer: str  # "" is the model itself
     phase: Phase
@@ -104,26 +124,30 @@ class Step:
     tensors: tuple[TensorStats, ...] = ()
     ops: tuple[OpStats, ...] = field(default=(), repr=False)  # kept for steps that have a finding
     unjudged: str | None = None  # why this step has no verdict
-    allowances: tuple[str, ...] = ()  # by name, what acquitted an error that was over its budget
+    allowances: tuple[str, ...] = ()  # by name, the rules that explained an error above its budget
     twin: str | None = None  # in a diff, the reference's name for the layer
 
     @property
     def output(self) -> TensorStats | None:
+        """The statistics of the first output, or None."""
         return next((t for t in self.tensors if t.role == "output"), None)
 
     @property
     def input_grad(self) -> TensorStats | None:
+        """The statistics of the first input gradient, or None."""
         return next((t for t in self.tensors if t.role == "input_grad"), None)
 
     @property
     def param_grads(self) -> dict[str, TensorStats]:
+        """The statistics of each parameter's gradient, by name."""
         return {t.name: t for t in self.tensors if t.role == "param_grad"}
 
     @property
     def buffers(self) -> dict[str, TensorStats]:
+        """The statistics of each buffer, by name."""
         return {t.name: t for t in self.tensors if t.role == "buffer"}
 
     @property
     def worst(self) -> TensorStats | None:
-        """The tensor whose own error takes the most budgets."""
+        """The tensor whose own error is largest relative to its rounding budget."""
         return max(self.tensors, key=lambda t: t.score or 0.0, default=None)

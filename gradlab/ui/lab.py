@@ -29,14 +29,33 @@ _FIRST_EXAMPLE = "groupnorm_cnn"
 
 
 class Lab:
-    """A debugger in a notebook cell. It takes `gl.compare`'s arguments, and works on a copy of the model.
+    """An interactive debugger in a notebook cell. It works on a copy of the model.
 
-    model: a gradlab or PyTorch module, or a function; an example, or its name; a report; or the path of a
-        saved report or chain; or a TrainingFault. With none, an example.
-    inputs: as for `gl.compare`; or the path of a report that `gl.watch` saved, to run that step again.
-    layers: your own modules and functions, by label, for the palette.
-    causal, attention_mask, document_ids, batch_axis: as for `gl.check`. With any of them, the check runs from
-        the start. Otherwise it runs once the Flow view is opened.
+    Args:
+        model: A gradlab or PyTorch module, or a function; an `Example` or its name; a `Report`; a
+            `TrainingFault`; or the path of a saved report or chain. By default, an example.
+        inputs: As in `gl.compare`; or the path of a report that `gl.watch` saved, to run that step again.
+        on: The configuration to test, such as "cuda/float16".
+        against: The configuration of the reference run.
+        loss: A function `loss(output, target)`.
+        target: The second argument of `loss`.
+        reference_model: Another implementation to compare the model with.
+        seed: Seeds dropout, new weights and random gradients.
+        include: Patterns for the names of the layers to judge. By default, all layers.
+        exclude: Patterns for the names of the layers to skip.
+        accept: Findings that are intended, as {"layer pattern": "cause"}. They become warnings.
+        layers: Your own modules and functions, by label, to add to the palette.
+        causal: As in `gl.check`. With this or any of the next three, the check runs at once. Otherwise it
+            runs when the Flow view is opened.
+        attention_mask: As in `gl.check`.
+        document_ids: As in `gl.check`.
+        batch_axis: As in `gl.check`.
+
+    Example:
+        >>> lab = gl.Lab(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4), on="cpu/float16")
+        >>> lab.report.ok
+        True
+        >>> lab.close()
     """
 
     def __init__(
@@ -125,31 +144,35 @@ class Lab:
         Selection(engine.layer_names(), **selection)
         session.open(Subject(given, name, selection, seen), on, against, seed)
         if is_file:
-            told = {"on": on, "against": None if against == "cpu/float64" else against}
-            settings = {side: getattr(session.setup, side) for side, given in told.items() if given}
+            requested = {"on": on, "against": None if against == "cpu/float64" else against}
+            settings = {side: getattr(session.setup, side) for side, config in requested.items() if config}
             session.document.is_stock = True
             sharing.load(session, os.fspath(model), parts, **settings)
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Block until the work in the background is done."""
+        """Block until the background work is done, for at most `timeout` seconds. Returns this Lab.
+
+        Example:
+            >>> gl.Lab(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4)).wait().close()
+        """
         self._session.wait(timeout)
         return self
 
     @property
     def report(self) -> Report:
-        """The report of the present settings. It waits for the comparison, and raises if there is none."""
+        """The report for the current settings. Waits for the comparison, and raises if there is none."""
         session = self.wait()._session
         with session.lock:
             if session.failure:
                 raise session.failure
             if session.report is None or not session.is_current:
-                said = verdict(session)
-                raise ValueError(" ".join(["There is no report.", said.headline, *said.details]))
+                summary = verdict(session)
+                raise ValueError(" ".join(["There is no report.", summary.headline, *summary.details]))
             return session.report
 
     @property
     def step(self) -> Step:
-        """The step under the cursor."""
+        """The `Step` under the cursor."""
         report = self.report
         assert self._session.cursor
         if not stepping.is_on_selection(self._session):
@@ -157,24 +180,48 @@ class Lab:
         return report.steps[self._session.cursor.index]
 
     def tensors(self) -> dict[str, Values]:
-        """That step's tensors by name, each with `.tested`, `.exact` and `.reference` as NumPy arrays."""
+        """Return the tensors of the step under the cursor, as `Report.tensors` does.
+
+        Example:
+            >>> lab = gl.Lab(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4))
+            >>> lab.tensors()["output"].tested.shape
+            (3, 2)
+        """
         return self.report.tensors(self.step)
 
     def go(self, layer: str | int, phase: str | None = None) -> None:
-        """Move the cursor to a layer, by name."""
+        """Move the cursor to a layer.
+
+        Args:
+            layer: The layer's name, or its index in a chain.
+            phase: "forward" or "backward". By default, either.
+
+        Example:
+            >>> lab = gl.Lab(nn.Chain(nn.Linear(4, 2), nn.ReLU()), gl.randn(3, 4))
+            >>> lab.go(1, "backward")
+            >>> lab.step.kind
+            'ReLU'
+        """
         if not any(step.layer == str(layer) and phase in (None, step.phase) for step in self.report.steps):
             raise ValueError(f"There is no {phase or 'forward or backward'} step of a layer {layer!r}.")
         with self._session.changing():
             stepping.select(self._session, str(layer), phase)
 
     def add(self, layer: Any) -> None:
-        """Append a module or a function to the chain."""
+        """Append `layer`, a module or a function, to the chain.
+
+        Example:
+            >>> lab = gl.Lab(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4))
+            >>> lab.add(nn.ReLU())
+            >>> len(lab.model)
+            2
+        """
         with self._session.changing():
             editing.add_module(self._session, layer)
 
     @property
     def model(self) -> Any:
-        """A copy of the model as it now stands, with its edits and weights."""
+        """A copy of the current model, with its edits and weights."""
         prepared = self.wait()._session.prepared
         if prepared is None or prepared.example is None:
             raise ValueError("There is no model: this is a saved report, or the chain does not run yet.")
@@ -182,12 +229,19 @@ class Lab:
 
     @property
     def code(self) -> str:
-        """The chain, its data and the comparison, as Python."""
+        """Python code that builds the chain and its data, and runs the comparison."""
         return script.code(self.wait()._session)
 
     @staticmethod
     def borrow(key: str) -> Example:
-        """For `code`: the layers, weights and data that it takes from the Lab that wrote it."""
+        """Return the layers, weights and data that the code in `Lab.code` takes from its Lab.
+
+        Args:
+            key: Identifies that Lab. The generated code contains it.
+
+        Example:
+            >>> given = gl.Lab.borrow(key)  # doctest: +SKIP
+        """
         return script.borrow(key)
 
     @property
@@ -202,7 +256,11 @@ class Lab:
         return {label: copy_of(layer) for label, layer in editing.own_layers(self._session).items()}
 
     def close(self) -> None:
-        """Stop the work, and free the widgets and the recorded runs."""
+        """Stop the background work, and free the widgets and the recorded runs.
+
+        Example:
+            >>> gl.Lab(nn.Chain(nn.Linear(4, 2)), gl.randn(3, 4)).close()
+        """
         with self._session.lock:
             self._session.listeners.clear()
             self._session.clear()

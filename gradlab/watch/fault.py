@@ -10,15 +10,28 @@ from gradlab.watch.saved_step import SavedStep
 
 
 class TrainingFault(RuntimeError):
-    """Raised by `gl.watch` when a NaN or Inf would reach the weights. `gl.Lab(fault)` opens the step.
+    """Raised by `gl.watch` when a NaN or Inf would reach the weights. `gl.Lab(fault)` opens the failing step.
+
+    `str(fault)` is the message, which includes the diagnosis.
 
     Attributes:
-        report: The diagnosis. It is None on the ranks where the fault did not begin, as are the next two.
+        report: The diagnosis. In a distributed job it is None on the other ranks, as are `path` and `inputs`.
         path: The report's file, or None if it could not be written.
         inputs: The batch, as `gl.compare` takes it.
-        step: The count of forward passes with gradients, from 0.
-        optimizer_step: The count of updates, or the trainer's own step number.
-        rank: The rank where it began.
+        step: The number of earlier forward passes with gradients.
+        optimizer_step: The number of earlier updates, or the trainer's own step number.
+        rank: The rank where the fault began.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = gl.optim.SGD(model.parameters())
+        >>> try:
+        ...     with gl.watch(model, optimizer):
+        ...         model(gl.tensor([[1.0, np.nan]])).sum().backward()
+        ...         optimizer.step()
+        ... except gl.TrainingFault as fault:
+        ...     print(fault.step, fault.report.culprit.cause)
+        0 invalid_data
     """
 
     def __init__(
@@ -34,9 +47,7 @@ class TrainingFault(RuntimeError):
         super().__init__(message)
         self.step, self.rank, self.report, self.path = step, rank, report, path
         self.inputs, self.optimizer_step = inputs, optimizer_step
-        self._step: tuple[Any, SavedStep] | None = (
-            None  # for a Lab: the module that was called, and with what
-        )
+        self._step: tuple[Any, SavedStep] | None = None  # for a Lab: the module and its arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (
@@ -58,7 +69,7 @@ def save(report: Report, folder: Path, stem: str) -> Path:
 
 
 def reason_of(error: BaseException | str) -> str:
-    """Accelerate swallows any error that quotes "out of memory", and tries a smaller batch."""
+    """Describe an error without the words "out of memory", which make Accelerate retry silently."""
     words = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
     is_memory = isinstance(error, MemoryError) or re.search("memory|CUDNN_STATUS", words, re.IGNORECASE)
     return "there was no room on the device for it." if is_memory else f"{words.rstrip('.')}."

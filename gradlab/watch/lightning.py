@@ -13,7 +13,19 @@ else:
 
 
 class LightningCallback(Callback, lightning.Callback):
-    """Watches `Trainer.fit`. It takes the options of `gl.watch`."""
+    """Runs `gl.watch` during Lightning's `Trainer.fit`.
+
+    Args:
+        **options: The keyword arguments of `gl.watch`: folder, every, spike, stop, stop_on_spike, keep, check
+            and summary. By default, reports are saved in the trainer's output folder.
+
+    Attributes:
+        watch: The `Watch`, with its findings and history. None until training starts.
+
+    Example:
+        >>> callback = gl.LightningCallback(every=50)
+        >>> Trainer(callbacks=[callback]).fit(module, loader)  # doctest: +SKIP
+    """
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         model, folder = trainer.strategy.model, trainer.default_root_dir  # with its distributed wrapper
