@@ -93,7 +93,8 @@ class Golden:
         classes = [node.name for node in self._test.listchain() if isinstance(node, pytest.Class)]
         test = ".".join([*classes, self._test.name])
         stem = test if name is None else f"{test}-{name}"
-        # The hash keeps apart ids that differ only in case, or in characters that a file name cannot hold.
+        # The hash distinguishes ids that differ only in case, or in characters that a file name cannot
+        # contain.
         if not re.fullmatch(r"[\w.]{1,100}(-[a-z0-9_]{1,40})?", stem, re.ASCII):
             digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()[:8]
             stem = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', stem)[:100].rstrip('-')}-{digest}"

@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> int:
     if args_for_jupyter and not args.lab:
         parser.error(f"unrecognized arguments: {' '.join(args_for_jupyter)}")
     args.for_jupyter = args_for_jupyter
-    if args.command is _run:  # the program's own errors are not ours to reword
+    if args.command is _run:  # errors of the user's program are shown unchanged
         return _run(args, program, parser.error)
     try:
         return args.command(args)
@@ -115,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         "--seed",
         type=int,
         metavar="N",
-        help="for dropout and the random gradients that stand in for a loss (default: 0)",
+        help="seeds dropout, and the random gradients that are used without a loss (default: 0)",
     )
 
     about = "find leaks, missing gradients and mistakes in the loss"
@@ -123,10 +123,15 @@ def _parser() -> argparse.ArgumentParser:
     add("source", help="module:function, file.py:function, or the name of an example")
     add("--causal", action=argparse.BooleanOptionalAction, help="no output may depend on a later position")
     add("--batch-axis", type=int, metavar="N", help="the input's axis of samples (default: 0)")
-    add("--time-axis", type=int, metavar="N", help="the input's axis of positions (default: beside that)")
+    add(
+        "--time-axis",
+        type=int,
+        metavar="N",
+        help="the input's axis of positions (default: next to the batch axis)",
+    )
     add("--on", metavar="DEVICE", help="such as cpu or cuda (default: the best device)")
     add("--accept", action="append", metavar="LAYER:CAUSE", help="a known finding; repeatable")
-    add("--seed", type=int, metavar="N", help="for the replaced values and random gradients (default: 0)")
+    add("--seed", type=int, metavar="N", help="seeds the replaced values and random gradients (default: 0)")
 
     add = command("diff", _diff, "find where two recorded runs differ", statuses)
     add(
@@ -134,13 +139,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TESTED",
         help="a recording, an .onnx graph, or a dump (a file, or a folder of .npy files)",
     )
-    add("reference", metavar="REFERENCE", help="the same, of the run that is trusted")
-    add("--name", action="append", default=[], metavar="LAYER=TWIN", help="line two layers up; repeatable")
+    add("reference", metavar="REFERENCE", help="the same, for the reference run")
+    add(
+        "--name",
+        action="append",
+        default=[],
+        metavar="LAYER=TWIN",
+        help="match a tested layer with a reference layer; repeatable",
+    )
     return parser
 
 
 def _split_run(argv: list[str]) -> tuple[list[str], list[str]]:
-    """gradlab's arguments, and those of the program that `gradlab run` starts."""
+    """Split the command line into gradlab's arguments and those of the program that `gradlab run` starts."""
     position = 1
     while argv[:1] == ["run"] and position < len(argv) and argv[position].startswith("-"):
         if argv[position] == "-m":
@@ -164,10 +175,12 @@ def _run(args: argparse.Namespace, arguments: list[str], fail: Callable[[str], N
 
 def _diff(args: argparse.Namespace) -> int:
     exports = _exports(args)
-    if wrong := [it for it in args.name if "=" not in it]:
-        raise ValueError(f"Cannot read --name {wrong[0]}. Write the tested layer, =, and its twin.")
+    if wrong := [pair for pair in args.name if "=" not in pair]:
+        raise ValueError(f"Cannot read --name {wrong[0]}. Write it as TESTED_LAYER=REFERENCE_LAYER.")
     return _conclude(
-        diff(args.file, args.reference, names=dict(it.split("=", 1) for it in args.name)), exports, args.json
+        diff(args.file, args.reference, names=dict(pair.split("=", 1) for pair in args.name)),
+        exports,
+        args.json,
     )
 
 
@@ -238,7 +251,9 @@ def _deliver(report: Report, exports: dict[str, Path], as_json: bool) -> int:
 
 @contextmanager
 def _prints_to_stderr() -> Iterator[None]:
-    """Keep stdout for the report: from Python's prints, and from those of C code and child processes."""
+    """Redirect stdout to stderr, also for C code and child processes, so that stdout holds only the
+    report.
+    """
     stdout = sys.stdout
     stdout.flush()
     saved = os.dup(1)
@@ -253,7 +268,7 @@ def _prints_to_stderr() -> Iterator[None]:
 
 
 def _arguments(source: str, tool: Callable[..., Report]) -> dict[str, Any]:
-    """The arguments of `compare` or `check` that the user's function, or an example, stands for."""
+    """Build the arguments of `compare` or `check` from the user's function or from an example."""
     made = examples.load(source) if source in examples.names() else _call(source)
     if isinstance(made, examples.Example):
         own = (made.check or {}) if tool is check else {"reference_model": made.reference_model}
@@ -317,7 +332,7 @@ def _import(where: str) -> ModuleType:
 def _users_code(doing: str) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:  # an exit status of the user's must not pass for a verdict
+    except (Exception, SystemExit) as error:  # the user's exit status must not be mistaken for a verdict
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
         sys.stderr.writelines(traceback.format_list(own))

@@ -72,13 +72,13 @@ def compile_kernel(kernel: Kernel, arch: int, form: str = "cubin") -> Path:
 
 
 def compile_ahead(kernels: Iterable[Kernel], arch: int) -> Thread:
-    """Fill the cache on another thread, while this one meets and compiles other kernels."""
+    """Compile kernels into the cache on a background thread, while this thread compiles others."""
     missing = [kernel for kernel in kernels if not _path_of(kernel, arch, "cubin").exists()]
     if missing:
         importlib.import_module("cuda.core")  # it fails if two threads import it at once
 
     def work() -> None:
-        with suppress(OSError):  # a launch will meet it again, and say so
+        with suppress(OSError):  # the launch will raise the same error again
             for kernel in missing:
                 compile_kernel(kernel, arch)
 
@@ -167,7 +167,7 @@ def _load(
 
 @cache
 def _toolchain(folder: Path) -> str:
-    """A digest of all that a binary depends on besides its settings: the compiler and the sources."""
+    """A digest of the compiler and the sources, which determine a binary along with its settings."""
     from cuda.bindings import nvrtc
 
     sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.cu*")))

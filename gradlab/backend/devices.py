@@ -17,17 +17,17 @@ ACCELERATORS = ("cuda", "mps", "xpu", "mtia", "hpu", "npu", "xla")  # as PyTorch
 
 
 class DeviceError(RuntimeError):
-    """A device is absent or lost, or values on two devices met."""
+    """A device is missing or has failed, or an op received values on two devices."""
 
 
 def lost_the_gpu(error: BaseException) -> str | None:
-    """CUDA's words for it, if a kernel failed in a way that the process does not recover from."""
+    """CUDA's error message, if a kernel failed in a way that the process cannot recover from."""
     found = _FATAL.search(str(error))
     return found[0] if found else None
 
 
 def as_device(spec: Any) -> str:
-    """The one spelling of a device: "cpu", "cuda" for the first GPU, "cuda:1" for the second."""
+    """The canonical name of a device: "cpu", "cuda" for the first GPU, "cuda:1" for the second."""
     match = re.fullmatch(rf"cpu(?::0)?|(gpu|{'|'.join(ACCELERATORS)})(?::(\d+))?", str(spec).strip().lower())
     if match is None:
         raise ValueError(
@@ -57,7 +57,7 @@ def _probe() -> tuple[int, str]:
     if cupy.cuda.runtime.is_hip:
         return 0, "gradlab's own kernels need an NVIDIA card."
     try:
-        # Importing CuPy succeeds with no driver; only counting devices tells.
+        # Importing CuPy succeeds without a driver. Only counting the devices shows that it is missing.
         return cupy.cuda.runtime.getDeviceCount(), "CUDA sees no device."
     except RuntimeError as error:
         return 0, f"CuPy finds no working NVIDIA driver or card ({error})."
@@ -82,12 +82,14 @@ def best_device() -> str:
 
 
 def array_device(device: str) -> str:
-    """Where the arrays for tensors on `device` are: there if CuPy reaches it, or else on the host."""
+    """The device that holds the arrays of tensors on `device`: itself if CuPy supports it, or else the
+    CPU.
+    """
     return device if device.startswith("cuda") and gpu_count() else "cpu"
 
 
 def require_device(spec: Any) -> str:
-    """A device that can hold arrays."""
+    """Return the canonical name of `device`, or raise if it cannot hold arrays."""
     device = as_device(spec)
     if not device.startswith(("cpu", "cuda")):
         raise DeviceError(f"Only a PyTorch model runs on {device!r}. Use 'cpu' or 'cuda'.")
@@ -145,7 +147,7 @@ def on_device(device: str) -> AbstractContextManager[Any]:
 
 
 def memory_order(array: Array) -> list[int]:
-    """The axes from the slowest in memory to the fastest."""
+    """The axes, from the largest stride to the smallest."""
     strides = array.strides
     return sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
 

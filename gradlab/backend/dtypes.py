@@ -33,7 +33,7 @@ class Limits:
 
 
 def format_limits(spec: Any) -> Limits:
-    """Of a float type, or of a float8 format by its name."""
+    """The limits of a float dtype, or of a float8 format given by name."""
     info = ml_dtypes.finfo(spec)
     return Limits(float(info.eps) / 2, float(info.max), float(info.tiny), float(info.smallest_subnormal))
 
@@ -68,12 +68,12 @@ def limits(dtype: Any) -> Limits:
 
 
 def widened(dtype: np.dtype) -> np.dtype:
-    """The type that arithmetic on `dtype` is carried out in, before its one rounding."""
+    """The dtype in which arithmetic on `dtype` is done, before the result is rounded once."""
     return float32 if dtype in (float16, bfloat16) else dtype
 
 
 def promote(a: np.dtype, b: np.dtype) -> np.dtype:
-    """PyTorch's rule: a float beats any integer, and the two half types meet in float32."""
+    """PyTorch's promotion rule: a float wins over any integer, and float16 with bfloat16 gives float32."""
     if a == b:
         return a
     if is_float(a) != is_float(b):

@@ -1,4 +1,4 @@
-"""Keep the process's memory near what is in use."""
+"""Return freed memory to the operating system."""
 
 import ctypes
 import sys
@@ -7,6 +7,6 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MB. Those of each layer's widened weights would add up."""
+    """Release freed blocks, which glibc keeps up to 32 MB each. Those of upcast weights would add up."""
     if _trim:
         _trim(0)

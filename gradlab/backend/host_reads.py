@@ -10,7 +10,7 @@ from importlib.util import find_spec
 def counting_reads(device: str) -> Iterator[list[None]]:
     """Yields a list that gains an entry whenever this thread waits for a value: float(x), x.get(), `if x`."""
     reads: list[None] = []
-    # CuPy means to remove it. Reads inside a user's rule then go uncounted.
+    # CuPy plans to remove this hook. Without it, reads inside a user's rule are not counted.
     if device == "cpu" or not find_spec("cupy._core.syncdetect"):
         yield reads
         return

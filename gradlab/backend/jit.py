@@ -1,4 +1,4 @@
-"""Keep CuPy's own compiling short. The switch is private, so it is touched only here."""
+"""Reduce CuPy's compile time. The switch is private, so it is used only here."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_compiles(device: str) -> Iterator[None]:
-    """CuPy compiles each kind of reduction with CUB, for seconds. A diagnosis uses many kinds, briefly."""
+    """Turn off CUB reductions.
+
+    Each kind takes seconds to compile, and a diagnosis uses many kinds only briefly.
+    """
     if device == "cpu":
         yield
         return

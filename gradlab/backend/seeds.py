@@ -4,5 +4,5 @@ import numpy as np
 
 
 def private_generator(seed: int) -> np.random.Generator:
-    """Not `default_rng(seed)`, which may be the very stream that the user's input came from."""
+    """A generator that differs from `default_rng(seed)`, which may have produced the user's input."""
     return np.random.default_rng([seed, 0x6C6162])

@@ -8,7 +8,7 @@ TF32_ROUNDOFF = 2.0**-11
 
 @contextmanager
 def use_tf32(enabled: bool) -> Iterator[None]:
-    """Reaches only 2-D products: CuPy's batched matmul ignores the switch."""
+    """Set TF32 for 2-D matrix products. CuPy's batched matmul ignores the switch."""
     import cupy
     from cupy._core import _routines_linalg as linalg
 

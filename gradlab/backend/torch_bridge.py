@@ -19,7 +19,7 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat
 _DTYPES = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 _C: Any = torch._C
 FLOAT8 = {dtype for name, dtype in vars(torch).items() if name.startswith(("float8_e4", "float8_e5"))}
-# What an array holds for other types: a complex number as a pair, a float8 as the same value in bfloat16.
+# Dtypes that arrays lack: a complex number is stored as a pair, and a float8 as the same value in bfloat16.
 _ARRAY_DTYPES = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
@@ -66,7 +66,7 @@ def shares_memory(tensor: torch.Tensor) -> bool:
 
 
 def outline_of(tensor: torch.Tensor) -> Array:
-    """Zeros on the host that take no memory, in the shape and dtype of `array_of`, and far quicker to get."""
+    """A zero-memory array with the shape and dtype of `array_of(tensor)`, which is much faster to get."""
     with torch._C.DisableTorchFunction():
         if not _has_array(tensor):
             return None
@@ -128,7 +128,10 @@ def _resize_shared(reference: StorageWeakRef, size: int) -> torch.UntypedStorage
 
 
 class _HostMemory:
-    """Shows a tensor's memory to NumPy, and keeps it alive. Unlike `.numpy()`, it leaves it resizable."""
+    """Exposes a tensor's memory to NumPy, and keeps it alive.
+
+    Unlike `.numpy()`, the tensor stays resizable.
+    """
 
     def __init__(self, tensor: torch.Tensor, address: int, lazy: bool) -> None:
         self.storage, self.snapshot = tensor.untyped_storage(), tensor if lazy else None

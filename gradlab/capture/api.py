@@ -40,15 +40,15 @@ def record(model: Any, path: StrPath | None = None, *, whole: bool = False) -> I
         yield recording
     if not any(call.outputs for call in recording.calls):
         raise ValueError(
-            "Nothing was recorded: no layer of this model ran inside the block. Run it there. "
+            "Nothing was recorded: no layer of this model ran inside the block. Call the model there. "
             "A function under jax.jit must be traced there too: call jax.clear_caches() first. "
-            "An NNX model is known by its weights, so it must hold those that run: see nnx.update."
+            "An NNX model is identified by its weights, so it must hold the ones that run: see nnx.update."
         )
     packages = {type(model).__module__.partition(".")[0], "numpy"} - {"gradlab"}
     versions = {
-        it: str(version)
-        for it in sorted(packages)
-        if (version := getattr(sys.modules.get(it), "__version__", None))
+        package: str(version)
+        for package in sorted(packages)
+        if (version := getattr(sys.modules.get(package), "__version__", None))
     }
     recording.environment |= versions | {"python": platform.python_version(), "machine": platform.machine()}
     if target:

@@ -23,27 +23,28 @@ from gradlab.kernels.cast import cast, widen
 from gradlab.kernels.layout import copy_of, place_in_memory
 from gradlab.trace.call import Arrays, Call, Port, Value
 
-_UNKNOWN = -1  # stands for the node of a term that no known node computes, such as backward's first gradient
+_UNKNOWN = -1  # the node number for a term that no known node computes, such as backward's first gradient
 Receiver = Callable[[Array | None], None]
 
 
 @dataclass(eq=False)
 class Link:
-    """A tensor that takes a gradient."""
+    """A tensor that receives a gradient."""
 
     edge: Edge
     view: View | None
     layer: str  # the layer that first had it, or a parameter's name
     leaf: Tensor  # the tensor itself, if it is a leaf
-    table: Any = None  # of the tensor's hooks
+    table: Any = None  # the tensor's hook table
     own_hook: Hook | None = None
     handle: Any = None  # removes that hook
-    hooks: list[Hook] = field(default_factory=list)  # the user's, once they are out of the table
-    before: list[Receiver] = field(default_factory=list)  # of its whole gradient, before those hooks
+    hooks: list[Hook] = field(default_factory=list)  # the user's hooks, once removed from the table
+    before: list[Receiver] = field(default_factory=list)  # receive the total gradient, before those hooks run
     after: list[Receiver] = field(default_factory=list)
     sums: dict[object, "_Sum"] = field(default_factory=dict)
     dtype: np.dtype | None = None  # of a parameter
-    terms: list[tuple[object, Value]] = field(default_factory=list)  # a parameter's, since its last total
+    # A parameter's terms since its last total.
+    terms: list[tuple[object, Value]] = field(default_factory=list)
 
     @property
     def edges(self) -> set[Edge]:
@@ -86,7 +87,7 @@ class Use(NamedTuple):
 
 
 class _Sum:
-    """Adds terms up as backward computes them, and files the result under each of its names."""
+    """Sums terms as backward computes them, and stores the result under each of its names."""
 
     def __init__(self, count: int, keep: Callable[[Array], Value]) -> None:
         self.sinks: list[tuple[Arrays, str]] = []
@@ -121,12 +122,13 @@ class Gradients:
         self._starts: list[int] = []  # where the nodes of each of `_owners` begin
         self._owners: list[Frame | None] = []
         self._uses: dict[Edge, list[Use]] = {}
-        self.parameters: dict[str, list[Value]] = {}  # each one's final gradient, as one part for each pass
+        # Each parameter's final gradient, with one part for each backward pass.
+        self.parameters: dict[str, list[Value]] = {}
         self.planned: set[str] = set()  # the parameters whose terms can be told apart
         self.last_reached: Call | None = None
 
     def switch_to(self, frame: Frame | None) -> int:
-        """The nodes that are made from now on are this frame's. Returns the number of the next."""
+        """Attribute the graph nodes created from now on to this frame. Returns the next node's number."""
         self._starts.append(self._autograd.next_node())
         self._owners.append(frame)
         return self._starts[-1]
@@ -157,7 +159,9 @@ class Gradients:
     # Before backward
 
     def plan(self, top: Frame, outputs: list[Tensor]) -> None:
-        """Arrange to catch the gradients of all frames below `top`, whose graph ends in `outputs`."""
+        """Install hooks that capture the gradients of all frames below `top`, whose graph ends in
+        `outputs`.
+        """
         self._uses = uses = defaultdict[Edge, list[Use]](list)
         for node in self._autograd.nodes(outputs, top.nodes.start):
             if node.kind == "custom" and (frame := self.owner(node.number)):
@@ -177,7 +181,8 @@ class Gradients:
         for frame in top.walk():
             if frame.wanted:
                 self._plan_frame(frame)
-        self._uses = {}  # a hook must not lead to the nodes: the garbage collector cannot see through them
+        # A hook must not refer to the nodes: the garbage collector cannot follow cycles through them.
+        self._uses = {}
 
     def _plan_frame(self, frame: Frame) -> None:
         call, nodes = frame.call, frame.nodes
@@ -197,7 +202,9 @@ class Gradients:
             if name not in child.call.passes and not call.only_routes
         ]
         if len({link for _, link, _ in inputs}) < len(inputs):
-            call.unread = "it gets one tensor from two places, so the gradient of each cannot be told apart"
+            call.unread = (
+                "it receives the same tensor from two places, so their gradients cannot be separated"
+            )
         exits = {link for name, link in frame.results.items() if call.is_identity or name not in call.passes}
         # An in-place op on a view sends its gradient straight to the base, past the ops that made the view.
         bypassed = {link.view.base for link in exits if link.view and self._rewrites(link)}
@@ -241,7 +248,10 @@ class Gradients:
                         link.before.append(total.add)
 
     def _find_side_paths(self) -> None:
-        """A replay has a call's inputs and outputs only. Mark the calls that a gradient reaches otherwise."""
+        """Mark the calls that a gradient reaches other than through their outputs.
+
+        A replay cannot reproduce that.
+        """
         for edge, uses in self._uses.items():
             maker = self.owner(edge[0])
             for use in uses:
@@ -257,7 +267,7 @@ class Gradients:
                         or (edge[0] >= 0 and any(child.returns(edge) for child in parent.children))
                     ):
                         parent.call.unread = (
-                            "a layer inside it uses one of its tensors without being given it"
+                            "a layer inside it uses one of its tensors without receiving it as an argument"
                         )
                     user = parent
 
@@ -268,7 +278,7 @@ class Gradients:
     def _read(
         self, link: Link, counts: Callable[[int], bool], table: Arrays, name: str, after: bool = False
     ) -> None:
-        """File under `name` the sum of the link's terms from the nodes that `counts` accepts."""
+        """Store under `name` the sum of the link's terms from the nodes that `counts` accepts."""
         every = self._uses.get(link.edge, [])
         added = [use for use in every if counts(use.number)]
         rewrites = [use for use in self._rewrites(link) if counts(use.number)]
@@ -276,7 +286,7 @@ class Gradients:
             return
         key = after and bool(link.hooks), *((use.number, use.place) for use in added + rewrites)
         if key not in link.sums:
-            # The whole gradient is the one that autograd really passed on, so use it where it will do.
+            # Prefer the total gradient where it applies, because autograd really passed that one on.
             whole = bool(added) and (len(added) == len(every) or any(use.node is None for use in added))
             others = [use for use in every if use not in added] if whole else []
             terms = 1 + len(others) if whole else len(added)
@@ -339,7 +349,9 @@ class Gradients:
             self.parameters.setdefault(link.layer, []).append(value)
 
     def flush(self) -> None:
-        """Backward may skip a node, as that of an unused result. The sums that wait for one are complete."""
+        """Complete the sums that still wait for a node that backward skipped, such as that of an unused
+        result.
+        """
         for link in self._links.values():
             for total in link.sums.values():
                 total.finish()

@@ -1,4 +1,4 @@
-"""Record the user's own run of a live model, whatever code makes it. Nothing here changes its bits."""
+"""Record the user's own run of a live model, whatever code drives it. The results stay bit-identical."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ class LiveRecorder:
             hooks.callback(self._finish)
             hooks.enter_context(self._weight_gradients.attached(framework.is_sharded(model)))
             self._add_weights(weights_of(model) | self._other_tensors(model))
-            # Replicas are not tapped, so their wrapper stands for the model.
+            # Calls of replicas are not intercepted, so their wrapper is recorded as the model.
             for name, module in (layers_of(framework, model) | {"": root}).items():
                 layer = _Layer(name, framework.kind(module if name else model), module if name else model)
                 self._handles.append(
@@ -102,7 +102,7 @@ class LiveRecorder:
         self, layer: _Layer, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         framework, module = self._framework, layer.module
-        if framework.is_tracing() or framework.in_backward():  # checkpointing makes a call again
+        if framework.is_tracing() or framework.in_backward():  # checkpointing repeats a call
             return call(*args, **kwargs)
         with self._stack.call(layer.name, layer.kind) as recorded:
             recorded.settings = of_arguments(module.forward, args, kwargs)
@@ -122,7 +122,9 @@ class LiveRecorder:
         return result
 
     def _ends(self, result: Any, outputs: dict[str, Tensor]) -> dict[str, int]:
-        """What the user gets must not vanish: not in an object, and not if its values cannot be read."""
+        """Record the model's outputs, including those inside objects and those whose values cannot be
+        read.
+        """
         outputs = outputs or leaves(result, self._framework.tensor_type, "output")
         numbers = {}
         for name, tensor in outputs.items():

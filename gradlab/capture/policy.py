@@ -10,8 +10,9 @@ from gradlab.kernels.layout import converted, copy_of, place_in_memory, same_bit
 from gradlab.stats.array_stats import examine
 from gradlab.trace.call import Call, CallKey, Value
 
-WEIGHT_GRADIENT_BYTES = 1 << 28  # that a run keeps whole. Beyond that, a large one leaves its statistics
-_SMALL = 1 << 16  # bytes. Statistics take as much
+# The most that a run keeps in full. Beyond that, only statistics of large gradients are kept.
+WEIGHT_GRADIENT_BYTES = 1 << 28
+_SMALL = 1 << 16  # bytes. The statistics alone take this much
 
 
 @dataclass(eq=False)
@@ -37,11 +38,14 @@ class CapturePolicy:
         return copy_of(array)
 
     def is_current(self, value: Value, array: Array, wanted: bool) -> bool:
-        """Whether what was kept still stands for the tensor. A kernel may have written to it unseen."""
+        """Whether the kept value still matches the tensor.
+
+        A kernel may have written to it without autograd knowing.
+        """
         return same_bits(value, array)
 
     def buffer(self, array: Array) -> Value:
-        """As it is before a call."""
+        """Keep a buffer's value from before a call."""
         return copy_of(array)
 
     def gradient(self, array: Array) -> Value:

@@ -18,24 +18,24 @@ from gradlab.trace.call import Arrays, Call, Op, Port, Value
 
 
 class Recorder:
-    """Whoever intercepts a layer's call hands it to `record`. Nothing here changes a bit of the run.
+    """Records each intercepted layer call that is passed to `record`. The results stay bit-identical.
 
-    The `note_` methods are for a subclass that wants more of each call.
+    A subclass can override the `note_` methods to record more about each call.
     """
 
     def __init__(self, framework: Framework, hooks: OpHooks, policy: CapturePolicy) -> None:
         self.framework, self.hooks, self.policy = framework, hooks, policy
         self.gradients = Gradients(framework.autograd, hooks, policy, self)
         self.calls: list[Call] = []  # in the order in which they returned
-        self.outputs: Arrays = {}  # of the model and the loss, whole under any policy
+        self.outputs: Arrays = {}  # of the model and the loss, kept in full under any policy
         self.failed: tuple[Exception, Call] | None = None  # the innermost call that raised
         self.top = Frame(Call("", 0, ""), None, wanted=False)
-        self.frames = [self.top]  # those that are running
+        self.frames = [self.top]  # the frames that are running
         self.clock = itertools.count()
         self._tags: dict[Call, Counter[str]] = defaultdict(Counter)
         self._caches, self._writes = Caches(framework), 0  # counts the ops that write in place
         self._values: dict[int, tuple[weakref.ref[Tensor], int, Value, int]] = {}
-        self._in_backward = self.top  # the frame of forward whose node backward is running
+        self._in_backward = self.top  # the forward frame that owns the node that backward is running
 
     def note_start(self, frame: Frame, template: Any, names: dict[int, str]) -> None:
         """Before a call. `template` is its arguments, with a `Placeholder` for each tensor."""
@@ -73,7 +73,10 @@ class Recorder:
     def record(
         self, call: Call, function: Callable[..., Any], args: Any, kwargs: Any, names: dict[int, str]
     ) -> Any:
-        """`names` has the tensors, by id, that the call holds already as its weights."""
+        """Run and record one call.
+
+        `names` lists, by id, the tensors that the call already holds as weights.
+        """
         kind, parent, arguments = self.framework.tensor_type, self.frames[-1], named_arguments(args, kwargs)
         with paused(self.hooks):
             frame = Frame(call, parent, wanted=self.policy.wants(call, parent.call))
@@ -138,7 +141,10 @@ class Recorder:
     def _file_argument(
         self, frame: Frame, direct: dict[str, Tensor], names: dict[int, str], path: str, tensor: Tensor
     ) -> Any:
-        """A key-value cache holds every layer's tensors. Each is filed only by the calls that read it."""
+        """Record an argument.
+
+        A key-value cache holds every layer's tensors, so each is recorded only for the calls that read it.
+        """
         if (
             self.framework.sees_ops
             and path not in direct
@@ -173,7 +179,10 @@ class Recorder:
             self.frames.pop()
 
     def close(self, frame: Frame) -> None:
-        """After its results are followed, since that may make a view's node anew."""
+        """Finish a call.
+
+        This comes after tracking its results, which may recreate the graph node of a view.
+        """
         frame.nodes = range(frame.nodes.start, self.gradients.switch_to(frame.parent))
         if frame.parent:
             frame.parent.children.append(frame)
@@ -251,9 +260,9 @@ class Recorder:
         return value
 
     def _is_intact(self, copy: Value, writes: int) -> bool:
-        """Comparing a tensor with its copy makes the host wait for a GPU.
+        """Whether a tensor still equals its copy.
 
-        It is done only if an op has written since.
+        This synchronizes with the GPU, so it is checked only after an in-place op.
         """
         return (
             self.framework.sees_ops
@@ -263,7 +272,7 @@ class Recorder:
         )
 
     def filer(self, frame: Frame, into: Arrays, names: dict[int, str]) -> Callable[[str, Tensor], Any]:
-        """A function that files a tensor under its path, once, and returns its placeholder."""
+        """Return a function that records a tensor once under its path, and returns its placeholder."""
         call, is_result = frame.call, into is frame.call.outputs
 
         def file(path: str, tensor: Tensor) -> Any:
@@ -291,14 +300,18 @@ class Recorder:
             frame.call.differentiable.add(name)
         # A leaf that is made inside a Function may become its result, and would then lose its hooks.
         if frame.call.tracked or not tensor.is_leaf:
-            # A hook on an argument that no layer returned is the parent's, whose own code made the tensor.
+            # A hook on an argument that no layer returned belongs to the parent, whose own code created the
+            # tensor.
             holder = frame.parent if frame.parent and not is_result else frame
             (frame.results if is_result else frame.arguments)[name] = self.gradients.follow(
                 tensor, holder.call.layer
             )
 
     def note_unseen(self, call: Call, name: str, tensor: Tensor, made: bool) -> None:
-        """A constant that no array stands for is used as it is. A result or a gradient goes unexamined."""
+        """Handle a tensor that has no array.
+
+        A constant is used as it is; a result or gradient is marked unexamined.
+        """
         kind = (self.framework.why_unfit(tensor) or f"a tensor of {tensor.dtype}").partition(". ")[0]
         if made:
             call.unseen.setdefault("forward", f"`{name}` is {kind}")

@@ -27,7 +27,7 @@ class Summariser:
         self.finish = self._queue.finish
 
     def add(self, array: Array, axis: int | None) -> int:
-        """The value's number. Its figures and array may be missing until `finish`."""
+        """Add a tensor and return its index. Its statistics and array may be missing until `finish`."""
         if not (on_gpu(array) and is_float(array.dtype) and array.size):
             return self._recording.add(*summarised(array, self._whole, axis))
         value = blank_value(array, self._whole, axis)
@@ -61,7 +61,7 @@ class TensorSummariser:
         self.finish = self._arrays.finish
 
     def add(self, tensor: Tensor | Array, of_weight: bool) -> int | None:
-        """The value's number, or None if the tensor's values cannot be read."""
+        """Add a tensor and return its index, or None if its values cannot be read."""
         framework = self._framework
         is_tensor = isinstance(tensor, framework.tensor_type)
         memory = framework.gpu_memory(tensor) if is_tensor else None

@@ -18,12 +18,12 @@ class _Pass(NamedTuple):
 
 @dataclass
 class _History:
-    """One weight's gradients, by their numbers in the scratch recording."""
+    """One weight's gradients, as indices into the scratch recording."""
 
     weight: Tensor
     had_gradient: bool  # when the block began
     passes: list[_Pass] = field(default_factory=list)
-    reads: list[int] = field(default_factory=list)  # of `.grad`, since the last backward pass
+    reads: list[int] = field(default_factory=list)  # readings of `.grad` since the last backward pass
     first: int | None = None
     stepped: bool = False
 
@@ -127,7 +127,7 @@ class WeightGradients:
             if passes := self._since_zeroed(history.passes, name in finals):
                 recording.pass_gradients[name] = [self._copy(added) for _, added in passes]
                 earlier = passes[0].before
-            else:  # a gradient that no pass has touched is stale as a whole
+            else:  # no backward pass touched this gradient, so all of it is stale
                 stale = history.had_gradient and history.first is None and not self._sharded
                 earlier = finals.get(name) if stale else None
             if earlier is not None:
@@ -135,7 +135,10 @@ class WeightGradients:
         recording.final_gradients = {name: self._copy(number) for name, number in finals.items()}
 
     def _since_zeroed(self, passes: list[_Pass], accumulates: bool) -> list[_Pass]:
-        """`autograd.grad` leaves `.grad` unset, so None shows a reset only if the passes accumulate."""
+        """The passes since `.grad` was zeroed.
+
+        `autograd.grad` leaves `.grad` unset, so None indicates a reset only if the passes accumulate.
+        """
         for index in range(len(passes) - 1, 0, -1):
             before, previous = passes[index].before, passes[index - 1].added
             if accumulates if before is None else self._is_zero(before) and not self._is_zero(previous):

@@ -1,4 +1,4 @@
-"""Faults from public bug reports, cut down to a small input. `sound=True` gives each one's mended twin."""
+"""Faults from public bug reports, reduced to a small input. `sound=True` gives the fixed version of each."""
 
 from collections.abc import Callable
 from typing import Any
@@ -71,7 +71,7 @@ def where_gradient(sound: bool = False) -> Example:
 
 @_fault
 def sigmoid_then_bce(sound: bool = False) -> Example:
-    description = "A sigmoid rounds to 1 before the cross-entropy, and spoils the gradient (pytorch#39435)."
+    description = "A sigmoid rounds to 1 before the cross-entropy, which ruins the gradient (pytorch#39435)."
     loss = nn.binary_cross_entropy_with_logits if sound else nn.binary_cross_entropy
     chain = [nn.Identity() if sound else nn.Sigmoid()]
     return _example(description, chain, [2, 18, 25], loss=loss, target=np.zeros((1, 3), np.float32))
@@ -79,7 +79,7 @@ def sigmoid_then_bce(sound: bool = False) -> Example:
 
 @_fault
 def masked_softmax(sound: bool = False) -> Example:
-    description = "A softmax over a row that is masked wholly with −inf (pytorch#41508)."
+    description = "A softmax over a row that is entirely masked with −inf (pytorch#41508)."
     return _example(description, [layers.MaskedSoftmax(guarded=sound)], generator().standard_normal((3, 4)))
 
 
@@ -132,7 +132,7 @@ def tanh_gelu(sound: bool = False) -> Example:
 
 @_fault
 def atan2_backward(sound: bool = False) -> Example:
-    description = "atan2 with a wrong backward rule, wrong on both sides alike (mlx#2451)."
+    description = "atan2 with a wrong backward rule, equally wrong in both runs (mlx#2451)."
     return _example(description, [layers.Apply(layers.Angle, sound)], [1, 2])
 
 
@@ -181,6 +181,6 @@ def tf32_identity(sound: bool = False) -> Example:
 @_fault
 def only_rounding(sound: bool = False) -> Example:
     description = (
-        "A sound LayerNorm in bfloat16. It differs from float32, and that is no fault (pytorch#109188)."
+        "A correct LayerNorm in bfloat16. It differs from float32, which is not a fault (pytorch#109188)."
     )
     return _example(description, [nn.LayerNorm(768)], generator().standard_normal((8, 768)), "cpu/bfloat16")

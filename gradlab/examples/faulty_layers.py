@@ -63,7 +63,7 @@ class Length(nn.Module):
 
 
 class MaskedSoftmax(nn.Module):
-    """Hides the last row wholly, as padding does."""
+    """Masks the whole last row, as padding does."""
 
     def __init__(self, *, guarded: bool = False) -> None:
         super().__init__()

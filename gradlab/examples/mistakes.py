@@ -1,4 +1,7 @@
-"""Mistakes that are wrong in every precision, for `gl.check`. `sound=True` gives each one's correct twin."""
+"""Mistakes that are wrong in every precision, for `gl.check`.
+
+`sound=True` gives the correct version of each.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -22,7 +22,7 @@ def conv1d_norm(norm: str = "batch", batch: int = 4, seed: int = 0) -> Example:
         tensor(rows),
         tensor(rows),
         nn.mse_loss,
-        description="A 1-D convolution and a norm that learn to give back two rows of each digit.",
+        description="A 1-D convolution and a norm that learn to reconstruct two rows of each digit.",
         make_optimizer=partial(optim.SGD, lr=0.05),
     )
 

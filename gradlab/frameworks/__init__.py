@@ -34,7 +34,10 @@ def frameworks() -> list[Framework]:
 
 
 def framework_for(model: Any, inputs: Any = None) -> Framework:
-    """The framework of a module. That of a function is told by its inputs, or by the modules that it uses."""
+    """The framework of a module.
+
+    For a function, it is inferred from the inputs or from the modules that it uses.
+    """
     known = frameworks()
     for framework in known:
         if isinstance(model, framework.module_type):

@@ -1,4 +1,4 @@
-"""What the recorder asks of a framework's autograd graph. It only reads the graph, and adds no node."""
+"""The interface through which the recorder reads a framework's autograd graph. It never adds a node."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -37,7 +37,7 @@ class Autograd(Protocol):
         """The nodes that lead to `outputs`, as far back as number `first`."""
 
     def op_name(self, node: Node) -> str:
-        """In lower case with underscores, as "log_softmax"."""
+        """The node's op name in snake case, such as "log_softmax"."""
 
     def result_shape(self, node: Node) -> tuple[int, ...]: ...
 

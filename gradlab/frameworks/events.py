@@ -1,6 +1,7 @@
-"""Tell listeners what a training loop does: its calls of modules, its backward passes and its updates.
+"""Notify listeners of a training loop's module calls, backward passes and optimizer steps.
 
-The framework's own entry points are replaced while anyone listens, so nothing is added to the user's objects.
+The framework's own entry points are replaced while there are listeners, so nothing is added to the user's
+objects.
 """
 
 import os
@@ -15,7 +16,7 @@ _private_run = ContextVar("private_run", default=False)
 
 @contextmanager
 def private_run() -> Iterator[None]:
-    """Marks gradlab's own runs of a model, which no listener may take for the user's."""
+    """Marks gradlab's own runs of a model, so that listeners do not mistake them for the user's."""
     token = _private_run.set(True)
     try:
         yield
@@ -27,10 +28,10 @@ in_private_run = _private_run.get
 
 
 class LoopListener(Protocol):
-    is_busy: bool  # inside a module's call, so it needs to hear of no other
+    is_busy: bool  # it is inside a module's call, and needs no notice of nested calls
 
     def begin_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns a token for `end_call`, or None to hear of the calls inside this one."""
+        """Return a token for `end_call`, or None to be notified of the calls inside this one."""
 
     def end_call(self, token: Any, result: Any, error: BaseException | None) -> None: ...
 
@@ -62,7 +63,10 @@ OpListener = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 @contextmanager
 def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """In every thread. If somebody wraps the replacement meanwhile, it stays, and passes calls on."""
+    """Replace an attribute in every thread.
+
+    If other code wraps the replacement meanwhile, it stays and forwards calls.
+    """
     original = vars(owner)[name]
     setattr(owner, name, replacement := wrap(original))
     try:
@@ -100,7 +104,10 @@ class Audience:
         return [] if in_private_run() else [*self.listeners]
 
     def is_waiting(self) -> bool:
-        """Whether anyone wants to hear of a call. Each module's call asks this, so it must be quick."""
+        """Whether any listener wants to be notified of a call.
+
+        Every module call checks this, so it must be fast.
+        """
         for listener in self.listeners:
             if not listener.is_busy:
                 return not in_private_run()

@@ -1,4 +1,4 @@
-"""Act as soon as the user imports a library. Importing it for them would come before their settings."""
+"""Run code as soon as the user imports a library. Importing it earlier would bypass the user's settings."""
 
 import sys
 from collections.abc import Callable, Iterator

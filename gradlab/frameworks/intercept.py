@@ -1,4 +1,4 @@
-"""The one way in which a module's calls are taken over, in a private copy or in a live model."""
+"""Intercept a module's calls, in a private copy or in a live model."""
 
 import threading
 import weakref
@@ -30,7 +30,7 @@ class Tap:
 
     def remove(self) -> None:
         self._copies.discard(self)
-        if vars(self._module).get(self._attribute) is not self:  # somebody has wrapped it since
+        if vars(self._module).get(self._attribute) is not self:  # other code has wrapped it since
             self._around = _straight_through
             return
         del self._module.__dict__[self._attribute]
@@ -112,6 +112,8 @@ def without_taps(state: dict[str, Any]) -> dict[str, Any]:
     for attribute in ATTRIBUTES:
         while isinstance(tap := state.get(attribute), Tap):
             state = {
-                key: it for key, it in (state | {attribute: tap.earlier}).items() if key != attribute or it
+                key: value
+                for key, value in (state | {attribute: tap.earlier}).items()
+                if key != attribute or value
             }
     return state

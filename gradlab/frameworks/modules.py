@@ -40,7 +40,10 @@ def walk(
 
 
 def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
-    """The modules whose calls can be told apart, by name. A compiled or scripted part is one layer."""
+    """The modules whose calls can be intercepted separately, by name.
+
+    A compiled or scripted part is one layer.
+    """
     layers: dict[str, Module] = {}
     for name, module in walk(
         model, enter=lambda parent, child: not (framework.is_opaque(parent) or is_paired(child))
@@ -50,9 +53,9 @@ def layers_of(framework: Framework, model: Module) -> dict[str, Module]:
 
 
 def is_paired(module: Module) -> bool:
-    """`fused.swap` runs it in one kernel with a neighbour, unless it is tapped.
+    """Whether `fused.swap` runs it in one kernel with a neighbour.
 
-    So it is its parent's code.
+    Intercepting it would prevent that, so it counts as its parent's code.
     """
     return vars(module).get("is_paired") is True
 

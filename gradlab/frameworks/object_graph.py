@@ -67,9 +67,10 @@ class ObjectGraph:
         self._is_shared: dict[type, bool] = {}
         self._members: dict[type, Parts] = {}
         self.objects: dict[int, Any] = {}
-        self.parts: dict[int, Parts] = {}  # what each holds
-        self.references: dict[int, Parts] = {}  # what each only refers to
-        self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # who holds each, and by which key
+        self.parts: dict[int, Parts] = {}  # the objects that each object holds
+        self.references: dict[int, Parts] = {}  # the objects that each object only refers to
+        # The holders of each object, with their keys.
+        self.holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
         self.owned: set[int] = set()
         self.renewed: set[int] = set()  # functions whose copies must miss the compiler's cache
         self.empty: dict[int, list[str]] = {}  # each module's empty hook tables, left out of its parts

@@ -44,18 +44,21 @@ class OpHooks:
     constants: dict[float, float] = field(default_factory=dict)  # scalars to replace, while lifted
     poison: float | None = None  # fills uninitialised memory
     pure: bool = False  # if set, the framework clears it when a tracked value leaves the graph
-    outlines: bool = False  # the listeners want only shapes and dtypes, but for draws and reads by the host
+    # The listeners need only shapes and dtypes, except for random draws and reads by the host.
+    outlines: bool = False
     met_narrow: bool = False  # the framework sets it when lifting changes an op
     phase: Phase = "forward"
-    paused: bool = False  # gradlab's own code is running
+    paused: bool = False  # True while gradlab's own code is running
     failure: BaseException | None = None  # what that code raised
     private_draws: bool = False  # random ops are given the run's own generators
-    awaited: dict[int, Callable[[], None]] = field(default_factory=dict)  # called before an op reads that id
+    # By tensor id: called before an op reads that tensor.
+    awaited: dict[int, Callable[[], None]] = field(default_factory=dict)
     names: list[tuple[str, tuple[float, ...]]] | None = (
-        None  # if set, it gains each op of forward, with its scalars
+        None  # if set, each forward op is appended, with its scalars
     )
-    imposes: bool = False  # a listener replaces what they draw
-    statistics: list[Tensor] = field(default_factory=list)  # a norm's running ones, while there are listeners
+    imposes: bool = False  # a listener replaces the results of random ops
+    # The running statistics of norms, collected while there are listeners.
+    statistics: list[Tensor] = field(default_factory=list)
 
     @property
     def needed(self) -> bool:
@@ -130,10 +133,10 @@ class Framework(Live, Protocol):
         """Like `array`, but only for reading, so that a sparse tensor can be given as a dense copy."""
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
-        """A shortcut past `readable`, for the common tensor that a kernel can read as it lies. Or None."""
+        """A fast alternative to `readable`, for a tensor that a kernel can read directly. None for others."""
 
     def shape_and_dtype(self, tensor: Tensor) -> tuple[tuple[int, ...], str]:
-        """Of any tensor, also one that has no array. A ragged axis has the length 0."""
+        """The shape and dtype of any tensor, even one that has no array. A ragged axis has length 0."""
 
     def why_unfit(self, tensor: Tensor) -> str | None:
         """For an error message: what kind of tensor this is, if it has no array, and the remedy."""
@@ -207,7 +210,7 @@ class Framework(Live, Protocol):
         """Whether another library manages this layer's weights, by offloading or quantising them."""
 
     def adapt(self, copy: Module) -> None:
-        """Make such layers fit to be cast and moved, in a copy that shares the original's tensors."""
+        """Prepare such layers to be cast and moved, in a copy that shares the original's tensors."""
 
     def is_shared(self, value: Any) -> bool:
         """Whether it is an internal object of the framework, which copies of a model share."""

@@ -96,7 +96,7 @@ class Randomness:
 
 
 def host_state() -> State:
-    """The state of NumPy's and Python's global generators."""
+    """The state of the global generators of NumPy and Python."""
     return {key: _state_of(generator) for key, generator in _GLOBAL.items()}
 
 
@@ -139,7 +139,7 @@ def _set_state(generator: Any, data: bytes) -> None:
 
 
 def impose(draws: Iterator[Array], op: Op) -> bool:
-    """Replace what a random op drew by the next of `draws`. False if they do not line up."""
+    """Replace a random op's result by the next of `draws`. Returns False if the two do not match."""
     draw = next(draws, None)
     if draw is None or not op.results or draw.shape != op.results[0].shape:
         return False

@@ -18,7 +18,7 @@ _NUMBERS = {type(None), bool, int, float, complex}
 _FUNCTIONS = (type, partial, types.FunctionType, types.BuiltinFunctionType)
 _DESCRIBED = (*_NUMBERS, *_FUNCTIONS, str, tuple, list, dict, slice, enum.Enum, np.generic, np.dtype)
 _SECRET = re.compile("token|key|secret|password", re.IGNORECASE)
-# These tell where a run took place, and not what it computed.
+# These describe where a run took place, not what it computed.
 _LOCAL_NAME = re.compile(r"^_|(^|_)(path|dir|file|filename|device|devices|device_ids|device_map|version)$")
 _LOCAL_STRING = re.compile(r"(~|\.{0,2})/.|[A-Za-z]:\\|(cpu|cuda|mps|xpu)(:\d+)?$")
 
@@ -138,7 +138,8 @@ def _describe(name: str, value: Any, depth: int = 0) -> str | None:
     if isinstance(value, slice):
         bounds = _describe(name, (value.start, value.stop, value.step), depth)
         return bounds and f"slice{bounds}"
-    if isinstance(value, tuple | list):  # alike, since a config that was saved as JSON has only lists
+    # Treated alike, because a config that was saved as JSON has only lists.
+    if isinstance(value, tuple | list):
         if len(value) > LONGEST_LIST:
             return None
         items = [text for item in value if (text := _describe(name, item, depth + 1)) is not None]

@@ -1,4 +1,4 @@
-"""What watching a live training loop asks of a framework."""
+"""The interface that a framework implements for `gl.watch`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from gradlab.frameworks.events import LoopListener, OpListener
 
 Module: TypeAlias = Any
 Tensor: TypeAlias = Any
-Scalar: TypeAlias = Any  # a float, or one that is still on its device
+Scalar: TypeAlias = Any  # a float, or a scalar that is still on its device
 SAMPLE_SIZE = 1 << 14  # elements of a weight
 
 
@@ -31,7 +31,7 @@ class Update:
 
 
 def sample_index(shape: Sequence[int], size: int) -> Any:
-    """Evenly spread elements, about so many, with every axis kept."""
+    """An index that selects about the given number of evenly spread elements, and keeps every axis."""
     steps = [1] * len(shape)
     while (
         math.prod(lengths := [-(-length // step) for length, step in zip(shape, steps, strict=True)]) > size
@@ -62,15 +62,19 @@ class Snapshot(Protocol):
 
 
 class Guard(Snapshot, Protocol):
-    """A snapshot of the weights before an update that is taken unchecked."""
+    """A snapshot of the weights, taken before an update whose NaN check is deferred."""
 
-    keeps_weights: bool  # otherwise it has none, and only keeps bad gradients from being applied
+    # If False, it holds no weights, and only prevents non-finite gradients from being applied.
+    keeps_weights: bool
 
     def settle(self, flag: Scalar) -> None:
-        """After the step. Unless `flag` is finite, the device restores the weights, state and buffers."""
+        """Call after the step.
+
+        If `flag` is not finite, the device restores the weights, state and buffers.
+        """
 
     def undo(self) -> None:
-        """The host's part of that, such as the counts of steps."""
+        """Restore the state that is kept on the host, such as the step counts."""
 
 
 class OpRecorder(Protocol):
@@ -90,13 +94,13 @@ class Peers(Protocol):
     def post(self, key: str, value: Any) -> None: ...
 
     def take(self, key: str, rank: int, seconds: float = 0) -> Any:
-        """What that rank posted, or None if it has not by then. Only one process may take it."""
+        """Return what that rank posted, or None on timeout. Only one process may take it."""
 
     def meet(self, key: str, value: Any, seconds: float) -> list[Any] | None:
-        """Every process's value, or None if one does not come in time."""
+        """Exchange values with all processes. Returns None if one does not arrive in time."""
 
     def add_up(self, value: Scalar) -> Scalar:
-        """A collective: every process must call it."""
+        """Sum over all processes. This is a collective, so every process must call it."""
 
     def is_replicated(self, model: Module, name: str, weight: Tensor) -> bool | None:
         """Whether every process should hold the same values. None if only the values can tell."""
@@ -120,7 +124,7 @@ class Live(Protocol):
         """The model inside all wrappers that only distribute or compile it."""
 
     def is_redirected(self, module: Module) -> bool:
-        """Whether calling it runs another of its methods than `forward`, or is a replica's call."""
+        """Whether calling it runs a method other than `forward`, or is a replica's call."""
 
     def is_sharded(self, model: Module) -> bool: ...
 
@@ -128,7 +132,7 @@ class Live(Protocol):
         """Whether each process updates only its share of the weights."""
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """Put together from its shards, if it has any. Every process must call this."""
+        """Assemble a tensor from its shards, if it has any. Every process must call this."""
 
     def gathered(self, model: Module, keep: bool = True) -> Module:
         """A sharded model as a plain one on the host, and if it is heavy, on disk.
@@ -137,7 +141,7 @@ class Live(Protocol):
         """
 
     def environment(self, model: Module) -> dict[str, str]:
-        """The versions, the device and the switches that bear on a run's numbers."""
+        """The versions, the device and the settings that affect a run's results."""
 
     def peers(self) -> Peers | None:
         """None outside a distributed job."""
@@ -171,12 +175,15 @@ class Live(Protocol):
     # Optimizers
 
     def stepping_optimizers(self, optimizer: Any) -> list[Any]:
-        """Those that take its steps, itself included, as far as `listening` hears them."""
+        """The optimizers that take its steps, including itself, as far as `listening` can see them."""
 
     def shadow_step(
         self, optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]
     ) -> dict[int, Update]:
-        """Its next step on samples, by the id of each weight: in a dtype, or as it will be taken."""
+        """Simulate the next step on samples, in the given dtype or the real ones.
+
+        Returns updates by weight id.
+        """
 
     def gradient_scales(self, optimizer: Any) -> tuple[float, float]:
         """Within a step: the loss scale, and the part of it that has been taken out of the gradients."""
@@ -184,7 +191,9 @@ class Live(Protocol):
     def guard_step(
         self, optimizer: Any, weights: list[Tensor], buffers: list[Snapshot], squares: Scalar
     ) -> Guard | None:
-        """For the coming step. None unless the device is behind, and sure to be able to undo it."""
+        """Return a guard for the next step, or None unless the device is busy and can certainly undo the
+        step.
+        """
 
     # Tensors. Only `samples`, `Squares.each` and `Reading.wait` wait for the device.
 
@@ -204,7 +213,7 @@ class Live(Protocol):
         """The greatest value, or NaN if there is one."""
 
     def checksum(self, tensor: Tensor) -> Scalar:
-        """Equal for equal tensors, and most likely not if their rows are in another order."""
+        """A number that is equal for equal tensors, and almost always differs if their rows are reordered."""
 
     def samples(self, tensors: list[Tensor], size: int) -> list[np.ndarray]:
         """About `size` elements of each, in float64. Tensors of one shape give the same elements."""

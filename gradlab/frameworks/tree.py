@@ -132,7 +132,7 @@ def _collect(
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether it is no more than its attributes, as a key-value cache is."""
+    """Whether the object consists only of its attributes, as a key-value cache does."""
     plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
     return plain and hasattr(value, "__dict__") and not isinstance(value, _SHARED)
 

@@ -50,8 +50,7 @@ class _Pool(_Spatial):
 
 
 class MaxPool(_Pool):
-    """Takes the maximum of each window of an (N, C, ...) input. In a tie, the first element gets the
-    gradient.
+    """Takes the maximum of each window of an (N, C, ...) input. In a tie, the first gets the gradient.
 
     Args:
         kernel_size: The size of the window: one number, or one for each spatial axis.

@@ -18,8 +18,8 @@ class CallState:
     keywords: list[str]
     random_state: Any
     random_state_after: Any = None
-    random_state_again: Any = None  # from which backward made the call again
-    remade: float = math.inf  # when it first did
+    random_state_again: Any = None  # the state from which backward recomputed the call
+    remade: float = math.inf  # the time of its first recomputation
     arguments: dict[str, Any] = field(default_factory=dict)
     unused: dict[str, Any] = field(
         default_factory=dict
@@ -31,5 +31,5 @@ class CallState:
     stored: dict[str, dict[str, Any]] = field(default_factory=dict)  # those attributes, after each child
     metas: dict[str, TensorMeta] = field(default_factory=dict)  # of its tensors, by name
     homes: dict[str, list[Home]] = field(default_factory=dict)  # of its weights and buffers
-    in_place: dict[str, str] = field(default_factory=dict)  # a result that is a changed argument
+    in_place: dict[str, str] = field(default_factory=dict)  # results that are arguments modified in place
     writes: bool = True  # it changed an argument in place, as far as autograd knows

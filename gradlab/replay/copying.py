@@ -152,7 +152,7 @@ class Copier:
 def placements(
     layers: Iterable[tuple[str, Module]], placement: Callable[[str], Placement]
 ) -> dict[int, Placement]:
-    """The placement of each weight and buffer, by id. A tied one gets the widest dtype of its layers."""
+    """The placement of each weight and buffer, by id. A tied one gets the widest dtype among its layers."""
     candidates: dict[int, list[tuple[int, Placement]]] = defaultdict(list)
     for name, module in layers:
         device, dtype = placement(name)

@@ -1,4 +1,4 @@
-"""Give the random ops of a run the numbers that another run drew, since each device and dtype has its own."""
+"""Give a run's random ops the numbers that another run drew, because they differ by device and dtype."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ class Imposer:
         self._imposed: list[tuple[Any, Array]] = []  # each draw, by the random state that it left
 
     def next(self, draws: Iterator[Array], op: Op) -> bool:
-        """False if the op does not fit the next draw."""
+        """Give the op the next recorded draw. Returns False if that does not fit."""
         if (draw := next(draws, None)) is None or not impose(iter([draw]), op):
             return False
         self._imposed.append((self._randomness.state(), draw))

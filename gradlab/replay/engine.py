@@ -54,9 +54,9 @@ from gradlab.replay.task import (
 )
 from gradlab.trace.call import LOSS, Arrays, Call, Crash, Diverged, Listener, Start
 
-LARGE = 1 << 22  # elements of weights and inputs, beyond which only figures of the reference run are kept
+LARGE = 1 << 22  # elements of weights and inputs, above which only statistics of the reference run are kept
 _REFUSAL = re.compile("requires.grad|derivative for .* is not implemented")
-_WANTS_HOST = re.compile("CPU int64 tensor|to be on cpu")  # as of the lengths of packed sequences
+_WANTS_HOST = re.compile("CPU int64 tensor|to be on cpu")  # for example, for the lengths of packed sequences
 
 Exceptions = dict[str, Placement]
 StepHook = Callable[[Any, Any, dict[str, Any]], None]  # given the framework, the optimizer and the weights
@@ -78,7 +78,10 @@ class Engine:
         self._task = replace(task, model=model, loss=loss, hooks=hooks, streams=streams)
 
     def _snapshot(self, task: Task, reach: ObjectGraph) -> tuple[Module, Module, Any]:
-        """A report opens its steps later, when the model may have changed. Heavy weights are not copied."""
+        """Copy the model, because a report replays steps later, when the model may have changed.
+
+        Very large weights are not copied.
+        """
         framework, heavy = task.framework, self._heavy
         earlier = {id(tensor): value for tensor, value in (task.start.buffers if task.start else ())}
 
@@ -124,7 +127,8 @@ class Engine:
     @contextmanager
     def guarded(self, devices: set[str]) -> Iterator[None]:
         """All runs and replays of one report happen inside this."""
-        framework, gpu = self._framework, max(map(array_device, devices))  # or the CPU, if all are there
+        # Or the CPU, if no config uses a GPU.
+        framework, gpu = self._framework, max(map(array_device, devices))
         with (
             framework.guarding_switches(),
             framework.sharing_memory(gpu),
@@ -149,9 +153,9 @@ class Engine:
             name: layer for name, layer in planned_layers(self._task.model).items() if not layer.is_default
         }
         wider = {
-            name: it
-            for name, it in planned.items()
-            if it.inside.itemsize > as_dtype(config.autocast or config.dtype).itemsize
+            name: casts
+            for name, casts in planned.items()
+            if casts.inside.itemsize > as_dtype(config.autocast or config.dtype).itemsize
         }
         layers = {name: casts.inside.name for name, casts in wider.items()} | dict(config.layers)
         kept = {name for name, casts in wider.items() if casts.outside is None} | set(config.keep_wide)
@@ -167,7 +171,7 @@ class Engine:
             run.release()
             return self.record(config, only, listener)
         if hidden := {call.layer for call in run.calls if call.builtin and call.summary.hidden_draws}:
-            # cuDNN's recurrent layers keep their masks to themselves. The same kernels run without them.
+            # cuDNN's recurrent layers do not expose their dropout masks, so they run without dropout.
             layers = layers_of(self._framework, self._task.model)
             if names := sorted(name for name in hidden & layers.keys() if vars(layers[name]).get("dropout")):
                 for name in names:
@@ -182,7 +186,7 @@ class Engine:
             and not (self._task.tracked_inputs or self._task.refusal)
             and _REFUSAL.search(run.crash.summary)
         ):
-            # Asking for the inputs' gradients was our idea, and some models refuse it.
+            # gradlab asked for the inputs' gradients, not the user, and some models do not support them.
             self._task = replace(self._task, refusal=run.crash.summary)
             if not (retry := record()).crash:
                 return retry
@@ -232,7 +236,7 @@ class Engine:
         """
         task, like = self._task, Draws()
         if tested:
-            if task.refusal != tested.refusal:  # which another model may have met
+            if task.refusal != tested.refusal:  # the other model may have rejected input gradients
                 self._task = replace(task, refusal=tested.refusal)
             like = {call.key: call.summary for call in tested.calls + tested.hook_calls if call.summary.draws}
         size = self._weights + sum(array.size for array in arrays_in((task.args, task.kwargs)))
@@ -260,7 +264,7 @@ class Engine:
                 self._task = replace(self._task, borrows=True)
                 return self._record(config, policy, **options)
         task = self._task
-        # Moving the inputs to the device was our idea, and some must stay on the host.
+        # gradlab moved the inputs to the device, not the user, and some must stay on the host.
         if not (run.crash and _WANTS_HOST.search(run.crash.summary)):
             return run
         for variant in with_counts_on_host(task):
@@ -292,7 +296,9 @@ class Engine:
     def _with_fallbacks(
         self, record: Callable[..., Run], config: Config, tested: Run | None, frugal: bool
     ) -> tuple[Run, Exceptions, Fallbacks]:
-        """A layer that cannot run under `config` steps down, by dtype and by device, to how it was tested."""
+        """A layer that cannot run under `config` falls back, by dtype and by device, towards the tested
+        configuration.
+        """
         home, there = (
             (side.device, as_dtype(side.dtype)) for side in (config, tested.config if tested else config)
         )
@@ -383,7 +389,9 @@ def engine_for(
     def tracked(value: Any) -> bool:
         return any(leaf.requires_grad for leaf in leaves(value, framework.tensor_type).values())
 
-    theirs, copies = (labels_among(framework, model, it) for it in (given, Arguments(args, kwargs)))
+    theirs, copies = (
+        labels_among(framework, model, arguments) for arguments in (given, Arguments(args, kwargs))
+    )
     labels = frozenset(() if tracked(theirs) else map(id, arrays_in(copies)))
     hooks = {
         join(name, key): found

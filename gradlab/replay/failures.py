@@ -1,4 +1,4 @@
-"""Tell an exception of the model's, which is a finding, from one that ends the comparison."""
+"""Distinguish an exception in the model, which is a finding, from one that ends the comparison."""
 
 from gradlab.backend.devices import lost_the_gpu
 from gradlab.frameworks.protocols import OpHooks
@@ -6,7 +6,7 @@ from gradlab.trace.call import Refusal
 
 
 def reraise_if_fatal(error: Exception) -> None:
-    """A full device is no fault of the layer that happened to fill it, and on a lost one nothing can run."""
+    """Re-raise if the device is out of memory or has failed. Neither is a fault of the current layer."""
     if lost_the_gpu(error) or isinstance(error, Refusal):
         raise error
     if (
@@ -22,5 +22,5 @@ def reraise_unless_the_models(error: Exception, hooks: OpHooks) -> None:
     if hooks.failure is not None:
         raise RuntimeError(
             f"gradlab itself failed while it recorded the model ({type(hooks.failure).__name__}: "
-            f"{hooks.failure}). This is no fault of the model. Please report it, with this traceback."
+            f"{hooks.failure}). This is not a fault of the model. Please report it, with this traceback."
         ) from hooks.failure

@@ -1,4 +1,4 @@
-"""A private copy of a model and its loss, under one configuration, with every layer's call in our hands."""
+"""A private copy of a model and its loss, under one configuration, with every layer's call intercepted."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -36,7 +36,7 @@ class Site:
     name: str
     module: Module
     plain: Callable[..., Any]  # the module's own call
-    placed: Callable[..., Any]  # the same, behind the casts that the configuration asks for
+    placed: Callable[..., Any]  # the same, with the casts that the configuration asks for
 
 
 Handler = Callable[[Site, tuple[Any, ...], dict[str, Any]], Any]
@@ -108,10 +108,14 @@ class Instrument:
         tables = {id(module._parameters) for _, module in walk(task.model)}
 
         def place(tensor: Tensor) -> Tensor:
-            # Other tensors than weights and buffers stay behind, as they do under `.to()`.
+            # Tensors other than weights and buffers are not converted, as with `.to()`.
             where = places.get(id(tensor), default if self.lifted else AS_IT_IS)
             share = heavy and is_large(tensor) and framework.outline(tensor) is not None
-            if share and self.offload and all(id(it) in tables for it, _ in reach.holders[id(tensor)]):
+            if (
+                share
+                and self.offload
+                and all(id(holder) in tables for holder, _ in reach.holders[id(tensor)])
+            ):
                 return self.offload.placed(tensor, *where)
             return framework.placed(tensor, *where, share=share)
 
@@ -148,11 +152,11 @@ class Instrument:
         # Inside vmap or a traced branch, a tensor has no values. The call counts as its parent's code.
         if self.framework.is_tracing():
             return site.placed(*args, **kwargs)
-        self._passed |= {id(it): it for it in (*args, *kwargs.values()) if _is_object(it)}
+        self._passed |= {id(arg): arg for arg in (*args, *kwargs.values()) if _is_object(arg)}
         return self.handler(site, args, kwargs) if self.handler else site.placed(*args, **kwargs)
 
     def _call_apart(self, casts: Casts, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A layer with a placement of its own runs as it is, even in a lifted run."""
+        """Call a layer that has its own placement. It runs unchanged, even in a lifted run."""
         lifted, self.hooks.lifted = self.hooks.lifted, False
         try:
             return casts.around(call, args, kwargs)
@@ -210,7 +214,7 @@ class Instrument:
         return args, kwargs, bring(task.target, False), sources
 
     def begin(self) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[Tensor]]:
-        """`inputs`, made unwatched, and the random state that the run starts from."""
+        """Return `inputs`, created without observing ops, and the random state that the run starts from."""
         with paused(self.hooks):
             inputs = self.inputs()
             for generator in filter(is_generator, (*inputs[0], *inputs[1].values())):
@@ -262,7 +266,7 @@ class Instrument:
             for output in outputs.values()
             if output.requires_grad and self.framework.outline(output) is not None
         )
-        tensors = list({id(it): it for it in flowing}.values())
+        tensors = list({id(tensor): tensor for tensor in flowing}.values())
         generator, cotangents = private_generator(self.task.seed), []
         for tensor in tensors:
             # A plain sum would give zero gradients through softmax and norms.
@@ -271,7 +275,7 @@ class Instrument:
                 values = generator.standard_normal(outline.shape, float32)
                 values *= min(1.0, _LARGEST_COTANGENT / outline.size**0.5)
                 if (real := real_positions(self.task, outline.shape)) is not None:
-                    values[~real] = 0  # as no loss reads padding
+                    values[~real] = 0  # a loss ignores padding
             else:
                 values = np.ones(outline.shape, float32)
             values *= self.config.loss_scale

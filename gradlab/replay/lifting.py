@@ -15,7 +15,7 @@ def stand_in_constants(scalars: set[float]) -> dict[float, float]:
 def _epsilons() -> list[dict[float, float]]:
     wide = limits(float64)
     return [
-        {2 * wide.roundoff: 2 * it.roundoff, 1 - 2 * wide.roundoff: 1 - 2 * it.roundoff}
-        | {wide.smallest_normal: it.smallest_normal}
-        for it in map(limits, (float64, float32, float16, bfloat16))
+        {2 * wide.roundoff: 2 * narrow.roundoff, 1 - 2 * wide.roundoff: 1 - 2 * narrow.roundoff}
+        | {wide.smallest_normal: narrow.smallest_normal}
+        for narrow in map(limits, (float64, float32, float16, bfloat16))
     ]

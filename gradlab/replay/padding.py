@@ -1,6 +1,4 @@
-"""Tell the real positions of a padded batch from its padding, by the `attention_mask` that the model is
-given.
-"""
+"""Distinguish the real positions of a padded batch from its padding, using the model's `attention_mask`."""
 
 import inspect
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Tell which call backward is making again, as under gradient checkpointing, and how faithfully."""
+"""Identify which call backward is recomputing, as under gradient checkpointing, and what differs."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from gradlab.trace.call import Arrays, Call
 
 
 def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict[str, Tensor]) -> Call | None:
-    """The first call that has most of these very arguments."""
+    """The first call that shares the most arguments with these, by identity."""
     if len(earlier) < 2:
         return next(iter(earlier), None)
     arrays = {name: framework.array(tensor) for name, tensor in given.items()}
@@ -29,14 +29,14 @@ def repeated_call(framework: Framework, earlier: dict[Call, Arrays], given: dict
 def recomputed_call(
     framework: Framework, calls: list[Call], given: dict[str, Tensor], state: Any, tracked: bool
 ) -> Call:
-    """The call that is being made again. If a gradient is to be taken, it is told what differs this time."""
+    """The call that is being recomputed. If it needs a gradient, what differs this time is recorded on it."""
     # Two dropouts of one tensor differ only in their random state.
     alike = [call for call in calls if call.context.random_state == state]
-    candidates = {it: it.feed.inputs for it in alike + calls}
-    arrays = {name: array for name, it in given.items() if (array := framework.array(it)) is not None}
+    candidates = {candidate: candidate.feed.inputs for candidate in alike + calls}
+    arrays = {name: array for name, tensor in given.items() if (array := framework.array(tensor)) is not None}
     call = repeated_call(framework, candidates, given) or calls[0]
-    if _distance(arrays, call.feed.inputs):  # a reversible block works its inputs out again
-        distances = {it: _distance(arrays, before) for it, before in candidates.items()}
+    if _distance(arrays, call.feed.inputs):  # a reversible block reconstructs its inputs
+        distances = {candidate: _distance(arrays, before) for candidate, before in candidates.items()}
         call = min(distances, key=distances.__getitem__)
         call.drift = max(call.drift, distances[call] if tracked else 0.0)
     if tracked and call.random and not alike:
@@ -45,8 +45,10 @@ def recomputed_call(
 
 
 def _distance(now: Arrays, before: Arrays) -> float:
-    """Of all the floats together, since one of them may be next to zero."""
-    pairs = {name: (it, before[name]) for name, it in now.items() if name in before and is_float(it.dtype)}
+    """The relative distance over all float arrays together, because a single one may be almost zero."""
+    pairs = {
+        name: (array, before[name]) for name, array in now.items() if name in before and is_float(array.dtype)
+    }
     if not differing(pairs):
         return 0.0
     if any(a.shape != b.shape or not is_float(b.dtype) for a, b in pairs.values()):

@@ -49,7 +49,7 @@ class ReplayRecorder(Recorder):
         self._homes: dict[int, tuple[str, Home]] = {}  # of each trainable weight, with its full name
         self._recomputed: set[Call] = set()
         self._hooked = _above_hooks(instrument)
-        self._held: dict[Call, dict[str, Tensor]] = {}  # a hooked parent's tensors, as its child began
+        self._held: dict[Call, dict[str, Tensor]] = {}  # a hooked parent's tensors when its child began
 
     def run_model(self) -> None:
         instrument, config, hooks = self.instrument, self.instrument.config, self.hooks
@@ -202,7 +202,7 @@ class ReplayRecorder(Recorder):
         after = {k: v for k, v in attributes.items() if isinstance(v, int | float) or is_generator(v)}
         context.attributes_after = after
         counts = any(before.get(k) != v for k, v in after.items() if not is_generator(v))
-        # A cache, with its position, is meant to move on.
+        # A cache and its position are expected to change.
         call.counts = counts and not leaves(attributes, self.framework.tensor_type, objects=False)
         if frame.parent and frame.parent.parent:
             frame.parent.call.context.metas |= {Port(call.tag, n): context.metas[n] for n in call.results}
@@ -210,7 +210,7 @@ class ReplayRecorder(Recorder):
                 self._note_stored(frame.parent, call.tag, self._held.pop(call))
 
     def _lent(self, call: Call, buffer: Tensor) -> bool:
-        """Whether the call passed a buffer to a child, whose work any change to it then is."""
+        """Whether the call passed a buffer to a child. Any change to the buffer is then the child's."""
         known = self._values.get(id(buffer))
         return known is not None and any(
             known[2] is call.outputs[name] for name in call.outputs if name not in call.results
@@ -220,7 +220,9 @@ class ReplayRecorder(Recorder):
         return leaves(plain_attributes(call.context.site.module), self.framework.tensor_type, "self")
 
     def _note_stored(self, frame: Frame, tag: str, before: dict[str, Tensor]) -> None:
-        """What hooks stored in the parent's attributes during a child's call comes in as its results do."""
+        """Record what hooks stored in the parent's attributes during a child's call, like the child's
+        results.
+        """
         parent = frame.call
         fresh = {path for path, tensor in self._held_by(parent).items() if before.get(path) is not tensor}
         file = self.filer(frame, parent.feed.inputs, {})
@@ -317,7 +319,9 @@ class ReplayRecorder(Recorder):
                 call = recomputed_call(framework, calls, given, self.instrument.randomness.state(), tracked)
         if call is None:
             if any(earlier.random or not earlier.tracked for earlier in calls):
-                raise Diverged("only whole tensors tell which of the layer's calls is being made again")
+                raise Diverged(
+                    "full tensors are needed to identify which of the layer's calls is being recomputed"
+                )
             return site.placed(*args, **kwargs)
 
         call.context.remade = min(call.context.remade, next(self.clock))
@@ -371,7 +375,10 @@ class ReplayRecorder(Recorder):
                     call.gradients[name] = parts[0]
 
     def run_hooks(self, link: Link, gradient: Gradient) -> Gradient:
-        """The user's hooks on a gradient are a call of their own, unless they only look at it."""
+        """Run the user's hooks on a gradient.
+
+        They are recorded as a separate call, unless they only read it.
+        """
         framework, layer = self.framework, link.layer
         call = Call(layer, len(self._calls_at[layer]) + self._hooks_at[layer], "gradient hook", is_hook=True)
         self._hooks_at[layer] += 1

@@ -1,4 +1,4 @@
-"""The run that the tested one is measured against. Its gradients are in the tested run's loss scale."""
+"""The reference run that the tested run is compared with. Its gradients use the tested run's loss scale."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,10 @@ Record = Callable[[CapturePolicy, Listener | None], Run]
 
 
 class Reference:
-    """Of a large model only statistics are kept. If a check needs a call's tensors, the model runs again."""
+    """For a large model, only statistics are kept.
+
+    If a check needs a call's tensors, the model runs again.
+    """
 
     def __init__(
         self, run: Run, scale: float, record: Record, fallbacks: dict[str, tuple[Crash, str]]
@@ -29,7 +32,7 @@ class Reference:
         self._window: dict[CallKey, Call] = {}
 
     def feed(self, call: Call, tested: Run) -> CallInputs:
-        """What the tested call's twin was given."""
+        """The inputs of the reference call that corresponds to the tested one."""
         if (twin := self._whole(call, tested)) is None:
             return CallInputs()
         if self.run.replayable:
@@ -38,7 +41,7 @@ class Reference:
         return CallInputs(_arrays(feed.inputs), feed.params, _arrays(feed.buffers), _arrays(feed.cotangents))
 
     def outcome(self, call: Call, tested: Run) -> Outcome:
-        """A gradient that was not kept whole comes from a replay."""
+        """The results of that reference call. A gradient that was not kept in full comes from a replay."""
         if (twin := self._whole(call, tested)) is None:
             return Outcome()
         real = outcome_of(twin)

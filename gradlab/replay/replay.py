@@ -1,4 +1,4 @@
-"""Run one recorded call again, alone. Its children do not run: they return what the feed holds for them."""
+"""Run one recorded call again, in isolation. Its children do not run: they return their recorded results."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
@@ -34,7 +34,7 @@ from gradlab.trace.call import (
 
 
 def passed_through(call: Call, feed: CallInputs, options: ReplayOptions) -> Outcome:
-    """What a replay of an idle call would give."""
+    """The outcome of a call that only returns its input, without replaying it."""
     x = converted(feed.inputs["input"], options.device, options.dtype)
     outcome, dy = Outcome({"output": x}), feed.cotangents.get("output")
     if "input" in call.differentiable:
@@ -55,7 +55,8 @@ class Replay:
         apart = instrument.exception_for(call.layer)
         self.device = options.device or (apart and apart[0]) or instrument.config.device
         self.hooks = OpHooks(lifted=options.lifted, listeners=[options.listener] if options.listener else [])
-        self.hooks.poison = 0.0 if options.lifted else options.poison  # an exact result holds no garbage
+        # An exact result must not contain uninitialised memory.
+        self.hooks.poison = 0.0 if options.lifted else options.poison
         self.hooks.pure, self.hooks.names = options.audit, [] if options.audit else None
         self.hooks.constants = stand_in_constants(options.like.scalars if options.like else set())
         if options.like and not self.as_it_ran:
@@ -75,7 +76,7 @@ class Replay:
         self._routed: dict[str, str] = {}  # ports that share the memory of an input
         self._remade: Counter[Call] = Counter()
         self._waiting: set[str] = set()  # ports that forward left outside the graph
-        self._passed: list[Tensor] = []  # to children
+        self._passed: list[Tensor] = []  # the tensors that were passed to children
         self._leaves: dict[str, Tensor] = {}
         self._handed: dict[str, tuple[Tensor, object]] = {}
         self._names: dict[int, str] = {}  # of those tensors, by id
@@ -96,14 +97,14 @@ class Replay:
             reraise_if_fatal(error)
             self.outcome.crash = Crash(self.hooks.phase, error, self.call)
         finally:
-            self.hooks.listeners.clear()  # one of them leads back here
+            self.hooks.listeners.clear()  # one of them refers back to this object
         return self.outcome
 
     def _impose(self, op: Op) -> None:
         if op.random and op.recomputed:
             self._imposer.again(op)
         elif op.random and not self._imposer.next(self._draws, op):
-            raise Diverged("it draws other random numbers when it is run again")
+            raise Diverged("it draws different random numbers when it is run again")
 
     def _hand_out(self, name: str) -> Tensor:
         """A fresh activation for the layer, which it may change in place."""
@@ -121,7 +122,9 @@ class Replay:
         return converted(self.feed.inputs[name], self.options.device, self.options.dtype, copy=True)
 
     def _representable(self, name: str, array: Array) -> Array:
-        """The array of a float8 tensor can hold other values too, if a check has made it up."""
+        """Round an array to its float8 format, because a check may have generated values outside that
+        format.
+        """
         form = self.context.metas.get(name)
         if form is None or form.special is None or form.is_complex or array.itemsize > 2:
             return array
@@ -148,7 +151,7 @@ class Replay:
         modules += [home[0] for name in feed.params | feed.buffers for home in context.homes[name]]
         passed = {Port(tag, name) for tag, child in self.call.children.items() for name in child.passes}
         saved = {id(module): (module, dict(vars(module))) for module in modules}
-        tables = [it for module, _ in saved.values() for it in (module._parameters, module._buffers)]
+        tables = [table for module, _ in saved.values() for table in (module._parameters, module._buffers)]
         contents = list(map(as_stored, tables))
         undo: list[tuple[Callable[[Tensor], None], Tensor]] = []
         try:
@@ -217,7 +220,7 @@ class Replay:
         ):
             result = function(*values[:split], **dict(zip(context.keywords, values[split:], strict=True)))
         if next(self._pending, None):
-            raise Diverged("it calls other layers when it is run again")
+            raise Diverged("it calls different layers when it is run again")
         with paused(self.hooks):
             self._ports |= leaves(result, framework.tensor_type, "output")
             self._ports = {name: t for name, t in self._ports.items() if name in self.call.outputs}
@@ -303,7 +306,9 @@ class Replay:
             ports, list(seeds.values()), [wanted[name] for name in along]
         )
         tracked = {
-            name: it for name, it in zip(along, first, strict=True) if it is not None and it.requires_grad
+            name: gradient
+            for name, gradient in zip(along, first, strict=True)
+            if gradient is not None and gradient.requires_grad
         }
         if not tracked:
             return [None] * len(wanted)
@@ -314,7 +319,9 @@ class Replay:
         return grads[: len(wanted)]
 
     def _stays_wide(self, ports: list[Tensor]) -> bool:
-        """The library's own rules need no lifting, if forward needed none."""
+        """Whether backward can run without lifting: the library's own rules need none if forward needed
+        none.
+        """
         hooks, like = self.hooks, self.options.like
         if not hooks.lifted or hooks.met_narrow or hooks.listeners:
             return False
@@ -345,7 +352,7 @@ class Replay:
         for name in differing(
             {n: (a, b) for n, (a, b) in pairs.items() if n not in updated and a.shape == b.shape}
         ):
-            now, before = (converted(it, device_of(pairs[name][0]), float64) for it in pairs[name])
+            now, before = (converted(array, device_of(pairs[name][0]), float64) for array in pairs[name])
             change = pair_statistics(now, before).largest_error
             self.outcome.overwritten.setdefault(name, Overwrite(phase, change, now))
 
@@ -355,7 +362,10 @@ class Replay:
                 self.instrument.randomness.restore(state)
 
     def _open_port(self, port: str, tensor: Tensor) -> None:
-        """Keep what a child is handed. An input that is only handed on needs no copy: the feed has it."""
+        """Record what a child receives.
+
+        An input that is only passed on needs no copy, because it is in the feed.
+        """
         name = self._names.get(id(tensor), "")
         self._passed.append(tensor)
         source, history = self._handed.get(name, (None, None))
@@ -376,11 +386,11 @@ class Replay:
                     if child and name not in child.context.unused:
                         self._open_port(Port(tag, name), tensor)
             if child is None or child.context.site is not site:
-                raise Diverged("it calls other layers when it is run again")
+                raise Diverged("it calls different layers when it is run again")
             if child.context.random_state_after is not child.context.random_state and not self.options.again:
                 self._restore_random_state(child.context.random_state_after)
             if not given.keys() >= set(child.passes.values()):
-                raise Diverged("it gives a layer other arguments when it is run again")
+                raise Diverged("it passes different arguments to a layer when it is run again")
             results = {
                 name: given[child.passes[name]] if name in child.passes else self._hand_out(Port(tag, name))
                 for name in child.results
@@ -396,12 +406,15 @@ class Replay:
             return self._rebuild(child.context.result, results.__getitem__)
 
     def _recomputed(self, site: Site, given: dict[str, Tensor]) -> tuple[str, Call | None]:
-        """The child that backward calls again. Where arguments do not tell, the recorded order does."""
+        """The child that backward is recomputing.
+
+        If the arguments are ambiguous, the recorded order decides.
+        """
         outputs = self.outcome.outputs
         tags = {child: tag for tag, child in self.call.children.items() if child.context.site is site}
         earlier = {
-            it: {name: outputs[port] for name in given if (port := Port(tags[it], name)) in outputs}
-            for it in sorted(tags, key=lambda it: (self._remade[it], it.context.remade))
+            child: {name: outputs[port] for name in given if (port := Port(tags[child], name)) in outputs}
+            for child in sorted(tags, key=lambda child: (self._remade[child], child.context.remade))
         }
         if (child := repeated_call(self.framework, earlier, given)) is None:
             return "", None
@@ -411,7 +424,9 @@ class Replay:
     def _bridged(self, tag: str, given: dict[str, Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
         """Reentrant checkpointing builds the graph up to a child only now. Its gradients enter there."""
         framework = self.framework
-        ports: dict[str, Tensor] = {Port(tag, name): it for name, it in given.items() if it.requires_grad}
+        ports: dict[str, Tensor] = {
+            Port(tag, name): tensor for name, tensor in given.items() if tensor.requires_grad
+        }
         ports = {name: port for name, port in ports.items() if name in self._waiting}
         flowing = {name: result for name, result in results.items() if result.requires_grad}
         if not flowing:
@@ -427,13 +442,14 @@ class Replay:
         return dict(zip(flowing, bridged, strict=True))
 
     def _store(self, tag: str) -> None:
-        """Do to the layer's attributes what hooks did while this child ran."""
+        """Repeat the changes that hooks made to the layer's attributes while this child ran."""
         if not (stored := self.context.stored.get(tag)):
             return
         attributes: Any = vars(self.context.site.module)
         held = leaves(plain_attributes(self.context.site.module), self.framework.tensor_type, "self")
         for key, value in self._rebuild(
-            stored, lambda it: held[it] if it in held else self._hand_out(it)
+            stored,
+            lambda placeholder: held[placeholder] if placeholder in held else self._hand_out(placeholder),
         ).items():
             if type(value) is type(attributes.get(key)) and isinstance(value, list | dict):
                 attributes[key].clear()  # forward may have it under another name

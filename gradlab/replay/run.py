@@ -25,15 +25,18 @@ class Run:
         self.calls = recorder.calls  # in the order in which they returned
         self.hook_calls = recorder.hook_calls
         self.outputs = recorder.outputs  # of the model and the loss
-        self.gradients = recorder.gradients.parameters  # as each parameter's `.grad` ends up
-        self.weights = recorder.weights  # the names of the trainable ones
+        self.gradients = recorder.gradients.parameters  # each parameter's final `.grad`
+        self.weights = recorder.weights  # the names of the trainable weights
         self.training: bool = instrument.model.training
-        self.departures = instrument.departures  # layers that ran elsewhere than the config says, and where
-        self.refusal = instrument.task.refusal  # what the model raised when its inputs took gradients
+        # Layers that ran in another placement than the config says, and which.
+        self.departures = instrument.departures
+        # The error that the model raised when its inputs required gradients.
+        self.refusal = instrument.task.refusal
         self.streams = instrument.offload is not None  # one call's weights are in memory at a time
         self.replayable, self._like = recorder.policy.replayable, recorder.like
         self._by_key = {call.key: call for call in self.calls + self.hook_calls}
-        self._fetched: tuple[Call, Arrays] | None = None  # whose weights are in memory, and the stored ones
+        # The call whose weights are in memory, and their stored form.
+        self._fetched: tuple[Call, Arrays] | None = None
         self.release = weakref.finalize(self, instrument.release)
         if not self.replayable:
             self.release()
@@ -44,7 +47,9 @@ class Run:
                 self._note_compiled_draws(call)
 
     def _drop_graphs(self) -> None:
-        """Activations that layers kept in attributes would lead a replay into this run's spent graph."""
+        """Detach activations that layers kept in attributes, so that a replay does not reach this run's used
+        graph.
+        """
         framework = self._instrument.framework
         for layer in self._instrument.sites.values():
             state = {id(tensor) for _, tensor in entries(layer.module._parameters)}
@@ -56,9 +61,8 @@ class Run:
             layer.module.__dict__.update(map_leaves(attributes, framework.tensor_type, detach, objects=False))
 
     def _note_compiled_draws(self, call: Call) -> None:
-        """The recorder cannot see into compiled code.
-
-        Take the draws of its eager self, if they are the same.
+        """The recorder cannot see into compiled code, so use the random draws of an eager run if they are the
+        same.
         """
 
         def forward(eager: bool) -> tuple[OpSummary, Arrays]:
@@ -71,7 +75,8 @@ class Run:
             a.shape == b.shape and (wide(a) == wide(b)).all()  # one mask may be boolean and the other float
             for a, b in zip(compiled.draws, eager.draws, strict=True)
         )
-        # A graph that is replayed whole shows no draws. Other dropout masks would move its results far.
+        # A graph that is replayed as a whole exposes no draws. Different dropout masks would change its
+        # results a lot.
         floats = [name for name in mine if name in theirs and is_float(mine[name].dtype)]
         near = all(relative_error(mine[name], theirs[name]) < 0.1 for name in floats)
         call.summary.draws, call.summary.hidden_draws = eager.draws, eager.hidden_draws or not (same or near)
@@ -101,7 +106,7 @@ class Run:
         return Replay(self._instrument, call, feed, options, eager=is_reference or options.lifted).run()
 
     def _with_weights(self, call: Call, feed: CallInputs) -> CallInputs:
-        """Weights that wait on disk are fetched for one call at a time."""
+        """Add the weights that are on disk, which are fetched for one call at a time."""
         if not (offload := self._instrument.offload):
             return feed
         if not self._fetched or self._fetched[0] is not call:
@@ -136,7 +141,7 @@ class Run:
 
 
 def outcome_of(call: Call) -> Outcome:
-    """What the real run made of a call. A gradient may be None, or only its statistics."""
+    """The results of a call in the real run. A gradient may be None, or only its statistics."""
     inputs = {name: call.gradients[name] for name in call.feed.inputs if name in call.gradients}
     params = {name: call.gradients[name] for name in call.feed.params if name in call.gradients}
     return Outcome(call.outputs, call.buffers, inputs, params)

@@ -50,10 +50,7 @@ class Task:
         return graph
 
     def with_inputs(self, replaced: Mapping[int, Any], **changes: Any) -> "Task":
-        """With other arrays in place of some inputs, given by id.
-
-        The model's objects are not sought again.
-        """
+        """A copy with some inputs, given by id, replaced by other arrays. The object graph is reused."""
         args, kwargs = map_arrays((self.args, self.kwargs), lambda array: replaced.get(id(array), array))
         forms = {id(new): self.forms[old] for old, new in replaced.items() if old in self.forms}
         task = replace(self, args=args, kwargs=kwargs, forms={**self.forms, **forms}, **changes)

@@ -1,4 +1,4 @@
-"""Every figure of a tensor, alone or against another. On a GPU they all come from one launch."""
+"""All statistics of a tensor, alone or against another. On a GPU they all come from one launch."""
 
 import math
 from functools import cached_property
@@ -37,7 +37,10 @@ class ArrayStats(Protocol):
 
 
 def examine(a: Array, b: Array | None = None, *, at_once: bool = False) -> ArrayStats:
-    """The two have one shape and one device. With `at_once`, `a` may change or go after this call."""
+    """Compute statistics of arrays with the same shape and device.
+
+    With `at_once`, `a` may be modified or freed after this call.
+    """
     if on_gpu(a) and a.size:
         return _Launched(a, b)
     examination = _Computed(to_numpy(a), None if b is None else to_numpy(b))
@@ -48,7 +51,7 @@ def examine(a: Array, b: Array | None = None, *, at_once: bool = False) -> Array
 
 
 class _Computed:
-    """Each figure costs the CPU a pass, so it waits until it is wanted."""
+    """Computes each statistic on first use, because each costs the CPU a pass over the data."""
 
     def __init__(self, a: np.ndarray, b: Any) -> None:
         self.a, self.b, self.shape, self.dtype = a, b, a.shape, a.dtype
@@ -75,7 +78,7 @@ class _Computed:
 
 
 class _Launched:
-    """The host waits for the kernel only when a figure is wanted."""
+    """The host waits for the kernel only when a statistic is read."""
 
     def __init__(self, a: Array, b: Array | None) -> None:
         self.shape, self.dtype, self._read = a.shape, a.dtype, statistics_gpu.queue_figures(a, b)

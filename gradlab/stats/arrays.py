@@ -1,4 +1,4 @@
-"""Small questions about arrays, on whichever device holds them."""
+"""Small reductions and queries on arrays, on whichever device holds them."""
 
 import math
 import re
@@ -68,7 +68,7 @@ def is_finite(array: Array) -> bool:
         return True
     if device_of(array) != "cpu":
         return compare_arrays(array, array).count == array.size
-    # By its bits, since NumPy is slow in the half types.
+    # Compare the bits, because NumPy is slow in half precision.
     bits, infinity = array.view(f"u{array.itemsize}"), _infinity_bits(array.dtype)
     return not bool(((bits & infinity) == infinity).any())
 
@@ -127,7 +127,7 @@ def _digits(value: float, digits: int) -> str:
 
 
 def in_place_of(got: Array, exact: Array) -> str:
-    """Two numbers, with as many digits as it takes to tell them apart."""
+    """Format two numbers with as many digits as it takes to tell them apart."""
     values = float(got), float(exact)
     spellings = [
         map(number, values),

@@ -14,7 +14,10 @@ Distance = PairStatistics | Estimate
 
 
 class Distances:
-    """Remembers its answers, since one call's output is another's input. The tensors must outlive it."""
+    """Caches distances, because one call's output is another's input.
+
+    The tensors must outlive this object.
+    """
 
     def __init__(self) -> None:
         self.sketches: dict[int, Sketch | ArrayStats] = {}  # by the id of an array
@@ -34,7 +37,9 @@ class Distances:
         return known
 
     def between(self, mine: Any, theirs: Any) -> Distance | None:
-        """None if the sketches leave out different elements, as masks, NaN and Inf."""
+        """The distance, or None if the two sketches exclude different elements, such as masks, NaN and
+        Inf.
+        """
         if (key := (id(mine), id(theirs))) not in self._known:
             whole = is_array(mine) and is_array(theirs)
             self._known[key] = (

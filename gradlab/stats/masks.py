@@ -1,6 +1,4 @@
-"""Additive masks: huge negative numbers that stand for minus infinity, which each dtype spells in its
-own way.
-"""
+"""Additive masks: huge negative numbers that stand for minus infinity, and that differ between dtypes."""
 
 import math
 
@@ -12,7 +10,7 @@ from gradlab.stats.arrays import wide
 from gradlab.stats.sketch import MASK_VALUE, mask_level
 from gradlab.stats.statistics import ValueStatistics, value_statistics
 
-_ROUNDINGS = 8  # within which two huge numbers are the same
+_ROUNDINGS = 8  # two huge numbers within this many roundings count as equal
 
 
 def may_be_mask(values: ValueStatistics, dtype: np.dtype) -> bool:
@@ -29,11 +27,11 @@ def holds_mask(array: Array) -> bool:
 
 
 def masked_in_both(tested: Array, other: Array, given_mask: bool, harmless: bool) -> Array:
-    """Where both are huge and negative, and any difference between them is none that matters.
+    """Where both arrays are huge and negative, and the difference between them does not matter.
 
-    That is so where they agree, and where the tested dtype has no lower number. In float16, −40,000 may also
-    be a plain number, so there the other must be beyond doubt, or the layer must have been `given_mask`.
-    Other huge numbers are masks only if the caller knows their difference to be `harmless`.
+    That is the case where they agree, and where the tested dtype has no lower number. In float16, −40,000 may
+    also be an ordinary value, so there the other array must clearly be a mask, or `given_mask` must be true.
+    Other huge numbers count as masks only if the caller knows that their difference is `harmless`.
     """
     bounds, level = limits(tested.dtype), mask_level(tested.dtype)
     tested, other, bottom = wide(tested, device_of(other)), wide(other), -0.49 * bounds.largest

@@ -1,4 +1,4 @@
-"""Room on a GPU for the small results of many launches, which the host then reads in one copy."""
+"""A GPU buffer for the small results of many launches, which the host then reads in one copy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _SHARED_SIZE = 1 << 22  # bytes
 
 
 class _Batch:
-    """Slots in a row, which are read together."""
+    """Consecutive slots, which are read together."""
 
     def __init__(self, memory: Array, start: int, stream: Any) -> None:
         self.start = self.end = start
@@ -39,7 +39,7 @@ class Slot(NamedTuple):
 
 class ReadbackBuffer:
     def __init__(self, size: int = 0) -> None:
-        """It takes so many bytes of a GPU at a time."""
+        """Allocate GPU memory in chunks of the given number of bytes."""
         self._size = size
         self._open: dict[tuple[int, int], tuple[Array, _Batch]] = {}  # by device and stream
 
@@ -67,7 +67,7 @@ def current_buffer() -> ReadbackBuffer:
 
 @contextmanager
 def reading_in_batches() -> Iterator[None]:
-    """Inside the block, this thread's launches share a tray."""
+    """Inside the block, this thread's launches share one readback buffer."""
     token = _shared.set(ReadbackBuffer(_SHARED_SIZE))
     try:
         yield

@@ -14,7 +14,7 @@ from gradlab.backend.dtypes import float64, limits
 from gradlab.kernels.cast import cast
 
 BUCKETS, PERIOD = 4093, 65_521  # of the sums and of the signs. Primes, which line up with no axis
-PACK = 4  # so many elements in a row take their signs from one hash
+PACK = 4  # this many consecutive elements take their signs from one hash
 SCRAMBLE = 0x9E3779B1
 MASK_VALUE = -1e8  # at or below this, a number stands for minus infinity
 _CHUNK = 8 * BUCKETS
@@ -29,7 +29,7 @@ class Sketch:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What two sketches tell of `PairStatistics`."""
+    """The part of `PairStatistics` that can be estimated from two sketches."""
 
     rms: float
     error_rms: float
@@ -48,7 +48,7 @@ def estimate(a: Sketch, b: Sketch) -> Estimate | None:
         return None
     gaps, count = a.sums - b.sums, max(b.count, 1)
     error = math.sqrt(float(np.dot(gaps, gaps)) / count)
-    # Further digits mean nothing, and on a GPU they follow the order of the atomic sums.
+    # Further digits are noise, and on a GPU they depend on the order of the atomic sums.
     return (
         Estimate(math.sqrt(b.squares / count), float(f"{error:.3g}"), b.count)
         if math.isfinite(error)

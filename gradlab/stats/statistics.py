@@ -73,7 +73,7 @@ def pair_statistics(a: Array, b: Array) -> PairStatistics:
 
 
 def queue_value_statistics(a: Array) -> Callable[[], ValueStatistics]:
-    """Start on `a` now. On a GPU, only the function that is returned waits."""
+    """Start computing the statistics of `a`. On a GPU, only the returned function waits for them."""
     if on_gpu(a):
         read = statistics_gpu.queue_figures(a.transpose(memory_order(a)), None)
         return lambda: ValueStatistics(*read().values)

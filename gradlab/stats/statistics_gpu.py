@@ -1,4 +1,4 @@
-"""Launchers of the one-pass statistics kernels, and the layout of what they leave."""
+"""Launchers of the one-pass statistics kernels, and the layout of their results."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _GRID = np.dtype([("axes", np.uint64, (8, 4)), ("run", np.uint64), ("aligned", n
 
 
 def pair_rows(a: Array, b: Array) -> Array:
-    """The launch alone: a row of `Pair` from each block, left on the device."""
+    """Only launch the kernel. Each block writes one `Pair` row, which stays on the device."""
     a, b = packed_alike(_floats(a), _floats(b))
     kernel, span = _pair_kernel(a.dtype, b.dtype)
     blocks = min(RESIDENT * cuda.current_card().processors, a.size // span + 1)
@@ -85,8 +85,10 @@ def queue_figures(a: Array, b: Array | None) -> Callable[[], Figures]:
 
 @cache
 def prepare(dtype: np.dtype, card: cuda.Card) -> None:
-    """Start compiling what a comparison of a run in `dtype` takes, in the order of its use."""
-    pairs = [_pair_kernel(*it)[0] for it in ((dtype, dtype), (dtype, float64), (widened(dtype), float64))]
+    """Start compiling the kernels that a comparison in `dtype` needs, in the order of their use."""
+    pairs = [
+        _pair_kernel(*dtypes)[0] for dtypes in ((dtype, dtype), (dtype, float64), (widened(dtype), float64))
+    ]
     paired, alone = (_examine_kernel(dtype, other, 0) for other in (float64, None))
     cuda.compile_ahead([paired, *pairs, alone], card.arch)
 
@@ -97,7 +99,7 @@ def _floats(array: Array) -> Array:
 
 @cache
 def _pair_kernel(left: np.dtype, right: np.dtype) -> tuple[cuda.Kernel, int]:
-    """And how many elements a block takes at a time."""
+    """Return the kernel, and the number of elements that a block processes at a time."""
     itemsize = max(left.itemsize, right.itemsize)
     vec = min(4, cuda.ALIGNMENT // itemsize)  # each element takes four registers in float64
     packs = 2 if itemsize == 4 else 4
@@ -115,7 +117,7 @@ def _examine_kernel(left: np.dtype, right: np.dtype | None, size: int) -> cuda.K
 def _examiner(
     shape: tuple[int, ...], left: np.dtype, right: np.dtype | None, device: int
 ) -> tuple[Launcher, int]:
-    """And the bytes that it writes: the figures, and behind them each block's totals."""
+    """Return the kernel, and the number of bytes that it writes: the statistics, then each block's totals."""
     size, team = math.prod(shape), ceil_div(BUCKETS, EXAMINE["THREADS"])
     teams = EXAMINE["RESIDENT"] * cuda.current_card().processors // team
     blocks = team * max(1, min(teams, ceil_div(size, 8 * PACK * BUCKETS)))

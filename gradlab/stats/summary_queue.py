@@ -16,7 +16,8 @@ from gradlab.kernels.routines import Launch, Routine
 from gradlab.stats.readback import ReadbackBuffer, Slot
 from gradlab.stats.sketch import mask_level
 
-# So many neighbours leave so many signed sums. A part of a fused row is then a part of its sketch.
+# Each chunk of neighbours gives a fixed number of signed sums, so a slice of a fused row maps to a slice of
+# its sketch.
 CHUNK, SUMS = 64, 2
 _BITS = (
     np.frombuffer(bytes.fromhex("9e3779b97f4a7c15f39cc0605cedc834"), np.uint8)[:, None] >> np.arange(8) & 1
@@ -54,10 +55,10 @@ Receive = Callable[[Figures, np.ndarray], None]
 
 class _Plan(NamedTuple):
     launcher: Launcher
-    blocks: int  # each leaves its figures
-    shape: tuple[int, ...]  # of what is kept, like the dtype
+    blocks: int  # each block writes its own statistics
+    shape: tuple[int, ...]  # of the kept array, as is the dtype
     dtype: np.dtype
-    figures_at: int  # bytes, after what is kept
+    figures_at: int  # the offset in bytes, after the kept array
     size: int
 
 
@@ -67,9 +68,10 @@ class SummaryQueue:
         self._waiting: list[tuple[_Plan, Slot, Receive]] = []
 
     def add(self, array: Array, receive: Receive, picks: range | None = range(0)) -> None:
-        """By `finish`, it receives the figures, and the picked elements or with None its rows' sketches.
+        """Queue a non-empty float array.
 
-        The array holds floats, and is not empty.
+        By the time `finish` returns, the callback has received the statistics, and either the picked elements
+        or, if none were picked, the sketches of the rows.
         """
         with array.device as device:
             array = packed(array)

@@ -42,11 +42,11 @@ class Port(str):
 
 
 class Diverged(Exception):
-    """A call that was made again did not do what it did the first time."""
+    """A repeated call behaved differently from its first run."""
 
 
 class Refusal(ValueError):
-    """The model cannot be run without risk to the user's own."""
+    """The model cannot be run without the risk of modifying the user's original."""
 
     @classmethod
     def of(cls, kind: str) -> "Refusal":
@@ -59,11 +59,11 @@ class Refusal(ValueError):
 
 @dataclass(frozen=True)
 class Start:
-    """A pass that is taken out of a training loop starts from this state, not from a seed."""
+    """The state that a pass taken from a training loop starts from, instead of a seed."""
 
     random_state: Any
     cotangents: Arrays | None  # by output
-    buffers: list[tuple[Any, Any]]  # each of the model's, and the value that it had then
+    buffers: list[tuple[Any, Any]]  # each of the model's buffers, with its value at that time
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class CallInputs:
 
 
 def _kind(array: Array) -> object:
-    """A mask of booleans cannot stand in for one that is added."""
+    """The kind of an array. A boolean mask cannot replace an additive one."""
     return array.shape, is_float(array.dtype)
 
 
@@ -116,7 +116,7 @@ class Call:
     index: int  # counts the calls of this layer
     kind: str
     training: bool = False
-    builtin: bool = False  # one of the framework's own layers, with nothing of the user's in it
+    builtin: bool = False  # one of the framework's own layers, with no user code in it
     compiled: bool = False
     is_loss: bool = False
     is_hook: bool = False  # the user's hooks on one gradient, as an identity layer with that backward rule
@@ -136,29 +136,31 @@ class Call:
     arguments: list[str] = field(default_factory=list)  # the inputs that it was called with
     results: list[str] = field(default_factory=list)  # the outputs that it returned
     differentiable: set[str] = field(default_factory=set)  # inputs and parameters that take a gradient
-    passes: dict[str, str] = field(default_factory=dict)  # results that are arguments, untouched
-    is_identity: bool = False  # gradients flow through those alone
+    passes: dict[str, str] = field(default_factory=dict)  # results that are unchanged arguments
+    is_identity: bool = False  # gradients flow only through those results
     carried: set[str] = field(default_factory=set)  # outputs that a child left in a cache
     changed: list[str] = field(default_factory=list)  # arguments that it changed in place, and did not return
     weights: dict[str, str] = field(default_factory=dict)  # the full names of the parameters that it used
     packed: dict[str, float] = field(default_factory=dict)  # quantised weights, and their relative step
 
     # What could not be recorded
-    unseen: dict[Phase, str] = field(default_factory=dict)  # a tensor that no array can stand for, in words
+    # Describes a tensor that cannot be represented as an array.
+    unseen: dict[Phase, str] = field(default_factory=dict)
     unread: str | None = None  # why its real gradients cannot be compared with a replay's
-    bypassed: set[str] = field(default_factory=set)  # inputs whose gradient autograd never computed apart
+    # Inputs whose gradient autograd never computed separately.
+    bypassed: set[str] = field(default_factory=set)
 
     random: bool = False  # it drew random numbers
     counts: bool = False  # it changed a number among its attributes, and no tensor
-    redrawn: bool = False  # backward made it again, from another random state
-    drift: float = 0.0  # backward made it again, on arguments that are this far off, relatively
+    redrawn: bool = False  # backward recomputed it from a different random state
+    drift: float = 0.0  # the relative difference of the arguments on which backward recomputed it
     differentiates: bool = False  # its forward takes a gradient through other layers
     differentiated_twice: bool = False  # another call's forward took a gradient through it
 
     times: dict[str, int] = field(default_factory=dict)  # when each input and output appeared
     started: int = 0
     ended: int = 0
-    context: Any = None  # what a replay needs besides
+    context: Any = None  # anything else that a replay needs
 
     @property
     def key(self) -> CallKey:
@@ -171,7 +173,7 @@ class Call:
 
     @property
     def computed(self) -> list[str]:
-        """Those, and its integer outputs."""
+        """The outputs in `made`, and the integer outputs."""
         given = {id(array) for array in self.feed.inputs.values()} if self.children else set()
         return [name for name, a in self.outputs.items() if id(a) not in given and name not in self.carried]
 
@@ -226,10 +228,10 @@ class ReplayOptions:
     redraw: Phase | None = None
     like: OpSummary | None = None  # draw the random numbers, and use the epsilons, of another run's call
     listener: Listener | None = None
-    compiled: bool = False  # code stays compiled, so the listener hears only the ops that it calls
-    audit: bool = False  # find out whether the gradient is autograd's own work throughout
+    compiled: bool = False  # code stays compiled, so the listener sees only the ops that it calls
+    audit: bool = False  # check whether the gradient comes entirely from autograd's built-in rules
     guard: bool = False  # look for writes into the inputs, the weights and the incoming gradients
-    along: Arrays | None = None  # differentiate the gradients of these arguments, weighted so, once more
+    along: Arrays | None = None  # weights for these arguments' gradients, whose sum is differentiated again
     poison: float | None = None  # fills the memory that the layer allocates without initialising it
 
 
@@ -237,13 +239,13 @@ class Overwrite(NamedTuple):
     """One of a call's inputs was written to, without autograd's knowledge."""
 
     phase: Phase
-    change: float  # the largest
-    values: Array  # afterwards
+    change: float  # the largest change
+    values: Array  # the values after the write
 
 
 @dataclass
 class Outcome:
-    """What came of a call, in the real run or in a replay."""
+    """The results of a call, in the real run or in a replay."""
 
     outputs: Arrays = field(default_factory=dict)
     buffers: Arrays = field(default_factory=dict)
@@ -252,7 +254,7 @@ class Outcome:
     cotangent_grads: Arrays = field(default_factory=dict)  # with `ReplayOptions.along`
     connected: set[str] = field(default_factory=set)  # outputs that a gradient can flow back from
     overwritten: dict[str, Overwrite] = field(default_factory=dict)
-    pure: bool = False  # an audit saw that its gradient is autograd's own work throughout
+    pure: bool = False  # an audit found that its gradient comes entirely from autograd's built-in rules
     code: list[tuple[str, tuple[float, ...]]] | None = None  # the ops that an audit saw, with their scalars
     crash: Crash | None = None
 

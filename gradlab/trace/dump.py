@@ -33,7 +33,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray], name: str, order: Order = "sav
     }
     floats = {key: array for key, array in native.items() if is_float(array.dtype) and array.size}
     if not floats:
-        raise ValueError("It holds no tensor of floats. Save the outputs of the model's layers.")
+        raise ValueError("It contains no floating-point tensor. Save the outputs of the model's layers.")
     dump = Dump(name, order=order)
     for key, array in (native | _before_upcast(floats)).items():
         dump.append(key, array)
@@ -62,7 +62,7 @@ def _before_upcast(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _shows_its_precision(array: np.ndarray) -> bool:
-    """Masks, small integers and round numbers such as 0.75 fit any dtype."""
+    """Whether the values reveal their dtype. Masks, small integers and numbers such as 0.75 fit any dtype."""
     values = np.unique(array.flat[:: array.size // 4096 | 1].astype(np.float64))
     values = values[np.isfinite(values) & ((values % 1 != 0) | (abs(values) > 2048))]
     return int(np.count_nonzero(np.frexp(values)[0] * 32 % 1)) >= 3  # they need more than five bits

@@ -48,7 +48,9 @@ def read_arrays(path: Path) -> tuple[Arrays, bool]:
     if any(name.endswith("/data.pkl") for name in members):
         return _read_torch(path), True
     if not all(name.endswith(".npy") for name in members):
-        raise ValueError("It is a zip, but no .npz. Open a report with gl.load; save tensors with np.savez.")
+        raise ValueError(
+            "It is a zip file, but not an .npz file. Open a report with gl.load; save tensors with np.savez."
+        )
     return _read_numpy(path), True
 
 
@@ -103,7 +105,7 @@ def _read_numpy(path: Path) -> Arrays:
                 "It holds Python objects. Save plain arrays: np.savez(path, **arrays)."
             ) from None
         raise damaged("NumPy cannot read it") from None
-    # NumPy writes bfloat16 as two bytes of no type.
+    # NumPy saves bfloat16 as an untyped two-byte value.
     return {
         name: array.view(bfloat16) if array.dtype.str == "|V2" else array for name, array in arrays.items()
     }
@@ -155,7 +157,7 @@ def _read_safetensors(path: Path) -> Arrays:
         tensors = dict(deserialize(data))
     except SafetensorError as error:
         raise ValueError(
-            f"The file is damaged, or is no recording or dump ({error}). Give a file from gl.record, "
+            f"The file is damaged, or is not a recording or a dump ({error}). Give a file from gl.record, "
             "torch.save, np.save, np.savez or safetensors."
         ) from None
     if strange := {tensor["dtype"] for tensor in tensors.values()} - _CODES.keys():

@@ -61,7 +61,7 @@ def _checksum(tensors: Arrays) -> bytes:
 
 
 def _document(arrays: Arrays) -> dict[str, Any]:
-    # The checksum comes first, so that a spoiled version number does not pass for a newer file.
+    # Verify the checksum first, so that a corrupted version number is not mistaken for a newer file.
     if _CHECKSUM in arrays and arrays[_CHECKSUM].tobytes() != _checksum(arrays):
         raise damaged("its checksum is wrong")
     try:

@@ -88,7 +88,7 @@ class Op(_Kinds):
     node: object = None  # equal for a forward op and the ops of its backward rule
     number: int = -1  # of the graph node that is running, if one is
     latest: int = -1  # the number of the newest node, for a framework with second derivatives
-    call: Any = None  # whose code is running, in a recorded run
+    call: Any = None  # the call whose code is running, in a recorded run
     writes: bool = False  # in place, or into memory that it does not initialise
     builtin: bool = True  # False for a kernel of the user's, whose inside cannot be seen
     random: bool = False
@@ -146,7 +146,7 @@ class OpSummary:
     scalars: set[float] = field(default_factory=set)
     code: list[tuple[str, tuple[float, ...]]] = field(default_factory=list)  # as in `Outcome`
     formats: dict[Phase, set[str]] = field(default_factory=dict)  # the float8 types in use
-    hidden_draws: bool = False  # a fused op drew numbers that it does not show
+    hidden_draws: bool = False  # a fused op drew random numbers that it does not expose
     draws_again: bool = False  # backward recomputed an op that draws
     pure: bool = False  # as in `Outcome`
     own_rules: bool = False  # its graph has a backward rule of the user's
@@ -183,7 +183,7 @@ class OpSummary:
 
     @property
     def steps(self) -> bool:
-        """Whether its forward rounds or picks, which leaves no slope."""
+        """Whether its forward pass rounds or selects values, which gives a zero derivative."""
         return self.quantises or any(op.is_step for op in self.ops if op.phase == "forward")
 
     @property

@@ -1,4 +1,4 @@
-"""What a recording holds: calls, and values with numbers of their own, whole or as summaries."""
+"""The contents of a recording: calls, and numbered values that are kept in full or as summaries."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ class Value:
     largest: float = 0.0
     nans: int = 0
     infs: int = 0
-    # How its array stands for it: "whole"; "rows", a sketch of each row along `axis`; or "sample".
+    # How the array represents the tensor: "whole"; "rows", a sketch of each row along `axis`; or "sample".
     kept: str = "whole"
     axis: int = -1
     negative_infs: int | None = None  # None in a file of version 1
@@ -28,16 +28,16 @@ class RecordedCall:
     layer: str
     kind: str
     run: int = 0  # counts the model's passes, as in `generate`
-    parent: int | None = None  # its place among the calls
-    inputs: dict[str, int] = field(default_factory=dict)  # places among the values
+    parent: int | None = None  # the parent's index in `calls`
+    inputs: dict[str, int] = field(default_factory=dict)  # indices into `values`
     outputs: dict[str, int] = field(default_factory=dict)
-    # Its arguments that are no tensors, as "start", and its layer's settings, as "self.eps". Each is a repr.
+    # The repr of each non-tensor argument, such as "start", and of each layer setting, such as "self.eps".
     settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Contents:
-    """All but the arrays."""
+    """Everything in a recording except the arrays."""
 
     model: str
     environment: dict[str, str] = field(default_factory=dict)  # versions, the device, and switches
@@ -73,7 +73,7 @@ class Recording(Contents):
 
 
 class CallStack:
-    """Files calls under their parents, and counts the model's passes."""
+    """Records calls under their parents, and counts the model's passes."""
 
     def __init__(self, recording: Recording) -> None:
         self._calls, self._open, self._run, self._outermost = recording.calls, list[int](), 0, set[str]()

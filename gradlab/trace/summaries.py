@@ -1,4 +1,4 @@
-"""Make a large tensor small, so that each of its rows can still be compared with any other."""
+"""Summarise a large tensor so that each of its rows can still be compared with any other."""
 
 import math
 from functools import cache
@@ -46,7 +46,7 @@ def sample_of(array: np.ndarray) -> np.ndarray:
 
 
 def blank_value(array: Array, whole: bool, axis: int | None) -> Value:
-    """With no figures yet. `axis` holds an activation's features; a weight has none."""
+    """A `Value` with no statistics yet. `axis` is an activation's feature axis; a weight has none."""
     value = Value(tuple(array.shape), _name_of(array.dtype), negative_infs=0)
     if (
         whole
@@ -60,7 +60,7 @@ def blank_value(array: Array, whole: bool, axis: int | None) -> Value:
 
 @cache
 def _name_of(dtype: np.dtype) -> str:
-    return dtype.name  # NumPy works it out each time
+    return dtype.name  # cached, because NumPy recomputes it each time
 
 
 def _measure(value: Value, array: np.ndarray) -> None:

@@ -210,7 +210,7 @@ def test_the_command_and_a_file_of_version_1_need_no_framework(tmp_path):
     [
         (lambda data: data[:-9], "damaged"),
         (lambda data: b"", "damaged"),
-        (lambda data: b"some text", "is no recording"),
+        (lambda data: b"some text", "is not a recording"),
         (lambda data: data.replace(b'"version": 1', b'"version": 7'), "newer gradlab"),
         (lambda data: data.replace(b'"shape": [12, 16]', b'"shape": [12, 17]'), "do not fit"),
     ],

@@ -182,7 +182,7 @@ def save_flipped(path):
     ("save", "words"),
     [
         (lambda path: torch.save(nn.Linear(2, 2), path), "objects other than tensors"),
-        (lambda path: torch.save({"step": 3}, path), "no tensor of floats"),
+        (lambda path: torch.save({"step": 3}, path), "no floating-point tensor"),
         (lambda path: torch.save(X.to(torch.float8_e5m2), path), "float8_e5m2"),
         (lambda path: np.save(path, {"a": 1}), "Python objects"),
         (lambda path: path.write_bytes(b"\x93NUMPY\x01"), "damaged"),

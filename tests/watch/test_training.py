@@ -303,7 +303,7 @@ def test_healthy_training_has_no_finding_and_keeps_its_bits(name, tmp_path, devi
 
 def test_an_optimizer_that_cannot_be_replayed_is_told_of(tmp_path):
     [told] = train_with("Wrapping", torch.bfloat16, 1e-2, tmp_path)[1]
-    assert "could not judge the updates of Wrapping" in told and "would change the Adam" in told
+    assert "could not judge the updates of Wrapping" in told and "would modify the Adam" in told
 
 
 @pytest.mark.parametrize("name", [*STOCK, "Listed"])

@@ -104,14 +104,53 @@ def _op(name: str, value: Formula, *gradients: Formula, returns: str = "same") -
     return type(name.title(), (Elementwise,), members)
 
 
+# The docstrings of the unary functions: what each returns, an example input, and the output for it.
+_DOCS = {
+    "abs": ("the absolute value", "[-1.0, 2.0]", "[1., 2.]"),
+    "square": ("the square", "[-1.0, 2.0]", "[1., 4.]"),
+    "sqrt": ("the square root", "[4.0, 9.0]", "[2., 3.]"),
+    "rsqrt": ("the reciprocal square root", "[4.0, 16.0]", "[0.5 , 0.25]"),
+    "reciprocal": ("the reciprocal", "[2.0, 4.0]", "[0.5 , 0.25]"),
+    "exp": ("the exponential", "[0.0, 1.0]", "[1.    , 2.7183]"),
+    "expm1": ("`exp(x) - 1`, accurately near 0", "[0.0, 1.0]", "[0.    , 1.7183]"),
+    "log": ("the natural logarithm", "[1.0, 2.0]", "[0.    , 0.6931]"),
+    "log2": ("the base-2 logarithm", "[1.0, 8.0]", "[0., 3.]"),
+    "log10": ("the base-10 logarithm", "[1.0, 2.0]", "[0.   , 0.301]"),
+    "log1p": ("`log(1 + x)`, accurately near 0", "[0.0, 1.0]", "[0.    , 0.6931]"),
+    "sin": ("the sine", "[0.0, 1.0]", "[0.    , 0.8415]"),
+    "cos": ("the cosine", "[0.0, 1.0]", "[1.    , 0.5403]"),
+    "tan": ("the tangent", "[0.0, 1.0]", "[0.    , 1.5574]"),
+    "sinh": ("the hyperbolic sine", "[0.0, 1.0]", "[0.    , 1.1752]"),
+    "cosh": ("the hyperbolic cosine", "[0.0, 1.0]", "[1.    , 1.5431]"),
+    "arcsin": ("the inverse sine", "[0.0, 1.0]", "[0.    , 1.5708]"),
+    "arccos": ("the inverse cosine", "[0.0, 1.0]", "[1.5708, 0.    ]"),
+    "arctan": ("the inverse tangent", "[0.0, 1.0]", "[0.    , 0.7854]"),
+    "erf": ("the error function", "[0.0, 1.0]", "[0.    , 0.8427]"),
+    "sign": ("the sign (-1, 0 or 1)", "[-3.0, 2.0]", "[-1.,  1.]"),
+    "floor": ("the floor", "[-1.5, 1.5]", "[-2.,  1.]"),
+    "ceil": ("the ceiling", "[-1.5, 1.5]", "[-1.,  2.]"),
+    "round": ("the nearest integer, with ties to even", "[0.5, 1.5]", "[0., 2.]"),
+    "isnan": ("whether the value is NaN", "[1.0, np.nan]", "[False,  True]"),
+    "isinf": ("whether the value is infinite", "[1.0, np.inf]", "[False,  True]"),
+    "isfinite": ("whether the value is finite", "[1.0, np.inf]", "[ True, False]"),
+}
+
+
 def _unary(name: str, gradient: Formula, value: Formula | None = None, returns: str = "float") -> Formula:
-    """The function, of a tensor. Its value is NumPy's function of the same name, unless given."""
+    """Make a unary function of a tensor. `value` defaults to NumPy's function of the same name."""
     op = _op(name, value or (lambda xp, x: getattr(xp, name)(x)), gradient, returns=returns)
 
     def function(x: Any) -> Tensor:
         return op.of(x)
 
     function.__name__ = function.__qualname__ = name
+    if name in _DOCS:
+        result, example, output = _DOCS[name]
+        function.__doc__ = (
+            f"For each element of `x`, return {result}.\n\n"
+            f"Example:\n    >>> gl.{name}(gl.tensor({example}))\n"
+            f"    tensor({output}, dtype={'bool' if returns == 'bool' else 'float32'})\n"
+        )
     return function
 
 
@@ -282,10 +321,25 @@ class Clamp(Builtin):
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """Return `a` where `condition` is true, and `b` elsewhere. All three are broadcast together.
+
+    Example:
+        >>> x = gl.tensor([-1.0, 2.0])
+        >>> gl.where(x > 0, x, 0)
+        tensor([0., 2.], dtype=float32)
+    """
     return Where.apply(operand(condition), operand(a), operand(b))
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
+    """Limit each element of `x` to the range from `min` to `max`. Also available as `clip`.
+
+    Each bound is a number or a tensor. One of them may be None.
+
+    Example:
+        >>> gl.clamp(gl.tensor([-1.0, 0.5, 2.0]), 0, 1)
+        tensor([0. , 0.5, 1. ], dtype=float32)
+    """
     if min is None and max is None:
         raise ValueError("clamp needs `min`, `max` or both.")
     low, high = (None if bound is None else operand(bound) for bound in (min, max))
@@ -296,17 +350,40 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Tensor:
 
 
 def power(x: Any, exponent: Any) -> Tensor:
+    """Return `x` raised to `exponent`, which is a number or a tensor. The same as `x ** exponent`.
+
+    Example:
+        >>> gl.power(gl.tensor([2.0, 3.0]), 2)
+        tensor([4., 9.], dtype=float32)
+    """
     return Pow.of(x, exponent)
 
 
 def maximum(a: Any, b: Any) -> Tensor:
-    """Where `a` and `b` are equal, each gets half of the gradient."""
+    """Return the elementwise maximum of `a` and `b`. Where they are equal, each gets half of the gradient.
+
+    Example:
+        >>> gl.maximum(gl.tensor([-1.0, 2.0]), 0)
+        tensor([0., 2.], dtype=float32)
+    """
     return Maximum.of(a, b)
 
 
 def minimum(a: Any, b: Any) -> Tensor:
+    """Return the elementwise minimum of `a` and `b`. Where they are equal, each gets half of the gradient.
+
+    Example:
+        >>> gl.minimum(gl.tensor([-1.0, 2.0]), 0)
+        tensor([-1.,  0.], dtype=float32)
+    """
     return Minimum.of(a, b)
 
 
 def atan2(a: Any, b: Any) -> Tensor:
+    """Return the angle, in radians, of the point whose y is `a` and whose x is `b`.
+
+    Example:
+        >>> gl.atan2(gl.tensor([1.0]), gl.tensor([1.0]))
+        tensor([0.7854], dtype=float32)
+    """
     return Atan2.of(a, b)

@@ -55,7 +55,7 @@ class Softmax(Builtin):
 
 
 class Normalize(Builtin):
-    """With running statistics, a `momentum` updates them in place, and None normalises by them."""
+    """With running statistics, a `momentum` updates them in place, and None uses them to normalize."""
 
     @classmethod
     def label(cls, *args: Any) -> str:
@@ -96,20 +96,50 @@ def activate(x: Any, name: str, parameter: float | None = None) -> Tensor:
 
 
 def relu(x: Any) -> Tensor:
+    """Return `max(x, 0)` for each element of `x`.
+
+    Example:
+        >>> gl.relu(gl.tensor([-1.0, 2.0]))
+        tensor([0., 2.], dtype=float32)
+    """
     return activate(x, "relu")
 
 
 def sigmoid(x: Any) -> Tensor:
+    """Return `1 / (1 + exp(-x))` for each element of `x`.
+
+    Example:
+        >>> gl.sigmoid(gl.zeros(2))
+        tensor([0.5, 0.5], dtype=float32)
+    """
     return activate(x, "sigmoid")
 
 
 def tanh(x: Any) -> Tensor:
+    """Return the hyperbolic tangent of each element of `x`.
+
+    Example:
+        >>> gl.tanh(gl.tensor([0.0, 1.0]))
+        tensor([0.    , 0.7616], dtype=float32)
+    """
     return activate(x, "tanh")
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
+    """Return the softmax of `x`: positive values that sum to 1 along `axis`.
+
+    Example:
+        >>> gl.softmax(gl.zeros(2))
+        tensor([0.5, 0.5], dtype=float32)
+    """
     return Softmax.apply(x, axis, False)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    """Return the logarithm of the softmax of `x` along `axis`, computed in a numerically stable way.
+
+    Example:
+        >>> gl.log_softmax(gl.zeros(2))
+        tensor([-0.6931, -0.6931], dtype=float32)
+    """
     return Softmax.apply(x, axis, True)

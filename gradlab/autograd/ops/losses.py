@@ -24,7 +24,7 @@ def _reduce(ctx: Any, losses: Array, reduction: str, count: Any) -> Array:
 
 
 def _as_probabilities(op: str, p: Array) -> Array:
-    """Refuse logits, but forgive the small steps outside [0, 1] that rounding and gradient checks take."""
+    """Reject logits, but allow values just outside [0, 1], which rounding and gradient checks produce."""
     xp = namespace(p)
     if (xp.abs(p - 0.5) > 0.625).any():
         raise ValueError(
@@ -35,10 +35,10 @@ def _as_probabilities(op: str, p: Array) -> Array:
 
 
 class PairLoss(Builtin):
-    """A loss for each element. `terms` and `slopes` take the widened prediction and target."""
+    """A loss for each element. `terms` and `slopes` take the upcast prediction and target."""
 
     terms: Any
-    slopes: Any  # by the prediction, and by the target if that is asked for
+    slopes: Any  # yields the derivative with respect to the prediction, and then to the target
 
     @classmethod
     def forward(
@@ -132,7 +132,7 @@ class BinaryCrossEntropyWithLogits(PairLoss):
 
     @staticmethod
     def both_ways(xp: Any, x: Array, activation: Activation, pos_weight: Array | None) -> tuple[Array, Array]:
-        """The part that a target of 1 weighs, and the part that a target of 0 does."""
+        """Return the term for a target of 1, and the term for a target of 0."""
         positive = activate(xp.asarray(-x), activation)
         return positive if pos_weight is None else positive * pos_weight, activate(x, activation)
 
@@ -153,7 +153,7 @@ class ClassLoss(Builtin):
     """-Σ mass × log p over axis 1, where the mass comes from class indices or from probabilities."""
 
     log_probabilities: Any
-    slope: Any  # by the prediction
+    slope: Any  # the derivative with respect to the prediction
 
     @classmethod
     def forward(
@@ -207,7 +207,7 @@ class ClassLoss(Builtin):
 
 
 class CrossEntropy(ClassLoss):
-    """The likeliest class is handled apart, so that a confident row's tiny loss keeps its digits."""
+    """The most likely class is handled separately, so that a confident row's tiny loss stays accurate."""
 
     name = "cross_entropy"
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. A bias is added before the one rounding."""
+"""Matrix products and convolutions. A bias is added before the result is rounded."""
 
 from __future__ import annotations
 
@@ -63,6 +63,12 @@ class MatMul(Builtin):
 
 
 def matmul(a: Any, b: Any) -> Tensor:
+    """Return the matrix product of `a` and `b`, with NumPy's broadcasting. The same as `a @ b`.
+
+    Example:
+        >>> gl.matmul(gl.ones(5, 2, 3), gl.ones(3, 4)).shape
+        (5, 2, 4)
+    """
     return MatMul.apply(operand(a), operand(b))
 
 
@@ -158,7 +164,8 @@ class ConvTranspose(Builtin):
         sizes = [(count - 1) * stride + extent - sum(padding) for count, stride, extent, padding in axes]
         if min(sizes) < 1:
             raise ShapeError(
-                f"`conv_transpose` leaves nothing of an input of shape {x.shape}. Use less padding."
+                f"`conv_transpose` would give an empty output for an input of shape {x.shape}. Use less "
+                "padding."
             )
         ctx.save_for_backward(x, weight, window, groups)
         shape = (len(x), weight.shape[1] * groups, *sizes)

@@ -175,48 +175,166 @@ class CumSum(Builtin):
 
 
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the sum of `x`. Floats are accumulated in float64.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.sum(gl.ones(2, 3), axis=1)
+        tensor([3., 3.], dtype=float32)
+    """
     return Sum.apply(x, axis, keepdims)
 
 
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the mean of `x`, accumulated in float64.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.mean(gl.tensor([1.0, 3.0]))
+        tensor(2., dtype=float32)
+    """
     return Mean.apply(x, axis, keepdims)
 
 
 def var(x: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the variance of `x`, computed in float64.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        ddof: The divisor is the number of elements minus `ddof`. The default is 0, where PyTorch uses 1.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.var(gl.tensor([0.0, 4.0]))
+        tensor(4., dtype=float32)
+    """
     return Var.apply(x, axis, keepdims, ddof=ddof)
 
 
 def std(x: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the standard deviation of `x`, computed in float64.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        ddof: The divisor is the number of elements minus `ddof`. The default is 0, where PyTorch uses 1.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.std(gl.tensor([0.0, 4.0]))
+        tensor(2., dtype=float32)
+    """
     return Std.apply(x, axis, keepdims, ddof=ddof)
 
 
 def amax(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the largest value of `x`. Ties share the gradient equally.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.max(gl.tensor([1.0, 3.0]))
+        tensor(3., dtype=float32)
+    """
     return Max.apply(x, axis, keepdims)
 
 
 def amin(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the smallest value of `x`. Ties share the gradient equally.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.min(gl.tensor([1.0, 3.0]))
+        tensor(1., dtype=float32)
+    """
     return Min.apply(x, axis, keepdims)
 
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return `log(sum(exp(x)))` of `x`, without overflow.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.logsumexp(gl.zeros(2))
+        tensor(0.6931, dtype=float32)
+    """
     return LogSumExp.apply(x, axis, keepdims)
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the index of the first largest value of `x`.
+
+    Args:
+        axis: The axis to search along. By default, the flattened tensor is searched.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.argmax(gl.tensor([1.0, 3.0]))
+        tensor(1, dtype=int64)
+    """
     return Query.apply(x, "argmax", axis, keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the index of the first smallest value of `x`.
+
+    Args:
+        axis: The axis to search along. By default, the flattened tensor is searched.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.argmin(gl.tensor([1.0, 3.0]))
+        tensor(0, dtype=int64)
+    """
     return Query.apply(x, "argmin", axis, keepdims)
 
 
 def any_of(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether any element of `x` is true.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.tensor([True, False]).any()
+        tensor(True, dtype=bool)
+    """
     return Query.apply(x, "any", axis, keepdims)
 
 
 def all_of(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether every element of `x` is true.
+
+    Args:
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> gl.tensor([True, False]).all()
+        tensor(False, dtype=bool)
+    """
     return Query.apply(x, "all", axis, keepdims)
 
 
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """Return the cumulative sum of `x` along `axis`. By default, `x` is flattened first.
+
+    Example:
+        >>> gl.cumsum(gl.ones(3))
+        tensor([1., 2., 3.], dtype=float32)
+    """
     return CumSum.apply(x.reshape(-1), 0) if axis is None else CumSum.apply(x, axis)

@@ -159,7 +159,7 @@ class Concatenate(Builtin):
     @staticmethod
     def forward(ctx: Any, *parts: Array, axis: int) -> Array:
         if not parts:
-            raise ShapeError("There is nothing to join: give at least one tensor.")
+            raise ShapeError("concatenate and stack need at least one tensor, but got none.")
         axis = normalize_axis_index(axis, parts[0].ndim)
         if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
             shapes = ", ".join(str(part.shape) for part in parts)
@@ -195,10 +195,22 @@ class Pad(Builtin):
 
 
 def reshape(x: Any, *shape: Any) -> Tensor:
+    """Return `x` with a new `shape`, given as separate sizes or as one tuple. One size may be -1.
+
+    Example:
+        >>> gl.reshape(gl.zeros(6), 2, -1).shape
+        (2, 3)
+    """
     return Reshape.apply(x, as_shape(shape))
 
 
 def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the axes of `x` from `start_dim` to `end_dim`, including both, into one.
+
+    Example:
+        >>> gl.zeros(2, 3, 4).flatten(1).shape
+        (2, 12)
+    """
     shape = x.shape or (1,)
     if not all(-len(shape) <= axis < len(shape) for axis in (start_dim, end_dim)) or (
         (start := start_dim % len(shape)) > (end := end_dim % len(shape))
@@ -208,18 +220,44 @@ def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def squeeze(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """Remove the given `axis` or axes of size 1 from `x`. By default, all of them.
+
+    Example:
+        >>> gl.squeeze(gl.zeros(1, 3, 1)).shape
+        (3,)
+    """
     return reshape(x, np.broadcast_to(0, x.shape).squeeze(axis).shape)
 
 
 def expand_dims(x: Any, axis: int | tuple[int, ...]) -> Tensor:
+    """Insert an axis of size 1 into `x` at position `axis`.
+
+    Example:
+        >>> gl.expand_dims(gl.zeros(3), 0).shape
+        (1, 3)
+    """
     return reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), axis).shape)
 
 
 def transpose(x: Any, *axes: Any) -> Tensor:
+    """Reorder the axes of `x` as listed in `axes`. By default, they are reversed.
+
+    As in NumPy, every axis must be listed. To exchange two axes, use `swapaxes`.
+
+    Example:
+        >>> gl.transpose(gl.zeros(2, 3, 4), 2, 0, 1).shape
+        (4, 2, 3)
+    """
     return Transpose.apply(x, as_shape(axes) or tuple(reversed(range(x.ndim))))
 
 
 def swapaxes(x: Any, first: int, second: int) -> Tensor:
+    """Exchange the axes `first` and `second` of `x`.
+
+    Example:
+        >>> gl.swapaxes(gl.zeros(2, 3, 4), 0, 1).shape
+        (3, 2, 4)
+    """
     axes = list(range(x.ndim))
     first, second = normalize_axis_index(first, x.ndim), normalize_axis_index(second, x.ndim)
     axes[first], axes[second] = second, first
@@ -227,30 +265,68 @@ def swapaxes(x: Any, first: int, second: int) -> Tensor:
 
 
 def broadcast_to(x: Any, *shape: Any) -> Tensor:
+    """Return a copy of `x` that is broadcast to `shape`.
+
+    Example:
+        >>> gl.broadcast_to(gl.zeros(3), 2, 3).shape
+        (2, 3)
+    """
     return BroadcastTo.apply(x, as_shape(shape))
 
 
 def take(x: Any, indices: Any, axis: int) -> Tensor:
+    """Select the elements of `x` at `indices` along `axis`.
+
+    Example:
+        >>> gl.take(gl.tensor([10, 20, 30]), [2, 0], axis=0)
+        tensor([30, 10], dtype=int64)
+    """
     return GetItem.apply(x, *as_key(_along(normalize_axis_index(axis, x.ndim), indices)))
 
 
 def take_along_axis(x: Any, indices: Any, axis: int) -> Tensor:
+    """Select elements of `x` along `axis`, with separate `indices` for each position on the other axes.
+
+    Example:
+        >>> gl.take_along_axis(gl.tensor([[1, 2], [3, 4]]), gl.tensor([[1], [0]]), axis=1).tolist()
+        [[2], [3]]
+    """
     key: list[Any] = list(np.indices(x.shape, sparse=True))
     key[axis] = indices
     return GetItem.apply(x, *key)
 
 
 def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """Reverse `x` along the given `axis` or axes. By default, along all of them.
+
+    Example:
+        >>> gl.flip(gl.arange(3))
+        tensor([2, 1, 0], dtype=int64)
+    """
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     return GetItem.apply(x, *(slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)))
 
 
 def repeat(x: Any, repeats: int | Sequence[int], axis: int) -> Tensor:
+    """Repeat each element of `x` along `axis`, as in NumPy. `repeats` is one count, or one per element.
+
+    Example:
+        >>> gl.repeat(gl.arange(2), 2, axis=0)
+        tensor([0, 0, 1, 1], dtype=int64)
+    """
     return take(x, np.repeat(np.arange(x.shape[axis]), repeats), axis)
 
 
 def split(x: Any, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """As in NumPy: that many equal parts, or cuts at those indices."""
+    """Split `x` along `axis`, and return a list of tensors.
+
+    Args:
+        sections: As in NumPy: the number of equal parts, or the indices at which to cut.
+
+    Example:
+        >>> [part.tolist() for part in gl.split(gl.arange(4), 2)]
+        [[0, 1], [2, 3]]
+    """
     size = x.shape[axis]
     if isinstance(sections, int):
         if sections < 1 or size % sections:
@@ -260,15 +336,37 @@ def split(x: Any, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
 
 
 def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join the tensors in `parts` along an existing `axis`.
+
+    Example:
+        >>> gl.concatenate([gl.zeros(2), gl.ones(1)])
+        tensor([0., 0., 1.], dtype=float32)
+    """
     return Concatenate.apply(*map(operand, parts), axis=axis)
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join the tensors in `parts`, which have the same shape, along a new `axis`.
+
+    Example:
+        >>> gl.stack([gl.zeros(3), gl.ones(3)]).shape
+        (2, 3)
+    """
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
 def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
-    """As in NumPy: `pad_width` is one number, one (before, after) pair, or a pair for each axis."""
+    """Return `x` with padding, as in NumPy.
+
+    Args:
+        pad_width: One number, one (before, after) pair, or a pair for each axis.
+        mode: "constant", "reflect", "symmetric", "edge" or "wrap".
+        constant_values: The value of constant padding.
+
+    Example:
+        >>> gl.pad(gl.ones(2), (1, 0))
+        tensor([0., 1., 1.], dtype=float32)
+    """
     widths = np.asarray(pad_width)
     if widths.shape not in {(), (1,), (2,), (1, 2), (x.ndim, 1), (x.ndim, 2)} or (widths < 0).any():
         raise ShapeError(
@@ -291,8 +389,20 @@ def _triangle(x: Any, k: int) -> Array:
 
 
 def tril(x: Any, k: int = 0) -> Tensor:
+    """Return `x` with zeros above diagonal `k` of its last two axes. The main diagonal is 0.
+
+    Example:
+        >>> gl.tril(gl.ones(2, 2)).tolist()
+        [[1.0, 0.0], [1.0, 1.0]]
+    """
     return where(_triangle(x, k), x, False)
 
 
 def triu(x: Any, k: int = 0) -> Tensor:
+    """Return `x` with zeros below diagonal `k` of its last two axes. The main diagonal is 0.
+
+    Example:
+        >>> gl.triu(gl.ones(2, 2)).tolist()
+        [[1.0, 1.0], [0.0, 1.0]]
+    """
     return where(_triangle(x, k - 1), False, x)

@@ -1,4 +1,7 @@
-"""Tell the recorded model from others. Flax's transformations run copies of it, so `is` does not work."""
+"""Distinguish the recorded model from others.
+
+Flax's transformations run copies of it, so `is` does not work.
+"""
 
 import dataclasses
 from typing import Any
@@ -88,7 +91,10 @@ class Origin:
         self._seen.append(np.array(sample).reshape(-1, sample.shape[-1])[0])
 
     def name(self, run: int | None, same_settings: bool) -> str | None:
-        """For one run of the traced call, or for any. Two models may take turns in one compiled function."""
+        """The name for one run of the traced call, or for any run.
+
+        Two models may share one compiled function.
+        """
         for name, expected in self._expected.items():
             if same_settings and name not in self._alike:
                 continue
@@ -113,7 +119,7 @@ class Origin:
 
 
 def _could_be_copies(weights: dict[str, Any], originals: dict[str, Any]) -> bool:
-    if not originals:  # a model made by `eval_shape` has no weights to tell it by
+    if not originals:  # a model from `eval_shape` has no weights to identify it by
         return True
     if weights.keys() != originals.keys():
         return False

@@ -25,7 +25,7 @@ def send(array: Any, receive: Receive) -> None:
 
 
 def tap(array: Any, receive: Receive) -> Any:
-    """The same array. Its gradient goes to `receive`."""
+    """Return the same array, and send its gradient to `receive`."""
     return _tap.bind(array, receive=receive)
 
 

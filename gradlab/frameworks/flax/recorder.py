@@ -53,7 +53,7 @@ class FlaxRecorder:
             else:
                 self._note_weights(weights_of(model))
                 kinds = {type(part) for part in parts_of(model).values() if callable(part)}
-                # `nnx.grad` and `nnx.jit` run new objects, so it is the classes that are tapped.
+                # `nnx.grad` and `nnx.jit` run new objects, so the classes are intercepted, not the instances.
                 for kind in {
                     next(base for base in kind.__mro__ if "__call__" in vars(base)) for kind in kinds
                 }:

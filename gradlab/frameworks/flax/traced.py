@@ -1,4 +1,4 @@
-"""Turn calls that were traced once into the calls that ran: many under `scan` or `jit`, none in a dead
+"""Expand calls that were traced once into the calls that ran: many under `scan` or `jit`, none in a dead
 branch.
 """
 

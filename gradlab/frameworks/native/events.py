@@ -1,4 +1,4 @@
-"""Hear the module calls, ops, backward passes and optimizer steps of gradlab's own core."""
+"""Listen to the module calls, ops, backward passes and optimizer steps of gradlab's own core."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -36,7 +36,7 @@ def _applying(original: Any) -> Any:
     def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
         if not _recorders:
             return original.__func__(cls, *args, **kwargs)
-        recorder = _recorders.pop()  # as PyTorch does with a mode, so that the next one hears the op too
+        recorder = _recorders.pop()  # as PyTorch does with a mode, so that the next recorder sees the op too
         try:
             return recorder.listener(cls.apply, args, kwargs)
         finally:

@@ -54,7 +54,7 @@ class Lambda(nn.Module):
 
 
 class _Activation(Builtin):
-    """An identity whose result is no leaf."""
+    """An identity op whose result is not a leaf."""
 
     name = "identity"
 
@@ -68,7 +68,7 @@ class _Activation(Builtin):
 
 
 class _Bridge(Builtin):
-    """An identity on its first tensors. The others get the given gradients."""
+    """Returns its first tensors unchanged. Its backward sends the given gradients to the other tensors."""
 
     name = "identity"
 
@@ -204,7 +204,7 @@ class Native(NativeLive):
         code = [*filter(callable, plain_attributes(module).values())] + [type(module)] * (
             type(module) is not Lambda
         )
-        return all(is_from("gradlab.nn", it) for it in code)
+        return all(is_from("gradlab.nn", part) for part in code)
 
     def is_compiled(self, module: nn.Module) -> bool:
         return False
@@ -289,7 +289,7 @@ class Native(NativeLive):
         return nullcontext()
 
     def uses_only_library_rules(self, outputs: Sequence[Tensor]) -> bool:
-        return False  # not known: a layer can take `.data` out of the graph unseen
+        return False  # unknown: a layer can read `.data` without the graph showing it
 
 
 def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
@@ -300,12 +300,13 @@ def _observe(hooks: OpHooks, call: OpCall, proceed: Proceed) -> Any:
     if not hooks.listeners:
         return _widened(proceed(call), hooks)
 
-    if hooks.lifted and call.name == "cast":  # it does nothing now, but its result must stay one of its own
+    # The cast is now a no-op, but its result must still be a separate array.
+    if hooks.lifted and call.name == "cast":
         proceed = partial(_copying, proceed)
     values = [*call.args, *call.kwargs.values()]
     saved = getattr(call.node, "saved_tensors", ()) if call.phase == "backward" else ()
     operands = [value for value in (*values, *saved) if is_array(value)]
-    # A user's rule works on raw arrays, whose reads are no ops of ours.
+    # A user's rule works on raw arrays, so its reads do not appear as ops.
     with counting_reads("cpu" if call.builtin or not operands else device_of(operands[0])) as reads:
         result = _widened(proceed(call), hooks)
     number = getattr(call.node, "_time", -1) if call.phase == "backward" else -1
@@ -352,7 +353,7 @@ def _shares_memory(a: Array, b: Array) -> bool:
 
 
 def _widened(result: Any, hooks: OpHooks) -> Any:
-    """A user's own rule may round whatever it is given."""
+    """Upcast a result to float64, because a user's rule may return a narrower dtype than it received."""
     if not hooks.lifted:
         return result
     if isinstance(result, tuple):

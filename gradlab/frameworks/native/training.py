@@ -1,4 +1,4 @@
-"""What watching a live training loop asks of gradlab's own core."""
+"""Support for `gl.watch` in gradlab's own core."""
 
 import math
 from collections.abc import Callable
@@ -58,20 +58,20 @@ class NativeLive:
     ) -> dict[int, Update]:
         updates = {}
         for group in optimizer.param_groups:
-            for weight in (it for it in group["params"] if it.grad is not None):
+            for weight in (param for param in group["params"] if param.grad is not None):
                 take = partial(_sample, sample_index(weight.shape, SAMPLE_SIZE), dtype)
                 state = {
-                    key: take(it) if is_array(it) else it
-                    for key, it in optimizer.state.get(weight, {}).items()
+                    key: take(value) if is_array(value) else value
+                    for key, value in optimizer.state.get(weight, {}).items()
                 }
                 before, earlier = (
                     take(weight.data),
-                    {key: it.copy() for key, it in state.items() if is_array(it)},
+                    {key: value.copy() for key, value in state.items() if is_array(value)},
                 )
                 wide = widen(before).copy()
                 with np.errstate(all="ignore"):
                     optimizer.update(wide, cast(take(weight.grad.data), wide.dtype), state, group | options)
-                later = {key: it for key, it in state.items() if is_array(it)}
+                later = {key: value for key, value in state.items() if is_array(value)}
                 updates[id(weight)] = Update(before, cast(wide, before.dtype), earlier, later)
         return updates
 

@@ -1,6 +1,6 @@
-"""Tell whether a layer's gradient is autograd's own work from end to end.
+"""Determine whether a layer's gradient comes entirely from autograd's built-in rules.
 
-If it is, no rule of the user's can be wrong, and the costliest check can be left out.
+If so, no rule of the user's can be wrong, and the most expensive check can be skipped.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _HARMLESS = (bool, int, str, torch.dtype, torch.device, torch.layout, type(None)
 
 
 class AuditMode(TorchFunctionMode):
-    """Notes any call by which the value of a tracked tensor gets out of the graph."""
+    """Detects any call that takes the value of a tracked tensor out of the graph."""
 
     def __init__(self, hooks: OpHooks) -> None:
         super().__init__()
@@ -29,7 +29,8 @@ class AuditMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         shape_only = name.endswith("_like") or (name.startswith("new_") and name != "new_tensor")
         tracked = any(
-            isinstance(it, torch.Tensor) and it.requires_grad for it in flat((args, [*kwargs.values()]))
+            isinstance(value, torch.Tensor) and value.requires_grad
+            for value in flat((args, [*kwargs.values()]))
         )
         if (
             tracked

@@ -1,4 +1,4 @@
-"""Take gradients through any PyTorch graph, and the identities that a replay adds to one."""
+"""Compute gradients through any PyTorch graph, and the identity ops that a replay adds to it."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from gradlab.frameworks.torch.graph import graph_nodes
 
 
 class Activation(torch.autograd.Function):
-    """An identity whose result is no leaf and no view, so it may be changed in place."""
+    """An identity op whose result is neither a leaf nor a view, so that it can be modified in place."""
 
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor, values: Array) -> torch.Tensor:
@@ -26,7 +26,7 @@ class Activation(torch.autograd.Function):
 
 
 class Bridge(torch.autograd.Function):
-    """An identity on its first tensors. The others get the given gradients."""
+    """Returns its first tensors unchanged. Its backward sends the given gradients to the other tensors."""
 
     @staticmethod
     def forward(ctx: Any, grads: list[torch.Tensor], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -43,8 +43,10 @@ def gradients_of(
     outputs: Sequence[torch.Tensor], cotangents: Sequence[Array], leaves: Sequence[torch.Tensor]
 ) -> Sequence[torch.Tensor | None]:
     seeds = [
-        it if isinstance(it, torch.Tensor) else tensor_of(it, output.device, special_dtype(output))
-        for output, it in zip(outputs, cotangents, strict=True)
+        cotangent
+        if isinstance(cotangent, torch.Tensor)
+        else tensor_of(cotangent, output.device, special_dtype(output))
+        for output, cotangent in zip(outputs, cotangents, strict=True)
     ]
     if any(map(_refuses_grad, graph_nodes(outputs))):
         torch.autograd.backward(outputs, seeds)
@@ -59,7 +61,9 @@ def gradients_of(
 
 
 def _refuses_grad(node: Any) -> bool:
-    """Reentrant checkpointing and its copies ask whether they run under `autograd.grad`, and raise if so."""
+    """Whether the error comes from reentrant checkpointing or similar code, which refuses to run under
+    `autograd.grad`.
+    """
     if not isinstance(node, BackwardCFunction):
         return False
     code = getattr(inspect.unwrap(node._forward_cls.backward), "__code__", None)  # type: ignore[attr-defined]

@@ -111,7 +111,7 @@ def random_state(device: str) -> list[bytes]:
 
 
 def set_random_state(state: list[bytes], device: str) -> None:
-    # The CPU's comes first, so a step that was caught on one device can be run on another.
+    # The CPU's state comes first, so that a step that was caught on one device can be run on another.
     for generator, data in zip(generators(device).values(), state, strict=False):
         generator.set_state(tensor_of(np.frombuffer(bytearray(data), np.uint8)))
 
@@ -143,7 +143,9 @@ def draw_privately(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _as_default(generator: torch.Generator, device: str) -> Iterator[None]:
-    """For a fused kernel that takes no generator. The process's has the run's state while it launches."""
+    """For a fused kernel that takes no generator: give the process's generator the run's state during the
+    launch.
+    """
     default = _default(device)
     before = default.get_state()
     try:

@@ -1,7 +1,4 @@
-"""Hear PyTorch's module calls, backward passes and optimizer steps.
-
-Compiled code runs as if nobody listened.
-"""
+"""Listen to PyTorch's module calls, backward passes and optimizer steps, without affecting compiled code."""
 
 import itertools
 import sys
@@ -21,7 +18,7 @@ from torch.utils._device import DeviceContext
 
 from gradlab.frameworks.events import Audience, OpListener, in_private_run, replaced
 
-_STEP = "profile_hook_step.<locals>.wrapper"  # PyTorch puts it round every optimizer's step
+_STEP = "profile_hook_step.<locals>.wrapper"  # PyTorch wraps every optimizer's step in this
 
 
 def _install(stack: ExitStack) -> None:
@@ -133,7 +130,7 @@ def _step_frames() -> list[int]:
 
 
 class _Steps:
-    """PyTorch's global optimizer hooks. A step inside another, as a wrapper takes it, is heard once."""
+    """PyTorch's global optimizer hooks. A step nested in another, as in a wrapper, is reported once."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -166,7 +163,7 @@ class _Steps:
             if bool(getattr(optimizer, "found_inf", False)):
                 return
             self.count += 1
-            # A wrapper with no gradients has yet to give them to its master weights.
+            # A wrapper that has no gradients has not yet copied them to its master weights.
             if any(w.grad is not None for group in optimizer.param_groups for w in group["params"]):
                 self._open = id(optimizer), frames[0]
             again = next(calls) > 0
@@ -199,9 +196,9 @@ _steps = _Steps()
 
 
 class OpMode(TorchFunctionMode):
-    """Hears the ops between the model and backward.
+    """Observes the ops between the model's forward pass and backward.
 
-    It starts and stops out of step with the user's `with` blocks, so it stays beneath their modes.
+    Its lifetime does not nest with the user's `with` blocks, so it stays below their modes on the stack.
     """
 
     def __init__(self, listener: OpListener) -> None:
@@ -217,7 +214,7 @@ class OpMode(TorchFunctionMode):
         self._is_on = True
         if not self._is_pushed:
             modes = _pop_modes()
-            # The default device's mode insists on being lowest.
+            # The default device's mode must be the lowest on the stack.
             modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), self)
             _push_modes(modes)
             self._is_pushed = True

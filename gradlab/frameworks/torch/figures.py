@@ -1,4 +1,4 @@
-"""A few numbers about PyTorch's tensors, taken without waiting for the device."""
+"""Statistics of PyTorch's tensors, computed without waiting for the device."""
 
 import math
 from collections import defaultdict

@@ -115,7 +115,7 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.in_modes(Modes(), device))
             stack.enter_context(storage.keeping_memory())
-            # Nodes are numbered thread by thread, and handing over to a thread takes longer than a layer.
+            # Nodes are numbered per thread, and switching to the backward thread takes longer than a layer.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # TorchScript would fuse a graph after its second run, and round differently from then on.
             stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize())
@@ -134,7 +134,7 @@ class Torch(TorchDevices, TorchTensors, TorchModules, TorchLive):
 
     @contextmanager
     def watching(self, hooks: OpHooks) -> Iterator[None]:
-        # Held here, since PyTorch 2.6 frees a mode that only its stack holds while popping it.
+        # Keep a reference: PyTorch 2.6 frees a mode while popping it, if only its stack holds it.
         mode = mode_for(hooks, switches.may_compile())
         _push_mode(mode)  # `with` would also set flags that every thread's compiler reads
         try:

@@ -83,7 +83,7 @@ class TorchAutograd:
             "register_hook": weight._backward_hooks,
             "register_post_accumulate_grad_hook": weight._post_accumulate_grad_hooks,
         }
-        return {  # those of gl.watch only read
+        return {  # the hooks of gl.watch only read
             method: [hook for hook in (table or {}).values() if not is_from("gradlab", hook)]
             for method, table in tables.items()
         }
@@ -112,7 +112,7 @@ def _cast_back(hook: Hook, gradient: torch.Tensor) -> torch.Tensor | None:
 
 
 class _OptimizerStep(Exception):
-    """A hook steps an optimizer. The gradient is final by then, and no step may be taken."""
+    """Raised when a hook steps an optimizer. The gradient is final by then, and the step must not run."""
 
 
 def _after_accumulation(hook: Hook, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

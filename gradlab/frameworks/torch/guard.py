@@ -1,4 +1,4 @@
-"""Snapshots of tensors, with which the GPU can undo a bad update while the host runs ahead."""
+"""Snapshots of tensors, with which the GPU can undo a non-finite update while the host runs ahead."""
 
 from functools import cache
 from operator import attrgetter
@@ -32,7 +32,7 @@ class TorchSnapshot:
         ]
 
     def restore_unless_finite(self, flag: torch.Tensor) -> None:
-        table = TensorTable.of(self._tensors)  # anew, since the model may have resized a buffer
+        table = TensorTable.of(self._tensors)  # rebuilt, because the model may have resized a buffer
         if table and self._table and table.offsets is self._table.offsets:
             table.restore_unless_finite(self._flat, flag)
 
@@ -51,7 +51,7 @@ def is_busy(weight: torch.Tensor) -> bool:
 
 @cache
 def _has_room(device: torch.device, size: int) -> bool:
-    """The snapshot lasts through the next forward pass, which it must not push out of memory."""
+    """Whether there is enough memory to keep the snapshot during the next forward pass."""
     return size <= _LARGEST and 4 * size < torch.cuda.mem_get_info(device)[0]
 
 
@@ -84,7 +84,7 @@ def _gate(optimizer: Any, buffers: list[TorchSnapshot], squares: Any) -> "FusedG
 
 
 class FusedGate:
-    """A fused optimizer skips its step on the GPU's word, as it does for a gradient scaler."""
+    """Makes a fused optimizer skip its step if a flag on the GPU is set, as it does for a gradient scaler."""
 
     keeps_weights = False
 

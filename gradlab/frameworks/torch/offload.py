@@ -1,8 +1,8 @@
-"""Run a heavy model in float64 within little more than the memory of its own weights.
+"""Run a large model in float64, using little more memory than its own weights take.
 
-A weight is widened only while a layer reads it, and backward runs each block again in place of keeping its
-activations. A model whose weights wait on disk is run in the same way, but keeps its activations, so that
-its calls can be replayed: backward fetches each weight again.
+A weight is upcast only while a layer reads it, and backward recomputes each block instead of keeping its
+activations. A model whose weights are on disk runs in the same way, but keeps its activations, so that its
+calls can be replayed. Its backward fetches each weight again.
 """
 
 import operator
@@ -21,10 +21,10 @@ from gradlab.frameworks.randomness import Randomness
 from gradlab.frameworks.tree import leaves, map_leaves
 from gradlab.trace.call import Diverged
 
-STORED = "_gradlab_stored"  # a stand-in's attribute: the weight as the user has it
+STORED = "_gradlab_stored"  # a placeholder's attribute: the weight as the user stores it
 ON_DISK = "_gradlab_on_disk"  # marks a weight that is a mapped file
-_SOURCE = "_gradlab_stand_in"  # of a fetched weight
-_BLOCK_SHARE = 1 / 8  # of the weights. The outermost layers that have no more are the blocks
+_SOURCE = "_gradlab_stand_in"  # a fetched weight's attribute: its placeholder
+_BLOCK_SHARE = 1 / 8  # of the weights. The blocks are the outermost layers that have at most this share
 
 
 def _fetch(stand_in: torch.Tensor) -> torch.Tensor:
@@ -35,7 +35,7 @@ def _fetch(stand_in: torch.Tensor) -> torch.Tensor:
 
 
 def _pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """What backward needs of a weight, or of autocast's copy of one, is fetched again."""
+    """Save a weight, or autocast's copy of one, as a function that fetches it again in backward."""
     base = tensor if tensor._base is None else tensor._base
     stand_in, node, version = vars(base).get(_SOURCE), base.grad_fn, tensor._version
     if node is not None and node.name() == "ToCopyBackward0":
@@ -95,7 +95,7 @@ class TorchOffload:
         self._reads: dict[int, set[int]] = defaultdict(
             set
         )  # the stand-ins that each layer's own code has read
-        self._readers = [set[int]()]  # those of the layers that are running
+        self._readers = [set[int]()]  # the same for the layers that are running
 
     def placed(self, weight: torch.Tensor, device: str | None, dtype: np.dtype | None) -> torch.Tensor:
         wide = torch_dtype(dtype) if dtype is not None and weight.is_floating_point() else weight.dtype
@@ -144,7 +144,7 @@ class TorchOffload:
     def _call_block(
         self, function: Callable[..., Any], randomness: Randomness, args: Any, kwargs: Any
     ) -> Any:
-        # The block may change what it is given, as it does a key-value cache.
+        # The block may modify its arguments, such as a key-value cache.
         arguments = [(args, kwargs), map_leaves((args, kwargs), torch.Tensor, lambda _, tensor: tensor)]
         state = randomness.state()
         sizes: list[list[torch.Tensor]] = []
@@ -163,7 +163,7 @@ class TorchOffload:
                 results = leaves(result, torch.Tensor, objects=False).values()
                 sizes.append([result.norm() for result in results if result.is_floating_point()])
                 if again and not all(torch.isclose(a, b, 1e-6, 0, True) for a, b in zip(*sizes, strict=True)):
-                    raise Diverged("a block gives another result when it is run again")
+                    raise Diverged("a block gives a different result when it is run again")
             return result
 
         with set_checkpoint_early_stop(False):

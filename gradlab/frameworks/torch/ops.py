@@ -1,4 +1,4 @@
-"""See, and lift to float64, every op that PyTorch dispatches, in forward and in backward."""
+"""Observe every op that PyTorch dispatches, in forward and backward, and optionally lift it to float64."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -29,7 +29,7 @@ class OpMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Compiled code stays compiled. A run that wants its ops switches the compiler off."""
+        """Leave compiled code compiled. A run that needs to see its ops turns the compiler off."""
         return True
 
     @classmethod
@@ -57,9 +57,11 @@ class OpMode(TorchDispatchMode):
             args = (*args[:3], torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps)
         if hooks.lifted:
             args, kwargs = self._lift(func, name, args, kwargs)
-        if "batch_norm" in name:  # it updates them without a word to autograd
-            running = (it for key, it in zip(_parameters(func)[0], args, strict=False) if "running" in key)
-            hooks.statistics += [one for it in running if it is not None for one in (it, it._base)]
+        if "batch_norm" in name:  # it updates them without telling autograd
+            running = (arg for key, arg in zip(_parameters(func)[0], args, strict=False) if "running" in key)
+            hooks.statistics += [
+                tensor for buffer in running if buffer is not None for tensor in (buffer, buffer._base)
+            ]
         if hooks.names is not None and hooks.phase == "forward" and not func.is_view:
             hooks.names.append(_spelt(name, flat((*args, *kwargs.values()))))
         if not hooks.listeners or (hooks.outlines and func.is_view and name not in ("detach", "lift_fresh")):
@@ -87,11 +89,11 @@ class OpMode(TorchDispatchMode):
             self._tell("dropout_mask", [], _Shown([mask], array_of), random=True)
         elif random and name == "native_dropout":
             self._tell("dropout_mask", [], _Shown(result[1:], show), random=True)
-            if hooks.imposes:  # the mask is another one now
+            if hooks.imposes:  # a listener has replaced the mask
                 result[0].copy_(torch.ops.aten.native_dropout_backward(args[0], result[1], _kept(args[1])))
                 results = _Shown(result, show)
         elif random:
-            # An op that draws inside a larger computation has no draw to show.
+            # An op that draws random numbers inside a larger computation does not expose them.
             hidden = fused or len(results.arrays) != 1 or (name == "rrelu_with_noise" and result.is_cuda)
             self._tell(name, [], _Shown([], show) if hidden else results, random=True)
             return result
@@ -137,7 +139,10 @@ class OpMode(TorchDispatchMode):
         return result
 
     def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An op that takes functions. A branch shows its ops; the others count as one fused op."""
+        """Run an op that takes functions.
+
+        The ops inside a branch are observed; any other counts as one fused op.
+        """
         if func.name() == "cond":
             condition, when_true, when_false, operands = args
             _push_mode(self)
@@ -170,7 +175,7 @@ class OpMode(TorchDispatchMode):
             results.write_back()
 
     def _lift(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if func.is_view:  # view(dtype) reads bits; other views must keep sharing memory
+        if func.is_view:  # view(dtype) reinterprets bits; other views must keep sharing memory
             return args, kwargs
 
         (names, written), lift = _parameters(func), self._wide
@@ -207,7 +212,7 @@ class HiddenOpMode(OpMode):
 
 
 class OlderOpMode(OpMode):
-    """For releases whose compiler neither keeps out of a mode nor takes it off while it traces."""
+    """For PyTorch releases whose compiler neither skips a mode nor removes it while tracing."""
 
     def __init__(self, hooks: OpHooks) -> None:
         super().__init__(hooks)
@@ -247,9 +252,11 @@ def _name(func: Any) -> str:
 
 @cache
 def _parameters(func: Any) -> tuple[list[str], set[str]]:
-    """Their names, and those that the op writes to."""
+    """The names of an op's parameters, and the names of those that it writes to."""
     schema = func._schema.arguments
-    return [it.name for it in schema], {it.name for it in schema if it.alias_info and it.alias_info.is_write}
+    return [argument.name for argument in schema], {
+        argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write
+    }
 
 
 def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
@@ -271,7 +278,7 @@ def _makes_floats(func: Any, name: str, args: Any, kwargs: Any) -> bool:
 
 @cache
 def _may_draw(func: Any) -> bool:
-    """Other libraries' attention kernels have no tag."""
+    """Whether the op may draw random numbers. Other libraries' attention kernels have no tag that says so."""
     foreign = func.namespace != "aten" and "dropout_p" in _parameters(func)[0]
     return foreign or torch.Tag.nondeterministic_seeded in func.tags
 
@@ -280,8 +287,8 @@ def _draws_numbers(func: Any, args: Any, kwargs: Any) -> bool:
     if not _may_draw(func):
         return False
     schema = func._schema.arguments
-    given = {it.name: it.default_value for it in schema}
-    given |= dict(zip((it.name for it in schema), args, strict=False)) | kwargs
+    given = {argument.name: argument.default_value for argument in schema}
+    given |= dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     switches = [given[key] for key in ("dropout_p", "dropout", "train", "training") if key in given]
     return all(switch is None or switch for switch in switches)
 

@@ -1,4 +1,4 @@
-"""Talk to the other processes of a job.
+"""Communicate with the other processes of a distributed job.
 
 Messages go through the job's key-value store. Unlike a collective, that cannot hang a job whose processes
 take different paths.

@@ -1,4 +1,7 @@
-"""Take an optimizer's next step on samples of its weights, in any dtype. The real ones are only read."""
+"""Simulate an optimizer's next step on samples of its weights, in any dtype.
+
+The real weights are only read.
+"""
 
 import copy
 import math
@@ -19,12 +22,12 @@ from gradlab.frameworks.torch.sharding import local
 from gradlab.frameworks.training import SAMPLE_SIZE, Update, sample_index
 from gradlab.frameworks.tree import leaves
 
-_LARGEST_WHOLE = 1 << 20  # of a weight whose state has another shape, and so cannot be sampled
+_LARGEST_WHOLE = 1 << 20  # elements, for a weight that cannot be sampled because its state has another shape
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
 def loss_scale() -> float:
-    """That of the gradient scaler that is calling the optimizer, if one is."""
+    """The scale of the gradient scaler that is calling the optimizer, if there is one."""
     owners = (
         frame.f_locals.get("self")
         for frame, _ in traceback.walk_stack(sys._getframe())
@@ -34,21 +37,21 @@ def loss_scale() -> float:
 
 
 def shadow_step(optimizer: Any, dtype: np.dtype | None, options: dict[str, Any]) -> dict[int, Update]:
-    """By the id of each weight. Without a dtype, the step is taken as the real one will be."""
+    """Return the simulated update of each weight, by id. Without a dtype, the step uses the real dtypes."""
     shadow = object.__new__(type(optimizer))
     shadow.state, shadow.param_groups = defaultdict(dict), []
     twins: dict[int, Any] = {}
     # L-BFGS takes all weights as one vector. Only its first move needs no further pass of the model.
     joint = isinstance(optimizer, torch.optim.LBFGS)
     options = {"max_iter": 1, "line_search_fn": None} | options if joint else options
-    if joint and sum(it.numel() for it in optimizer.param_groups[0]["params"]) > _LARGEST_WHOLE:
+    if joint and sum(param.numel() for param in optimizer.param_groups[0]["params"]) > _LARGEST_WHOLE:
         raise ValueError(f"its step cannot be sampled, and it has more than {_LARGEST_WHOLE:,} weights.")
     with torch.no_grad():
         for group in optimizer.param_groups:
             made = {
-                id(it): twin
-                for it in group["params"]
-                if (twin := _twin(it, optimizer, shadow, dtype, joint)) is not None
+                id(param): twin
+                for param in group["params"]
+                if (twin := _twin(param, optimizer, shadow, dtype, joint)) is not None
             }
             plain = {key: False for key in _KERNEL_CHOICES if dtype is not None and key in group}
             shadow.param_groups.append(group | plain | options | {"params": list(made.values())})
@@ -72,7 +75,7 @@ def _without_hooks(step: Any) -> Any:
 
 @contextmanager
 def _unnoticed(weights: Iterable[torch.Tensor]) -> Iterator[None]:
-    """An optimizer may draw noise, which must not move the generators of the real run."""
+    """Restore the random generators afterwards, because an optimizer may draw noise."""
     gpus, before = {weight.get_device() for weight in weights if weight.is_cuda}, host_state()
     try:
         with private_run(), torch.random.fork_rng(gpus):
@@ -82,7 +85,7 @@ def _unnoticed(weights: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None:
-    """So that the shadow leads to none of the real weights or state, however the class keeps them."""
+    """Copy attributes so that the simulated optimizer refers to none of the real weights or state."""
     left_out = ("state", "param_groups", "step", "grad_scale", "found_inf")
     attributes: dict[str, Any] = {
         key: OrderedDict() if key.endswith("_hooks") else var
@@ -90,8 +93,10 @@ def _copy_attributes(optimizer: Any, shadow: Any, twins: dict[int, Any]) -> None
         if key not in left_out
     }
     inner = leaves(attributes, (torch.optim.Optimizer, torch.nn.Module))
-    if others := [type(it).__name__ for it in inner.values() if it is not optimizer]:
-        raise ValueError(f"a replay would change the {others[0]} inside it. Watch a plain optimizer.")
+    if others := [type(other).__name__ for other in inner.values() if other is not optimizer]:
+        raise ValueError(
+            f"replaying its step would modify the {others[0]} inside it. Watch a plain optimizer."
+        )
     pairs = [
         (optimizer, shadow),
         (optimizer.state, shadow.state),
@@ -108,7 +113,8 @@ def _twin(
         return None
     state = optimizer.state.get(weight, {})
     sampled = not joint and all(
-        not torch.is_tensor(it) or it.ndim == 0 or it.shape == weight.shape for it in state.values()
+        not torch.is_tensor(value) or value.ndim == 0 or value.shape == weight.shape
+        for value in state.values()
     )
     if not sampled and math.prod(weight.shape) > _LARGEST_WHOLE:
         return None
@@ -116,7 +122,7 @@ def _twin(
 
     def take(value: Any) -> Any:
         if isinstance(value, list):
-            return [take(it) for it in value]
+            return [take(item) for item in value]
         if not torch.is_tensor(value):
             return copy.deepcopy(value)
         if value.is_sparse:
@@ -133,22 +139,24 @@ def _twin(
 
 
 def _tensors(shadow: Any, twin: torch.Tensor) -> dict[Any, torch.Tensor]:
-    """Its state, and under None itself."""
+    """A weight's state tensors by name, and the weight itself under the key None."""
     state = shadow.state[twin].items()
     return {None: twin} | {
-        key: it for key, it in state if torch.is_tensor(it) and it.ndim and it.is_floating_point()
+        key: value
+        for key, value in state
+        if torch.is_tensor(value) and value.ndim and value.is_floating_point()
     }
 
 
 def _on_host(tables: dict[int, dict[Any, torch.Tensor]]) -> dict[int, dict[Any, np.ndarray]]:
-    """Copies, in one read for each device and dtype."""
+    """Copy tensors to the host, with one transfer for each device and dtype."""
     groups = defaultdict(list)
     for key, table in tables.items():
         for name, tensor in table.items():
             groups[tensor.device, tensor.dtype].append((key, name, tensor.to_dense()))
     arrays: dict[int, dict[Any, Any]] = {key: dict.fromkeys(table) for key, table in tables.items()}
     for group in groups.values():
-        flat, start = array_of(torch.cat([it.reshape(-1) for *_, it in group]).cpu()), 0
+        flat, start = array_of(torch.cat([tensor.reshape(-1) for *_, tensor in group]).cpu()), 0
         for key, name, tensor in group:
             arrays[key][name] = flat[start : (start := start + tensor.numel())].reshape(tensor.shape)
     return arrays

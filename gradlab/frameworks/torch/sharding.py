@@ -69,7 +69,7 @@ class TorchSharding:
 
         def gather(weight: Any, dtype: torch.dtype | None) -> Any:
             if weight is not None and id(weight) not in copies:
-                gathered.append(weight)  # FSDP1 makes it for the moment, and its id must not be reused
+                gathered.append(weight)  # FSDP1 creates it only temporarily, and its id must not be reused
                 whole = self.whole(weight).detach()
                 dtype = dtype if whole.is_floating_point() else None
                 copies[id(weight)] = (

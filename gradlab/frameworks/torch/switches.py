@@ -133,7 +133,7 @@ def guarding_switches() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        # Context managers that were cut short must end now, and not at some later collection.
+        # Close interrupted context managers now, not at some later garbage collection.
         traceback.clear_frames(interrupt.__traceback__)
         gc.collect()
         while torch._C._len_torch_dispatch_stack() > dispatch:

@@ -25,7 +25,7 @@ _form = attrgetter("nbytes", "dtype")
 
 
 class _Layout:
-    """All of the table but the addresses, which may change at every step."""
+    """Everything in the table except the addresses, which may change at every step."""
 
     def __init__(self, forms: tuple[Any, ...], index: int) -> None:
         self.device, sizes = torch.device("cuda", index), np.array([size for size, _ in forms], np.int64)
@@ -90,19 +90,22 @@ class TensorTable:
         self._layout.launcher(name)(self._stream, 0, self._rows.data_ptr(), self._count, *arguments)
 
     def squares(self) -> torch.Tensor:
-        """A sum for each block. `blocks` says where each tensor's begin."""
+        """Return a sum of squares for each block. `blocks` gives each tensor's first block."""
         sums = self._rows.new_empty(int(self.blocks[-1]), dtype=torch.float64)
         self._launch("sum_squares", sums.data_ptr())
         return sums
 
     def save(self) -> torch.Tensor:
-        """A copy of all their bytes. `offsets` says where each tensor's begin."""
+        """Return a copy of all the tensors' bytes. `offsets` gives each tensor's start."""
         flat = self._rows.new_empty(int(self.offsets[-1]), dtype=torch.uint8)
         self._launch("copy_unless", flat.data_ptr(), False, 0)
         return flat
 
     def unpack(self, flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The first tensors in a result of `save`. One that has been resized in place since is lost."""
+        """Unpack the first tensors from a result of `save`.
+
+        One that has since been resized in place is skipped.
+        """
         return [
             flat[start:end].view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).clone()
             if 0 <= end - start - tensor.nbytes < 16

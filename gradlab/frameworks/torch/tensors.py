@@ -97,7 +97,7 @@ class TorchTensors:
 
     def host_parts(self, inputs: Any, alone: bool = False) -> list[torch.Tensor]:
         found = [inputs] if alone else leaves_of(inputs, PackedSequence).values()
-        return [it.batch_sizes for it in found if isinstance(it, PackedSequence)]
+        return [value.batch_sizes for value in found if isinstance(value, PackedSequence)]
 
     def outline(self, tensor: torch.Tensor) -> Array:
         if quantized.is_opaque(tensor):
@@ -186,7 +186,7 @@ class TorchTensors:
 
 
 def packed_address(tensor: torch.Tensor) -> int:
-    """Where a plain tensor's floats lie, if they are contiguous and aligned. Otherwise 0."""
+    """The address of a plain tensor's floats, if they are contiguous and aligned. Otherwise 0."""
     dense = tensor.dtype in _FLOATS and tensor.layout is torch.strided and not tensor.is_nested
     if not dense or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or STORED in vars(tensor):
         return 0
@@ -199,4 +199,4 @@ def packed_address(tensor: torch.Tensor) -> int:
 
 
 def _is_float64(dtype: np.dtype | None) -> bool:
-    return dtype is not None and dtype == float64  # to NumPy, None is float64 too
+    return dtype is not None and dtype == float64  # NumPy treats None as float64

@@ -1,4 +1,4 @@
-"""What watching a live training loop asks of PyTorch."""
+"""Support for `gl.watch` in PyTorch."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ class TorchLive(TorchSharding, TorchFigures):
         return model
 
     def is_redirected(self, module: torch.nn.Module) -> bool:
-        # Lightning calls a distributed wrapper with `training_step` in the place of `forward`.
+        # Lightning calls a distributed wrapper with `training_step` instead of `forward`.
         state = vars(module._fsdp_wrapped_module if is_fsdp1(module) else module)
         by_lightning = "_ForwardRedirection" in getattr(state.get("forward"), "__qualname__", "")
         return by_lightning or state.get("_is_replica", False)

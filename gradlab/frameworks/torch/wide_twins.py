@@ -1,4 +1,4 @@
-"""Ops that have no float64 kernel, spelt out with ops that do."""
+"""Ops that have no float64 kernel, implemented with ops that have one."""
 
 import itertools
 from collections.abc import Callable

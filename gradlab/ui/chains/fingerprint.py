@@ -1,4 +1,4 @@
-"""Tell one of the user's layers or losses from another, in this kernel and the next."""
+"""Identify one of the user's layers or losses, also across kernel restarts."""
 
 import hashlib
 import sys

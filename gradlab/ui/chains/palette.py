@@ -66,7 +66,7 @@ def defaults(kind: str) -> dict[str, Any]:
 
 
 def starters(kind: str) -> dict[str, str]:
-    """Arguments with which a new layer works at once."""
+    """Default arguments with which a new layer works immediately."""
     found = {name: _STARTERS[name] for name in defaults(kind) if name in _STARTERS}
     return found | {"kernel_size": "2"} if kind in ("MaxPool", "AvgPool") else found
 
@@ -123,7 +123,7 @@ def without_defaults(kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _wrong_kind(name: str, default: Any, value: Any) -> str | None:
-    """For the arguments that the layers do not check by name themselves."""
+    """Check the type of an argument that the layer does not validate itself."""
     if isinstance(default, float) and name != "momentum" and not isinstance(value, int | float):
         return "a number"
     if name in ("dim", "start_dim", "end_dim", "padding_idx") and not isinstance(value, int):
