@@ -43,7 +43,7 @@ def check(name, value):
     text = value.__doc__.partition("Example:")[0]
     if "arguments are those of `compare`" in text:
         text += gl.compare.__doc__
-    arguments = inspect.signature(value).parameters.keys() - {"self"}
+    arguments = inspect.signature(value).parameters.keys() - {"self", "args", "kwargs"}
     assert not {argument for argument in arguments if not re.search(rf"\b{argument}\b", text)}
     run_examples(name, value)
 

@@ -32,7 +32,18 @@ _LEAST_SCALE = 2.0**-12
 
 
 def with_precision(model: Any, config: Config | str) -> Any:
-    """A copy of `model` on the config's device and in its dtype, with casts round `config.layers`."""
+    """Return a copy of a model that runs under a configuration.
+
+    Args:
+        model: A PyTorch or gradlab module. It is not changed.
+        config: The device and dtype. Each layer in `config.layers` gets its own dtype, with casts around it.
+
+    Example:
+        >>> config = gl.Config("cpu", "float16", layers={"1": "float32"})
+        >>> model = gl.with_precision(nn.Chain(nn.Linear(4, 4), nn.LayerNorm(4)), config)
+        >>> model(gl.randn(2, 4, dtype="float16")).dtype
+        dtype('float16')
+    """
     config, framework = Config.parse(config), framework_for(model)
     if not isinstance(model, framework.module_type):
         raise TypeError("Only a module has layers to cast. Wrap the function in one, such as nn.Lambda.")
