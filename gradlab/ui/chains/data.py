@@ -136,7 +136,7 @@ def make_target(
             raise ValueError(f"Cross-entropy needs an output of shape (N, classes, ...), not {shape}.")
         if shape[1] == 1:
             raise ValueError(
-                f"Cross-entropy takes axis 1 of the output {shape} as the classes, and needs at least two. "
+                f"Cross-entropy takes axis 1 of the output {shape} for the classes, and needs at least two. "
                 "Add a Flatten, or more output features."
             )
         if labels is not None and labelled:
