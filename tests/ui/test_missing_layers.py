@@ -9,6 +9,8 @@ from gradlab import nn
 from gradlab.ui.chains import file
 from gradlab.ui.chains.assembly import Recipe
 from gradlab.ui.chains.layers import describe
+from gradlab.ui.state import sharing
+from tests.ui.sessions import do
 
 
 class Mine(nn.Module):
@@ -56,3 +58,20 @@ def test_a_file_without_weights_keeps_the_rest(tmp_path, find):
     found = file.load(second, lambda *_: Mine()).recipe.layers.children[1].source
     assert found.norm.weight.dtype == gl.bfloat16
     assert not found.norm.weight.requires_grad and not found.drop.training
+
+
+def test_a_lab_that_lacks_the_layer_saves_it_after_an_edit(tmp_path):
+    def saved(lab, name):
+        path = do(lab.wait()._session, sharing.save, "chain", str(tmp_path / name))
+        lab.close()
+        return path
+
+    mine = Mine()
+    mine.inner.requires_grad_(False)
+    lacking = gl.Lab(saved(gl.Lab(nn.Chain(mine), gl.randn(8, 4)), "first"))
+    lacking.add(nn.ReLU())
+    lab = gl.Lab(saved(lacking, "second"), layers={"Mine": Mine()})
+    found, _ = lab.model
+    lab.close()
+    assert found.inner.weight.tolist() == mine.inner.weight.tolist()
+    assert not found.inner.weight.requires_grad
