@@ -101,7 +101,7 @@ def launched(monkeypatch):
         ("my_models:arguments", 1, "on cpu/float16"),
         ("my_models:arguments --on cpu/bfloat16", 0, "on cpu/bfloat16"),
         ("my_models:arguments --accept 1:overflow", 0, "[accepted]"),
-        ("my_models:arguments --exclude 1", 0, "left out"),
+        ("my_models:arguments --exclude 1", 0, "excludes"),
         ("my_models:arguments --include 0 --include 1", 1, "overflow"),
         ("my_models:arguments --exclude *", 1, "No verdict"),
         ("vanishing_gradients", 1, "underflow"),

@@ -55,7 +55,10 @@ class Checker:
             notes: list[str] = []
             step = self._training_pass(notes)
             if stop := _crash(*step.crash) if step.crash else _nonfinite(step):
-                why = "The other tests need a run that ends with finite results, so they were skipped."
+                why = (
+                    "The other checks were skipped, because they need a run that finishes with finite "
+                    "results."
+                )
                 return self._report(step, [stop], ["that the model runs"], notes, why)
             flow, leaks = Flow(step), self._leak_tests(step)
             findings = [*leaks.findings(), *_loss_findings(step), *flow.findings()]
@@ -64,7 +67,8 @@ class Checker:
         notes += ["The loss was not checked: pass `loss` and `target`."] * (not step.has_loss)
         if self._runner.normalises_batches:
             notes.append(
-                "Batch norm mixes samples in training on purpose. The leak tests used running statistics."
+                "Batch norm mixes samples in training mode by design, so the leak checks used its "
+                "running statistics."
             )
         return self._report(step, findings, checked, notes)
 
@@ -172,12 +176,15 @@ def _nonfinite(step: TrainingPass) -> Finding | None:
         spoiled = (key for key, stats in step.outputs.items() if stats.tested.nans)
         (layer, call), words = (
             next(spoiled, step.visits[-1].key),
-            "Its output holds NaN or Inf, even in float64.",
+            "Its output contains NaN or Inf, even in float64.",
         )
         return Finding(layer, "forward", "error", "singularity", words, fix, call)
     for name, stats in step.gradients.items():
         if stats.tested.nans or stats.tested.infs:
-            words = f"The gradient of `{name}` holds NaN or Inf, even in float64. It is the first that does."
+            words = (
+                f"The gradient of `{name}` contains NaN or Inf, even in float64. It is the first such "
+                "gradient in the backward pass."
+            )
             return Finding(name.rpartition(".")[0], "backward", "error", "singularity", words, fix)
     return None
 

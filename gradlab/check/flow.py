@@ -12,6 +12,7 @@ from gradlab.frameworks.object_graph import is_library
 from gradlab.frameworks.tree import named_arguments
 from gradlab.report import Finding
 from gradlab.report.findings import Severity
+from gradlab.report.text import plural
 from gradlab.stats.arrays import largest
 
 
@@ -36,8 +37,9 @@ class Flow:
         step = self._step
         for name, layer in step.unregistered.items():
             evidence = (
-                f"`{name}` holds weights that are not registered: `model.parameters()` lacks them, so an "
-                "optimizer never gets their gradient, and `state_dict()` does not save them."
+                f"`{name}` holds weights that are not registered: they are missing from "
+                "`model.parameters()`, so the optimizer never updates them, and `state_dict()` does "
+                "not save them."
             )
             fix = "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`, and tensors as `nn.Parameter`."
             yield Finding(layer, "backward", "error", "no_gradient", evidence, fix)
@@ -97,7 +99,7 @@ class Flow:
         severity: Severity = "error" if self._is_users(owner) else "warning"
         if owner != layer:
             if self._is_one_of_several(layer, owner):
-                return Reason("their layers were not chosen for this batch", severity=None)
+                return Reason("their layers were not selected for this batch", severity=None)
             outermost = layer
             while (above := outermost.rpartition(".")[0]) != owner and not any(
                 called.startswith(f"{above}.") for called in self._called
@@ -164,7 +166,7 @@ class Flow:
         if self._owner(name).rpartition(".")[0] and self._is_one_of_several(
             self._owner(name), self._parent(name)
         ):
-            return Reason("their layers were not chosen for this batch", severity=None)
+            return Reason("their layers were not selected for this batch", severity=None)
         return Reason(
             "its gradient is exactly zero on this batch",
             "Look for dead or saturated units after this layer, or a softmax over one value.",
@@ -182,7 +184,7 @@ class Flow:
         order = {visit.layer: place for place, visit in enumerate(self._step.visits)}
         # The last layer before a cut is next to it.
         name = max(names, key=lambda name: order.get(name.rpartition(".")[0], -1))
-        others = f" and {len(names) - 1:,} more parameter(s) get" if len(names) > 1 else " gets"
+        others = f" and {plural(len(names) - 1, 'more parameter')} get" if len(names) > 1 else " gets"
         sentence = f"`{name}`{others} no gradient, because {reason.words}."
         if reason.severity is None:
             self.notes.append(f"{sentence} This is expected.")
@@ -206,7 +208,8 @@ class Flow:
                 continue
             cut = next((b for b in step.barriers if b.kind != "step" and b.from_input), None)
             why = (
-                f"{_code(cut)} {'cuts it' if cut.kind == 'cut' else 'multiplies it by zero'}"
+                f"{_code(cut)} "
+                f"{'detaches it from the graph' if cut.kind == 'cut' else 'multiplies it by zero'}"
                 if cut
                 else "the result does not depend on it"
             )
@@ -230,7 +233,7 @@ _STUCK = Reason(
     "these weights start at zero and block each other's gradients", "Initialise one of them at random."
 )
 _WAITING = Reason(
-    "a later weight starts at zero. It will get one after that weight is updated", severity=None
+    "a later weight is initialised to zero. The gradient will flow once that weight is updated", severity=None
 )
 
 
@@ -242,8 +245,8 @@ def _code(barrier: Barrier) -> str:
 def _cut(barrier: Barrier) -> Reason:
     if barrier.op == "no_grad":
         fix = (
-            "Take it out of `no_grad`, or pass `use_reentrant=False` to `checkpoint`. If it must not "
-            "learn, freeze it."
+            "Take it out of `no_grad`, or pass `use_reentrant=False` to `checkpoint`. If it should not be "
+            "trained, freeze it."
         )
         return Reason(f"{_code(barrier)} runs with gradients switched off", fix, barrier=barrier)
     if barrier.kind == "step":
@@ -254,6 +257,6 @@ def _cut(barrier: Barrier) -> Reason:
         )
     return Reason(
         f"the graph is cut at {_code(barrier)}",
-        "Remove that cut. If the layer must not learn, freeze it.",
+        "Keep that value in the autograd graph. If the layer should not be trained, freeze it.",
         barrier=barrier,
     )

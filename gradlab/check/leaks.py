@@ -30,7 +30,7 @@ _FIXES: dict[Cause, str] = {
         "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and use no "
         "bidirectional layer."
     ),
-    "padding_leak": "Use the padding mask here, or leave the padding out, as a packed sequence does.",
+    "padding_leak": "Use the padding mask here, or remove the padding with `pack_padded_sequence`.",
     "document_leak": (
         "Give this layer the documents' boundaries, as a block-diagonal mask or by resetting its state, "
         "or do not pack sequences for this model. Attention in transformers reads the boundaries from "
@@ -215,7 +215,7 @@ class Leaks:
             except Exception as error:
                 reraise_if_fatal(error)
                 refused = True
-                reason = f"the model does not accept other values there ({type(error).__name__}: {error})."
+                reason = f"the model does not accept the perturbed input ({type(error).__name__}: {error})."
                 continue
             verdicts = {name: self._leaks(probe, change) for name, change in moved.items()}
             if cause in ("future_leak", "document_leak") and moved:  # a final state depends on all positions
@@ -230,7 +230,10 @@ class Leaks:
                     self.checked.append(TESTS[cause])
                     yield self._finding(probe, leaking[0])
                     return
-                examined, reason = False, "the model gives other outputs each time that it runs on one input."
+                examined, reason = (
+                    False,
+                    "the model is not deterministic: repeated runs on the same input give different outputs.",
+                )
                 break
         if examined and not refused:
             self.checked.append(TESTS[cause])
@@ -264,7 +267,10 @@ class Leaks:
         origin = locate(self.runner, last, self.tolerance)
         if 0 < _positions_ahead(last, origin) <= _NEARLY_CAUSAL and self._is_repeatable():
             finding = self._describe(last, origin, "output")
-            evidence = f"{finding.evidence} Otherwise the model is causal. Pass `causal=True` if it must be."
+            evidence = (
+                f"{finding.evidence} The rest of the model is causal. Pass `causal=True` to make this an "
+                "error."
+            )
             yield replace(finding, severity="warning", evidence=evidence)
 
     def _reach(self, probe: Probe, later: bool) -> int:
@@ -291,8 +297,8 @@ class Leaks:
             "document_leak": "one document",
         }[probe.cause]
         evidence = (
-            f"{place}, {_what_reads_what(probe, origin)}. With other values in {replaced}, the rest of the "
-            f"model's `{output}` changes."
+            f"{place}, {_what_reads_what(probe, origin)}. Perturbing {replaced} also changes other parts of "
+            f"the model's `{output}`."
         )
         # The functional form of a batch norm cannot be switched to running statistics.
         is_meant = "batch_norm" in (origin.op or "")
@@ -303,7 +309,9 @@ class Leaks:
             "warning" if is_meant else "error",
             probe.cause,
             evidence,
-            "None is needed if this batch norm is in training mode." if is_meant else _FIXES[probe.cause],
+            "No change is needed if this batch norm is in training mode."
+            if is_meant
+            else _FIXES[probe.cause],
             call,
             origin.op,
             origin.site.source or None,
@@ -329,5 +337,5 @@ def _what_reads_what(probe: Probe, origin: Origin) -> str:
     return {
         "batch_leak": "each sample reads other samples of its batch",
         "padding_leak": "real positions read the padding",
-        "document_leak": "a document reads another one in its sequence",
+        "document_leak": "a document reads other documents packed into the same sequence",
     }[probe.cause]

@@ -52,7 +52,8 @@ def check_op(op: Op, visit: Visit, in_loss: bool, provenance: Provenance, batch:
         yield finding(
             "error" if batch.causal else "warning",
             "future_leak",
-            "Each position's label is the token that the model is given at that position, so it can copy it.",
+            "Each position's label is the token that the model receives at that position, so the model "
+            "only has to copy its input.",
             "Shift the labels by one: compare `logits[:, :-1]` with `tokens[:, 1:]`.",
         )
 
@@ -93,14 +94,14 @@ def broadcast_words(op: str, prediction: tuple[int, ...], target: tuple[int, ...
     """The evidence and the fix."""
     return (
         f"`{op}` broadcasts a prediction of shape {prediction} against a target of shape {target}. "
-        "So each prediction is compared with every sample's target.",
+        "As a result, each prediction is compared with every sample's target.",
         "Give both the same shape, with `squeeze(-1)` on one or `unsqueeze(-1)` on the other.",
     )
 
 
 def double_softmax_words(op: str, first: str, place: str) -> tuple[str, str]:
     return (
-        f"`{op}` expects logits, but it gets the result of a {first} in {place}. Those values "
+        f"`{op}` expects logits, but it receives the result of a {first} in {place}. Those values "
         "lie between 0 and 1, so the model can never become confident, and its gradients are small.",
         f"Remove the first {first}, and pass the logits.",
     )
@@ -108,7 +109,7 @@ def double_softmax_words(op: str, first: str, place: str) -> tuple[str, str]:
 
 def nll_words(given: str) -> tuple[str, str]:
     return (
-        f"`nll_loss` expects log-probabilities, which are never positive, but it gets {given}.",
+        f"`nll_loss` expects log-probabilities, which are never positive, but it receives {given}.",
         "Use `cross_entropy` on the logits, or `log_softmax` before `nll_loss`.",
     )
 

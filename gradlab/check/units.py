@@ -8,6 +8,7 @@ import numpy as np
 from gradlab.backend.devices import Array
 from gradlab.check.runner import Visit
 from gradlab.report import Finding
+from gradlab.report.notation import number
 from gradlab.report.steps import TensorStats
 from gradlab.report.text import percent
 from gradlab.stats.arrays import wide
@@ -74,7 +75,8 @@ def depth(visits: list[Visit], incoming: dict[CallKey, TensorStats]) -> Iterator
         return
     visit = measured[place][0]
     evidence = (
-        f"The gradient {trend} on its way back. Here its norm is {ratios[place]:.2g} times that of the last "
-        f"layers, and at `{measured[0][0].layer}` it is {ratios[0]:.2g} times."
+        f"The gradient {trend} during the backward pass. At this layer its norm is "
+        f"{number(ratios[place], 2)} times that of the last "
+        f"layers, and at `{measured[0][0].layer}` it is {number(ratios[0], 2)} times as large."
     )
     yield Finding(visit.layer, "backward", "warning", cause, evidence, fix, visit.index)  # type: ignore[arg-type]

@@ -115,7 +115,7 @@ def assert_close(
     report = compare(model, inputs, on, against, loss, target, reference_model, seed, **options)
     if not report.culprit and len(report.unjudged) == len(report.steps):
         raise AssertionError(
-            f"No layer could be judged, so nothing was shown to be close.\n{report.diagnosis}"
+            f"No layer could be judged, so the runs cannot be confirmed to be close.\n{report.diagnosis}"
         )
     if not report.ok:
         raise AssertionError(report.diagnosis)

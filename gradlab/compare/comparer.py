@@ -29,12 +29,18 @@ from gradlab.judge.measure.sides import Sides
 from gradlab.replay.engine import StepHook, engine_for
 from gradlab.report import Finding, Report
 from gradlab.report.builder import build_report
+from gradlab.report.findings import Whole
 from gradlab.stats import statistics_gpu
 from gradlab.stats.arrays import compare_arrays
 from gradlab.stats.readback import reading_in_batches
 from gradlab.trace.call import LOSS, Start
 
 _MOST_CONFIRMED = 3  # findings. Each fix takes a comparison of its own
+
+_DRAWS_DIFFER = (
+    "The whole model's error was not measured, because a fused op draws different random numbers, such as "
+    "dropout masks, in the two runs. Compare in eval mode to measure it."
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,9 @@ class Comparer:
     @property
     def names_agree(self) -> bool:
         """Whether the reference model's layers can be found by name, or has none to find."""
-        mine, theirs = (set(it.layer_names()) - {"", LOSS} for it in (self.engine, self.reference_engine))
+        mine, theirs = (
+            set(engine.layer_names()) - {"", LOSS} for engine in (self.engine, self.reference_engine)
+        )
         return 2 * len(mine & theirs) >= min(len(mine), len(theirs))
 
     def configs(self, on: Config | str | None, against: Config | str) -> tuple[Config, Config]:
@@ -136,7 +144,9 @@ class Comparer:
         sides = self.sides(on, against)
         results = diagnose(sides, self.selection, progress, try_fixes, partial(self._runs.record, on))
         summary = whole.sum_up(sides, results.shares, results.steps, results.alarms)
-        if name_sources and not any(alarm.finding.severity == "error" for alarm in results.alarms):
+        if sides.draws_differ and math.inf not in (summary.output, summary.gradients):
+            summary = Whole(reason=_DRAWS_DIFFER)
+        elif name_sources and not any(alarm.finding.severity == "error" for alarm in results.alarms):
             summary = whole.with_sources(summary, sides, results.shares, self.engine.record_ends)
         findings = [alarm.finding for alarm in results.alarms]
         report = build_report(
@@ -208,7 +218,7 @@ class Comparer:
             }
             gap, size = sum(gaps.values()), sum(pair.squares for pair in pairs.values())
             if step:
-                shares = {name: it / (gap or 1) for name, it in gaps.items()}
+                shares = {name: share / (gap or 1) for name, share in gaps.items()}
                 yield Drift(loss, true_loss, math.sqrt(gap / (size or 1)), shares)
 
 

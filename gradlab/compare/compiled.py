@@ -25,19 +25,19 @@ def narrowed(comparer: Comparer, report: Report) -> Report:
     if call is None or not hasattr(module := comparer.engine.layer(call), "dynamo_ctx"):
         return report
     search, inputs = _Search(report, module.dynamo_ctx), run.arguments(call, call.feed)
-    if search.differs(module._orig_mod, inputs, lambda it: it):  # its eager self is at fault too
+    if search.differs(module._orig_mod, inputs, lambda module: module):  # its eager self is at fault too
         return report
     names, part, inputs = search.smallest([fault.layer], module._orig_mod, inputs)
     compilers = {
         words: partial(sys.modules["torch"].compile, backend=name) for name, words in _STAGES.items()
     }
     stages = (words for words, compiler in compilers.items() if search.differs(part, inputs, compiler))
-    stage = next(stages, "the back end, such as Inductor, which makes the kernels")
+    stage = next(stages, "the backend, such as Inductor, which generates the kernels")
     where = (
         " to ".join(f"`{name}`" for name in dict.fromkeys((names[0], names[-1])) if name) or "the whole model"
     )
     evidence = f"{fault.evidence} The smallest part that differs when it is compiled alone is {where}."
-    evidence += f" It comes in with {stage}."
+    evidence += f" The difference is introduced by {stage}."
     fix = f"Keep {where} out of the compiled graph, with torch.compiler.disable, and report it to PyTorch."
     better: Finding = replace(fault, layer=names[0], evidence=evidence, fix=fix)
     steps = [

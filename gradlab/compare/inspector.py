@@ -43,7 +43,8 @@ class LiveInspector:
             for tensor in step.tensors
         ):
             raise ValueError(
-                "This step comes out differently now: the model or its inputs have changed since the report, "
+                "This layer now gives a different result: the model or its inputs have changed since "
+                "the report, "
                 "or the layer is not deterministic. Run gl.compare again."
             )
         return facts

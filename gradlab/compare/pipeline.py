@@ -21,6 +21,7 @@ from gradlab.judge.run_checks import run_checks
 from gradlab.judge.whole_run import add_missing_steps, judge_run
 from gradlab.replay.run import Run
 from gradlab.report import Step
+from gradlab.report.text import plural
 from gradlab.trace.call import Call, Listener
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the comparison.
@@ -75,7 +76,9 @@ def diagnose(
     results.notes += [*notes, *ends.notes(sides.ends)]
     results.left_out = len({call.layer for call in every} - {call.layer for call in calls})
     if results.left_out:
-        results.notes.append(f"{results.left_out} layer(s) were left out by name, and are not judged.")
+        results.notes.append(
+            f"The layer selection excludes {plural(results.left_out, 'layer')} from the checks."
+        )
     results.unexamined = list(ends.unexamined(sides))
     if not (results.left_out or results.unexamined or sides.crashes):
         _judge_ends(results, sides, calls)

@@ -53,7 +53,7 @@ def against_recording(comparer: Comparer, report: Report, recording: Recording) 
     if backward and cotangents == {}:
         note = "Backward was not compared with the recording. Pass its `loss`, or record with whole=True."
         backward, report = False, replace(report, notes=[*report.notes, note])
-    parted = diff(recording_of(comparer.engine, report.on, backward, cotangents), recording)
+    diverged = diff(recording_of(comparer.engine, report.on, backward, cotangents), recording)
     sides = comparer.sides(report.on, report.against)
     twins = _by_key(recording)
     replayed = {
@@ -62,7 +62,7 @@ def against_recording(comparer: Comparer, report: Report, recording: Recording) 
         if call.made and comparer.selection.judges(call.layer)
         if (found := _replayed(sides, call, recording, twins)) is not None
     }
-    return merged(comparer, report, parted, replayed)
+    return merged(comparer, report, diverged, replayed)
 
 
 def against_other_names(comparer: Comparer, report: Report) -> Report:
@@ -75,7 +75,7 @@ def against_other_names(comparer: Comparer, report: Report) -> Report:
 
 
 def merged(
-    comparer: Comparer, report: Report, parted: Report, replayed: dict[CallKey, list[Finding]]
+    comparer: Comparer, report: Report, diverged: Report, replayed: dict[CallKey, list[Finding]]
 ) -> Report:
     """A replay settles a layer's forward. The diff speaks for the rest."""
     own = {
@@ -83,39 +83,43 @@ def merged(
         for finding in report.findings
         if finding.severity == "error"
     }
-    explained = {(f.layer, f.call): f for f in parted.findings if f.phase == "forward"}  # these say why
+    explained = {(f.layer, f.call): f for f in diverged.findings if f.phase == "forward"}  # these say why
     found = [explained.get(key, finding) for key, findings in replayed.items() for finding in findings]
     found += [
         finding
-        for finding in parted.findings
+        for finding in diverged.findings
         if finding.phase == "backward"
         or (finding.layer, finding.call) not in replayed
         or finding.op == GIVEN.kind
     ]
     found = [
-        comparer.selection.mark(it)
-        for it in found
-        if comparer.selection.judges(it.layer) and (it.layer, it.call, it.phase) not in own
+        comparer.selection.mark(finding)
+        for finding in found
+        if comparer.selection.judges(finding.layer)
+        and (finding.layer, finding.call, finding.phase) not in own
     ]
-    theirs = {(step.layer, step.call, step.phase): step for step in parted.steps}
+    theirs = {(step.layer, step.call, step.phase): step for step in diverged.steps}
     steps = []
     for step in report.steps:
         other = theirs.pop((step.layer, step.call, step.phase), None)
         settled = step.phase == "forward" and (step.layer, step.call) in replayed
         reason = None if settled or other is None else other.unjudged
         steps.append(replace(step, unjudged=step.unjudged or reason, twin=other.twin if other else None))
-    steps += [it for key, it in theirs.items() if key in {(f.layer, f.call, f.phase) for f in found}]
+    steps += [step for key, step in theirs.items() if key in {(f.layer, f.call, f.phase) for f in found}]
     steps.sort(key=lambda step: step.phase == "backward")
     places = {(step.layer, step.call, step.phase): place for place, step in enumerate(steps)}
-    findings = sorted([*report.findings, *found], key=lambda it: places.get((it.layer, it.call, it.phase), 0))
+    findings = sorted(
+        [*report.findings, *found],
+        key=lambda finding: places.get((finding.layer, finding.call, finding.phase), 0),
+    )
     return replace(
         report,
         steps=steps,
         findings=findings,
-        notes=report.notes + parted.notes,
-        whole=parted.whole,
-        unexamined=report.unexamined or parted.unexamined,
-        against=parted.against,
+        notes=report.notes + diverged.notes,
+        whole=diverged.whole,
+        unexamined=report.unexamined or diverged.unexamined,
+        against=diverged.against,
     )
 
 
@@ -184,12 +188,14 @@ def _replayed(
         )
         if pair.disagreements or pair.error_rms > allowed:
             gap = largest_gap(describe_tensor("forward", name), exact, outputs[name])
-            evidence = f"On the recorded input, {gap}, which was recorded."
+            evidence = f"On the recorded input, {gap} (the recorded value)."
             if not pair.disagreements and pair.rms:
                 error, limit = percent(relative(pair)), percent(allowed / pair.rms)
-                evidence += f" All of it is {error} off, where rounding allows {limit}."
+                evidence += (
+                    f" The tensor's relative error is {error}, while rounding explains at most {limit}."
+                )
             if factor := constant_factor(pair):
-                evidence += f" It is {1 / factor:.5g} times the recorded value throughout."
+                evidence += f" Every value is {1 / factor:.5g} times the recorded value."
             fix = "Compare this layer's code with that of the recorded run."
             return [Finding(call.layer, "forward", "error", "mismatch", evidence, fix, call.index)]
     return []

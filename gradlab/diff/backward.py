@@ -16,12 +16,16 @@ from gradlab.judge.thresholds import LIMIT
 def judge_backward(state: DiffState) -> None:
     mine, theirs = state.mine.recording, state.theirs.recording
     if not (mine.gradients and theirs.gradients):
-        state.notes += ["Only one run has gradients, so backward was not compared."] * bool(
-            mine.gradients or theirs.gradients
-        )
+        if theirs.gradients and not mine.is_dump:
+            state.unexamined.append(
+                "The reference has gradients, but the tested run has none. Call `backward()` inside its "
+                "`gl.record` block, or record the reference without it to compare only the forward pass."
+            )
+        elif mine.gradients or theirs.gradients:
+            state.notes.append("Only one run has gradients, so the backward pass was not compared.")
         return
-    parted = state.has_error
-    if not parted:
+    diverged = state.has_error
+    if not diverged:
         take_out_factors(state)
     rounding, distances, worst = state.forward_rounding, dict[Track, float](), state.rerouted
     noise = set[Track]()
@@ -35,14 +39,14 @@ def judge_backward(state: DiffState) -> None:
         ] or track.readers[-1:]
         node = readers[0] if readers else track.maker and (track.maker.parent or track.maker)
         forward = state.matches.get(track)
-        match = None if parted or not forward else forward.of_gradients()
+        match = None if diverged or not forward else forward.of_gradients()
         if match and _is_a_branch(state, match, LIMIT * max(rounding, worst)):
             match = None
         if node is None or forward is None or match is None or not _is_comparable(state, match):
             reason = (
-                "the runs already differ in forward"
-                if parted
-                else "its gradient has no counterpart in the reference"
+                "the runs already differ in the forward pass"
+                if diverged
+                else "the gradient has no counterpart in the reference"
             )
             if node:
                 state.sheets["backward", node].unjudged = reason
@@ -50,9 +54,7 @@ def judge_backward(state: DiffState) -> None:
         fed_noise = bool(node.outputs) and noise.issuperset(node.outputs.values())
         if LIMIT * rounding < match.distance < math.inf and (fed_noise or _is_noise(state, node, match)):
             noise.add(track)
-            state.sheets[
-                "backward", node
-            ].unjudged = "a gradient in it is zero but for rounding, on both sides"
+            state.sheets["backward", node].unjudged = "a gradient is zero up to rounding error in both runs"
             distances[track] = match.distance
             continue
         if node.children or _may_flip(state, node, match, rounding):
@@ -60,7 +62,7 @@ def judge_backward(state: DiffState) -> None:
             rounding = max(rounding, min(match.distance, 2 * math.sqrt(state.forward_rounding)) / 2)
             if _only_at_kinks(forward, match, LIMIT * rounding):
                 rounding = max(rounding, match.distance)
-        name = next((port for port, it in node.inputs.items() if it is track), None)
+        name = next((port for port, given in node.inputs.items() if given is track), None)
         name = name or (
             f"{track.maker.key[0]}:{track.name}" if track.maker and track.maker is not node else track.name
         )
@@ -98,16 +100,18 @@ def _is_a_branch(state: DiffState, gradients: Match, allowed: float) -> bool:
     if gradients.distance <= allowed:
         return False
     sources = (
-        it.of_gradients()
-        for it in state.matches.values()
-        if it.theirs.place == gradients.theirs.place and it.mine.place < gradients.mine.place
+        match.of_gradients()
+        for match in state.matches.values()
+        if match.theirs.place == gradients.theirs.place and match.mine.place < gradients.mine.place
     )
-    return any(it and it.distance <= allowed for it in sources)
+    return any(source and source.distance <= allowed for source in sources)
 
 
 def _is_noise(state: DiffState, node: Node, gradients: Match) -> bool:
     """As for a weight that is divided by itself: each side has only its own rounding of what came in."""
-    incoming = max((it.gradient.values[0].rms for it in node.outputs.values() if it.gradient), default=0.0)
+    incoming = max(
+        (output.gradient.values[0].rms for output in node.outputs.values() if output.gradient), default=0.0
+    )
     sides = ((state.mine, gradients.mine), (state.theirs, gradients.theirs))
     return bool(node.children) and all(
         track.values[0].rms <= LIMIT * incoming * max(state.floor, side.roundoff) for side, track in sides
@@ -118,5 +122,5 @@ def _only_at_kinks(forward: Match, gradients: Match, allowed: float) -> bool:
     """Whether the gradients differ only where rounding put the value on the other side of zero."""
     if gradients.distance <= allowed or forward.sketched or gradients.sketched or not forward.in_order:
         return False
-    kept = np.equal(*(it > 0 for it in forward.rows()))
-    return not kept.all() and distance(*(it[kept] for it in gradients.rows())) <= allowed
+    kept = np.equal(*(rows > 0 for rows in forward.rows()))
+    return not kept.all() and distance(*(rows[kept] for rows in gradients.rows())) <= allowed

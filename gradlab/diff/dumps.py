@@ -115,15 +115,15 @@ def wrong_in_a_dump(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Match
     """A dump has no graph, and may hold every op's result. So ask which of the reference's it lacks."""
     if not mine.recording.is_dump:
         return _wrong_against_a_dump(mine, theirs, good, doubtful)
-    found = {it.theirs: track.place for track, it in reversed(good.items())}
+    found = {match.theirs: track.place for track, match in reversed(good.items())}
     if theirs.recording.is_dump:
         end = len(theirs.all) if theirs.all[-1] in found else -1
-        lacking = [it for it in theirs.all if it not in found and it.place > end]
+        lacking = [track for track in theirs.all if track not in found and track.place > end]
     else:
         lacking = [
-            it
-            for it in theirs.all
-            if it.maker and it not in found and found.keys().isdisjoint(it.consequences)
+            track
+            for track in theirs.all
+            if track.maker and track not in found and found.keys().isdisjoint(track.consequences)
         ]
     candidates: dict[Track, list[Match]] = defaultdict(list)
     for match in doubtful.values():
@@ -132,13 +132,13 @@ def wrong_in_a_dump(mine: Tracks, theirs: Tracks, good: Matches, doubtful: Match
     for track in lacking:
         # A result comes after what it was made from.
         inputs = track.maker.inputs.values() if track.maker else ()
-        start = max([start, *(found[it] for it in inputs if it in found)])
-        if later := [it for it in candidates[track] if it.mine.place > start]:
-            wrong.add(nearest := min(later, key=lambda it: it.distance).mine)
+        start = max([start, *(found[source] for source in inputs if source in found)])
+        if later := [match for match in candidates[track] if match.mine.place > start]:
+            wrong.add(nearest := min(later, key=lambda match: match.distance).mine)
             start = nearest.place
         elif track is lacking[0]:  # so wrong that it is like nothing
-            last_good = max(it.place for it in good)
-            wrong |= {it for it in doubtful if it.place > last_good}
+            last_good = max(paired.place for paired in good)
+            wrong |= {suspect for suspect in doubtful if suspect.place > last_good}
     return wrong
 
 

@@ -1,6 +1,8 @@
 """Compare what the two models returned: its structure, shapes, dtypes and values."""
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +13,13 @@ from gradlab.diff.alignment import aligned_places
 from gradlab.diff.matching import RECOGNISABLE, Match, distance, relative, worst_row
 from gradlab.diff.pairing import rounding_of, within
 from gradlab.diff.state import DiffState
-from gradlab.diff.tracks import Node, Output, Track
+from gradlab.diff.tracks import Node, Output, Track, Tracks
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
-from gradlab.report.text import percent
+from gradlab.report.text import percent, plural
 
-_CHECK_CODE = "Compare this layer's code on the two sides."
+_CHECK_CODE = "Compare this layer's code in the two models."
+_CACHE = re.compile(r"cache|past|present|key_values|mems", re.IGNORECASE)
 _TIES = 4  # integers may differ in this many times the share by which the floats before them do
 
 
@@ -26,24 +29,44 @@ def judge_outputs(state: DiffState) -> None:
         return
     mine, theirs = dict(state.mine.outputs), dict(state.theirs.outputs)
     pairs = [(mine.pop(name), theirs.pop(name)) for name in list(mine) if name in theirs]
-    # A port names its results otherwise. The closest pairs are taken first.
+    # A ported model may use different names for its outputs. The closest pairs are taken first.
     options = [(_gap(state, a, b), a, b) for a in mine.values() for b in theirs.values()]
     for gap, a, b in sorted(options, key=lambda option: option[0]):
         if a.name in mine and b.name in theirs and (gap < math.inf or not pairs):
             pairs.append((mine.pop(a.name), theirs.pop(b.name)))
     examined = [_judge_pair(state, a, b) for a, b in pairs]
     if lacking := [output for output in theirs.values() if _is_expected(state, output)]:
-        _blame(state, f"The reference returns `{lacking[0].name}`, and the tested model does not.")
+        _judge_missing(state, lacking)
     if extra := [name for name in (*mine, *theirs) if name not in {output.name for output in lacking}]:
-        state.notes.append(f"Only one run returns `{extra[0]}`, so {len(extra)} output(s) were not compared.")
+        state.notes.append(
+            f"Not compared: {plural(len(extra), 'output')} that only one run returns, such as `{extra[0]}`."
+        )
     if not any(examined) and not state.has_error and not state.unexamined:
         state.unexamined.append("The two runs have no output that can be compared.")
 
 
 def _is_expected(state: DiffState, output: Output) -> bool:
-    """Whether the tested run should have this output too. Each version returns its cache in its own way."""
-    is_nested = output.name.count(".") > 2
-    return state.same_batches and state.mine.arguments >= state.theirs.arguments and not is_nested
+    """Whether the tested run should have this output too."""
+    return state.same_batches and state.mine.arguments >= state.theirs.arguments and not _is_cache(output)
+
+
+def _is_nested(output: Output) -> bool:
+    return output.name.count(".") > 2
+
+
+def _is_cache(output: Output) -> bool:
+    """Each version of a library returns its key-value cache in a different structure."""
+    return _is_nested(output) and bool(_CACHE.search(output.name))
+
+
+def _judge_missing(state: DiffState, lacking: list[Output]) -> None:
+    """A deeply nested output may be a cache in a plain tuple, so it is not counted as an error."""
+    output = min(lacking, key=_is_nested)
+    evidence = f"The reference returns `{output.name}`, but the tested model does not."
+    if _is_nested(output):
+        state.unexamined.append(f"{evidence} If it is a cache, record both runs without one.")
+    else:
+        _blame(state, evidence)
 
 
 def _gap(state: DiffState, a: Output, b: Output) -> float:
@@ -54,7 +77,7 @@ def _gap(state: DiffState, a: Output, b: Output) -> float:
 
 
 def compare(state: DiffState, mine: Track, theirs: Track) -> Match | None:
-    """Row for row, unless the inputs were grouped otherwise. None if their shapes do not fit."""
+    """Compare row by row, unless the inputs were batched differently. None if the shapes do not fit."""
     options = [
         Match(mine, theirs, (axis, other), by_name=True, in_order=True)
         for axis, width in mine.widths.items()
@@ -85,7 +108,7 @@ def compare(state: DiffState, mine: Track, theirs: Track) -> Match | None:
 def _judge_pair(state: DiffState, a: Output, b: Output) -> bool:
     """Whether the two could be compared."""
     forms = f"`{a.name}` is {a.form}, and the reference's is {b.form}."
-    # A port may lay its output out otherwise.
+    # A ported model may use a different layout for its output.
     ours, others = ((tracks.recording.model, tracks.nodes.keys()) for tracks in (state.mine, state.theirs))
     same_model = ours == others
     if bool(a.track) != bool(b.track) or (state.same_batches and same_model and a.shapes != b.shapes):
@@ -120,7 +143,7 @@ def _judge_values(state: DiffState, name: str, match: Match) -> bool:
     if spoiled:
         return _blame(state, f"The model's `{name}` {spoiled}.")
     if match.mine.has_nans:
-        state.unexamined.append(f"The model's `{name}` holds NaN in both runs.")
+        state.unexamined.append(f"The model's `{name}` contains NaN in both runs.")
         return False
     rounding = rounding_of(match, state.forward_rounding)
     is_far = match.distance > max(within(rounding), LIMIT * state.rerouted)
@@ -130,20 +153,19 @@ def _judge_values(state: DiffState, name: str, match: Match) -> bool:
     if seen and match.mine in state.doubtful and seen.distance > match.distance / 2:
         if not state.has_error and match.mine not in state.near_ties:
             state.unexamined.append(
-                f"Rounding has moved `{name}` {percent(match.distance)} off the reference's, which is "
-                "too far to "
-                "tell a fault from it. Record both runs in float32."
+                f"Rounding alone makes `{name}` differ from the reference by {percent(match.distance)}, "
+                "which is large enough to hide a fault. Record both runs in float32."
             )
         return True
-    evidence = f"The model's `{name}` is {percent(relative(a, b))} off the reference's."
+    evidence = f"The model's `{name}` differs from the reference by {percent(relative(a, b))}."
     place = match.mine.maker if state.mine.recording.is_dump else None
     return _blame(state, f"{evidence} {likeness.describe_difference(match)}".strip(), place)
 
 
 def _nonfinite_difference(match: Match) -> str | None:
     for track, other, words in (
-        (match.mine, match.theirs, "holds {}, and the reference's does not"),
-        (match.theirs, match.mine, "does not hold the reference's {}"),
+        (match.mine, match.theirs, "contains {}, but the reference does not"),
+        (match.theirs, match.mine, "contains no {}, but the reference does"),
     ):
         if kind := track.nonfinite_unlike(other):
             return words.format(kind)
@@ -152,7 +174,7 @@ def _nonfinite_difference(match: Match) -> str | None:
     if in_both and match.in_order and not match.sketched and a.shape == b.shape:
         either = ~(np.isfinite(a) & np.isfinite(b))
         if not np.array_equal(a[either].astype(np.float64), b[either].astype(np.float64), equal_nan=True):
-            return "has its NaN or Inf in other places"
+            return "has NaN or Inf at different positions than the reference"
     return None
 
 
@@ -177,7 +199,7 @@ def _count_rows(state: DiffState, name: str, match: Match) -> None:
 
 def _judge_exactly(state: DiffState, a: Output, b: Output) -> bool:
     """Integers and booleans, and any other kind of tensor that was kept whole."""
-    x, y = (np.concatenate([array.ravel() for array in output.arrays]) for output in (a, b))
+    x, y = _flat(a), _flat(b)
     if any(value.kept != "whole" for value in a.values + b.values):
         state.unexamined.append(f"The model's `{a.name}` is {a.form}, which cannot be examined.")
         return False
@@ -201,13 +223,13 @@ def _judge_exactly(state: DiffState, a: Output, b: Output) -> bool:
     words = f"`{a.name}` differs from the reference's in {percent(share)} of its elements"
     if not share <= allowed:
         first = int((x != y).argmax())
-        return _blame(state, f"The model's {words}. The first is {x[first]} in place of {y[first]}.")
+        return _blame(state, f"The model's {words}. The first of them is {x[first]} instead of {y[first]}.")
     state.notes += [f"{words}, which rounding near a tie can cause."] * bool(share and x.dtype.kind != "c")
     return True
 
 
 def _blame(state: DiffState, evidence: str, place: Node | None = None) -> bool:
-    """Unless a layer explains it already, at the first layer from which the runs differ to the end."""
+    """Report an output's difference at the layer where it starts, unless an error explains it already."""
     if state.has_error:
         return True
     blamed = place or state.mine.root
@@ -232,6 +254,42 @@ def _blame(state: DiffState, evidence: str, place: Node | None = None) -> bool:
     return True
 
 
+def _holds_integers(output: Output) -> bool:
+    return all(array.size and array.dtype.kind in "iub" for array in output.arrays)
+
+
+def _judge_dumped_integers(state: DiffState, output: Output, known: Tracks, dump: Tracks) -> bool:
+    """Compare an integer or boolean output with the closest tensor in the dump. False if there is none."""
+    numbers: dict[str, list[int]] = defaultdict(list)
+    for call in dump.recording.calls:
+        numbers[call.layer] += call.outputs.values()
+    expected, arrays = _flat(output), dump.recording.arrays
+    # Token ids and masks often have the output's size, and are not its counterpart.
+    others = [array.ravel() for array in known.recording.arrays.values() if array.dtype.kind in "iub"]
+    candidates = []
+    for found in filter(None, numbers.values()):
+        if sum(arrays[number].size for number in found) != expected.size:
+            continue
+        values = [dump.recording.values[number] for number in found]
+        candidate = Output(output.name, values, [arrays[number] for number in found], None)
+        if np.array_equal(_flat(candidate), expected):
+            return True
+        is_another = any(np.array_equal(_flat(candidate), other) for other in others)
+        if _holds_integers(candidate) and not is_another:
+            candidates.append(candidate)
+    if not candidates:
+        state.unexamined.append(
+            f"The model's `{output.name}` ({output.form}) has no counterpart in the dump. Add it to the dump."
+        )
+        return False
+    closest = min(reversed(candidates), key=lambda candidate: int((_flat(candidate) != expected).sum()))
+    return _judge_exactly(state, *((output, closest) if known is state.mine else (closest, output)))
+
+
+def _flat(output: Output) -> np.ndarray:
+    return np.concatenate([array.ravel() for array in output.arrays])
+
+
 def _judge_dump(state: DiffState) -> None:
     """A dump does not say which of its tensors are outputs. The other side's must be among them."""
     known = state.mine if not state.mine.recording.is_dump else state.theirs
@@ -249,7 +307,10 @@ def _judge_dump(state: DiffState) -> None:
             best = best if best.distance < RECOGNISABLE else matches[-1]
             examined |= _judge_values(state, name, best)
         else:
-            state.notes.append(f"The dump has no tensor like `{name}`, so that was not compared.")
+            state.notes.append(f"`{name}` was not compared, since the dump has no tensor that matches it.")
+    for output in () if known.recording.is_dump else known.outputs.values():
+        if _holds_integers(output) and not _is_cache(output):
+            examined |= _judge_dumped_integers(state, output, known, dump)
     if not (examined or state.has_error or state.unexamined):
         state.unexamined.append(
             "The dump has no tensor with the shape of the model's output. Add the output to the dump."

@@ -26,7 +26,7 @@ def stats_of(
     allowed: float,
 ) -> TensorStats:
     shape = mine[0].values[mine[1]].shape
-    budget = None if own is None else allowed / LIMIT  # behind a parting, rounding is not what sets the bound
+    budget = None if own is None else allowed / LIMIT  # None once the runs have diverged
     return TensorStats(name, role, shape, _summary(*mine), _summary(*theirs), gap, own, handed, budget)
 
 
@@ -39,11 +39,11 @@ def _summary(recording: Recording, number: int) -> Summary:
 
 def located(stats: TensorStats, match: Match) -> TensorStats:
     """With a map and the worst elements, where the two were kept whole and are laid out alike."""
-    a, b = (it.recording.arrays[it.numbers[0]] for it in (match.mine, match.theirs))
+    a, b = (track.recording.arrays[track.numbers[0]] for track in (match.mine, match.theirs))
     if match.sketched or not match.in_order or a.shape != b.shape or len(set(match.axes)) > 1:
         return stats
     worst = examine(a, b).worst
     error_map, chosen = map_of(worst, a.shape)
-    indices = (tuple(map(int, np.unravel_index(worst.places[it], a.shape))) for it in chosen)
-    elements = (Element(it, float(a[it]), None, float(b[it])) for it in indices)
+    indices = (tuple(map(int, np.unravel_index(worst.places[rank], a.shape))) for rank in chosen)
+    elements = (Element(index, float(a[index]), None, float(b[index])) for index in indices)
     return replace(stats, error_map=error_map, worst=tuple(elements))

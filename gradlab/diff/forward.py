@@ -25,7 +25,7 @@ def judge_forward(state: DiffState) -> None:
         inherited[track] = received
         if match:
             rounding = max(rounding, rounding_of(match, state.floor))
-            # Behind a fault, a layer may hide the error for the next to show again.
+            # After a fault, the error can vanish in one layer and reappear in the next.
             hidden = received if state.findings and match.distance > LIMIT * rounding else 0.0
             # A large error elsewhere does not excuse a leaf whose inputs are close.
             local = min(rounding, max(received, LARGE_SHARE / LIMIT)) if is_leaf else rounding
@@ -58,7 +58,7 @@ def _blame_unpaired_layer(state: DiffState) -> None:
             return
         if evidence := _unlike_its_namesake(state, node):
             state.withdraw(0)
-            fix = "Use the same layer on both sides, with the same settings."
+            fix = "Use the same layer in both models, with the same settings."
             state.add(node, Finding("", "forward", "error", "mismatch", evidence, fix), place=0)
             return
 
@@ -72,8 +72,8 @@ def _unlike_its_namesake(state: DiffState, node: Node) -> str | None:
         match = compare(state, mine, theirs)
         if match and match.distance > state.tolerance:
             return (
-                f"It returns its input unchanged, and the reference's {twin.kind} does not. So its output is "
-                f"{percent(match.distance)} off."
+                f"This layer returns its input unchanged, but the reference's {twin.kind} does not. Their "
+                f"outputs differ by {percent(match.distance)}."
             )
     given = [[track.shapes for track in side.inputs.values()] for side in (node, twin)]
     if (
@@ -87,5 +87,5 @@ def _unlike_its_namesake(state: DiffState, node: Node) -> str | None:
 
 
 def _is_constant(track: Track) -> bool:
-    """A mask or the like, which each side may spell in its own way."""
+    """A mask or the like, which each model may represent differently."""
     return track.is_whole and not any(track.rows(axis, False).any() for axis in list(track.widths)[:1])

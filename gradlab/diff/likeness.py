@@ -15,8 +15,8 @@ from gradlab.trace.summaries import sample_of
 
 _PLACES = {
     "beside_padding": "all of them next to padding",
-    "later_document": "all of them after a document boundary, so something reads across it",
-    "padded_sample": "all of them in samples that have padding, so something reads it",
+    "later_document": "all of them after a document boundary, so an op reads across that boundary",
+    "padded_sample": "all of them in samples that have padding, so an op reads the padding",
 }
 _EXPLAINED = 1 / 8  # of the difference may be left over
 
@@ -44,34 +44,34 @@ def describe_difference(match: Match) -> str:
         return float(np.linalg.norm(rest)) < _EXPLAINED * size
 
     if a.size == 1 or not size:
-        return "" if match.sketched else f"It is {number(a.flat[0])} in place of {number(b.flat[0])}."
+        return "" if match.sketched else f"It is {number(a.flat[0])} instead of {number(b.flat[0])}."
     if (factor := factor_between(a, b)) is not None:
-        return f"Every value is {factor:.5g} times the reference's."
+        return f"Every value is {factor:.5g} times the reference value."
     if not match.sketched and explains(error - error.mean()):
-        return f"It is the reference's, shifted by {number(float(error.mean()))}."
+        return f"It equals the reference plus a constant offset of {number(float(error.mean()))}."
     wrong = np.flatnonzero(np.linalg.norm(error, axis=1) > size / math.sqrt(len(a)) / 16)
     if len(wrong) < len(a) and (words := _by_layout(match, wrong)):
         return f"{len(wrong):,} of {len(a):,} positions differ, {words}."
     if words := _by_axis(match):
         return words
     if len(a) > 1 and explains(error - error.mean(0)):
-        return "Each feature is shifted by a constant of its own, as by another bias."
+        return "Each feature has a different constant offset, which suggests a different bias."
     if match.in_order and len(a) > 1:
         for shift in (1, -1, 2, -2):
             if len(a) > 2 * abs(shift) and np.median(
                 np.linalg.norm(a - np.roll(b, shift, 0), axis=1)
             ) < _EXPLAINED * size / math.sqrt(len(a)):
-                return f"It has the reference's rows, shifted by {shift}."
+                return f"Its rows equal those of the reference, shifted by {shift}."
         # Among many short rows, any row has a close neighbour.
         if a.shape[1] >= math.log2(len(a)) and explains(np.subtract(*nearest_rows(a, b))):
-            return "It has the reference's rows, in another order."
+            return "Its rows equal those of the reference, in a different order."
     if not match.sketched and explains(np.sort(a, axis=1) - np.sort(b, axis=1)):
-        return "Each row has the reference's values, in another order."
+        return "Each row has the same values as in the reference, in a different order."
     if len(wrong) < len(a):
-        return f"{len(wrong):,} of {len(a):,} positions differ, from row {wrong[0]:,} on."
+        return f"{len(wrong):,} of {len(a):,} positions differ, starting at row {wrong[0]:,}."
     columns = np.flatnonzero(np.linalg.norm(error, axis=0) > size / math.sqrt(a.shape[1]) / 16)
     if not match.sketched and 2 * len(columns) <= a.shape[1]:
-        return f"{len(columns):,} of {a.shape[1]:,} features differ, from feature {columns[0]:,} on."
+        return f"{len(columns):,} of {a.shape[1]:,} features differ, starting at feature {columns[0]:,}."
     return ""
 
 
@@ -111,7 +111,9 @@ def _by_axis(match: Match) -> str | None:
                 and abs(scales).min() > least
             ):
                 low, high = number(float(scales.min())), number(float(scales.max()))
-                return f"Each channel along axis {along} has a scale of its own, from {low} to {high}."
+                return (
+                    f"Each channel along axis {along} is scaled by a different factor, from {low} to {high}."
+                )
     spatial = [along for along in axes if along and a.shape[along] > 4] if a.ndim > 2 else []
     for moved in [*itertools.combinations(spatial, 1), *itertools.combinations(spatial, 2)]:
         inner = tuple(slice(2, -2) if other in moved else slice(None) for other in range(a.ndim))
@@ -120,7 +122,7 @@ def _by_axis(match: Match) -> str | None:
                 moves = " and ".join(
                     f"{by} along axis {other}" for by, other in zip(shift, moved, strict=True)
                 )
-                return f"It is the reference's, shifted by {moves}, as by other padding."
+                return f"It equals the reference shifted by {moves}, which suggests different padding."
     return None
 
 
@@ -129,8 +131,8 @@ def describe_integers(a: np.ndarray, b: np.ndarray) -> str | None:
         return None
     first = np.unravel_index((a != b).argmax(), a.shape)
     return (
-        f"differs in {count:,} of {a.size:,} elements, first at {list(map(int, first))}: {a[first]} in "
-        f"place of {b[first]}"
+        f"differs in {count:,} of {a.size:,} elements, first at {list(map(int, first))}: {a[first]} instead "
+        f"of {b[first]}"
     )
 
 
@@ -156,14 +158,14 @@ def weight_distance(mine: Recording, own: int, theirs: Recording, other: int) ->
         or not arrays[0].size
     ):
         return None
-    whole = all(it.kept == "whole" for it in values)
+    whole = all(value.kept == "whole" for value in values)
     a, b = (
-        it if whole or value.kept != "whole" else sample_of(it)
-        for it, value in zip(arrays, values, strict=True)
+        array if whole or value.kept != "whole" else sample_of(array)
+        for array, value in zip(arrays, values, strict=True)
     )
     sizes = abs(values[0].rms - values[1].rms) / (max(values[0].rms, values[1].rms) or 1.0)
     return max(
-        distance(*(np.nan_to_num(it.astype(np.float64), posinf=0, neginf=0) for it in (a, b))),
+        distance(*(np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) for array in (a, b))),
         sizes if sizes < math.inf else 0.0,
     )
 
@@ -177,7 +179,7 @@ def describe_weight(mine: Recording, name: str, theirs: Recording, twin: str) ->
     x, y = mine.arrays[own], theirs.arrays[other]
     if x.dtype.kind in "biu" and x.shape == y.shape:
         words = describe_integers(x, y)
-        return words and f"It holds other integers: `{name}` {words}."
+        return words and f"An integer buffer differs: `{name}` {words}."
     if (gap := weight_distance(mine, own, theirs, other)) is None:
         return None
     if gap <= (rounding := 4 * max(limits(dtype).roundoff for dtype in (a.dtype, b.dtype, "float32"))):
@@ -186,12 +188,14 @@ def describe_weight(mine: Recording, name: str, theirs: Recording, twin: str) ->
         x.shape == y.shape
         and (factor := factor_between(x.astype(np.float64), y.astype(np.float64))) is not None
     ):
-        return f"It has other weights: `{name}` is {factor:.5g} times the reference's."
+        return f"The weights differ: `{name}` is {factor:.5g} times the reference value."
     if axes_between(mine, name, theirs, twin) not in (None, tuple(range(len(a.shape)))):
         return f"`{name}` is the reference's weight, transposed."
     if abs(a.rms - b.rms) <= rounding * b.rms / 4 and gap > RECOGNISABLE:
-        return f"`{name}` has the reference's norm but other values in each place, as if transposed."
-    return f"It has other weights: `{name}` is {percent(gap)} off the reference's."
+        return (
+            f"`{name}` has the same norm as in the reference but different values, so it may be transposed."
+        )
+    return f"The weights differ: `{name}` differs from the reference by {percent(gap)}."
 
 
 def environment_notes(mine: Recording, theirs: Recording) -> list[str]:

@@ -82,7 +82,8 @@ class Match:
     def has_telling_rows(self) -> bool:
         """Among many short rows, any row has a close neighbour. A lone row says little of many."""
         few, many = sorted(
-            it.bulk[0] // width for it, width in zip((self.mine, self.theirs), self._widths, strict=True)
+            track.bulk[0] // width
+            for track, width in zip((self.mine, self.theirs), self._widths, strict=True)
         )
         return min(self._widths) >= math.log2(many) and min(self._widths) * few >= 4
 
@@ -134,7 +135,7 @@ def worst_row(match: Match) -> float:
 
 
 def _rough_distance(match: Match) -> float:
-    """By a few rows. A row of zeros, as behind a ReLU, is found anywhere, so those are passed over."""
+    """By a few rows. A row of zeros, as after a ReLU, matches anywhere, so such rows are skipped."""
     a, b = match.rows()
     few, many = (a, b) if len(a) <= len(b) else (b, a)
     stride = -(-len(few) // (8 * _PROBES))
@@ -177,7 +178,7 @@ class Matcher:
         """`names` may give a layer's twin, or that of a layer round it."""
         parts = layer.split(".")
         prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-        prefix = next((it for it in prefixes if it in self._names), None)
+        prefix = next((name for name in prefixes if name in self._names), None)
         return layer if prefix is None else self._names[prefix] + layer.removeprefix(prefix)
 
     def match_by_name(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
@@ -192,7 +193,7 @@ class Matcher:
         # Rows along the last axis are positions, and are preferred. Of equal twins, the later is a copy.
         return min(
             named,
-            key=lambda it: (it.distance * (1 if it.axes == (-1, -1) else 2), it.theirs.place),
+            key=lambda match: (match.distance * (1 if match.axes == (-1, -1) else 2), match.theirs.place),
             default=None,
         )
 
@@ -202,7 +203,9 @@ class Matcher:
         if best is None or best.distance > RECOGNISABLE:
             found = self._search(track, tolerance, ordered)
             # The same name may mean another layer in a port. But a layer that does nothing is a fault.
-            idle = any(_same_values(it, track) for it in (track.maker.inputs.values() if track.maker else ()))
+            idle = any(
+                _same_values(given, track) for given in (track.maker.inputs.values() if track.maker else ())
+            )
             if found and (
                 best is None
                 or (found.distance <= tolerance and not idle and found.theirs not in self._namesakes(track))
@@ -235,20 +238,20 @@ class Matcher:
 
     def _namesakes(self, track: Track) -> list[Track]:
         labels = sorted(((self.twin_name(key[0]), key[1]), port) for key, port in track.labels)
-        return list(dict.fromkeys(self._by_label[it] for it in labels if it in self._by_label))
+        return list(dict.fromkeys(self._by_label[label] for label in labels if label in self._by_label))
 
     def _search(self, track: Track, tolerance: float, ordered: bool) -> Match | None:
         candidates = list(self._candidates(track))
         # Most tensors have a plain twin, which its size gives away.
-        alike = (it for it in candidates if it.may_be_a_twin(tolerance))
-        for match in sorted(alike, key=lambda it: abs(it.theirs.place - self._last))[:_PROBES]:
+        alike = (match for match in candidates if match.may_be_a_twin(tolerance))
+        for match in sorted(alike, key=lambda match: abs(match.theirs.place - self._last))[:_PROBES]:
             if (gap := distance(*match.rows())) <= tolerance:
                 return replace(match, distance=gap, in_order=True)
         ranked = sorted(candidates, key=_rough_distance)
-        measured = [_measured(it, tolerance, ordered) for it in ranked[:3]]
+        measured = [_measured(match, tolerance, ordered) for match in ranked[:3]]
         best = min(
             measured,
-            key=lambda it: (max(it.distance, tolerance / 8), abs(it.theirs.place - self._last)),
+            key=lambda match: (max(match.distance, tolerance / 8), abs(match.theirs.place - self._last)),
             default=None,
         )
         if (
@@ -257,10 +260,14 @@ class Matcher:
             width, whole = best.theirs.widths[best.axes[1]], track.widths[best.axes[0]]
             for part in range(0, whole, width):
                 others = [
-                    it for it in ranked if it.is_partial and (it.part, it.axes[0]) == (part, best.axes[0])
+                    match
+                    for match in ranked
+                    if match.is_partial and (match.part, match.axes[0]) == (part, best.axes[0])
                 ]
                 if others and part != best.part and others[0].theirs.widths[others[0].axes[1]] == width:
-                    best = max(best, _measured(others[0], tolerance, ordered), key=lambda it: it.distance)
+                    best = max(
+                        best, _measured(others[0], tolerance, ordered), key=lambda match: match.distance
+                    )
         return best
 
     def _candidates(self, track: Track) -> Iterator[Match]:
@@ -277,7 +284,7 @@ class Matcher:
                 )
                 if wide % narrow and wide > 2 * narrow:
                     continue
-                middle = bisect.bisect(entries, self._last, key=lambda it: it[0].place)
+                middle = bisect.bisect(entries, self._last, key=lambda entry: entry[0].place)
                 for theirs, their_axis in entries[max(middle - _NEAR, 0) : middle + _NEAR]:
                     if wide != narrow and not (
                         axis == their_axis == -1
@@ -303,7 +310,7 @@ def _same_values(a: Track, b: Track) -> bool:
 def _measured(match: Match, tolerance: float, ordered: bool) -> Match:
     a, b = match.rows()
     direct = replace(match, distance=distance(a, b), in_order=True) if len(a) == len(b) else None
-    shapes = [[it.shape[:-1] for it in track.values] for track in (match.mine, match.theirs)]
+    shapes = [[value.shape[:-1] for value in track.values] for track in (match.mine, match.theirs)]
     if direct and (direct.distance <= tolerance or (ordered and shapes[0] == shapes[1])):
         return direct
     if not match.has_telling_rows:

@@ -28,7 +28,8 @@ def run_graph(path: StrPath, recording: Recording) -> Dump:
     path = Path(path).expanduser()
     if recording.is_dump or not recording.calls:
         raise ValueError(
-            f"Cannot run {path}: the other side holds no inputs. Record the original model with gl.record."
+            f"Cannot run {path}: the other run has no recorded inputs. Record the original model with "
+            "gl.record."
         )
     model = _load(path)
     graph, results = model.graph, _results(model.graph)
@@ -83,7 +84,9 @@ def _load(path: Path) -> Any:
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.node:
-        raise ValueError(f"Cannot open {path}: The file is damaged, or is no ONNX graph. Export it again.")
+        raise ValueError(
+            f"Cannot open {path}: The file is damaged, or is not an ONNX graph. Export it again."
+        )
     return model
 
 
@@ -114,7 +117,9 @@ def _feed(inputs: list[Any], call: RecordedCall, recording: Recording) -> dict[s
     left, feed = [name for name in given if name not in named], {}
     for port in inputs:
         if not port.type.HasField("tensor_type"):
-            raise ValueError(f"its input {port.name!r} is no tensor. Export it with tensors as its inputs.")
+            raise ValueError(
+                f"its input {port.name!r} is not a tensor. Export it with tensors as its inputs."
+            )
         dtype = tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
         fitting = [
             name for name in ([port.name] if port.name in named else left) if _fits(given[name], port, dtype)

@@ -12,11 +12,11 @@ from gradlab.report.steps import LARGE_SHARE
 
 
 def rounding_of(match: Match, floor: float) -> float:
-    return max(floor, *(limits(it.values[0].dtype).roundoff for it in (match.mine, match.theirs)))
+    return max(floor, *(limits(track.values[0].dtype).roundoff for track in (match.mine, match.theirs)))
 
 
 def within(rounding: float) -> float:
-    """The distance that still passes for rounding. Uncapped, each step would widen the next one's."""
+    """The largest distance attributed to rounding. It is capped so that it cannot grow at each layer."""
     return min(LIMIT * rounding, LARGE_SHARE)
 
 
@@ -36,7 +36,7 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float, same_b
             if track.nonfinite_unlike(match.theirs) in ("NaN", "Inf")
             else match
         )
-    good = {track: it for track, it in matches.items() if it.distance <= within(level)}
+    good = {track: match for track, match in matches.items() if match.distance <= within(level)}
     taken = {match.theirs for match in good.values()}
     for track in mine.all if same_batches else ():
         match = matches.get(track)
@@ -46,19 +46,21 @@ def pair_up(mine: Tracks, theirs: Tracks, matcher: Matcher, floor: float, same_b
             matches[track] = found
             taken.add(found.theirs)
     doubtful = {
-        track: it
-        for track, it in matches.items()
-        if not (track in good or _is_sure(it) or math.isinf(it.distance))
+        track: match
+        for track, match in matches.items()
+        if not (track in good or _is_sure(match) or math.isinf(match.distance))
     }
     wrong = wrong_in_a_dump if mine.recording.is_dump or theirs.recording.is_dump else _wrong_in_a_recording
     strangers = doubtful.keys() - (wrong(mine, theirs, good, doubtful) if good else set())
     # The reference may end earlier, as an export without its head does.
     ends = [
-        it for it in matches.values() if it.theirs.bulk == theirs.all[-1].bulk and it.distance < RECOGNISABLE
+        match
+        for match in matches.values()
+        if match.theirs.bulk == theirs.all[-1].bulk and match.distance < RECOGNISABLE
     ]
-    if end := min(ends, key=lambda it: it.distance, default=None):
+    if end := min(ends, key=lambda match: match.distance, default=None):
         strangers |= {track for track in doubtful if track.place > end.mine.place}
-    return {track: it for track, it in matches.items() if track not in strangers}
+    return {track: match for track, match in matches.items() if track not in strangers}
 
 
 def _is_sure(match: Match) -> bool:
@@ -77,7 +79,7 @@ def _is_gathered(match: Match) -> bool:
         if node and node.parent and not node.children
         for sibling in node.parent.children
     )
-    resized = [it.shape for it in track.values] != [it.shape for it in match.theirs.values]
+    resized = [value.shape for value in track.values] != [value.shape for value in match.theirs.values]
     return repeated and (resized or match.distance > RECOGNISABLE)
 
 
@@ -90,10 +92,12 @@ def _wrong_in_a_recording(mine: Tracks, theirs: Tracks, good: Matches, doubtful:
         is_loose = track.maker is None or (not (track.readers or later) and last_good == len(mine.all) - 2)
         passed_over = is_loose and match.distance > RECOGNISABLE and last_good > track.place
         # As where the reference folds a convolution and a norm into one.
-        results = [it for reader in track.readers if not reader.children for it in reader.outputs.values()]
+        results = [
+            result for reader in track.readers if not reader.children for result in reader.outputs.values()
+        ]
         folded = match.distance > RECOGNISABLE and any(
-            it in doubtful and doubtful[it].distance < RECOGNISABLE / LIMIT for it in results
+            result in doubtful and doubtful[result].distance < RECOGNISABLE / LIMIT for result in results
         )
-        if not (passed_over or folded or any(it in good for it in later)):
+        if not (passed_over or folded or any(result in good for result in later)):
             wrong.add(track)
     return wrong

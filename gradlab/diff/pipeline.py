@@ -13,7 +13,7 @@ from gradlab.diff.updates import before_updates, judge_updates
 from gradlab.report import Finding, Report, Step
 from gradlab.report.builder import build_report
 from gradlab.report.findings import Whole
-from gradlab.report.text import percent
+from gradlab.report.text import percent, plural
 from gradlab.trace import Recording
 
 _PHASES = ("forward", "backward", "update")
@@ -41,10 +41,10 @@ def diff_recordings(tested: Recording, reference: Recording, names: dict[str, st
 def _judge_tokens(state: DiffState, fork: Fork) -> None:
     layer = next(call.layer for call in state.mine.recording.calls if call.run == fork.run - 1)
     root = state.mine.nodes[layer, 0]
-    given = f"pass {fork.run + 1} is given other tokens in the two runs"
+    given = f"pass {fork.run + 1} receives different tokens in the two runs"
     if fork.same_scores and not state.findings:
         evidence = f"The runs differ outside the model: {given}, though the scores before it are the same."
-        fix = "Pick tokens alike on both sides: the same seed, sampling and logits processors."
+        fix = "Select tokens the same way in both runs, with the same seed, sampling and logits processors."
         state.add(root, Finding("", "forward", "error", "mismatch", evidence, fix))
     tie = ", picked from scores that nearly tie" * bool(fork.near_tie and not state.findings)
     state.sheets["forward", root].unjudged = f"{given}{tie}, so only the passes before it are compared"
@@ -53,7 +53,9 @@ def _judge_tokens(state: DiffState, fork: Fork) -> None:
 def _report(state: DiffState) -> Report:
     used = {match.theirs for match in state.matches.values()}
     if rest := [x.maker.key[0] or "the model" for x in state.theirs.all if x.maker and x not in used]:
-        state.notes.append(f"{len(rest)} tensor(s) of the reference were not lined up, first in `{rest[0]}`.")
+        state.notes.append(
+            f"No match was found for {plural(len(rest), 'tensor')} of the reference, starting in `{rest[0]}`."
+        )
     steps = [
         Step(
             node.key[0],

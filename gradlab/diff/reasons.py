@@ -12,7 +12,7 @@ from gradlab.diff.tracks import Node
 from gradlab.report import Finding
 
 _MOST = 4  # settings that a finding names
-_SAME_WEIGHTS = "Load the same weights on both sides."
+_SAME_WEIGHTS = "Load the same weights in both models."
 
 
 def explain(state: DiffState) -> None:
@@ -31,11 +31,11 @@ def _reasons(state: DiffState, node: Node, twin: Node) -> Iterator[tuple[str, st
     if words := state.weights_differ(node, twin):
         yield words, _SAME_WEIGHTS
     if words := _integers(state, node, twin):
-        yield words, "Find where those integers are made, and make them alike on both sides."
+        yield words, "Find where those integers are computed, and make them the same in both models."
     if node.kind != twin.kind and state.mine.recording.model == state.theirs.recording.model:
         yield (
             f"It is a {node.kind}, and the reference's is a {twin.kind}.",
-            "Use the same layer on both sides.",
+            "Use the same layer in both models.",
         )
     settings = node.settings_unlike(twin) or _settings_around(state, node)
     if settings:
@@ -46,7 +46,7 @@ def _reasons(state: DiffState, node: Node, twin: Node) -> Iterator[tuple[str, st
         more = f"; and {len(settings) - _MOST} more" * (len(settings) > _MOST)
         yield (
             f"Its settings differ: {listed}{more}.",
-            f"Make `{next(iter(settings))}` the same on both sides.",
+            f"Make `{next(iter(settings))}` the same in both models.",
         )
     if len(node.calls) > len(twin.calls):
         first = node.calls[0].settings
@@ -99,12 +99,12 @@ def _integers(state: DiffState, node: Node, twin: Node) -> str | None:
             continue
         a, b = (np.concatenate(side, axis=-1) for side in sides)
         if a.shape == b.shape and (words := likeness.describe_integers(a, b)):
-            return f"It receives other integers: `{port}` {words}."
+            return f"An integer input differs: `{port}` {words}."
     return None
 
 
 def _faults_behind(state: DiffState) -> None:
-    """Behind the first fault the values say little, but other weights still show."""
+    """After the first fault the values are uninformative, but different weights can still be found."""
     blamed = {finding.layer for finding in state.findings}
     for (phase, node), sheet in list(state.sheets.items()) if state.has_error else ():
         twin = state.twin_of(node) if phase == "forward" and sheet.unjudged else None

@@ -27,7 +27,7 @@ _CHANCE = 1 / 20  # that rows which differ for another reason all have a near ti
 
 @dataclass(frozen=True)
 class Block:
-    """A layer in which the two runs routed some positions otherwise."""
+    """A layer in which the two runs routed some positions differently."""
 
     node: Node
     entry: Match
@@ -41,8 +41,11 @@ class Block:
     def reason(self) -> str:
         layer = f"`{self.node.key[0]}`" if self.node.key[0] else "the model"
         if count := int(self.rerouted.sum()):
-            return f"near ties in {layer} send {count:,} of {len(self.rerouted):,} positions to other experts"
-        return f"{layer} lists the same experts in another order"
+            return (
+                f"near ties in {layer} send {count:,} of {len(self.rerouted):,} positions to different "
+                "experts"
+            )
+        return f"{layer} lists the same experts in a different order"
 
     def is_edge(self, match: Match) -> bool:
         return match.mine.place in (self.entry.mine.place, self.result.mine.place)
@@ -69,7 +72,7 @@ class Block:
 
     def stands_out(self) -> bool:
         """Any rows are ranked otherwise now and then. A router's are those that differ in the result."""
-        given, errors = (_row_errors(it, self.places) for it in (self.entry, self.result))
+        given, errors = (_row_errors(match, self.places) for match in (self.entry, self.result))
         large = (errors > 4 * np.maximum(given, np.median(errors[~self.rerouted])))[self.rerouted]
         return bool(self.rerouted.mean() ** large.sum() <= _CHANCE)
 
@@ -95,7 +98,9 @@ class Routing:
     def _block(self, node: Node) -> Block | None:
         if not (node.inputs and node.outputs and (node.children or node.indices or len(node.outputs) > 1)):
             return None
-        entry, result = (self._matches.get(next(iter(it.values()))) for it in (node.inputs, node.outputs))
+        entry, result = (
+            self._matches.get(next(iter(ports.values()))) for ports in (node.inputs, node.outputs)
+        )
         if not (entry and result and _counts(entry) == _counts(result)):
             return None
         order = np.arange(_counts(entry)[0])
@@ -120,7 +125,11 @@ class Routing:
             return None
         # What a router returns beside its scores is made from them, in whatever order it is listed.
         router = scores.mine.maker or node
-        start = 0 if router is node else min(it.place + (it is scores.mine) for it in router.outputs.values())
+        start = (
+            0
+            if router is node
+            else min(track.place + (track is scores.mine) for track in router.outputs.values())
+        )
         found = [
             Block(node, entry, result, start, count, places, rerouted)
             for count, rerouted in enumerate(_reranked(scores, places), 1)
@@ -128,7 +137,9 @@ class Routing:
         ]
         found = found if _gathers(node) else list(filter(Block.stands_out, found))
         return min(
-            found, key=lambda it: (max(it.rest(result, False), 2 * level), it.rerouted.sum()), default=None
+            found,
+            key=lambda block: (max(block.rest(result, False), 2 * level), block.rerouted.sum()),
+            default=None,
         )
 
     def _jumps(
@@ -156,28 +167,35 @@ class Routing:
         """The shortest row for each position that a child, or the router itself, gives out."""
         count = _counts(entry)[0]
         if any(
-            not _are_places(it, count) for child in _inside(node) for _, it in _indices(child, entry.mine)
+            not _are_places(indices, count)
+            for child in _inside(node)
+            for _, indices in _indices(child, entry.mine)
         ):
             return None
-        made = (it for child in _inside(node) or [node] for it in child.outputs.values() if not it.readers)
-        inner = (it for it in made if it is not next(iter(node.outputs.values())))
-        rows = (it for it in map(self._matches.get, inner) if it and not it.sketched)
-        fitting = (it for it in rows if _counts(it) == _counts(entry) and _width(it) > 1)
-        return min(fitting, key=lambda it: (_width(it), it.distance), default=None)
+        made = (
+            track
+            for child in _inside(node) or [node]
+            for track in child.outputs.values()
+            if not track.readers
+        )
+        inner = (track for track in made if track is not next(iter(node.outputs.values())))
+        rows = (match for match in map(self._matches.get, inner) if match and not match.sketched)
+        fitting = (match for match in rows if _counts(match) == _counts(entry) and _width(match) > 1)
+        return min(fitting, key=lambda match: (_width(match), match.distance), default=None)
 
 
 def _inside(node: Node) -> list[Node]:
     """A router may be a child, or have one of its own."""
-    return [*node.children, *(it for child in node.children for it in child.children)]
+    return [*node.children, *(grandchild for child in node.children for grandchild in child.children)]
 
 
 def _gathers(node: Node) -> bool:
-    """Whether its children are handed some of the positions only, or sort them by expert."""
+    """Whether its children receive only some of the positions, or sort them by expert."""
     whole = next(iter(node.inputs.values()))
     return any(child.indices for child in _inside(node)) or any(
-        it.bulk[0] < whole.bulk[0] and it.widths.get(-1) == whole.widths.get(-1)
+        given.bulk[0] < whole.bulk[0] and given.widths.get(-1) == whole.widths.get(-1)
         for child in _inside(node)
-        for it in child.inputs.values()
+        for given in child.inputs.values()
     )
 
 
@@ -209,7 +227,7 @@ def _are_places(indices: np.ndarray, count: int) -> bool:
 def _reranked(scores: Match, places: Places) -> Iterator[np.ndarray]:
     """For one pick, two and so on: the rows whose best scores are others on the two sides, or may be."""
     sides = _at(scores, places)
-    a, b = (np.argsort(-it)[:, : _MOST_PICKS + 1] for it in sides)
+    a, b = (np.argsort(-scores)[:, : _MOST_PICKS + 1] for scores in sides)
     tied = np.zeros((len(a), _width(scores) - 1), bool)
     for rows, track in zip(sides, (scores.mine, scores.theirs), strict=True):
         # A softmax rounds scores this close to the same weight, and either may then be picked.
@@ -229,7 +247,7 @@ def _lost(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _at(match: Match, places: Places) -> list[np.ndarray]:
-    return [rows[it] for rows, it in zip(match.rows(), places, strict=True)]
+    return [rows[place] for rows, place in zip(match.rows(), places, strict=True)]
 
 
 def _row_errors(match: Match, places: Places) -> np.ndarray:
@@ -240,9 +258,10 @@ def _row_errors(match: Match, places: Places) -> np.ndarray:
 
 def _counts(match: Match) -> tuple[int, ...]:
     return tuple(
-        it.bulk[0] // it.widths[axis] for it, axis in zip((match.mine, match.theirs), match.axes, strict=True)
+        track.bulk[0] // track.widths[axis]
+        for track, axis in zip((match.mine, match.theirs), match.axes, strict=True)
     )
 
 
 def _width(match: Match) -> int:
-    return min(it.widths[axis] for it, axis in zip((match.mine, match.theirs), match.axes, strict=True))
+    return min(track.widths[axis] for track, axis in zip((match.mine, match.theirs), match.axes, strict=True))

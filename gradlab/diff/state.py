@@ -18,22 +18,23 @@ from gradlab.diff.tracks import Node, Track, Tracks
 from gradlab.judge.alarm import capitalised, describe_tensor
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
+from gradlab.report.notation import number
 from gradlab.report.steps import LARGE_SHARE, Phase, Role, TensorStats
 from gradlab.report.text import percent
 from gradlab.stats.sketch import MASK_VALUE
 from gradlab.trace import Recording
 
 _LEAST_ROUNDING = 2.0**-20  # two float32 libraries add a long sum in different orders
-_MOST_MAGNIFIED = 2.0**-10  # the largest error that is put down to a layer's large values
-_MAGNIFIED = "the rounding of its large values"
-# Rounding does not scale many values alike. So an error that one factor explains is allowed less.
+_MOST_MAGNIFIED = 2.0**-10  # the largest error that is attributed to a layer's large values
+_MAGNIFIED = "large values in the layer amplify rounding error"
+# Rounding does not scale many values by the same factor, so such an error gets a tighter tolerance.
 SCALED, MANY_VALUES = 4, 64
 GIVEN = Node(("", 0), "input", None)
 
 
 @dataclass
 class Sheet:
-    """What is found of one step."""
+    """The results for one forward or backward pass of a layer."""
 
     tensors: list[TensorStats] = field(default_factory=list)
     unjudged: str | None = None
@@ -50,7 +51,7 @@ class DiffState:
                 if not any(f"{key[0]}.".startswith(f"{layer}.") for key in side.nodes):
                     raise ValueError(f"`names` has {layer!r}, but {side.recording.model} ran no such layer.")
         self.matcher = Matcher(self.theirs, names)
-        tf32 = any(it.environment.get("tf32") == "True" for it in (tested, reference))
+        tf32 = any(recording.environment.get("tf32") == "True" for recording in (tested, reference))
         self.floor = TF32_ROUNDOFF if tf32 else _LEAST_ROUNDING
         self.same_batches = same_batches(self.mine, self.theirs)
         self.matches = pair_up(
@@ -77,7 +78,7 @@ class DiffState:
 
     @property
     def tolerance(self) -> float:
-        """The distance that rounding may have come to by the end of forward."""
+        """The distance that rounding can explain at the end of the forward pass."""
         return within(max(self.forward_rounding, self.floor))
 
     @property
@@ -103,7 +104,7 @@ class DiffState:
         finding = self.findings.pop(place)
         key = finding.phase, self.mine.nodes[finding.layer, finding.call]
         self._blamed.discard(key)
-        self.sheets[key].unjudged = "its inputs already differ"
+        self.sheets[key].unjudged = "the inputs already differ"
 
     def note_once(self, topic: str, note: str) -> None:
         self.notes += [note] * (topic not in self._noted)
@@ -133,7 +134,7 @@ class DiffState:
     def judge(
         self, phase: Phase, node: Node, name: str, role: Role, match: Match, received: float, rounding: float
     ) -> tuple[float, float]:
-        """Returns the error that the tensor passes on, and the error that rounding has now come to."""
+        """Return the error that the tensor passes on, and the rounding error accumulated so far."""
         sheet, allowed, gap = self.sheets[phase, node], LIMIT * max(rounding, received), match.distance
         if role == "output" and match.theirs.maker and match.distance < RECOGNISABLE:
             # A parent also makes what it passes to its children. Its own result says more.
@@ -179,9 +180,9 @@ class DiffState:
         if stands_out and gap <= allowed:
             self.add(node, self._finding(phase, node, name, match, None))
         elif gap <= LIMIT * rounding and not self.findings:
-            sheet.unjudged = "rounding has moved the runs too far apart to tell a fault from it"
+            sheet.unjudged = "the accumulated rounding error is large enough to hide a fault"
         elif gap <= allowed or (self.findings and (unknown or received > RECOGNISABLE / LIMIT)):
-            sheet.unjudged = "its inputs already differ"
+            sheet.unjudged = "the inputs already differ"
         else:
             self.add(node, _underflow(phase, name, match) or self._finding(phase, node, name, match, allowed))
         self.doubtful.add(match.mine)
@@ -209,24 +210,24 @@ class DiffState:
         what = capitalised(describe_tensor(phase, name))
         twin = match.theirs.maker.key[0] if match.theirs.maker else ""
         renamed = twin and twin != node.key[0] and phase == "forward"
-        other = f"that of the reference's `{twin}`" if renamed else "the reference's"
+        other = f"the reference (layer `{twin}`)" if renamed else "the reference"
         if kind := match.mine.nonfinite_unlike(match.theirs):
-            evidence = f"{what} holds {kind}, and {other} does not."
+            evidence = f"{what} contains {kind}, but {other} does not."
         elif kind := match.theirs.nonfinite_unlike(match.mine):
-            evidence = f"{what} holds no {kind}, and {other} does."
+            evidence = f"{what} contains no {kind}, but {other} does."
         elif allowed is None:
-            evidence = f"{what} has a row that is {percent(worst_row(match))} off {other}."
+            evidence = f"{what} has a row that differs from {other} by {percent(worst_row(match))}."
         elif match.by_name or match.distance < RECOGNISABLE:
             evidence = (
-                f"{what} is {percent(relative(*match.paired_rows()))} off {other}, where rounding allows "
-                f"{percent(allowed)}."
+                f"{what} differs from {other} by {percent(relative(*match.paired_rows()))}, while rounding "
+                f"explains at most {percent(allowed)}."
             )
         else:
-            evidence = f"{what} is like no tensor of the reference."
+            evidence = f"{what} does not match any tensor of the reference."
         evidence = evidence if kind else f"{evidence} {likeness.describe_difference(match)}".strip()
         if node is GIVEN or self._has_other_tokens(node):
             evidence, fix = (
-                f"{evidence} The two runs were given other inputs.",
+                f"{evidence} The two runs received different inputs.",
                 "Give both runs the same inputs.",
             )
             return Finding("", phase, "error", "mismatch", evidence, fix, op=GIVEN.kind)
@@ -237,10 +238,10 @@ class DiffState:
                 "", phase, "error", "mismatch", evidence, "Compare the two losses and their targets."
             )
         if phase == "backward":
-            fix = "Compare this layer's backward rule on the two sides."
+            fix = "Compare this layer's backward formula in the two models."
             return Finding("", phase, "error", "wrong_backward", evidence, fix)
         return Finding(
-            "", phase, "error", "mismatch", evidence, "Compare this layer's code on the two sides."
+            "", phase, "error", "mismatch", evidence, "Compare this layer's code in the two models."
         )
 
     def _has_other_tokens(self, node: Node) -> bool:
@@ -250,21 +251,22 @@ class DiffState:
         )
         if self.same_batches or node.children or [x.shape for x in a] != [x.shape for x in b]:
             return False
-        given = (self.mine.recording.arrays[number] for number in node.calls[0].inputs.values())
+        given = (self.mine.recording.arrays[index] for index in node.calls[0].inputs.values())
         return any(x.dtype.kind in "iu" and np.array_equal(x.ravel(), a[0].ravel()) for x in given)
 
 
 def _underflow(phase: Phase, name: str, match: Match) -> Finding | None:
     """A tensor so small that the gaps between its type's subnormal numbers explain its error."""
     sides = (match.mine.values[0], match.theirs.values[0])
-    dtype = max((it.dtype for it in sides), key=lambda it: limits(it).smallest_subnormal)
-    size = max(it.rms for it in sides)
+    dtype = max((value.dtype for value in sides), key=lambda dtype: limits(dtype).smallest_subnormal)
+    size = max(value.rms for value in sides)
     if not 0 < match.distance * size <= LIMIT * limits(dtype).smallest_subnormal:
         return None
     evidence = (
-        f"{capitalised(describe_tensor(phase, name))} is {percent(match.distance)} off the reference's. "
-        f"Its values are about {size:.1g}, too small for {dtype} to hold well."
+        f"{capitalised(describe_tensor(phase, name))} differs from the reference by "
+        f"{percent(match.distance)}. Its values are about {number(size, 1)}, too small for {dtype} to "
+        "represent accurately."
     )
     if phase == "forward":
-        return Finding("", phase, "error", "underflow", evidence, "Use a wider dtype.")
-    return Finding("", phase, "warning", "underflow", evidence, "Scale the loss.")
+        return Finding("", phase, "error", "underflow", evidence, "Use bfloat16 or float32 for this layer.")
+    return Finding("", phase, "warning", "underflow", evidence, "Use loss scaling.")

@@ -15,7 +15,7 @@ class Fork:
     same_scores: bool = False  # to the bit, so the model had no part in it
 
     def before(self, recording: Recording) -> Recording:
-        return replace(recording, calls=[it for it in recording.calls if it.run < self.run])
+        return replace(recording, calls=[call for call in recording.calls if call.run < self.run])
 
 
 def fork_of(mine: Recording, theirs: Recording) -> Fork | None:
@@ -35,19 +35,19 @@ def fork_of(mine: Recording, theirs: Recording) -> Fork | None:
 
 
 def _passes(recording: Recording) -> list[list[RecordedCall]]:
-    return [list(calls) for _, calls in groupby(recording.calls, lambda it: it.run)]
+    return [list(calls) for _, calls in groupby(recording.calls, lambda call: call.run)]
 
 
 def _tokens(recording: Recording, calls: list[RecordedCall]) -> np.ndarray | None:
     """What the pass's first leaf looks up. Positions and masks are the model's business, and are compared."""
     pairs = zip(calls, [*calls[1:], None], strict=True)
     leaf = next(
-        it
-        for it, after in pairs
-        if not after or after.parent is None or recording.calls[after.parent] is not it
+        before
+        for before, after in pairs
+        if not after or after.parent is None or recording.calls[after.parent] is not before
     )
     arrays = (recording.arrays[number] for number in leaf.inputs.values())
-    return next((it for it in arrays if it.dtype.kind in "iu" and it.ndim), None)
+    return next((array for array in arrays if array.dtype.kind in "iu" and array.ndim), None)
 
 
 def _scores(recording: Recording, call: RecordedCall, tokens: np.ndarray) -> np.ndarray | None:

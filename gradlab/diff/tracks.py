@@ -105,8 +105,10 @@ class Track:
     @cached_property
     def bulk(self) -> tuple[int, float]:
         """Its count of elements, and their norm."""
-        counts = [math.prod(it.shape) for it in self.values]
-        return sum(counts), math.hypot(*(it.rms * n**0.5 for it, n in zip(self.values, counts, strict=True)))
+        counts = [math.prod(value.shape) for value in self.values]
+        return sum(counts), math.hypot(
+            *(value.rms * n**0.5 for value, n in zip(self.values, counts, strict=True))
+        )
 
     @cached_property
     def has_nans(self) -> bool:
@@ -121,8 +123,10 @@ class Track:
         """For each way to cut it into rows."""
         values, found = self.values, {}
         axes = [-1, 1, HEADS][: max(1, min(3, len(values[0].shape) - 1))]
-        for axis in axes if self.is_whole else [next(it.axis for it in values if it.kept != "whole")]:
-            widths = {_width(it.shape or (1,), axis) for it in values}
+        for axis in (
+            axes if self.is_whole else [next(value.axis for value in values if value.kept != "whole")]
+        ):
+            widths = {_width(value.shape or (1,), axis) for value in values}
             if len(widths) == 1 and (width := widths.pop()):
                 found[axis] = width
         return found
@@ -298,7 +302,7 @@ class Tracks:
         value = self.recording.values[number]
         if "int" in value.dtype and 0 not in value.shape and number not in self._integers:
             self._integers.add(number)
-            # What a layer hands its first child comes before any scores: positions or a mask.
+            # What a layer passes to its first child comes before any scores: positions or a mask.
             if maker and maker.inputs and node not in maker.children[:1]:
                 maker.indices.setdefault((node.key, port), (len(self._tracks), []))[1].append(number)
         if value.dtype not in _FLOAT_NAMES or not self.recording.arrays[number].size:

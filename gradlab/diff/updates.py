@@ -30,7 +30,11 @@ def judge_updates(state: DiffState) -> None:
         return
     dtypes = {side.values[side.weights[name]].dtype for side in (mine, theirs) for name in names}
     if not names or max(limits(dtype).roundoff for dtype in dtypes) > limits(float32).roundoff:
-        why = "rounding of the weights hides it" if names else "the runs have no updated weight in common"
+        why = (
+            "it is smaller than the rounding error of the weights"
+            if names
+            else "the runs have no updated weight in common"
+        )
         state.notes.append(f"The optimizer's update was not compared, since {why}.")
         return
     a, b = (np.concatenate([_change(side, name) for name in names]) for side in (mine, theirs))
@@ -40,7 +44,7 @@ def judge_updates(state: DiffState) -> None:
         evidence = (
             f"The first step's gradients agree, but the change that the optimizer made is {off(error)}."
         )
-        evidence += f" It is {factor:.4g} times the reference's." if factor is not None else ""
+        evidence += f" The update is {factor:.4g} times that of the reference." if factor is not None else ""
         fix = "Compare the optimizers' settings, the number of steps, and the calls of `zero_grad`."
         state.add(state.mine.root, Finding("", "update", "error", "mismatch", evidence, fix))
 

@@ -64,7 +64,7 @@ class _Judge:
         gap, factor = self._gap(name, twin, own, other)
         self._errors += gap * gap * max(own.squares, other.squares) if gap < math.inf else math.inf
         if self._forward_differs:
-            sheet.unjudged = sheet.unjudged or "the runs already differ in forward"
+            sheet.unjudged = sheet.unjudged or "the runs already differ in the forward pass"
             return
         incoming = [self._distances.get(track) for track in node.outputs.values() if track.gradient]
         received = max((error or 0.0 for error in incoming), default=0.0)
@@ -93,21 +93,21 @@ class _Judge:
         if block and block.rerouted.any() and gap < math.inf:
             sheet.unjudged = block.reason
         elif limit * rounding < gap <= allowed:
-            sheet.unjudged = sheet.unjudged or "its inputs already differ"
+            sheet.unjudged = sheet.unjudged or "the inputs already differ"
         elif gap > allowed:
             self._factors += [] if factor is None else [factor]
             how = (
-                f"is {percent(min(gap, 2) * size / (other.rms or size))} off the reference's, where "
-                f"rounding allows {percent(allowed)}."
+                f"differs from the reference by {percent(min(gap, 2) * size / (other.rms or size))}, while "
+                f"rounding explains at most {percent(allowed)}."
             )
-            how = "holds NaN or Inf, and the reference's does not." if math.isinf(gap) else how
-            how += f" It is {factor:.4g} times the reference's." if factor is not None else ""
+            how = "contains NaN or Inf, but the reference does not." if math.isinf(gap) else how
+            how += f" Every value is {factor:.4g} times the reference value." if factor is not None else ""
             evidence = f"The gradient of `{key}` {how} {self._passes(name, twin, other)}".strip()
             self._fault(
                 node,
                 "wrong_backward",
                 evidence,
-                "Compare this layer's backward rule and gradient hooks on the two sides.",
+                "Compare this layer's backward formula and gradient hooks in the two models.",
             )
 
     def _is_tied(self, shape: tuple[int, ...]) -> bool:
@@ -125,7 +125,7 @@ class _Judge:
         if not own.is_finite or not other.is_finite:
             if own.is_finite or not other.is_finite:
                 self._state.unexamined[:] = self._state.unexamined or [
-                    f"The reference's gradient of `{twin}` holds NaN or Inf."
+                    f"The reference's gradient of `{twin}` contains NaN or Inf."
                 ]
             return math.inf if other.is_finite else 0.0, None
         whole = own.is_whole and other.is_whole
@@ -161,7 +161,10 @@ class _Judge:
             or not weights.all()
         ):
             return ""
-        return f"Its {len(parts)} passes count {likeness.listed(1 / weights)} times as much as they should."
+        return (
+            f"Relative to the reference, its {len(parts)} micro-batches are scaled by "
+            f"{likeness.listed(1 / weights)}."
+        )
 
     def _one_sided(self, node: Node, name: str, gradient: Gradient | None, tested_has_it: bool) -> None:
         state = self._state
@@ -174,13 +177,13 @@ class _Judge:
             self._fault(
                 node,
                 "mismatch",
-                f"`{name}` gets a gradient, and in the reference it gets none.",
-                "Freeze the same weights on both sides.",
+                f"`{name}` receives a gradient in the tested run, but none in the reference.",
+                "Freeze the same weights in both models.",
             )
         else:
             fix = "Look for `detach`, `no_grad` or `requires_grad=False` at this layer or just after it."
             self._fault(
-                node, "no_gradient", f"`{name}` gets no gradient, and in the reference it gets one.", fix
+                node, "no_gradient", f"`{name}` receives no gradient, although it does in the reference.", fix
             )
 
     def remainder(self, mine: list[str], theirs: list[str]) -> None:
@@ -202,7 +205,9 @@ class _Judge:
             )
         elif (not finite or abs(a - b) > LIMIT * self._rounding * max(a, b)) and not self._forward_differs:
             how = (
-                f"have {a / (b or math.nan):.4g} times the reference's norm" if finite else "hold NaN or Inf"
+                f"have {a / (b or math.nan):.4g} times the reference's norm"
+                if finite
+                else "contain NaN or Inf"
             )
             evidence = (
                 f"The gradients of the {len(mine)} weights that have no counterpart, such as `{mine[-1]}`, "
@@ -255,8 +260,8 @@ class _Judge:
         if not self._faults:
             if (state.gradient_error or 0.0) > RECOGNISABLE and not (state.findings or state.unexamined):
                 state.unexamined.append(
-                    "The weights' gradients are too far apart to tell a fault from rounding. Record in "
-                    "float32."
+                    "The rounding error in the weights' gradients is large enough to hide a fault. "
+                    "Record both runs in float32."
                 )
             return
         if state.rows_left_out and state.mine.ranks == state.theirs.ranks:
@@ -294,7 +299,7 @@ class _Judge:
                     self._add(*fault)
         for node, _ in skipped:
             if not state.is_blamed(node, "backward"):
-                state.sheets["backward", node].unjudged = "the gradient that it receives already differs"
+                state.sheets["backward", node].unjudged = "the incoming gradient already differs"
 
 
 def _gradients(tracks: Tracks, names: list[str]) -> list[Gradient]:

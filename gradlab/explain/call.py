@@ -1,4 +1,4 @@
-"""Add to a call's alarms the fixes that were tried on it, and keep the figures of its ops."""
+"""Add to a call's alarms the fixes that were tried on it, and keep the statistics of its ops."""
 
 from dataclasses import replace
 

@@ -95,6 +95,7 @@ def _is_better(fault: Finding, before: list[Finding], after: list[Finding]) -> b
         return {(finding.layer, finding.phase) for finding in findings if finding.severity == "error"}
 
     stays = any(
-        (it.layer, it.phase, it.severity) == (fault.layer, fault.phase, fault.severity) for it in after
+        (finding.layer, finding.phase, finding.severity) == (fault.layer, fault.phase, fault.severity)
+        for finding in after
     )
     return not stays and errors(after) <= errors(before)

@@ -18,6 +18,7 @@ ADVICE: dict[Cause, str] = {
     "cancellation": "Avoid subtracting nearly equal numbers. For a variance, subtract the mean, then square.",
     "accumulation": "Accumulate the sum in float32, and cast the result once at the end.",
     "saturation": "Compute the loss from the logits, for example with `binary_cross_entropy_with_logits`.",
+    "singularity": "Keep the input of that op away from its singular point: add an epsilon, or clamp it.",
     "precision_loss": "Keep that value in a higher precision, such as float32.",
     "wrong_backward": f"Correct the layer's backward formula. {IF_INTENDED}",
     "mismatch": f"Make the two implementations compute the same function. {IF_INTENDED}",

@@ -188,7 +188,7 @@ def _persists_when_wide(facts: Measurement, phase: Phase) -> str | None:
 
 
 def _by_experiment(facts: Measurement, phase: Phase, op: TracedOp | None) -> Explanation:
-    """The fault is inside one op. Find out which change to the layer's input removes it."""
+    """For a fault inside one op, find out which change to the layer's input removes it."""
     what, feed = op.label if op else "The layer", facts.feed
     inputs = {name: x for name, x in feed.inputs.items() if name in facts.call.differentiable and x.size}
     fails = f"fails on inputs up to {number(max(map(largest, inputs.values()), default=0.0))}"

@@ -19,7 +19,10 @@ FORK = "the runs call different layers"
 def crash_alarm(crash: Crash, where: str) -> Alarm:
     call = crash.call
     assert call is not None
-    evidence, fix = f"{capitalised(where)}, it raised {crash.summary.rstrip('.')}.", "See the traceback."
+    evidence, fix = (
+        f"{capitalised(where)}, this layer raised {crash.summary.rstrip('.')}.",
+        "See the traceback.",
+    )
     places = {
         name: f"{device_of(x)} in {x.dtype}" for name, x in call.feed.inputs.items() if is_float(x.dtype)
     }
@@ -47,15 +50,15 @@ def crashes(sides: Sides, located: bool) -> Iterator[Alarm]:
     )
     both = len(layers) == 2 and layers[0] == layers[1]
     if tested.crash and not located:
-        yield crash_alarm(tested.crash, "on both sides" if both else f"on {tested.config} only")
+        yield crash_alarm(tested.crash, "in both runs" if both else f"on {tested.config} only")
     if reference.crash and not both:
-        yield crash_alarm(reference.crash, f"on the reference side, {reference.config}")
+        yield crash_alarm(reference.crash, f"in the reference run on {reference.config}")
 
 
 def fallback_notes(sides: Sides) -> Iterator[str]:
     if refusal := sides.tested.refusal:
         yield (
-            f"The model's inputs cannot take gradients ({refusal.rstrip('.')}), "
+            f"The model's inputs cannot require gradients ({refusal.rstrip('.')}), "
             "so backward is not examined before its first trainable weight."
         )
     for name, (crash, place) in sides.reference.fallbacks.items():
@@ -72,6 +75,6 @@ def first_divergence(sides: Sides) -> Alarm | None:
     tested, reference = (f"`{path[fork][0]}`" if fork < len(path) else "nothing more" for path in paths)
     call, last = calls[min(fork, len(calls) - 1)], calls[fork - 1].layer or "the start"
     evidence = f"After `{last}`, the tested run calls {tested}, and the reference calls {reference}."
-    fix = "Look for a branch on a value or a dtype. The layers that line up are still compared."
+    fix = "Look for a branch on a value or a dtype. The layers that both runs call are still compared."
     finding = Finding(call.layer, "forward", "warning", "mismatch", evidence, fix, call.index)
     return Alarm(finding, call.started, may_be_inherited=True, group=FORK)

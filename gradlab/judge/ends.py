@@ -36,10 +36,10 @@ def unexamined(sides: Sides) -> Iterator[str]:
     if ends.broken_reference:
         fix = "Compare against a wider dtype, such as float64."
         if sides.separate_models and sides.against.dtype == "float64":
-            fix = "Run gl.compare on the reference_model alone to find the layer that makes them."
+            fix = "Run gl.compare on the reference_model alone to find the layer that produces them."
         yield (
-            f"The reference run, on {sides.against}, is the broken side: {ends.broken_reference} holds "
-            f"NaN or Inf there, and is finite in the tested run. {fix}"
+            f"The reference run on {sides.against} is itself broken: {ends.broken_reference} contains "
+            f"NaN or Inf there, but is finite in the tested run. {fix}"
         )
     if not tested.outputs:
         yield "The model returned no tensor that gradlab can examine."
@@ -58,16 +58,19 @@ def without_gradient(sides: Sides) -> Iterator[Alarm]:
     if missed and not sides.crashes and not set(missed) & set(sides.ends.unmatched):
         call = min((leaves[name.rpartition(".")[0]] for name in missed), key=lambda call: call.ended)
         evidence = (
-            f"{len(missed)} of {len(run.weights)} trainable parameters get no gradient, though their layers "
-            "run. This is the first of those layers. Their backward pass was not examined."
+            f"{len(missed)} of {len(run.weights)} trainable parameters get no gradient, although their "
+            "layers run. This is the first such layer. Their backward passes could not be checked."
         )
-        fix = "Look for `detach`, `no_grad` or an unused result after it. If that is intended, freeze it."
+        fix = (
+            "Look for `detach`, `no_grad` or an unused result after it. If this is intended, set "
+            "`requires_grad=False`."
+        )
         finding = Finding(call.layer, "backward", "warning", "no_gradient", evidence, fix, call.index)
         yield Alarm(finding, -1, may_be_inherited=True)
 
 
 def notes(ends: Ends) -> Iterator[str]:
-    """For a model whose output has no other figure."""
+    """Notes on integer outputs, for a model that has no floating-point output."""
     for name, share in ends.integers.items():
         if share and not ends.outputs:
             yield f"{percent(share)} of the integers in `{name}` differ from the reference's."
@@ -75,7 +78,7 @@ def notes(ends: Ends) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Rounding:
-    """That of the narrowest type in a run."""
+    """The rounding of the lowest-precision dtype in a run."""
 
     roundoff: float
     subnormal: float
@@ -109,7 +112,8 @@ def unexplained(sides: Sides, steps: list[Step], rounding: Rounding, seed: int) 
     if end == "the parameter gradients":
         missing = ", which has a gradient in one run only" * (ends.worst_gradient in ends.unmatched)
         evidence = (
-            f"The parameter gradients are {off(error)}, most of all that of `{ends.worst_gradient}`{missing}."
+            f"The parameter gradients are {off(error)}. The largest difference is in "
+            f"`{ends.worst_gradient}`{missing}."
         )
         return _at_first_leap(steps, "backward", evidence, error, sides)
     how = (
@@ -117,7 +121,9 @@ def unexplained(sides: Sides, steps: list[Step], rounding: Rounding, seed: int) 
         if end.strip("`") in ends.integers
         else f"is {off(error)}"
     )
-    return _at_first_leap(steps, "forward", f"Against the reference, the model's {end} {how}.", error, sides)
+    return _at_first_leap(
+        steps, "forward", f"Compared with the reference, the model's {end} {how}.", error, sides
+    )
 
 
 def _add_noise(size: float, floor: float, generator: np.random.Generator, op: Op) -> None:
@@ -133,7 +139,7 @@ def _add_noise(size: float, floor: float, generator: np.random.Generator, op: Op
 def _at_first_leap(
     steps: list[Step], phase: Phase, evidence: str, error: float | None, sides: Sides
 ) -> Alarm:
-    """At the first step whose result has a good part of the difference."""
+    """An error at the first layer whose result shows a large share of the difference."""
     least = min(error or 1.0, 1.0) / 4
     own = [step for step in steps if step.phase == phase]
     leaps = (step for step in own if any((tensor.total or 0) > least for tensor in step.tensors))
@@ -141,8 +147,8 @@ def _at_first_leap(
     layer, index = (step.layer, step.call) if step else ("", 0)
     evidence += " Rounding cannot explain that, and neither does any layer that could be judged."
     if step:
-        evidence += " The difference first shows here" + (
-            f", where {step.unjudged}." if step.unjudged else "."
+        evidence += " The difference first appears in this layer" + (
+            f", which was not judged because {step.unjudged}." if step.unjudged else "."
         )
     fix = (
         "Compare the two models' code and settings up to this layer, and the order of their layers."

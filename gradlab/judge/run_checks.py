@@ -49,10 +49,10 @@ def _mentioning_hooks(alarm: Alarm) -> Alarm:
 
 
 def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]:
-    """A rule of the user's is shown noise too, since the run's gradient may spare a wrong term.
+    """Also check a custom backward with a random gradient, since the real one may hide a wrong term.
 
-    That gradient can be zero, or a later norm can have taken out of it the very part that the term is for.
-    A sum hands back one value, broadcast. Finite differences kept that layout, so they are taken again.
+    The real gradient can be zero, or a later norm can have removed the component that the term acts on.
+    The gradient of a sum is one broadcast value, so in that case finite differences are repeated too.
     """
     cotangents = facts.feed.cotangents
     if (
@@ -70,7 +70,7 @@ def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]
         for name, cotangent in cotangents.items()
     }
     whole = {name: cotangent for name, cotangent in cotangents.items() if not is_broadcast(cotangent)}
-    invented |= {name: laid_out_as(it, invented[name]) for name, it in whole.items()}
+    invented |= {name: laid_out_as(original, invented[name]) for name, original in whole.items()}
     checks = [backward_rule.check] * (len(whole) < len(cotangents)) + OF_THE_GRADIENT
     second = facts.with_feed(replace(facts.feed, cotangents=invented))
     alarms = [] if second.obstacles else _each_check(second, CheckState(), checks)
@@ -105,7 +105,7 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
 
 
 def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
-    """A layer behind a fault is checked on the reference run's feed too, so that a second fault shows."""
+    """Check a layer that follows a fault on the reference run's inputs too, to reveal a second fault."""
     alarms = _each_check(facts, state)
     received_nan = facts.taint.reaches("forward")
     own = [
@@ -143,9 +143,9 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     solid = [] if second.actual.crash else _each_check(second, CheckState(unjudged=dict(second.obstacles)))
     # Invented values can show a wrong rule, but say nothing of range or rounding.
     solid = [
-        it
-        for it in solid
-        if it.finding.severity == "error" and (not invented or it.finding.cause in _ANY_INPUT)
+        alarm
+        for alarm in solid
+        if alarm.finding.severity == "error" and (not invented or alarm.finding.cause in _ANY_INPUT)
     ]
     phases = {alarm.finding.phase for alarm in solid}
     return solid + [alarm for alarm in alarms if not alarm.numeric or alarm.finding.phase not in phases]
@@ -156,7 +156,7 @@ def _each_check(facts: Measurement, state: CheckState, checks: list[Check] = CHE
     for check in checks:
         for alarm in check(facts, state):
             finding = alarm.finding
-            # Wrong values need one explanation a phase. A slow or leaky layer may be wrong as well.
+            # Keep one numerical error per phase. Host transfers and dtype leaks are reported besides.
             incidental = finding.severity == "warning" or finding.cause in ("host_transfer", "dtype_leak")
             if incidental or finding.phase not in state.explained:
                 alarms.append(alarm)

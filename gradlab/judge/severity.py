@@ -35,8 +35,13 @@ class Effects:
         """The alarm with the severity that its effect calls for, and with that effect in its evidence."""
         finding = alarm.finding
         if alarm.is_cut and (weight := self._left_without_gradient(alarm)):
-            evidence = f"{finding.evidence} So `{weight}` is trainable, and gets no gradient at all."
-            fix = "Let the gradient through. If that weight is meant to stay as it is, freeze it."
+            evidence = (
+                f"{finding.evidence} As a result, the trainable parameter `{weight}` receives no gradient."
+            )
+            fix = (
+                "Keep that value in the autograd graph. If the parameter should not be trained, set "
+                "`requires_grad=False`."
+            )
             return replace(alarm.but(severity="error", evidence=evidence, fix=fix), group=None)
         if alarm.group == underflow.GROUPS["backward"]:
             return self._weigh_lost_gradients(alarm)
@@ -49,7 +54,7 @@ class Effects:
         finding, key = alarm.finding, (alarm.finding.layer, alarm.finding.call, "backward")
         if finding.phase == "forward":
             harmless = alarm.tolerance and self._output_error < alarm.tolerance
-            return f"The model's output is only {percent(self._output_error)} off." if harmless else None
+            return f"The model's output differs by only {percent(self._output_error)}." if harmless else None
         if not (
             step := next((step for step in self.steps if (step.layer, step.call, step.phase) == key), None)
         ):
@@ -62,7 +67,7 @@ class Effects:
             ends = filter(None, [*self.param_grads, self._input_grad])
             spreads = any(tensor.tested.nans or tensor.tested.infs for tensor in ends)
             spreads |= self.sides.ends.gradients == math.inf
-            return None if spreads else "None of it reaches a parameter."
+            return None if spreads else "The overflow does not reach any parameter's gradient."
         tensor = step.param_grads.get(alarm.tensor)
         if finding.cause not in BY_ROUNDING or not (
             tensor and tensor.own and tensor.own < thresholds.USELESS

@@ -107,5 +107,5 @@ HARMLESS_FORMULA = 0.02  # roundings. Another formula that is so close cannot ch
 OFF_KINKS = 0.01  # of a difference between two rules. If less is left at a nudged input, it lay at kinks
 VARIES = 0.1  # of a perturbation's effect. An exact result that varies so much would widen its own budget
 SETTLED = 1e-10  # of a weight, in each call. Above float64's rounding, and 1% only after 100 million steps
-DRIFT = 0.05  # of a recomputed input. In bfloat16, 6 sound reversible blocks drift by 0.6%, and 48 by 3%
+DRIFT = 0.05  # of a recomputed input. In bfloat16, 6 correct reversible blocks drift by 0.6%, 48 by 3%
 MANY_READS = 16  # by the host, or elements in one read. A flag or two is ordinary

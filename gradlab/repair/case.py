@@ -1,5 +1,6 @@
 """One layer with its inputs, cut out of a model, and the test of whether it still shows the fault."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,10 +94,9 @@ def _reference_faults(sides: Sides) -> Iterator[str]:
 
 
 def _signature(finding: Finding) -> tuple[object, ...]:
-    exception = (
-        finding.evidence.partition("it raised")[2].partition(":")[0] if finding.cause == "crash" else None
-    )
-    return finding.phase, finding.cause, finding.severity, finding.op, finding.source, exception
+    # In a traceback, only the lines that name an exception start with a bare identifier.
+    exception = re.findall(r"^([\w.]+)(?::|$)", finding.traceback or "", re.MULTILINE)[:1]
+    return finding.phase, finding.cause, finding.severity, finding.op, finding.source, *exception
 
 
 def cut_out(comparer: Comparer, on: Config, against: Config, fault: Finding) -> Iterator[Case]:

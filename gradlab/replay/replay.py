@@ -23,6 +23,7 @@ from gradlab.trace.call import (
     Arrays,
     Call,
     CallInputs,
+    Cotangent,
     Crash,
     Diverged,
     Op,
@@ -344,7 +345,7 @@ class Replay:
         }
         for name, array in zip(seeds, map(framework.array, seeds.values()), strict=True):
             before = converted(feed.cotangents[name], device_of(array), array.dtype)
-            pairs[f"gradient of {name}"] = array, before
+            pairs[Cotangent(f"gradient of {name}")] = array, before
         tensors = self._leaves | {name: tensor for name, (tensor, _) in self._handed.items()}
         updated = {
             name for name, tensor in tensors.items() if any(tensor is one for one in self.hooks.statistics)

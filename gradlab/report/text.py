@@ -74,7 +74,7 @@ def whole(report: ReportData) -> str:
         *others, last = map(called, figures.layers)
         names = f"{', '.join(others)} and {last}" if others else last
         sentences.append(f"Most of the difference comes from {names}.")
-    if report.culprit and figures.gradients is None and figures.reason:
+    if (report.culprit or figures.output is None) and figures.gradients is None and figures.reason:
         sentences.append(figures.reason)
     return " ".join(sentences)
 

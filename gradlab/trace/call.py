@@ -41,6 +41,10 @@ class Port(str):
         return self.child, self.name
 
 
+class Cotangent(str):
+    """The name of an incoming gradient, where it is listed among a call's arguments."""
+
+
 class Diverged(Exception):
     """A repeated call behaved differently from its first run."""
 

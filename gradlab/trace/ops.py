@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -199,6 +200,11 @@ class OpSummary:
     @property
     def has_fused_attention(self) -> bool:
         return any(op.is_fused_attention for op in self.ops)
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        """The mask of a fused attention's dropout is listed just before that op."""
+        return any(a.name == "dropout_mask" and b.is_fused_attention for a, b in pairwise(self.ops))
 
     @property
     def stand_in_masks(self) -> dict[float, float]:

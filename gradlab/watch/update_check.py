@@ -65,15 +65,15 @@ class UpdateCheck:
             return finding(
                 name,
                 "singularity",
-                f"{evidence}, in float64 too.",
+                f"{evidence}, even in float64.",
                 "Check the optimizer's options and state.",
             )
         eps, dtype = self._optimizer.defaults.get("eps"), update.after.dtype
         vanishes = bool(eps) and eps < limits(dtype).smallest_subnormal / 2
         evidence += (
-            f": its eps of {eps:g} is 0 in {dtype}."
+            f": its eps of {number(eps)} rounds to 0 in {dtype}."
             if vanishes
-            else f", though not in float64: {dtype} is too narrow."
+            else f", though not in float64: the range of {dtype} is too small."
         )
         return self._with_fixes(name, "underflow" if vanishes else "overflow", evidence)
 
@@ -87,7 +87,8 @@ class UpdateCheck:
             if (share := np.mean((mine == 0) & (exact != 0))) > 0.01:
                 evidence = (
                     f"{self._kind}'s `{state}` underflows: {percent(share)} of it is 0 in {mine.dtype}, for "
-                    f"`{self._name(key)}`. So its step is {number(ratios[key])} times as long as in float64."
+                    f"`{self._name(key)}`. As a result, the update is {number(ratios[key])} times as "
+                    "large as in float64."
                 )
                 yield self._with_fixes(self._name(key), "underflow", evidence)
                 return
@@ -98,7 +99,7 @@ class UpdateCheck:
             key = max(shares, key=shares.__getitem__)
             evidence = (
                 f"{percent(share)} of {self._kind}'s update is lost: it is too small to change weights in "
-                f"{self._mine[key].after.dtype}. For `{self._name(key)}` it is {percent(shares[key])}."
+                f"{self._mine[key].after.dtype}. For `{self._name(key)}`, {percent(shares[key])} is lost."
             )
             yield self._with_fixes(self._name(key), "precision_loss", evidence, try_epsilon=False)
 
@@ -116,8 +117,9 @@ class UpdateCheck:
             stuck = np.sum(should & (mine.state_after[state] == before)) / max(should.sum(), 1)
             if stuck > _STUCK and before.itemsize < 4:
                 evidence = (
-                    f"{self._kind} keeps `{state}` in {before.dtype}, too few bits for a slow average: "
-                    f"for `{self._name(key)}`, {percent(stuck)} of it does not move in this step."
+                    f"{self._kind} keeps `{state}` in {before.dtype}, which has too little precision "
+                    "for a slowly moving average: "
+                    f"for `{self._name(key)}`, {percent(stuck)} of it does not change in this step."
                 )
                 yield self._with_fixes(self._name(key), "accumulation", evidence, try_epsilon=False)
                 return
@@ -125,24 +127,24 @@ class UpdateCheck:
     def _with_fixes(self, name: str, cause: Cause, evidence: str, try_epsilon: bool = True) -> Finding:
         single = self._step(float32)
         worked = (
-            self._is_sound(single, self._exact)
+            self._is_correct(single, self._exact)
             and self._lost_share({k: single[k] for k in self._mine}) < _LOST
         )
-        fix = "Keep master weights, and so the optimizer's state, in float32"
-        fix += ": tried on this step, which is then sound." if worked else "."
+        fix = "Keep master weights and the optimizer's state in float32."
+        fix += " Verified by rerunning this step." * worked
         remedies = [Remedy("dtype", "float32", worked)]
         eps = self._optimizer.defaults.get("eps")
         for value in (
             epsilon for epsilon in _EPSILONS if try_epsilon and isinstance(eps, float) and epsilon > eps
         ):
-            if self._is_sound(self._step(None, eps=value), self._exact):
-                fix += f" Or raise eps to {value:g}: tried, and the step is then finite and not too long."
+            if self._is_correct(self._step(None, eps=value), self._exact):
+                fix += f" Alternatively, raise eps to {number(value)}. Verified by rerunning this step."
                 remedies.append(Remedy("epsilon", value, True))
                 break
         return finding(name, cause, evidence, fix, *remedies)
 
     @staticmethod
-    def _is_sound(updates: Updates, exact: Updates) -> bool:
+    def _is_correct(updates: Updates, exact: Updates) -> bool:
         return all(
             _length(update) <= _TOO_LONG * _length(exact[key]) + _rounding(update)
             for key, update in updates.items()

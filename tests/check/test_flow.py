@@ -59,7 +59,7 @@ def test_the_half_of_lora_that_waits_for_the_other():
     model = Wired(lambda m, x: x[:, :4] + m.second(m.first(x)))
     nn.init.zeros_(model.second.weight)
     report = gl.check(model, X, F.cross_entropy, LABELS)
-    assert not report.findings and "starts at zero" in " ".join(report.notes)
+    assert not report.findings and "initialised to zero" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize("dense", [False, True])
@@ -75,7 +75,7 @@ def test_an_idle_expert(dense):
     model = Wired(route, experts=nn.ModuleList(nn.Linear(8, 8) for _ in range(4)))
     model.second.bias.data[3] = -20
     report = gl.check(model, X)
-    assert not report.findings and "not chosen" in " ".join(report.notes), report.diagnosis
+    assert not report.findings and "not selected" in " ".join(report.notes), report.diagnosis
 
 
 def test_an_input_that_is_ignored():

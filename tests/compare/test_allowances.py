@@ -22,7 +22,7 @@ ZERO_ALWAYS = {
 def test_a_result_that_is_zero_may_be_rounding_noise(name, width, dtype):
     report = compare(Fn(ZERO_ALWAYS[name]), randn(16, width), f"cpu/{dtype}")
     assert report.ok, report.diagnosis
-    assert "zero in exact arithmetic" in report.steps[0].allowances
+    assert "the exact result is zero, so only rounding noise remains" in report.steps[0].allowances
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,7 +54,9 @@ def test_rounding_may_tip_an_order(dtype):
         return x[:, x.sum(0).mul(0.01).sigmoid().argsort()]
 
     report = compare(Fn(by_score), randn(16, 256).to(getattr(torch, dtype)), f"cpu/{dtype}")
-    assert report.ok and "a jump that rounding crossed" in report.steps[0].allowances, report.diagnosis
+    assert report.ok and "rounding moved an input across a discontinuity" in report.steps[0].allowances, (
+        report.diagnosis
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -62,7 +64,9 @@ def test_one_sum_may_come_near_zero_by_chance(dtype):
     x = randn(256).to(getattr(torch, dtype)).float()
     x[-1] = -x[:-1].sum()
     report = compare(Fn(lambda x: (x * 1.1).sum()), x, f"cpu/{dtype}")
-    assert report.ok and "near zero by chance" in report.steps[0].allowances, report.diagnosis
+    assert report.ok and "the exact result happens to be near zero" in report.steps[0].allowances, (
+        report.diagnosis
+    )
 
 
 @pytest.mark.parametrize(("dtype", "severity"), [("float32", "error"), ("bfloat16", "warning")])
@@ -76,7 +80,8 @@ def test_a_step_that_is_allowed_more_than_its_limit_says_so():
     report = compare(nn.Sequential(nn.LayerNorm(2)), 30 * randn(64, 2), "cpu/float32")
     assert (
         report.ok
-        and "Tolerance raised for layer `0`. Reason: the rounding inside library ops." in report.diagnosis
+        and "Tolerance raised for layer `0`. Reason: library ops round their intermediate values."
+        in report.diagnosis
     )
     assert "Allowed" not in compare(nn.Sequential(nn.LayerNorm(64)), randn(2, 64), "cpu/float32").diagnosis
 

@@ -1,11 +1,16 @@
 """Fused attention on keys and values that have a large part in common, as trained models' do."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import gradlab as gl
+from gradlab.judge.measure.sides import Sides
+from gradlab.trace.ops import OpNote, OpSummary
 from tests.compare.cases import errors
 from tests.compare.models import compare
 from tests.compare.torch_faults import Fn
@@ -145,3 +150,28 @@ def test_a_score_that_overflows_downwards_is_no_mask(device):
     model = nn.Sequential(Fn(lambda x: x.abs() * -1e5), nn.Softmax(-1))
     x = torch.tensor([[0.01, 0.2, 2.0, 5.0]])
     assert errors(compare(model, x, f"{device}/float16"))[0] == ("0", "forward", "overflow")
+
+
+@pytest.mark.parametrize(
+    ("against", "dropout", "differ"),
+    [
+        ("cuda/float32", True, True),
+        ("cuda/float32", False, False),
+        ("cuda/float64", True, False),
+        ("cpu/float32", True, False),
+    ],
+)
+def test_a_fused_reference_draws_its_own_dropout_masks(against, dropout, differ):
+    names = ["dropout_mask", *["native_dropout"] * (not dropout), "scaled_dot_product_flash_attention"]
+    summary = OpSummary(ops=[OpNote(name, "forward", (), 0, True, None) for name in names])
+    tested = SimpleNamespace(calls=[SimpleNamespace(summary=summary)])
+    device, dtype = against.split("/")
+    reference = SimpleNamespace(config=SimpleNamespace(device=device, dtype=dtype))
+    assert Sides(tested, reference, False, 0, lambda shape: None).draws_differ == differ
+
+
+def test_the_whole_error_is_left_out_when_the_runs_draw_different_masks(monkeypatch):
+    monkeypatch.setattr(Sides, "draws_differ", True)
+    report = gl.compare(torch.nn.Linear(4, 4), torch.randn(3, 4), on="cpu/float32")
+    assert report.ok and report.whole.output is None and report.whole.gradients is None
+    assert "different random numbers" in report.verdict

@@ -40,7 +40,7 @@ def test_a_sound_twin_is_clean(engine, name, device):
 def test_fixes_are_tried(engine, name, kind, value):
     culprit = compare(cases.load(engine, name)).culprit
     assert (kind, value, True) in [(it.kind, it.value, it.worked) for it in culprit.remedies]
-    assert "tried" in culprit.fix
+    assert "rerun" in culprit.fix
 
 
 def test_the_offered_dtype_mends_the_model(engine):

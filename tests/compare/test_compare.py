@@ -112,7 +112,7 @@ def test_a_crash_in_backward_is_at_its_layer(device):
 
 def test_a_wrong_shape_is_a_crash_on_both_sides():
     report = gl.compare(mlp(nn.Linear(9, 8)), randn(4, 8), "cpu")
-    assert errors(report) == [("1", "forward", "crash")] and "both sides" in report.culprit.evidence
+    assert errors(report) == [("1", "forward", "crash")] and "both runs" in report.culprit.evidence
 
 
 class Shift(nn.Module):
@@ -144,7 +144,7 @@ def test_a_gradient_cut_by_a_trip_through_the_host(device):
     )
     assert (
         errors(report) == [("1", "backward", "wrong_backward")]
-        and "through the host" in report.culprit.evidence
+        and "converted to NumPy" in report.culprit.evidence
     )
 
 
@@ -349,7 +349,7 @@ def test_a_scaled_gradient_is_found_wherever_it_is(factor, position, dtype):
 )
 def test_assert_close_says_why_and_takes_known_findings(accept):
     model = mlp(lambda x: x + gl.tensor((x.round() - x).data))
-    with pytest.raises(AssertionError, match=r"Layer 1, backward: wrong_backward(.|\n)*accept this finding"):
+    with pytest.raises(AssertionError, match=r"Layer 1, backward: wrong_backward(.|\n)*silence this finding"):
         gl.assert_close(model, randn(4, 8), on="cpu/float32")
     [finding] = gl.assert_close(model, randn(4, 8), on="cpu/float32", accept=accept).findings
     assert finding.accepted and finding.severity == "warning"

@@ -115,8 +115,8 @@ def test_a_reference_that_overflows_is_called_the_broken_side(device):
     model, x = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x * x), nn.Linear(8, 8)), 1000 * randn(4, 8)
     report = compare(model, x, f"{device}/float32", against=f"{device}/float16")
     assert not (report.ok or report.findings or report.unjudged) and report.whole.output is None
-    assert "is the broken side" in report.verdict and "not finite" not in report.diagnosis
-    with pytest.raises(AssertionError, match="broken side"):
+    assert "is itself broken" in report.verdict and "not finite" not in report.diagnosis
+    with pytest.raises(AssertionError, match="itself broken"):
         gl.assert_close(model, x, f"{device}/float32", f"{device}/float16")
 
 
@@ -127,7 +127,7 @@ def test_an_output_that_is_no_tensor_is_not_ok():
 
 
 def test_a_clean_verdict_says_what_it_covers():
-    assert "numerical faults, on this batch" in compare(nn.Linear(8, 8), randn(4, 8), "cpu").verdict
+    assert "only on this batch" in compare(nn.Linear(8, 8), randn(4, 8), "cpu").verdict
 
 
 def test_a_rule_that_is_wrong_on_both_sides_gets_no_figure_for_the_gradients():

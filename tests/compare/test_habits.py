@@ -78,7 +78,7 @@ def test_a_promotion_by_a_wide_constant_stays_an_error():
 @pytest.mark.parametrize("rebuild", [lambda x: torch.tensor(x), lambda x: x.new_tensor(x)])
 def test_a_gradient_that_a_new_tensor_cuts_is_traced_to_that_line(rebuild):
     culprit = compare(nn.Sequential(nn.Linear(8, 8), Fn(rebuild)), randn(4, 8), "cpu/float32").culprit
-    assert culprit.cause == "wrong_backward" and "a new tensor has no history" in culprit.evidence
+    assert culprit.cause == "wrong_backward" and "has no autograd history" in culprit.evidence
     assert culprit.source.startswith("test_habits.py")
 
 

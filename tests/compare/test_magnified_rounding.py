@@ -84,7 +84,7 @@ EMBEDDINGS = {
 def test_a_timestep_that_a_cast_rounds_is_blamed_on_the_cast(name):
     (finding,) = compare(Timed(EMBEDDINGS[name](), True), randn(32, 64), "cpu/bfloat16").findings
     assert (finding.layer, finding.cause, finding.op) == ("", "precision_loss", "cast")
-    assert "`time.to(x.dtype)` stores 998.39" in finding.evidence
+    assert "`time.to(x.dtype)` rounds 998.39" in finding.evidence
     assert not compare(Timed(EMBEDDINGS[name](), False), randn(32, 64), "cpu/bfloat16").findings
 
 
@@ -95,7 +95,7 @@ def resized(x):
 def test_the_rounding_inside_a_library_op_does_not_excuse_the_code_beside_it():
     x = randn(200, 200)
     report = compare(Fn(resized), x, "cpu/float32")
-    assert not report.findings and "the rounding inside library ops" in report.steps[0].allowances
+    assert not report.findings and "library ops round their intermediate values" in report.steps[0].allowances
     one_pass = Fn(lambda x: one_pass_variance(resized(x) + 300))
     assert errors(compare(one_pass, x, "cpu/float32")) == [("", "forward", "cancellation")]
     in_half = Fn(lambda x: resized(x).half().to(x.dtype) + 1e-3)

@@ -110,7 +110,7 @@ def test_a_recomputed_dropout_must_draw_the_same_mask(where, kind, dtype, device
     report = judge(Block(DROPOUTS[where], kind, keeps_state=False), f"{device}/{dtype}")
     found = [(it.layer, it.phase, it.severity) for it in report.findings]
     assert found == [("1.drop" if where == "drop" else "1", "backward", "error")]
-    assert "draws other random numbers" in report.culprit.evidence
+    assert "with different random numbers" in report.culprit.evidence
     # Two independent masks differ in 2p(1 − p) of the elements, and 1 − p of one are kept.
     assert report.culprit.error == pytest.approx((2 * 0.3) ** 0.5, rel=0.35)
 

@@ -164,7 +164,7 @@ def test_a_cut_that_is_meant_is_a_warning_that_names_its_line(name):
     assert found(report) == [("1", "backward", "wrong_backward", severity)]
     [finding] = report.findings
     assert finding.source.startswith("test_verdicts.py:")
-    assert ("through the host" in finding.evidence) == (name == "numpy")
+    assert ("converted to NumPy" in finding.evidence) == (name == "numpy")
 
 
 def test_a_detach_behind_frozen_weights_is_a_warning_on_both_engines():
@@ -252,7 +252,7 @@ def test_a_wrong_term_is_found_though_a_later_norm_leaves_it_nothing_to_do(sound
     model = nn.Sequential(custom(lambda x: x - x.mean(-1, keepdim=True), rule), nn.LayerNorm(8))
     report = compare(model, randn(64, 8), f"{device}/float32")
     assert errors(report) == [("0", "backward", "wrong_backward")] * (not sound)
-    assert sound or "this batch's own hides the fault" in report.culprit.evidence
+    assert sound or "this batch hides the fault" in report.culprit.evidence
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -320,7 +320,7 @@ def test_quantised_weights_are_judged_by_their_formats_step(factor):
     assert errors(report) == [("0", "forward", "mismatch")] * (factor != 1)
     assert f"by up to {float((packed.codes * packed.scale - weight).abs().max()):.4g}" in report.diagnosis
     if factor == 1:
-        assert report.steps[0].allowances == ("a quantised weight's step",) and not report.unjudged
+        assert report.steps[0].allowances == ("a weight is quantised",) and not report.unjudged
         assert_no_finding(compare(model, randn(4, 8), "cpu/float32"))
 
 
@@ -344,7 +344,7 @@ def test_nothing_is_close_if_everything_is_left_out():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     with pytest.raises(AssertionError, match="No layer could be judged"):
         gl.assert_close(model, randn(4, 8), "cpu", exclude="*")
-    assert "1 layer(s) were left out" in compare(model, randn(4, 8), "cpu", exclude="1").verdict
+    assert "excludes 1 layer" in compare(model, randn(4, 8), "cpu", exclude="1").verdict
 
 
 # The whole

@@ -55,7 +55,10 @@ def test_one_model_in_two_dtypes_through_files(dtype, device, size, tmp_path):
     model.transformer.h[1].mlp.c_fc.weight.data *= 2
     run(model, WORDS.to(device), path=new)
     assert errors(report := gl.diff(new, old)) == [("transformer.h.1.mlp.c_fc", "forward", "mismatch")]
-    assert "other weights" in report.culprit.evidence and "times the reference's" in report.culprit.evidence
+    assert (
+        "The weights differ" in report.culprit.evidence
+        and "times the reference value" in report.culprit.evidence
+    )
 
 
 FAULTS = {
@@ -135,7 +138,7 @@ def test_a_gradient_that_is_nan_is_named_so():
     model = copy.deepcopy(sound)
     model[1] = Fn(lambda x: torch.where(x < 99, x.tanh(), (x - 99).sqrt()))
     report = gl.diff(run(model, x, backward=True), run(sound, x, backward=True))
-    assert errors(report)[0][0] == "1" and "holds NaN" in report.culprit.evidence
+    assert errors(report)[0][0] == "1" and "contains NaN" in report.culprit.evidence
     assert "0" in {step.layer for step in report.unjudged}
 
 
@@ -148,12 +151,12 @@ def test_two_faults_in_one_model():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda y: y + 0.25, "shifted by 0.25"),
-        (lambda y: y.roll(1, 0), "rows, shifted by 1"),
-        (lambda y: y.flip(0), "rows, in another order"),
-        (lambda y: y.flip(1), "values, in another order"),
-        (lambda y: y * (torch.arange(12) < 10)[:, None], "2 of 12 positions differ, from row 10"),
-        (lambda y: y * torch.nan, "holds NaN"),
+        (lambda y: y + 0.25, "offset of 0.25"),
+        (lambda y: y.roll(1, 0), "reference, shifted by 1"),
+        (lambda y: y.flip(0), "those of the reference, in a different order"),
+        (lambda y: y.flip(1), "same values as in the reference, in a different order"),
+        (lambda y: y * (torch.arange(12) < 10)[:, None], "2 of 12 positions differ, starting at row 10"),
+        (lambda y: y * torch.nan, "contains NaN"),
     ],
 )
 def test_it_says_what_the_difference_looks_like(change, words):
@@ -162,8 +165,8 @@ def test_it_says_what_the_difference_looks_like(change, words):
 
 
 def test_other_inputs_are_named():
-    assert "other inputs" in gl.diff(run(chain(), X + 0.1), run(chain(), X)).verdict
-    assert "other inputs" in gl.diff(run(gpt2(), WORDS), run(gpt2(), WORDS.flip(1) // 2)).verdict
+    assert "different inputs" in gl.diff(run(chain(), X + 0.1), run(chain(), X)).verdict
+    assert "different inputs" in gl.diff(run(gpt2(), WORDS), run(gpt2(), WORDS.flip(1) // 2)).verdict
 
 
 def test_what_cannot_be_lined_up_is_not_called_clean():
@@ -306,7 +309,7 @@ def test_a_compiled_fault_is_narrowed_down(fused):
     torch.compiler.reset()
     model = chain(nn.Sequential(nn.Linear(16, 16), Apply("sin"), Apply("tanh"), nn.Linear(16, 16)))
     report = gl.compare(torch.compile(model, backend=backend), X, "cpu/float32")
-    assert report.culprit.layer == "1.1" and "the back end" in report.culprit.evidence
+    assert report.culprit.layer == "1.1" and "the backend" in report.culprit.evidence
     assert ("`1.1` to `1.2`" in report.culprit.evidence) == fused
 
 

@@ -223,7 +223,7 @@ def test_ranks_that_gather_their_embeddings(factor, tmp_path):
     with gl.record(model := Model()) as reference:
         contrastive(model(rows(8))).backward()
     report = gl.diff(tmp_path / "1.gradrun", reference)
-    assert report.ok if factor == 2 else "0.5 times" in report.verdict and "rank 1" in report.verdict, (
+    assert report.ok if factor == 2 else "scaled by 0.5" in report.verdict and "rank 1" in report.verdict, (
         report.diagnosis
     )
     assert len(report.findings) == 2 - factor
@@ -339,3 +339,33 @@ def test_a_gradient_of_nan_for_a_weight_that_the_reference_freezes():
     reference.head.bias.requires_grad_(False)
     report = gl.diff(*(run(side, rows(8), backward=True) for side in (model, reference)))
     assert errors(report) == [("head", "backward", "mismatch")]
+
+
+@pytest.mark.parametrize("dump_is_tested", [True, False])
+@pytest.mark.parametrize("ids", ["same", "wrong", "missing"])
+def test_integer_outputs_are_compared_with_a_dump(ids, dump_is_tested):
+    model, x = Model(lambda y: (y, y.argmax(-1))), rows(8)
+    scores, picked = model(x)
+    dump = {"head": scores.detach(), "picked": picked + (ids == "wrong")}
+    if ids == "missing":
+        del dump["picked"]
+    sides = dump, run(model, x)
+    report = gl.diff(*(sides if dump_is_tested else reversed(sides)))
+    assert report.ok == (ids == "same"), report.diagnosis
+    assert (bool(report.culprit), bool(report.unexamined)) == (ids == "wrong", ids == "missing")
+
+
+def test_a_tested_run_without_the_references_gradients_has_no_verdict():
+    model, x = Model(), rows(8)
+    forward, both = run(model, x), run(model, x, backward=True)
+    report = gl.diff(forward, both)
+    assert not report.ok and "the tested run has none" in report.verdict
+    assert gl.diff(both, forward).ok
+
+
+@pytest.mark.parametrize("key", ["heads", "cache"])
+def test_a_missing_nested_output_passes_only_if_it_is_a_cache(key):
+    x = rows(8)
+    reference = run(Model(lambda y: {"y": y, key: [{"depth": 2 * y}]}), x)
+    report = gl.diff(run(Model(lambda y: {"y": y}), x), reference)
+    assert report.ok == (key == "cache") == (not report.unexamined), report.diagnosis

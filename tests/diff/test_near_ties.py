@@ -70,7 +70,7 @@ def in_half(model, reference, inputs, dtype=torch.bfloat16, **options):
 def test_a_stock_mixture_of_experts_is_clean(experts):
     report = in_half(model := mixtral(experts), model, WORDS, backward=True)
     assert_clean(report)
-    assert "to other experts" in reasons(report)
+    assert "to different experts" in reasons(report)
 
 
 def test_a_stock_router_that_sorts_its_weights_by_expert():
@@ -79,7 +79,7 @@ def test_a_stock_router_that_sorts_its_weights_by_expert():
     config = transformers.JetMoeConfig(vocab_size=100, num_hidden_layers=2, **sizes)
     model = transformers.JetMoeForCausalLM(config).eval()
     assert_clean(report := in_half(model, model, WORDS, backward=True))
-    assert "to other experts" in reasons(report)
+    assert "to different experts" in reasons(report)
 
     faulty, layer = copy.deepcopy(model), "model.layers.0.self_attention.experts.router"
     faulty.get_submodule(layer).register_forward_hook(lambda _, __, it: (*it[:2], 1.5 * it[2], *it[3:]))
@@ -183,7 +183,7 @@ def test_generations_are_compared_until_a_near_tie_parts_them(beams):
     )
     assert not words.equal(others)
     assert_clean(report := gl.diff(half, full))
-    assert ("nearly tie" if beams == 1 else "other tokens") in reasons(report)
+    assert ("nearly tie" if beams == 1 else "different tokens") in reasons(report)
 
 
 def test_a_fault_that_changes_the_tokens_is_found_where_it_lies():
@@ -259,7 +259,7 @@ def test_a_gradient_that_is_only_rounding():
     torch.manual_seed(0)
     model = Lone().double()
     assert_clean(report := in_half(model, model, torch.randn(32, 16).double(), torch.float32, backward=True))
-    assert "zero but for rounding" in reasons(report)
+    assert "zero up to rounding" in reasons(report)
 
 
 def test_a_bias_whose_gradient_cancels_over_balanced_labels():

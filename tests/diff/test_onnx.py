@@ -116,9 +116,9 @@ def test_what_cannot_be_run_gets_a_clear_error(tmp_path, monkeypatch):
     for sides, words in [
         ((path, recording), r"nothing for its input 'scale', float32 \(2, 6, 16\)"),
         ((path, recorded(model, IDS[:1], SHIFT, SCALE)), r"input 'ids'.*int64 \(1, 6\)"),
-        ((path, {"x": SHIFT}), "holds no inputs"),
+        ((path, {"x": SHIFT}), "no recorded inputs"),
         ((path, path), "needs inputs"),
-        ((junk, recording), "no ONNX graph"),
+        ((junk, recording), "not an ONNX graph"),
     ]:
         with pytest.raises(ValueError, match=words):
             gl.diff(*sides)

@@ -101,7 +101,7 @@ def test_a_port_with_a_transposed_weight(width):
     ("change", "words"),
     [
         (lambda y: F.pad(y, (1, -1, 1, -1)), "shifted by 1 along axis 2 and 1 along axis 3"),
-        (lambda y: y * torch.linspace(1, 2, 8)[:, None, None], "Each channel along axis 1 has a scale"),
+        (lambda y: y * torch.linspace(1, 2, 8)[:, None, None], "Each channel along axis 1 is scaled"),
     ],
 )
 def test_a_shift_or_a_scale_in_an_image(change, words):

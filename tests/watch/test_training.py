@@ -174,7 +174,7 @@ def watched(model, optimizer, folder, steps=3, every=1):
 def test_an_epsilon_that_is_zero_stops_the_update(tmp_path, device):
     model = mlp(torch.float16, device)
     before = weights(model)
-    with pytest.raises(gl.TrainingFault, match=r"Adam's step.*eps of 1e-08 is 0 in float16") as caught:
+    with pytest.raises(gl.TrainingFault, match=r"Adam's step.*eps of 1e-8 rounds to 0 in float16") as caught:
         watched(model, torch.optim.Adam(model.parameters()), tmp_path)
     report = gl.load(caught.value.path)
     assert (report.culprit.phase, report.culprit.cause) == ("update", "underflow") and weights(

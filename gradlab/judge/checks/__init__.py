@@ -66,4 +66,6 @@ CHECKS: list[Check] = [
     )
 ]
 # Those that judge a backward rule by the gradient that it is fed. Finite differences bring their own.
-OF_THE_GRADIENT: list[Check] = [it.check for it in (reference_model, nonfinite, own_error, wider, slope)]
+OF_THE_GRADIENT: list[Check] = [
+    module.check for module in (reference_model, nonfinite, own_error, wider, slope)
+]

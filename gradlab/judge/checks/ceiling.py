@@ -39,7 +39,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 state.allow(phase, IN_LIBRARY)
                 continue
         if (why := diagnosis.explanation).cause == "unknown":
-            why = Explanation("precision_loss", "The layer magnifies the rounding of its ops", why.op)
+            why = Explanation("precision_loss", "The layer amplifies the rounding errors of its ops", why.op)
         gap = largest_gap(describe(facts.call, phase, name), facts.tested(phase)[name], excess.exact)
         effect = (
             f"As a result, {gap}. The tensor's relative error is {percent(relative(score.pair))}: "
@@ -65,7 +65,7 @@ def _allowance(excess: Excess) -> str | None:
     if facts.op_summary.sorts or thresholds.LIMIT * smooth < min(change, pair.error_rms):
         return AT_JUMP
     if excess.exact.size < thresholds.FEWEST_ELEMENTS and _crosses_zero(excess):
-        return "near zero by chance"
+        return "the exact result happens to be near zero"
     return None
 
 

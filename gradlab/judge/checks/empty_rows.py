@@ -29,10 +29,13 @@ def account_for(facts: Measurement, name: str, wrong: Array) -> bool:
 
 def alarm(facts: Measurement) -> Alarm:
     evidence = (
-        "Some queries have every key masked, as left padding does. This attention kernel gives them other "
-        "values than float64 does: some kernels give zeros, and some let them see every key, later ones too."
+        "Some queries have every key masked, as happens with left padding. For these queries, this "
+        "attention kernel differs from float64: some kernels return zeros, and others attend to every "
+        "key, including future ones."
     )
-    fix = "Nothing is wrong if those positions reach no result. Otherwise let each of them see itself."
+    fix = (
+        "No change is needed if those positions are never used. Otherwise, let each of them attend to itself."
+    )
     return warning(facts, "forward", "mismatch", evidence, fix, numeric=False, group="empty rows")
 
 

@@ -35,12 +35,13 @@ def _out_of_range(cast: TracedOp) -> tuple[Cause, str] | None:
     if peak > bounds.largest and (pair.disagreements or spoiled):
         return (
             "overflow",
-            f"{cast.label} is given {number(peak)}, above {cast.op.format}'s {number(bounds.largest)}.",
+            f"{cast.label} receives {number(peak)}, above the {cast.op.format} maximum of "
+            f"{number(bounds.largest)}.",
         )
     if not (spoiled and pair.error_rms > thresholds.LARGE_SHARE * pair.rms and math.isfinite(pair.rms)):
         return None
     return "underflow", (
-        f"{cast.label} is given values of a typical size of {number(pair.rms)}, and {cast.op.format}'s "
-        f"smallest number is {number(bounds.smallest_subnormal)}: "
-        f"they come out {percent(pair.error_rms / pair.rms)} off."
+        f"{cast.label} receives values of typical magnitude {number(pair.rms)}, but {cast.op.format}'s "
+        f"smallest positive number is {number(bounds.smallest_subnormal)}, so the cast has a relative "
+        f"error of {percent(pair.error_rms / pair.rms)}."
     )

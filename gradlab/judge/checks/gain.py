@@ -43,13 +43,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         trace = OpTrace(facts, "forward")
         subtracts = any(map(_cancels, trace.ops))
         evidence = (
-            "The layer is correct, but its input has too few bits: "
-            f"an error of {percent(received)} becomes {error:.0%} of "
+            "The layer is correct, but it amplifies the rounding error of its input: an input error of "
+            f"{percent(received)} becomes an error of {percent(error)} in "
             f"{describe(facts.call, 'forward', name)}, "
-            f"a gain of {number(error / received)}."
+            f"a factor of {number(error / received)}."
         )
         fix = (
-            "Keep this layer's input and weights in a wider type from where they are made, "
+            "Keep this layer's input and weights in a higher precision from the point where they are "
+            "computed, "
             "or remove the input's large offset first."
         )
         cause: Cause = "cancellation" if subtracts else "precision_loss"
@@ -76,8 +77,8 @@ def _at_the_cast(facts: Measurement, raised: Alarm) -> Alarm | None:
     for cast in (traced for traced in ops if traced.written and traced.op.name == "cast" and traced.error):
         alike = (x for x in given if (x.size, x.dtype) == (cast.result.size, cast.result.dtype))
         if any(same_bits(x.ravel(), cast.result.ravel()) for x in alike):
-            effect = f"the result of `{call.layer}` is {raised.finding.error:.0%} off"
-            evidence = f"{symptoms.precision_loss(cast)}. That rounding is magnified: {effect}."
+            effect = f"the result of `{call.layer}` is off by {percent(raised.finding.error or 0.0)}"
+            evidence = f"{symptoms.precision_loss(cast)}. That rounding error is amplified later: {effect}."
             place = {"layer": parent.layer, "call": parent.index, "op": "cast", "source": cast.site.source}
             return replace(raised.but(evidence=evidence, fix=ADVICE["precision_loss"], **place), trace=None)
     return None

@@ -23,7 +23,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 continue
             evidence = (
                 f"In {array.dtype}, {describe(facts.call, phase, name)} reaches {number(values.largest)}: "
-                f"{values.largest / ceiling:.0%} of the largest number, {number(ceiling)}."
+                f"{values.largest / ceiling:.0%} of the maximum, {number(ceiling)}."
             )
             fix = "Nothing is wrong yet, but a larger input would overflow. Scale it down, or use bfloat16."
             yield warning(

@@ -16,16 +16,19 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         from_gpu = [op for op in reads if op.host_read != "cpu"]
         copies = [op for op in from_gpu if op.terms >= thresholds.MANY_READS]
         if is_error := len(from_gpu) >= thresholds.MANY_READS:
-            what = f"reads the GPU's memory from the host {len(from_gpu):,} times, piece by piece."
+            what = f"makes {len(from_gpu):,} separate copies from the GPU to the host."
         elif copies:
             what = f"copies {sum(op.terms for op in copies):,} elements from the GPU to the host."
         elif len(reads) >= thresholds.MANY_READS and facts.device == "cpu":
-            what = f"reads {len(reads):,} values into Python one by one. On a GPU each read would wait."
+            what = (
+                f"reads {len(reads):,} values into Python one by one. On a GPU each read would force a "
+                "synchronisation."
+            )
         else:
             continue
-        fix = "Do the work with whole-array ops, on the device that holds the data."
+        fix = "Do the work with vectorised tensor ops, on the device that holds the data."
         raised = (alarm if is_error else warning)(
-            facts, phase, "host_transfer", f"Its {phase} {what}", fix, numeric=False
+            facts, phase, "host_transfer", f"The {phase} pass {what}", fix, numeric=False
         )
         ops = (traced for traced in OpTrace(facts, phase).all_ops if traced.op.phase == phase)
         read = next((traced for traced in ops if traced.op.name == reads[-1].name), None)

@@ -37,12 +37,12 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 f"{int(wrong.sum()):,} of {mine.size:,} elements of "
                 f"{describe(facts.call, 'forward', name)} are "
                 "wrong, and no "
-                f"near tie explains it. At {list(index)} it is {mine[index]}, where {source} gives "
+                f"near tie explains it. At {list(index)} it is {mine[index]}, while {source} gives "
                 f"{exact[index]}."
             )
             fix = (
-                "Check how these values are computed, and whether they pass through a float that is too "
-                "narrow."
+                "Check how these values are computed, and whether they pass through a floating-point dtype "
+                "with too little precision."
             )
             yield alarm(facts, "forward", "mismatch", evidence, fix, name)
 

@@ -27,13 +27,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         wide_ops = (traced for traced in trace.ops if traced.result.dtype == result.dtype)
         first = next((traced for traced in wide_ops if traced.result.shape == result.shape), None)
         evidence = (
-            f"It was given {run.config.dtype}, but {describe(facts.call, 'forward', name)} is {result.dtype}"
+            f"The layer receives {run.config.dtype}, but {describe(facts.call, 'forward', name)} is "
+            f"{result.dtype}"
         )
-        evidence += f", from {first.label} on." if first else "."
+        evidence += f". The dtype changes at {first.label}." if first else "."
         evidence += f" A later layer raised {run.crash.summary}" if run.crash and crashes else ""
         fix = "Give constants and state the input's dtype: register them as buffers, or cast the result back."
         if meant := first and _widens_on_purpose(first) and not crashes:
-            fix = "Nothing is wrong if that is meant. Otherwise cast the result back."
+            fix = "No change is needed if this is intended. Otherwise, cast the result back."
         make = warning if meant or call.is_loss else alarm
         yield make(facts, "forward", "dtype_leak", evidence, fix, name, numeric=False).at(trace, first)
         return

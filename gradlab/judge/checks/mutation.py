@@ -1,4 +1,4 @@
-"""A layer that writes into what it was given, behind autograd's back."""
+"""A layer that modifies its arguments in place without autograd noticing."""
 
 import math
 from collections.abc import Iterator
@@ -13,31 +13,33 @@ from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.kernels.layout import converted, differing, same_bits
 from gradlab.stats.arrays import largest, number, relative_error, wide
-from gradlab.trace.call import CallInputs, Outcome, ReplayOptions
+from gradlab.trace.call import CallInputs, Cotangent, Outcome, ReplayOptions
 
 
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     for name, (phase, change, _) in facts.actual.overwritten.items():
         if phase == "forward" and name in facts.feed.params and _settles(facts, name):
-            state.allow(phase, "it sets its weights once")
+            state.allow(phase, "the layer initialises its weights on the first call")
             continue
-        incoming = name.startswith("gradient of ")
+        incoming = isinstance(name, Cotangent)
         what = "its incoming gradient" if incoming else describe(facts.call, "forward", name)
-        others = "a skip path" if incoming else "another layer"
+        others = "a residual connection" if incoming else "another layer"
         evidence = (
-            f"Its {phase} overwrites {what}, changing values by up to {number(change)}. "
-            f"Whatever else uses that tensor, such as {others}, gets the changed values."
+            f"The {phase} pass overwrites {what} in place, changing values by up to {number(change)}. "
+            f"Any other use of that tensor, such as {others}, sees the changed values."
         )
-        fix = "Write the result into a new array, or copy the tensor first."
+        fix = "Write the result into a new tensor, or copy the tensor first."
         raised = alarm(facts, phase, "mutation", evidence, fix, numeric=False)
         if phase == "forward" and name in facts.feed.params:
             state.varies = True
-            state.unjudged |= dict.fromkeys(PHASES, "it overwrites weights that a replay would need")
+            state.unjudged |= dict.fromkeys(
+                PHASES, "the layer overwrites weights that are needed to rerun it"
+            )
         frozen = name in facts.feed.params and name not in facts.call.differentiable
         if frozen and phase == "forward" and facts.call.training:
             # As a moving average or a power iteration does, and people keep those in frozen parameters.
-            fix = "Nothing is wrong if it is state that training updates, though a buffer says so better."
-            raised = raised.but(severity="warning", fix=f"{fix} Otherwise copy it first.")
+            fix = "If this is state that training is meant to update, register it as a buffer."
+            raised = raised.but(severity="warning", fix=f"{fix} Otherwise, copy it first.")
         yield raised
 
     before, after = facts.feed.buffers, facts.actual.buffers

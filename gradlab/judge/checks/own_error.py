@@ -48,10 +48,10 @@ def _why_incomparable(diagnosis: Diagnosis) -> str | None:
             if comparable and LIMIT * relative_error(abs(wide(tested)), abs(exact)) < relative_error(
                 tested, exact
             ):
-                return "a decomposition gives its vectors other signs in float64, and neither is wrong"
+                return "a matrix decomposition returns vectors with different, equally valid signs in float64"
     facts = diagnosis.facts
     if facts.op_summary.sorts and facts.counterpart(facts.perturbed, diagnosis.phase, diagnosis.name) is None:
-        return "one rounding of its inputs makes it select other elements, so it has no budget"
+        return "rounding the inputs changes which elements are selected, so the error cannot be bounded"
     return None
 
 
@@ -90,7 +90,7 @@ def _alarm(excess: Excess, diagnosis: Diagnosis) -> Alarm:
 
 def _magnified_by_attention(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
-        "Fused attention rounds as it should, but its keys share a large offset, which magnifies that: "
+        "The keys of this fused attention share a large offset, which amplifies its normal rounding error: "
         f"{describe(facts.call, 'backward', name)} is off by {error:.0%}."
     )
     fix = "Subtract the keys' mean over the sequence before attention. That does not change its result."

@@ -19,7 +19,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if not facts.recorded or facts.actual.crash or state.varies or not facts.tested("backward"):
         return
     suspects: dict[Phase, bool] = {"forward": call.redrawn, "backward": facts.op_summary.draws_again}
-    for phase in (it for it, suspect in suspects.items() if suspect):
+    for phase in (candidate for candidate, suspect in suspects.items() if suspect):
         # A faithful recomputation gives the same gradient from either random state.
         first, other = facts.replayed.grads, facts.rerun(redraw=phase).grads
         if found := difference(facts, "backward", first, other):
@@ -30,17 +30,18 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             yield _redrawn(facts, name, error)
             return
     if call.drift > thresholds.DRIFT:
-        state.unjudged.setdefault("backward", "backward ran it again on another input than forward's")
+        state.unjudged.setdefault("backward", "the backward pass recomputed the layer on a different input")
         yield _drifted(facts)
 
 
 def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
     evidence = (
-        "Backward computes it again, as gradient checkpointing does, but draws other random numbers than "
-        f"forward did. That makes {describe(facts.call, 'backward', name)} {off(error)}."
+        "The backward pass recomputes this layer, as in gradient checkpointing, but with different random "
+        f"numbers than the forward pass. As a result, {describe(facts.call, 'backward', name)} is "
+        f"{off(error)}."
     )
     fix = (
-        "Save the random state in forward, and restore it before computing again. "
+        "Save the random state in forward, and restore it before the recomputation. "
         "With `torch.utils.checkpoint`, leave `preserve_rng_state` on."
     )
     raised = alarm(facts, "backward", "wrong_backward", evidence, fix, name, numeric=False, group=REDRAWN)
@@ -49,12 +50,13 @@ def _redrawn(facts: Measurement, name: str, error: float) -> Alarm:
 
 def _drifted(facts: Measurement) -> Alarm:
     evidence = (
-        f"Backward runs it again, on an input that is {off(facts.call.drift)} from the one that it had in "
-        "forward, and takes the gradient there."
+        f"The backward pass recomputes this layer on an input that is {off(facts.call.drift)} compared with "
+        "the forward pass, so the gradient is taken at a different point."
     )
     fix = (
-        "Nothing is wrong if that is meant, as in an ODE solver's adjoint. In a reversible or checkpointed "
-        "block, correct how the input is worked out again, or do that in a wider type."
+        "No change is needed if this is intended, as in an ODE solver's adjoint. In a reversible or "
+        "checkpointed "
+        "block, fix how the input is reconstructed, or reconstruct it in a higher precision."
     )
     raised = alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False, group=DRIFTED)
     return raised.but(severity="warning")

@@ -22,7 +22,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     if not facts.sides.separate_models:
         return
     if not facts.trusted:
-        state.remarks.append("the reference model has no layer that lines up with it")
+        state.remarks.append("the reference model has no matching layer")
         return
     yield from _weights(facts, state)
     yield from _other_state(facts)
@@ -48,14 +48,17 @@ def _weights(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             continue
         pair = compare_arrays(mine, theirs[name])
         bounds = max(
-            limits(mine.dtype), limits(theirs[name].dtype), limits(float32), key=lambda it: it.roundoff
+            limits(mine.dtype),
+            limits(theirs[name].dtype),
+            limits(float32),
+            key=lambda bounds: bounds.roundoff,
         )
         step = facts.call.packed.get(name, facts.twin.packed.get(name, 0.0)) * largest(theirs[name])
         if 0 < pair.largest_error <= step:
-            state.allow("forward", "a quantised weight's step")
+            state.allow("forward", "a weight is quantised")
             state.remarks.append(
                 f"`{name}` is quantised, and differs from the reference model's by up to "
-                f"{number(pair.largest_error)}, within its format's step of {number(step)}"
+                f"{number(pair.largest_error)}, within the quantisation step of {number(step)}"
             )
             continue
         # Buffers drift apart after a layer's first call.
@@ -64,7 +67,7 @@ def _weights(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             and pair.error_rms > 2 * bounds.roundoff * pair.rms + bounds.smallest_subnormal
         ):
             evidence = f"`{name}` differs from the reference model's by up to {number(pair.largest_error)}"
-            evidence += f", where its format's step is {number(step)}." if step else "."
+            evidence += f", more than the quantisation step of {number(step)}." if step else "."
             fix = "Give both models the same weights: model.load_state_dict(reference_model.state_dict())."
             yield alarm(facts, "forward", "mismatch", evidence, fix, numeric=False)
 
@@ -101,7 +104,7 @@ def _other_state(facts: Measurement) -> Iterator[Alarm]:
         ):
             evidence = (
                 f"`{name}` differs from the reference model's in {count:,} of {mine.size:,} elements, "
-                f"and that makes this layer's output {off(effect)}."
+                f"and that leaves this layer's output {off(effect)}."
             )
             fix = "Give both models the same values."
             if name in feed.inputs:

@@ -37,10 +37,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             continue
         name, how = found
         if has_nan(first.of(phase)[name]) and not has_nan(second.of(phase)[name]):
-            evidence = (
-                f"Memory that was allocated and never written reaches {describe(facts.call, phase, name)}: "
-                f"{how}."
-            )
+            evidence = f"Uninitialised memory reaches {describe(facts.call, phase, name)}: {how}."
             fix = "Write every element of the result; check the kernel's grid and its last block."
         else:
             evidence = (
@@ -60,7 +57,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         yield replace(raised.but(layer=child.layer, call=child.index), time=child.ended)
     if unfaithful:
         state.unjudged |= dict.fromkeys(
-            PHASES, "a replay does not reproduce it: it depends on state outside the layer"
+            PHASES, "the layer depends on outside state, so rerunning it gives a different result"
         )
 
     if may_vary:
@@ -72,7 +69,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 f"In eval mode the layer {why}, so two runs differ in "
                 f"{describe(facts.call, 'forward', name)}: {how}."
             )
-            fix = "Make it depend on `self.training`, and see that `.eval()` reaches it."
+            fix = "Make it depend on `self.training`, and make sure that `.eval()` reaches it."
             yield alarm(facts, "forward", "nondeterminism", evidence, fix, name, numeric=False)
 
 

@@ -58,6 +58,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     guilty = next((traced for traced in forward if traced.op.name in SQUASHING), None)
     if guilty and (sentence := saturation(guilty, [])):
         index = position(namespace(y).where(lost, abs(true_dx), 0))
-        effect = f"So the gradient of the input at {list(index)} is {in_place_of(dx[index], true_dx[index])}."
+        effect = (
+            f"As a result, the gradient of the input at {list(index)} is "
+            f"{in_place_of(dx[index], true_dx[index])}."
+        )
         why = Explanation("saturation", sentence, guilty)
         yield explained_alarm(trace, "input", why, effect, may_be_inherited=True)

@@ -26,7 +26,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     direction = probe.random_direction(names, facts.feed)
     second = probe.oracle(probe.feed, along=direction)
     if second.crash or not probe.oracle.precise:
-        state.unjudged["backward"] = "its second derivative cannot be taken in float64"
+        state.unjudged["backward"] = "the second derivative cannot be computed in float64"
         return
     # The Hessian is symmetric, so its product with a direction is how the gradient changes along that.
     steps = thresholds.COARSE_STEPS[0], thresholds.FINE_STEPS[0]
@@ -44,9 +44,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         if steady and curved and error > thresholds.SECOND_TOLERANCE:
             what = describe(facts.call, "forward", name) if phase == "backward" else "the incoming gradient"
             evidence = (
-                f"Its first derivative is right, but the loss differentiates that again. "
-                f"With respect to {what}, the second derivative is {percent(error)} off "
-                "finite differences in float64."
+                "The first derivative is correct, but the loss also needs the second. With respect to "
+                f"{what}, the second derivative differs from finite differences in float64 by "
+                f"{percent(error)}."
             )
             fix = "Write the backward rule with differentiable ops, from saved inputs and outputs only."
             yield alarm(facts, "backward", "wrong_backward", evidence, fix, numeric=False)

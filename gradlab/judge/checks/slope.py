@@ -36,7 +36,10 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 f"every value of {describe(facts.call, phase, name)} is {1 + slope:.6g} times the exact value"
             )
             times = f"{abs(slope) / error:.0f}" if abs(slope) < 1000 * error else "over 1,000"
-            effect = f"That is {times} standard errors from 1; rounding has no such bias."
+            effect = (
+                f"That factor is {times} standard errors from 1, a systematic bias that rounding cannot "
+                "cause."
+            )
             yield explained_alarm(trace, name, another_function(phase, sentence, trace.kernel), effect)
 
 

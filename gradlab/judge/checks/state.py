@@ -14,7 +14,7 @@ from gradlab.stats.arrays import compare_arrays, relative, relative_error
 
 _TIMES_WORSE = 4  # than the replay. Sums in another order are about as far from the exact value
 _FIX = (
-    "Keep what backward needs for each call apart: save it with `ctx.save_for_backward`, and not in a shared "
+    "Save what backward needs separately for each call, with `ctx.save_for_backward` instead of a shared "
     "workspace, an attribute or a buffer. Copy any tensor that later code overwrites."
 )
 
@@ -22,7 +22,9 @@ _FIX = (
 def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
     call = facts.call
     if any(child.drift > thresholds.DRIFT for child in call.children.values()):
-        state.unjudged.setdefault("backward", "backward ran its layers again on other inputs than forward's")
+        state.unjudged.setdefault(
+            "backward", "the backward pass recomputed the child layers on different inputs"
+        )
     if not facts.recorded or state.is_settled("backward") or "backward" in state.unjudged or state.varies:
         return
     if not (facts.needs_replay or facts.sketch_gaps) or facts.replayed.crash:
@@ -31,10 +33,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         return
     name, error = found
     evidence = (
-        f"In the model's backward pass, {describe(facts.call, 'backward', name)} is {off(error)}. Run "
-        "alone on the same "
-        "inputs, the layer gives another result, so something that its backward reads changed after "
-        "its forward."
+        f"In the model's backward pass, {describe(facts.call, 'backward', name)} is {off(error)}. The layer "
+        "gives a different result when it is run alone on the same inputs, so a value that its "
+        "backward pass reads was changed after its forward pass."
     )
     # The library's own rules keep no state, and a parent adds up what its children return.
     victim = not facts.op_summary.own_rules and not call.is_hook

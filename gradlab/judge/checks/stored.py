@@ -104,7 +104,7 @@ def _rounded_before(
         if original.shape == array.shape and relative_error(array, original):
             continue
         evidence = (
-            f"`{key}` is stored in {array.dtype}, and one rounding of it moves "
+            f"`{key}` is stored in {array.dtype}, and rounding it to that dtype can change "
             f"{describe(facts.call, 'forward', name)} by {percent(error)}. "
             "The reference has the same rounded values, so it cannot show that error."
         )

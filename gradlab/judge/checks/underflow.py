@@ -15,8 +15,8 @@ from gradlab.stats.arrays import number, relative_error, rms
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
 _FIXES: dict[Phase, str] = {
-    "forward": "Scale the values up, or keep them in bfloat16 or float32 until a later layer does.",
-    "backward": "Scale the loss up before backward, and the gradients down after it.",
+    "forward": "Scale the values up, or keep them in bfloat16 or float32 until a later layer scales them up.",
+    "backward": "Use loss scaling: multiply the loss before `backward()`, then divide the gradients.",
 }
 
 
@@ -45,9 +45,9 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             if (inherited := distances.inherited(facts, phase, name)) is None:
                 continue
             evidence = (
-                f"In the reference run {describe(facts.call, phase, name)} has a typical size of "
-                f"{number(pair.rms)}, "
-                f"and {tested.dtype}'s smallest number is {number(least)}: {lost:.0%} of it became zero."
+                f"{lost:.0%} of the values in {describe(facts.call, phase, name)} underflowed to zero. "
+                f"Their typical magnitude in the reference run is {number(pair.rms)}, and "
+                f"{tested.dtype}'s smallest positive number is {number(least)}."
             )
             weight = {"may_be_inherited": True, "group": GROUPS[phase], "tolerance": thresholds.USELESS}
             raised = alarm(facts, phase, "underflow", evidence, _FIXES[phase], name, **weight).but(

@@ -48,10 +48,14 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
         )
         index, trace = position(abs(gap)), OpTrace(facts, phase)
         if (trace.kernel or trace.takes_another_branch) and rms(gap) >= thresholds.WIDER_LIMIT * rounding:
-            why = f"In float32 on {facts.device}, it differs from its exact result just as in {tested.dtype}"
+            why = (
+                f"In float32 on {facts.device}, the layer has the same error as in {tested.dtype}, so "
+                "precision is not the cause"
+            )
             effect = (
-                f"There {describe(facts.call, phase, name)} at {list(index)} is "
-                f"{in_place_of(exact[index] + gap[index], exact[index])}, far more than float32 rounds."
+                f"In float32, {describe(facts.call, phase, name)} at {list(index)} is "
+                f"{in_place_of(exact[index] + gap[index], exact[index])}, a much larger error than "
+                "rounding can explain."
             )
             yield explained_alarm(trace, name, another_function(phase, why, trace.kernel), effect)
 

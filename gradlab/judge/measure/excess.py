@@ -18,9 +18,9 @@ from gradlab.report.steps import Phase
 from gradlab.stats.arrays import finite_part, largest, pieces, rms, wide
 from gradlab.trace.call import Listener, Outcome
 
-IN_ATTENTION = "the rounding inside fused attention"
-IN_LIBRARY = "the rounding inside library ops"
-AT_JUMP = "a jump that rounding crossed"
+IN_ATTENTION = "fused attention rounds its intermediate values"
+IN_LIBRARY = "library ops round their intermediate values"
+AT_JUMP = "rounding moved an input across a discontinuity"
 _TINY_STEP = 2.0**-20  # relative. It crosses few jumps, and float64 still resolves its square
 
 
@@ -53,7 +53,7 @@ class Excess:
         self._add_noise(facts.perturbed, 1.0)
         yield None
         self._add_draws(1, lambda generator: partial(constant_noise, generator))
-        yield "a better estimate of its noise"
+        yield "further samples showed more rounding noise than the first estimate"
         if facts.call.builtin and self.name in facts.actual.buffers:
             # A momentum near 1 keeps little of a running statistic, but its rounding scales with all of it.
             before = facts.feed.buffers[self.name]

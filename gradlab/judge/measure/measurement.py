@@ -42,7 +42,7 @@ class Measurement(Replays):
         least = max(least, thresholds.QUANTISED if self.call.packed else 0.0)
         for phase in PHASES:
             least = max(
-                [least, *(format_limits(it).roundoff for it in self.op_summary.formats.get(phase, ()))]
+                [least, *(format_limits(dtype).roundoff for dtype in self.op_summary.formats.get(phase, ()))]
             )
             # A reversible block takes its gradients at inputs that it works out again.
             drift = max(call.drift for call in (self.call, *self.call.children.values())) * (
@@ -77,7 +77,7 @@ class Measurement(Replays):
         if name in self.actual.param_grads or self.call.builtin:
             change *= 1 + summing / roundoff
         floor = max(
-            limits(it).smallest_subnormal for it in (self.dtype(phase), self.tested(phase)[name].dtype)
+            limits(dtype).smallest_subnormal for dtype in (self.dtype(phase), self.tested(phase)[name].dtype)
         )
         return (roundoff + summing) * size + change + floor
 

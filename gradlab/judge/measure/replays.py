@@ -343,15 +343,20 @@ class Replays:
     def obstacles(self) -> dict[Phase, str]:
         """Why a phase has no exact result."""
         if self.call.differentiates:
-            return dict.fromkeys(PHASES, "it takes a gradient through other layers, so it cannot run alone")
+            return dict.fromkeys(
+                PHASES, "the layer differentiates through other layers, so it cannot be rerun alone"
+            )
         if crash := self.actual.crash:
-            reason = f"a replay of it fails ({crash.summary})"
+            reason = f"rerunning the layer alone fails ({crash.summary})"
             return dict.fromkeys(PHASES if crash.phase == "forward" else PHASES[1:], reason)
         if self.op_summary.hidden_draws:
-            return dict.fromkeys(PHASES, "a fused op draws random numbers that a replay cannot repeat")
+            return dict.fromkeys(PHASES, "a fused op draws random numbers that cannot be reproduced")
         found = self._best or self.own
         if crash := found if isinstance(found, Crash) else found[1].crash if found else None:
-            reason = f"it cannot be replayed in a wider type ({crash.summary}), and no reference_model has it"
+            reason = (
+                f"the layer cannot run in a higher precision ({crash.summary}), and no reference_model has "
+                "a matching layer"
+            )
             return dict.fromkeys(PHASES if found is crash else PHASES[1:], reason)
         return {}
 

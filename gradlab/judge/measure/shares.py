@@ -22,7 +22,7 @@ class Share:
 def share_of(facts: Measurement, steps: list[Step]) -> Share:
     growth = {"forward": 0.0, "backward": 0.0}
     for step in steps:
-        # A parent is handed all its children's errors, so only its own can be told.
+        # A parent receives all its children's errors, so only its own error can be measured.
         handed = math.inf if facts.call.children else distances.input_error(facts, step.phase)
         for tensor in step.tensors:
             sizable = tensor.reference and tensor.reference.rms > tensor.tested.rms / 16

@@ -33,6 +33,13 @@ class Sides:
     def crashes(self) -> list[Crash]:
         return [crash for crash in (self.tested.crash, self.reference.crash) if crash]
 
+    @property
+    def draws_differ(self) -> bool:
+        """Whether a fused op of the reference cannot be given the tested run's random numbers."""
+        fuses = self.against.device != "cpu" and self.against.dtype != "float64"
+        summaries = (call.summary for call in self.tested.calls)
+        return any(summary.hidden_draws or (fuses and summary.has_attention_dropout) for summary in summaries)
+
     def ends_of(self, run: Run) -> Ends:
         distances = self.distances if run is self.tested else Distances()
         return compare_ends(run, self.reference.run, distances, self.real_positions)

@@ -42,7 +42,7 @@ def _tensor(facts: Measurement, phase: Phase, name: str) -> TensorStats:
         return None if pair is None else math.inf if spoiled or pair.disagreements else pair.error_rms / size
 
     own = None
-    if score:  # NaNs that a layer was handed are not its own
+    if score:  # NaNs that a layer received are not its own
         own = score.pair.error_rms / size if tainted else relative(score.pair, summary.nans > 0)
     inherited = relative(distances.inherited(facts, phase, name), tainted and summary.nans > 0)
     handed = max(distances.input_error(facts, phase), facts.roundoff(phase) / 2)

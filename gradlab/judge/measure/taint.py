@@ -1,4 +1,4 @@
-"""The NaNs and infinities that a call was handed, told from masks, and the tensors that they can reach."""
+"""The NaNs and infinities that a call received, other than masks, and the tensors that they can reach."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Taint:
         return [source for source in self.arrays if precedes(*source)]
 
     def spoiling(self, phase: Phase, name: str = "") -> list[Source]:
-        """The sources that are no masks."""
+        """The sources that are not masks."""
         return [source for source in self.sources(phase, name) if source not in self._masks]
 
     def reaches(self, phase: Phase, name: str = "") -> bool:

@@ -9,7 +9,7 @@ from gradlab.judge.thresholds import FLOAT64_NOISE, LIMIT, NEXT_TO_ZERO
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import rms
 
-ZERO = "zero in exact arithmetic"
+ZERO = "the exact result is zero, so only rounding noise remains"
 
 
 def is_zero(facts: Measurement, phase: Phase, name: str, pair: Distance) -> bool:
