@@ -27,8 +27,8 @@ _FIXES: dict[Cause, str] = {
         "recurrent layers. If the input's axis 0 is not its batch, pass `batch_axis`."
     ),
     "future_leak": (
-        "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and use no "
-        "bidirectional layer."
+        "Mask every later position, as `tril(0)` does, pad a convolution on the left only, and avoid "
+        "bidirectional layers."
     ),
     "padding_leak": "Use the padding mask here, or remove the padding with `pack_padded_sequence`.",
     "document_leak": (
@@ -292,7 +292,7 @@ class Leaks:
         place = f"In {code}" + (f" (op `{origin.op}`)" if origin.op else "")
         replaced = {
             "batch_leak": "some samples",
-            "future_leak": f"the positions from {probe.replaced[0].argmax()} on, along axis {probe.axes[1]}",
+            "future_leak": f"the positions from {probe.replaced[0].argmax()} onwards (axis {probe.axes[1]})",
             "padding_leak": "the padding",
             "document_leak": "one document",
         }[probe.cause]

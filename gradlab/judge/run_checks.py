@@ -114,7 +114,9 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
         if alarm.numeric and not (alarm.may_be_inherited and (received_nan or alarm.group))
     ]
     if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
-        state.unjudged.setdefault("backward", "the forward pass is already wrong")
+        state.unjudged.setdefault(
+            "backward", "the forward pass is already wrong, so the backward pass was skipped"
+        )
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     forward, backward = (distances.input_error(facts, phase) for phase in PHASES)
     spoiled = forward > thresholds.USELESS or (

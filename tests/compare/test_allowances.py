@@ -121,7 +121,7 @@ def test_a_tensor_that_is_mostly_lost_is_not_called_a_multiple():
     def mostly_lost(x):
         return x * 1 if x.dtype == torch.float64 else x * (torch.arange(x.shape[1]) == 0)
 
-    assert "throughout" not in compare(Fn(mostly_lost), randn(8, 100), "cpu/float32").culprit.evidence
+    assert "Every value is" not in compare(Fn(mostly_lost), randn(8, 100), "cpu/float32").culprit.evidence
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

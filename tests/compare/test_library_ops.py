@@ -189,7 +189,7 @@ def test_a_pool_that_places_its_windows_in_half_precision_says_so():
 
     others = int((pool(x, True)[1] != pool(x.double(), True)[1]).sum())
     culprit = compare(Fn(pool), x, "cpu/bfloat16").culprit
-    assert culprit.cause == "precision_loss" and f"for {others:,} of 17,424 places" in culprit.evidence
+    assert culprit.cause == "precision_loss" and f"at {others:,} of 17,424 positions" in culprit.evidence
 
 
 @pytest.mark.parametrize(("dtype", "severity"), [("float32", "warning"), ("float16", "error")])

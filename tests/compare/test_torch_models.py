@@ -63,7 +63,10 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     report = compare(model, randn(2, 6, 16) * 300, f"{device}/float16")
     assert errors(report) == [("1.0", "forward", "overflow")]
     reasons = {(step.layer, step.phase): step.unjudged for step in report.unjudged}
-    assert reasons.pop(("1.0", "backward")) == "the forward pass is already wrong"
+    assert (
+        reasons.pop(("1.0", "backward"))
+        == "the forward pass is already wrong, so the backward pass was skipped"
+    )
     assert set(reasons.values()) == {"the inputs already contain NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence
     assert report.culprit.source.startswith("models.py:")

@@ -331,7 +331,7 @@ def test_a_sparse_result_is_not_called_clean():
     model = nn.Sequential(nn.Linear(8, 8), Fn(lambda x: x.to_sparse()), Fn(lambda x: x.to_dense()))
     report = compare(model, randn(4, 8), "cpu/float32")
     assert {(step.layer, step.phase) for step in report.unjudged} >= {("1", "forward"), ("2", "backward")}
-    assert report.ok and f"{len(report.unjudged)} of {len(report.steps)} steps could not" in report.verdict
+    assert report.ok and f"{len(report.unjudged)} of {len(report.steps)} layer passes" in report.verdict
 
 
 def test_a_step_that_inherits_nan_does_not_look_healthy():
@@ -385,8 +385,8 @@ def test_a_fix_that_worked_mends_the_model_and_the_evidence_fits_the_ops(engine,
     example = cases.load(engine, name)
     report = cases.compare(example)
     finding = report.culprit
-    assert "budget" not in repr(report) and finding.fix.count(": tried") == finding.fix.count(" Or ") + (
-        ": tried" in finding.fix.partition(" Or ")[0]
+    assert "budget" not in repr(report) and finding.fix.count("Verified by") == finding.fix.count(" Or ") + (
+        "Verified by" in finding.fix.partition(" Or ")[0]
     )
     for remedy in finding.remedies:
         if remedy.worked and remedy.kind == "dtype":
