@@ -385,9 +385,9 @@ def test_a_fix_that_worked_mends_the_model_and_the_evidence_fits_the_ops(engine,
     example = cases.load(engine, name)
     report = cases.compare(example)
     finding = report.culprit
-    assert "budget" not in repr(report) and finding.fix.count("Verified by") == finding.fix.count(" Or ") + (
-        "Verified by" in finding.fix.partition(" Or ")[0]
-    )
+    assert "budget" not in repr(report) and finding.fix.count("Verified by") == finding.fix.count(
+        " Alternatively, "
+    ) + ("Verified by" in finding.fix.partition(" Alternatively, ")[0])
     for remedy in finding.remedies:
         if remedy.worked and remedy.kind == "dtype":
             assert cases.compare(example, on=replace(example.on, layers={finding.layer: remedy.value})).ok
