@@ -92,21 +92,20 @@ _normalize = super(torch.autograd.Function, Normalize).apply
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
+    if stock.is_needed(x):
+        return stock.activate(x, activation.name, activation.parameter)
     if is_compiling():
         return ops.activate(x, None, activation.name, activation.parameter)
-    if stock.is_needed():
-        return stock.activate(x, activation.name, activation.parameter)
     return _activate(x, activation)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
-    if is_compiling():
-        return ops.softmax(x, None, axis, log)
-    return (stock.softmax if stock.is_needed() else _softmax)(x, axis, log)
+    if stock.is_needed(x):
+        return stock.softmax(x, axis, log)
+    return ops.softmax(x, None, axis, log) if is_compiling() else _softmax(x, axis, log)
 
 
 def normalize(*arguments: Any, residual: Tensor | None = None) -> Tensor:
-    if is_compiling():
-        return ops.normalize(*arguments)
-    function: Any = stock.normalize if stock.is_needed() else _normalize
-    return function(*arguments, residual)
+    if stock.is_needed(arguments[0]):
+        return stock.normalize(*arguments, residual=residual)  # type: ignore[misc]
+    return ops.normalize(*arguments) if is_compiling() else _normalize(*arguments, residual)

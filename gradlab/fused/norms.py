@@ -22,6 +22,9 @@ class _Fused(nn.Module):
         super().__init__(*args, **kwargs)
         self.activation = as_activation(activation)
 
+    def _get_name(self) -> str:
+        return f"Fused{type(self).__name__}" if type(self).__module__ == __name__ else type(self).__name__
+
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation.name}" * (self.activation != IDENTITY))
 
@@ -109,7 +112,26 @@ class GroupNorm(_Fused, nn.GroupNorm):
         return self._normalize(input, "group", self.eps, self.num_groups)
 
 
+class _SyncGuard:
+    """`convert_sync_batchnorm` would drop a fused activation.
+
+    Its look at `qconfig` is the only sign of it.
+    """
+
+    def __get__(self, norm: Any, owner: type | None = None) -> None:
+        is_converting = sys._getframe(1).f_code.co_name == "convert_sync_batchnorm"
+        if is_converting and norm.activation != IDENTITY:
+            raise TypeError(
+                f"SyncBatchNorm cannot keep the fused activation of {norm!r}. Build the model with a "
+                "norm and "
+                "a separate activation module, convert it, and then call `fused.swap(model)`."
+            )
+        raise AttributeError("qconfig")
+
+
 class _Batch(_Fused):
+    qconfig = _SyncGuard()
+
     def forward(self: Any, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         running = None if (mean := self.running_mean) is None else (mean, self.running_var)

@@ -1,6 +1,4 @@
-"""The same functions in PyTorch's own ops, for what the kernels lack: `torch.func`, tracing, second
-derivatives.
-"""
+"""The same functions in PyTorch's own ops, for `torch.func`, tracing, export and second derivatives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,21 +9,21 @@ from torch import Tensor
 
 from gradlab.fused.launchers import Spec
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from PyTorch 2.7
 
-def is_needed() -> bool:
-    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+def is_needed(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return _is_exporting()  # an exported program must load without gradlab
+    return x.is_meta or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def activate(x: Tensor, name: str, parameter: float) -> Tensor:
     if name in ("leaky_relu", "elu", "softplus"):
         return getattr(F, name)(x, parameter)
-    return (
-        x
-        if name == "identity"
-        else F.gelu(x, approximate="tanh")
-        if name == "gelu_tanh"
-        else getattr(F, name)(x)
-    )
+    if name == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return x if name == "identity" else getattr(F, name)(x)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:

@@ -36,6 +36,8 @@ def swap(model: Model) -> Model:
         >>> isinstance(model[0], fused.GroupNorm)
         True
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"swap takes a torch.nn.Module, not a {type(model).__name__}.")
     module: Any
     for module in model.modules():
         if type(module) in _DROP_INS and "forward" not in vars(module):

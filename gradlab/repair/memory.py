@@ -27,4 +27,5 @@ def weight_bytes(framework: Framework, model: Module, gradients: bool) -> int:
 
 
 def size_text(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if abs(count) > 1e5 else f"{count:,} bytes"
+    unit, size = ("MB", 1e6) if abs(count) >= 1e6 else ("kB", 1e3)
+    return f"{count / size:,.1f} {unit}"

@@ -18,13 +18,14 @@ from gradlab.explain.fixes import BY_PRECISION
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import walk
 from gradlab.repair.memory import size_text
-from gradlab.repair.quantised import quantised_layers, with_float_layers
+from gradlab.repair.quantised import is_packed, quantised_layers, with_float_layers
 from gradlab.repair.source import config_code
 from gradlab.repair.tolerance import WIDER, Point, ToleranceSearch
 from gradlab.repair.trial import Metric, Trials
 from gradlab.replay.precision import copy_with_precision
 from gradlab.replay.task import is_numbers
 from gradlab.report import Finding, Report
+from gradlab.report.text import plural
 from gradlab.trace.call import LOSS
 
 _MOST_ROUNDS = 64
@@ -87,7 +88,10 @@ class Plan:
         return self.report.ok and (self.tolerance is None or self.tradeoff[-1].error <= self.tolerance)
 
     def apply(self, model: Any) -> Any:
-        """A copy of the model that runs as planned. Scaling the loss is left to the training loop."""
+        """A copy of the model that runs as planned.
+
+        Your loop must still apply autocast and the loss scale.
+        """
         if self.float_layers:
             framework = framework_for(model)
             Selection([name for name, _ in walk(model)], None, None, None).require_layers(self.float_layers)
@@ -114,16 +118,19 @@ class Plan:
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        count, kind = len(self.layers), "in a wider type"
         if self.float_layers:
-            count, kind = len(self.float_layers), "left in float"
+            change = f"Leave {plural(len(self.float_layers), 'layer')} in float"
+        elif "" in self.layers:
+            change = f"Run the whole model in {self.layers['']}"
+        else:
+            change = f"Run {plural(len(self.layers.keys() - {LOSS}), 'layer')} in a wider dtype"
+            change += ", and the loss too" * (LOSS in self.layers)
         lines = [
-            f"{count} layer(s) {kind}, for {size_text(self.extra_bytes)} more memory; found in "
-            f"{self.runs} run(s).",
+            f"{change}, for {size_text(self.extra_bytes)} more memory. Found in {plural(self.runs, 'run')}.",
             *self._tolerance_lines(),
         ]
         for finding in _errors([self.report]):
-            lines.append(f"Precision cannot mend this: {finding}")
+            lines.append(f"A wider dtype does not fix this: {finding}")
         comments = "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
         return f"{comments}\n{self.code}"
 
@@ -242,6 +249,12 @@ def _within_tolerance(
 ) -> Plan:
     model, original = requests[0].model, requests[0].reference_model
     framework, quantised = framework_for(model, requests[0].inputs), []
+    trusted = model if original is None else original
+    if isinstance(trusted, framework.module_type) and any(is_packed(layer) for _, layer in walk(trusted)):
+        raise ValueError(
+            "A quantised model cannot be the reference. Pass it as `model`, and its float original as "
+            "`reference_model=`."
+        )
     if isinstance(model, framework.module_type) and isinstance(original, framework.module_type):
         quantised = quantised_layers(framework, model, original)
     # A quantised layer is meant to differ from its original. The tolerance says by how much.
@@ -352,9 +365,9 @@ def _answer(config: Config, finding: Finding, report: Report) -> Config:
     # The bits are lost before the layer: widen the nearest one in front that still narrows its result.
     order = [step.layer for step in report.steps if step.phase == "forward"]
     earlier = [
-        it
-        for it in order[: order.index(layer)]
-        if it not in config.keep_wide and not it.startswith(f"{layer}.")
+        name
+        for name in order[: order.index(layer)]
+        if name not in config.keep_wide and not name.startswith(f"{layer}.")
     ]
     return _set(config, earlier[-1], dtype, True) if earlier and not finding.remedies else config
 

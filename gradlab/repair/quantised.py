@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gradlab.frameworks.modules import entries, is_from, walk
 from gradlab.frameworks.object_graph import ObjectGraph
-from gradlab.frameworks.protocols import Framework, Module
+from gradlab.frameworks.protocols import Framework, Module, Tensor
 from gradlab.replay.copying import Copier, adapted
 
 
@@ -37,6 +37,21 @@ def with_float_layers(framework: Framework, model: Module, reference: Module, na
     if not (names := list(names)):
         return model
     layers, originals = dict(walk(model)), dict(walk(reference))
+    # A float layer that was tied to a layer which stays, such as an embedding, is tied to it again.
+    staying = {
+        id(original): weight
+        for name in (layers.keys() & originals.keys()) - set(names)
+        for key, weight in entries(layers[name]._parameters)
+        if (original := originals[name]._parameters.get(key)) is not None
+        and _is_same(framework, weight, original)
+    }
+    restored = [originals[name] for name in names]
+    tie = Copier(framework, ObjectGraph(framework, restored), lambda tensor: staying.get(id(tensor), tensor))
     copier = Copier(framework, ObjectGraph(framework, [model]), lambda tensor: tensor)
-    copier.twins.update({id(layers[name]): originals[name] for name in names})
+    copier.twins.update({id(layers[name]): tie(originals[name]) for name in names})
     return copier(model)
+
+
+def _is_same(framework: Framework, weight: Tensor, original: Tensor) -> bool:
+    a, b = ((tensor.shape, tensor.dtype, tensor.device) for tensor in (weight, original))
+    return a == b and framework.unpacked(weight) is None and bool((weight == original).all())

@@ -20,6 +20,7 @@ from gradlab.trace.call import LOSS
 WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 _OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
 _SEARCH_RUNS, _ALL_RUNS = 18, 28  # the runs between them measure the trade-off
+_NO_GAIN = 1e-6  # of the largest: that much is float32's own rounding
 
 Layers = frozenset[str]
 
@@ -191,6 +192,9 @@ class ToleranceSearch:
                 and not weights_of(wide_layers[layer])
             ):
                 del self._gain[layer]
+        if base.autocast:  # norms and embeddings already run in float32
+            least = _NO_GAIN * max(self._gain.values(), default=0.0)
+            self._gain = {layer: gain for layer, gain in self._gain.items() if gain > least or not layer}
 
     def _add_backward_errors(self, report: Report) -> None:
         """The probe sees only forward. Give the layers' own errors in backward as much weight again."""

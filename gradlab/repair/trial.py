@@ -179,6 +179,10 @@ class Trials:
                 f"metric must return one number, the error, but it returned {got}. "
                 "Reduce it to a number, as in (output - reference).abs().mean()."
             )
+        if number < 0:
+            raise ValueError(
+                f"metric must return an error of 0 or more, not {number:g}. Take its absolute value."
+            )
         if math.isnan(number) and finite:
             raise ValueError(
                 "metric returned NaN, although the model's output is finite. "

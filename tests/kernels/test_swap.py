@@ -285,3 +285,19 @@ def test_an_input_that_is_overwritten_before_the_addition(mode):
     with mode():
         x = torch.randn(4, 8, 5, 5)
         torch.testing.assert_close(ours(x.clone()), theirs(x.clone()))
+
+
+def test_sync_batch_norm_cannot_drop_an_activation():
+    with pytest.raises(TypeError, match="separate activation module"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(fused.BatchNorm2d(3, activation="relu")))
+    assert not hasattr(fused.BatchNorm2d(3, activation="relu"), "qconfig")
+
+
+def test_a_swapped_model_exports_with_stock_ops_and_runs_on_meta():
+    original = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.GroupNorm(2, 4), nn.SiLU()).eval()
+    model, x = fused.swap(copy.deepcopy(original)), torch.randn(2, 4, 3, 3)
+    assert "FusedGroupNorm" in repr(model)
+    program = torch.export.export(model, (x,))
+    assert not [node for node in program.graph.nodes if "gradlab" in str(node.target)]
+    torch.testing.assert_close(program.module()(x), original(x))
+    assert model.to("meta")(x.to("meta")).shape == x.shape

@@ -63,7 +63,7 @@ def test_a_large_value_stays_wide_until_it_is_in_range(engine):
 def test_precision_cannot_mend_a_wrong_rule():
     plan = plan_for(cases.load("gradlab", "atan2_backward"))
     assert not plan.ok and not plan.layers and plan.runs == 1
-    assert "Precision cannot mend this" in repr(plan) and "wrong_backward" in repr(plan)
+    assert "A wider dtype does not fix this" in repr(plan) and "wrong_backward" in repr(plan)
 
 
 def test_every_batch_counts():

@@ -281,3 +281,25 @@ def test_minilm_starts_with_the_layer_that_quantises_worst():
     model, batch, options = minilm()
     plan = plan_for(model, batch, **options)
     assert plan.ok and plan.float_layers[0] == "encoder.layer.0.output.dense", plan
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_float_layer_is_tied_again():
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20, bias=False))
+    model[1].weight = model[0].weight
+    quantised, tokens = (
+        torch.ao.quantization.quantize_dynamic(model, {nn.Linear}),
+        torch.arange(12).view(3, 4),
+    )
+    plan = plan_for(quantised, tokens, "cpu", reference_model=model, tolerance=1e-5)
+    applied = plan.apply(quantised)
+    assert plan.ok and applied[1].weight is applied[0].weight and model[1].weight is model[0].weight
+    with pytest.raises(ValueError, match="float original"):
+        plan_for(quantised, tokens, "cpu", tolerance=0.1)
+
+
+def test_layers_that_autocast_leaves_in_float32_are_not_planned():
+    model, x = network(8)
+    on = gl.Config("cpu", "float32", autocast="bfloat16")
+    plan = plan_for(model, x, on, tolerance=plan_for(model, x, on, tolerance=1).error / 3)
+    assert plan.ok and plan.layers and not [layer for layer in plan.layers if layer.endswith("norm")]

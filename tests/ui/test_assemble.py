@@ -199,6 +199,9 @@ def test_each_loss_gets_a_target_that_its_code_makes_too(source, width):
     do(session, editing.set_data, source=source, mean=0.5, scale=2.0)
     for loss in list(data.LOSSES)[2:]:
         do(session, editing.set_loss, loss)
+        if width == 1 and loss.startswith(("cross_entropy", "nll")):
+            assert "needs at least two" in verdict.verdict(session).details[0]
+            continue
         assert session.is_current, verdict.verdict(session)
         again = run(script.code(session))["report"]
         losses = [

@@ -374,21 +374,25 @@ def test_shift_enter_in_a_field_commits_it_and_a_rerun_keeps_the_chain(notebook)
     notebook.python("earlier.close()")
 
 
-def test_a_page_that_is_busy_while_the_widgets_load(notebook):
-    notebook.page.evaluate(
-        """() => {
-            const create = URL.createObjectURL;
-            URL.createObjectURL = (blob) => {
-                URL.createObjectURL = create;
-                for (const end = performance.now() + 2500; performance.now() < end; );
-                return create(blob);
-            };
-        }"""
-    )
-    lab = notebook.show(BROKEN)
-    expect(lab.rows).to_have_count(3)
-    expect(lab.inspector).to_contain_text("overflow")
-    assert lab.plotted("forward", "own")
+def test_a_page_that_is_busy_while_the_widgets_load(server):
+    with server.notebook() as notebook:  # a new page, which has yet to fetch plotly
+        notebook.python(PRELUDE)
+        notebook.page.evaluate(
+            """() => {
+                const create = URL.createObjectURL;
+                let left = 4;  // one for each script
+                URL.createObjectURL = (blob) => {
+                    for (const end = performance.now() + 2100 * (left-- > 0); performance.now() < end; );
+                    return create(blob);
+                };
+            }"""
+        )
+        lab = notebook.show(BROKEN)
+        expect(lab.rows).to_have_count(3)
+        expect(lab.inspector).to_contain_text("overflow")
+        assert lab.plotted("forward", "own")
+        lab.toggle("f32")
+        expect(lab.inspector).not_to_contain_text("overflow")
 
 
 def test_a_long_training_stops_when_it_is_cancelled(notebook):
@@ -427,12 +431,12 @@ def test_the_watchs_plot_marks_the_fault_and_outlasts_its_kernel(notebook):
     page, root = notebook.page, notebook.page.locator(".gl-timeline")
     expect(root.locator(".gl-verdict")).to_contain_text("Training step 509")
     layers = root.locator(".gl-by-layer")
-    expect(layers.locator(".yaxislayer-above .ytick")).to_have_count(3)
+    expect(layers.locator(".yaxislayer-above .ytick text")).to_have_count(3)
     assert (
         layers.evaluate("node => node.layout.shapes[0].x0") == 509 and layers.bounding_box()["width"] > 1000
     )
     root.get_by_role("button", name="Update / weight").click()
-    expect(layers.locator(".yaxislayer-above .ytick")).to_have_count(2)
+    expect(layers.locator(".yaxislayer-above .ytick text")).to_have_count(2)
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     notebook.reload()
     expect(page.get_by_alt_text("The training run")).to_be_visible()

@@ -1,6 +1,5 @@
 """The widgets that have a front end of their own: the layer list, the plots, and code to copy."""
 
-import secrets
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 from importlib.util import find_spec
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import anywidget
+import ipywidgets as widgets
 import traitlets
 
 from gradlab.report.plot import layers
@@ -21,22 +21,30 @@ def _static(*names: str) -> str:
     return "\n".join((files(__package__) / "static" / name).read_text("utf-8") for name in names)
 
 
-class Library(anywidget.AnyWidget):
+class _Script(anywidget.AnyWidget):
+    """Loads a view's code into the page, and nothing else.
+
+    An anywidget ignores all messages for good if the page is busy for 2 s as it loads. So the view's state
+    and messages go through a plain widget, whose id is `channel`.
+    """
+
+    _esm: Any = traitlets.Unicode().tag(sync=True)
+    channel: Any = traitlets.Unicode().tag(sync=True)
+
+
+class Library(_Script):
     """Sends plotly.js to a page that asks. As a trait, its 5 MB would hold up every widget after a reload."""
 
-    _esm = _static("common.js", "library.js")
     _css = _static("lab.css")
     _shared: ClassVar["Library | None"] = None
 
     @classmethod
     def shared(cls) -> "Library":
         if cls._shared is None or cls._shared.comm is None:
-            cls._shared = cls(_dom_classes=["gl-hidden"])
-            cls._shared.on_msg(cls._answer)
+            channel, code = widgets.DOMWidget(), _static("common.js", "library.js")
+            channel.on_msg(lambda *_: channel.send({}, [_plotly()]))
+            cls._shared = cls(_esm=code, channel=channel.model_id, _dom_classes=["gl-hidden"])
         return cls._shared
-
-    def _answer(self, message: Any, buffers: Any) -> None:
-        self.send({}, [_plotly()])
 
 
 def _plotly() -> bytes:
@@ -80,18 +88,15 @@ _ACTIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-class _Mounted(anywidget.AnyWidget):
-    """It draws into a plain element beside it. `mounted` in common.js says why."""
+class _Mounted(widgets.DOMWidget):
+    """A view's state. Its script draws into a plain element: `mounted` in common.js says why."""
 
-    place: Any = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, **traits: Any) -> None:
-        super().__init__(
-            **traits | {"place": f"gl-place-{secrets.token_hex(6)}", "_dom_classes": ["gl-hidden"]}
-        )
+    scripts: ClassVar[tuple[str, ...]]
 
     def placed(self, parts: Parts) -> Any:
-        return parts.box("place", parts.text("mount", f'<div class="{self.place}">Loading…</div>'), self)
+        place = parts.text("mount", f'<div class="gl-place-{self.model_id}">Loading…</div>')
+        code = _static("common.js", *self.scripts)
+        return parts.box("place", place, parts.make(_Script, "gl-hidden", _esm=code, channel=self.model_id))
 
 
 class _View(_Mounted):
@@ -105,7 +110,7 @@ class _View(_Mounted):
 
 
 class Layers(_View):
-    _esm = _static("common.js", "layers.js")
+    scripts = ("layers.js",)
     listing: Any = traitlets.Dict().tag(sync=True)
     focus: Any = traitlets.Dict().tag(sync=True)
 
@@ -125,7 +130,7 @@ class Layers(_View):
 
 
 class Plots(_View):
-    _esm = _static("common.js", "paint.js", "plots.js")
+    scripts = ("paint.js", "plots.js")
     figures: Any = traitlets.Dict().tag(sync=True)
     step: Any = traitlets.Dict(allow_none=True).tag(sync=True)
     stale: Any = traitlets.Bool().tag(sync=True)
@@ -185,10 +190,10 @@ class Plots(_View):
 
 
 class Timeline(_Mounted):
-    _esm = _static("common.js", "paint.js", "timeline.js")
+    scripts = ("paint.js", "timeline.js")
     shown: Any = traitlets.Dict().tag(sync=True)
 
 
 class Snippet(_Mounted):
-    _esm = _static("common.js", "snippet.js")
+    scripts = ("snippet.js",)
     text: Any = traitlets.Unicode().tag(sync=True)

@@ -63,12 +63,18 @@ function follow(model, handlers) {
   };
 }
 
+// The plain widget that carries a script's state and messages.
+function channelOf(script) {
+  return script.widget_manager.get_model(script.get("channel"));
+}
+
 // anywidget never calls `render` if the page is busy for 2 s as a widget loads, but it does call `initialize`.
 // So each view starts from there, and draws into a plain element that Python has put in its place.
 function mounted(render) {
   return {
-    initialize({ model }) {
-      const [places, stops] = [document.getElementsByClassName(model.get("place")), new Map()];
+    async initialize({ model: script }) {
+      const model = await channelOf(script);
+      const [places, stops] = [document.getElementsByClassName(`gl-place-${model.model_id}`), new Map()];
       const mount = () => {
         for (const el of [...places].filter((el) => !stops.has(el))) stops.set(el, render({ model, el }));
       };

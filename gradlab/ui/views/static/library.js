@@ -1,7 +1,8 @@
 // Fetches plotly from the kernel, once a page.
 
-function initialize({ model }) {
+async function initialize({ model: script }) {
   if (plotly.loading) return;
+  const model = await channelOf(script);
   model.on("msg:custom", async (_, [source]) => {
     if (plotly.loading) return;
     plotly.loading = true;
