@@ -1,6 +1,5 @@
 """The recipe of `gl.check`: one training pass for gradient flow and the loss, and then the leak tests."""
 
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from gradlab.frameworks.modules import walk
 from gradlab.replay.engine import engine_for
 from gradlab.report import Finding, Report, Step
 from gradlab.report.builder import build_report
+from gradlab.report.findings import traceback_text
 from gradlab.trace.call import Crash
 
 
@@ -163,7 +163,7 @@ class Checker:
 def _crash(error: Exception, visit: Any, in_backward: bool) -> Finding:
     layer, call = visit.key if visit and not in_backward else ("", 0)
     evidence = f"It raised {Crash('forward', error).summary.rstrip('.')}."
-    text = "".join(traceback.format_exception(error))
+    text = traceback_text(error)
     phase: Any = "backward" if in_backward else "forward"
     return Finding(layer, phase, "error", "crash", evidence, "See the traceback.", call, traceback=text)
 

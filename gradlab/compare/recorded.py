@@ -191,9 +191,7 @@ def _replayed(
             evidence = f"On the recorded input, {gap} (the recorded value)."
             if not pair.disagreements and pair.rms:
                 error, limit = percent(relative(pair)), percent(allowed / pair.rms)
-                evidence += (
-                    f" The tensor's relative error is {error}, while rounding explains at most {limit}."
-                )
+                evidence += f" The tensor's relative error is {error}, while rounding allows {limit}."
             if factor := constant_factor(pair):
                 evidence += f" Every value is {1 / factor:.5g} times the recorded value."
             fix = "Compare this layer's code with that of the recorded run."

@@ -98,7 +98,7 @@ class _Judge:
             self._factors += [] if factor is None else [factor]
             how = (
                 f"differs from the reference by {percent(min(gap, 2) * size / (other.rms or size))}, while "
-                f"rounding explains at most {percent(allowed)}."
+                f"rounding allows {percent(allowed)}."
             )
             how = "contains NaN or Inf, but the reference does not." if math.isinf(gap) else how
             how += f" Every value is {factor:.4g} times the reference value." if factor is not None else ""

@@ -11,6 +11,7 @@ from gradlab.judge.alarm import Alarm, capitalised
 from gradlab.judge.measure.sides import Sides
 from gradlab.judge.measure.source import is_users, source_label
 from gradlab.report import Finding
+from gradlab.report.findings import traceback_text
 from gradlab.trace.call import Crash
 
 FORK = "the runs call different layers"
@@ -30,7 +31,7 @@ def crash_alarm(crash: Crash, where: str) -> Alarm:
     if stray := next((name for name in places if name.startswith("self.") and places[name] != usual), None):
         evidence += f" `{stray}` is on {places[stray]}: a plain attribute does not move with the model."
         fix = "Register that tensor as a buffer, so that `.to()` moves it."
-    source, text = None, "".join(traceback.format_exception(crash.error))
+    source, text = None, traceback_text(crash.error)
     for frame, line in traceback.walk_tb(crash.error.__traceback__):
         if is_users(frame.f_globals.get("__name__", "")):
             source = source_label(frame.f_code.co_filename, line)

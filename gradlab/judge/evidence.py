@@ -34,8 +34,9 @@ def over_the_limit(excess: Excess) -> str:
         f"{largest_gap(describe(excess.facts.call, excess.phase, excess.name), tested, excess.exact, scores)}"
     )
     if pair.error_rms > allowed and pair.rms:
-        error, limit = percent(relative(pair)), percent(allowed / pair.rms)
-        sentence += f". The tensor's relative error is {error}, while rounding explains at most {limit}"
+        measured = excess.facts.scores[excess.phase, excess.name].budget  # as in the report's table
+        error, limit = percent(relative(pair)), percent(thresholds.LIMIT * measured / pair.rms)
+        sentence += f". The tensor's relative error is {error}, while rounding allows {limit}"
     else:
         sentence += ", a larger error than rounding can explain"
     if factor := constant_factor(pair):

@@ -325,12 +325,14 @@ class _Search:
             if proposal in self.tried:
                 break
             config = proposal
-        return min(self.tried, key=lambda it: (len(self.faults(it)), len(it.layers)))
+        return min(self.tried, key=lambda tried: (len(self.faults(tried)), len(tried.layers)))
 
     def prune(self, config: Config, start: Config) -> Config:
         """Drop whatever can be dropped, until nothing can."""
         remaining = self.faults(config)
-        while simpler := next((it for it in _simpler(config, start) if self.faults(it) <= remaining), None):
+        while simpler := next(
+            (other for other in _simpler(config, start) if self.faults(other) <= remaining), None
+        ):
             config = simpler
         return config
 
@@ -354,7 +356,9 @@ def _answer(config: Config, finding: Finding, report: Report) -> Config:
     if finding.cause not in BY_PRECISION and not (finding.cause == "crash" and report.on.keep_wide):
         return config
     dtype, kept = _entry(config, layer)
-    widest = max([config.layers[it] for it in config.keep_wide] + [WIDER.get(narrow, "float64")], key=_bytes)
+    widest = max(
+        [config.layers[name] for name in config.keep_wide] + [WIDER.get(narrow, "float64")], key=_bytes
+    )
     needed = str(worked.get("dtype", widest))
     if dtype is None or _bytes(needed) > _bytes(dtype):
         return _set(config, layer, needed, _needs_wide_result(finding, report))

@@ -133,7 +133,11 @@ class Probe:
             if path not in floats:
                 return tensor
             exact = framework.array(tensor)
-            rounded = converted(exact, None, self._narrow) if self._rounds else exact
+            # Autocast rounds inside a layer's ops, and some layers' results not at all.
+            stays_wide = self._config.autocast and (
+                narrow is None or (path in narrow and narrow[path].dtype.itemsize > self._narrow.itemsize)
+            )
+            rounded = converted(exact, None, self._narrow) if self._rounds and not stays_wide else exact
             rounding, inner = _difference(rounded, exact), None
             if narrow is not None:
                 twin = framework.array(narrow.get(path, tensor))

@@ -1,6 +1,8 @@
 """Findings, the fixes that were tried for them, and the errors of the whole model."""
 
+import re
 from dataclasses import dataclass, field
+from traceback import format_exception
 from typing import Literal
 
 from gradlab.report.steps import Phase
@@ -134,3 +136,9 @@ class Whole:
     reason: str | None = None
     output_name: str | None = None  # of the worst output, if there are several
     padded: bool = False  # the output's error excludes padded positions
+
+
+def traceback_text(error: BaseException) -> str:
+    """With file names only. Reports are shared, and a folder may name a user or a project."""
+    text = "".join(format_exception(error))
+    return re.sub(r'^([ |]*File ")[^"\n]*[/\\]', r"\1", text, flags=re.MULTILINE)

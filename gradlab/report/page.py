@@ -62,7 +62,7 @@ def _body(report: ReportData, drawing: str, open_table: bool | None) -> str:
     parts = [
         f"<p><b>{escape(text.title(report))}</b></p>",
         *shown,
-        _folded(f"{len(more)} more finding(s)", "".join(more)) if more else "",
+        _folded(text.plural(len(more), "more finding"), "".join(more)) if more else "",
         "" if not report.culprit else f"<p>{_prose(text.whole(report))}</p>",
         *(f"<p>{_prose(line)}</p>" for line in text.caveats(report)),
         drawing,

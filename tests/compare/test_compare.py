@@ -92,6 +92,7 @@ def test_a_crash_on_one_side_keeps_the_steps_before_it(device):
     report = gl.compare(mlp(nn.ReLU(), picky), randn(4, 8), f"{device}/float16")
     assert errors(report) == [("2", "forward", "crash")]
     assert [step.layer for step in report.steps] == ["0", "1", "2"] and report.steps[0].output.total < 1e-2
+    assert 'File "test_compare.py"' in report.culprit.traceback and 'File "/' not in report.culprit.traceback
     assert "no half-precision kernel" in report.culprit.traceback and "only" in report.culprit.evidence
     assert report.culprit.source.startswith("test_compare.py:")
 

@@ -403,7 +403,7 @@ def test_a_fix_that_worked_mends_the_model_and_the_evidence_fits_the_ops(engine,
         assert not any(op.nonfinite for op in ops[: ops.index(guilty)])
     if numbers := quoted("nearly equal numbers of about #: in \\w+ the difference is # instead of #"):
         assert numbers[0] > 16 * abs(numbers[2])
-    if numbers := quoted("relative error is #%, while rounding explains at most #%"):
+    if numbers := quoted("relative error is #%, while rounding allows #%"):
         assert numbers[0] > numbers[1]
 
 

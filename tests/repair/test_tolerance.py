@@ -299,7 +299,7 @@ def test_a_float_layer_is_tied_again():
 
 
 def test_layers_that_autocast_leaves_in_float32_are_not_planned():
-    model, x = network(8)
+    model, x = nn.Sequential(nn.Embedding(50, 32), *network(8)[0]), torch.randint(50, (4, 8))
     on = gl.Config("cpu", "float32", autocast="bfloat16")
     plan = plan_for(model, x, on, tolerance=plan_for(model, x, on, tolerance=1).error / 3)
-    assert plan.ok and plan.layers and not [layer for layer in plan.layers if layer.endswith("norm")]
+    assert plan.ok and plan.layers and not [layer for layer in plan.layers if layer == "0" or "norm" in layer]

@@ -174,7 +174,7 @@ class Session:
         self.open(Subject(example, name), example.on, "cpu/float64", 0)
 
     def open_empty(self) -> None:
-        on, against = (Config(it.device, it.dtype) for it in (self.setup.on, self.setup.against))
+        on, against = (Config(side.device, side.dtype) for side in (self.setup.on, self.setup.against))
         if self.subject is None:
             on, against = Config(best_device()), Config("cpu", "float64")
         self.open(Subject(Example(nn.Chain(), None)), on, against, 0)
@@ -189,7 +189,7 @@ class Session:
         self.resume(document)
 
     def resume(self, document: Document) -> None:
-        kept = [it for it in self.documents if it.holds_work or it is document]
+        kept = [other for other in self.documents if other.holds_work or other is document]
         self.documents = kept + [document] * (document not in kept)
         self.inherited = [other for other in self.inherited if other is not document]
         self._start(document)

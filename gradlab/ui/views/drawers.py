@@ -78,7 +78,7 @@ class OverviewDrawer:
             for device in ("cpu", "cuda")
             for dtype in toggling.DTYPES
         }
-        grid = [parts.text("label", it) for it in ("", *toggling.DTYPES)]
+        grid = [parts.text("label", dtype) for dtype in ("", *toggling.DTYPES)]
         for device, label in (("cpu", "CPU"), ("cuda", "GPU")):
             grid += [parts.text("label", label), *(self._cells[device, dtype] for dtype in toggling.DTYPES)]
         self.box = parts.box("drawer overview", *grid)
@@ -198,7 +198,7 @@ class ShareDrawer:
         session.notice = Notice("done", "This chain as Python:", script.code(session))
 
     def draw(self, session: Session) -> None:
-        files = {it: it for it in sharing.files_here()}
+        files = {name: name for name in sharing.files_here()}
         self._parts.write(self._files, "", {"": "a file in this folder" if files else "no file here"} | files)
         show(self._code, session.setup.recipe)
         formats = sharing.formats(session)
@@ -228,7 +228,7 @@ class Drawers:
         self._open = None if self._open == name else name
         if name not in self._made:
             self._made[name] = self._makers[name]()
-            self.box.children = tuple(it.box for it in self._made.values())
+            self.box.children = tuple(drawer.box for drawer in self._made.values())
 
     def draw(self, session: Session) -> None:
         is_new = self._changes.seen("document", id(session.document))

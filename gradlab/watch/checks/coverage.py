@@ -9,6 +9,7 @@ import numpy as np
 
 from gradlab.frameworks.protocols import Module, Tensor
 from gradlab.frameworks.training import optimized_weights
+from gradlab.report.text import plural
 from gradlab.watch.checks.base import Check, Context
 from gradlab.watch.models import instances
 from gradlab.watch.records import SAMPLE_SIZE, Step
@@ -113,7 +114,7 @@ class NotOptimized(Check):
         evidence = f"No optimizer holds {listed}, so backward computes gradients that are never applied."
         fix = "Pass these weights to the optimizer. If they should stay fixed, call `requires_grad_(False)`."
         if strays := [weight for weight in step.held if id(weight) not in names and weight.grad is None]:
-            evidence += f" {kind} holds {len(strays)} other tensor(s) that are not in the model."
+            evidence += f" {kind} holds {plural(len(strays), 'other tensor')}, outside the model."
             fix = "Create the optimizer after the last change to the model's layers, from its parameters."
         elif not step.weights:
             evidence += f" None of the weights that {kind} holds gets a gradient."
