@@ -220,7 +220,7 @@ class DiffState:
         elif match.by_name or match.distance < RECOGNISABLE:
             evidence = (
                 f"{what} differs from {other} by {percent(relative(*match.paired_rows()))}, while rounding "
-                f"explains at most {percent(allowed)}."
+                f"allows {percent(allowed)}."
             )
         else:
             evidence = f"{what} does not match any tensor of the reference."

@@ -17,7 +17,7 @@ def summary(report: ReportData) -> str:
         parts.append(f"{text.MARKS[text.status(report)]} {_prose(text.verdict(report))}")
     parts += [part for finding in findings[:MOST_FINDINGS] for part in _finding(report, finding)]
     if findings[MOST_FINDINGS:]:
-        parts.append(f"{len(findings) - MOST_FINDINGS} more finding(s) are in the full report.")
+        parts.append(f"The full report has {text.plural(len(findings) - MOST_FINDINGS, 'more finding')}.")
     if report.culprit and (overall := text.whole(report)):
         parts.append(_prose(overall))
     parts += [*map(_prose, text.caveats(report)), _steps(report), _escaped(text.provenance(report))]

@@ -89,9 +89,9 @@ def test_a_long_report_is_folded_in_a_notebook_and_cut_in_markdown():
         Finding(f"block.{i}", "forward", "error", "overflow", "Big.", "Widen.") for i in range(12)
     ]
     assert "<details open>" in deep(3)._repr_html_()
-    assert "<details open>" not in report._repr_html_() and "7 more finding(s)" in report._repr_html_()
+    assert "<details open>" not in report._repr_html_() and "7 more findings" in report._repr_html_()
     markdown = report.to_markdown()
-    assert len(markdown) < 10_000 and "2 more finding(s)" in markdown
+    assert len(markdown) < 10_000 and "2 more findings" in markdown
     assert "block.11 " in markdown and "block.399 " in markdown and "block.200 " not in markdown
 
 
