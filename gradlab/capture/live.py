@@ -39,9 +39,11 @@ class LiveRecorder:
     def attached(self, model: Module) -> Iterator[None]:
         framework, recording = self._framework, self._recording
         root = framework.unwrapped(model)
+        is_parallel = root is not model or framework.is_sharded(model)
         replicated = framework.replicated(root)
         model = root if replicated is None else replicated
         recording.model, recording.environment = framework.kind(model), framework.environment(model)
+        recording.environment |= {"data_parallel": "True"} if is_parallel else {}
         with ExitStack() as hooks:
             hooks.callback(self._finish)
             hooks.enter_context(self._weight_gradients.attached(framework.is_sharded(model)))

@@ -297,8 +297,8 @@ class Leaks:
             "document_leak": "one document",
         }[probe.cause]
         evidence = (
-            f"{place}, {_what_reads_what(probe, origin)}. Perturbing {replaced} also changes other parts of "
-            f"the model's `{output}`."
+            f"{place}, {_what_reads_what(probe, origin)}. Perturbing {replaced} also changes parts of "
+            f"the model's `{output}` that must stay the same."
         )
         # The functional form of a batch norm cannot be switched to running statistics.
         is_meant = "batch_norm" in (origin.op or "")

@@ -100,8 +100,9 @@ def broadcast_words(op: str, prediction: tuple[int, ...], target: tuple[int, ...
 
 
 def double_softmax_words(op: str, first: str, place: str) -> tuple[str, str]:
+    known_as = ", the first part of a cross-entropy," * (op == "log_softmax")
     return (
-        f"`{op}` expects logits, but it receives the result of a {first} in {place}. Those values "
+        f"`{op}`{known_as} expects logits, but it receives the result of a {first} in {place}. Those values "
         "lie between 0 and 1, so the model can never become confident, and its gradients are small.",
         f"Remove the first {first}, and pass the logits.",
     )

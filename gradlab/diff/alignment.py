@@ -67,11 +67,33 @@ def aligned_places(match: Match) -> Places:
     real, inputs = match.real_rows(), (a, b)
     many = int(len(real[0]) <= len(real[1]))
     offered, found = inputs[many][real[many]], []
+    own_place = _places_by_sample(match.tracks[1 - many], match.tracks[many], rows[1 - many], rows[many])
+    rounding = LIMIT * max(track.owner.roundoff for track in match.tracks)
     for place in real[1 - many]:
         gaps = np.square(offered - inputs[1 - many][place]).sum(1)
-        options = real[many][~(gaps > gaps.min())]
-        found.append(options[np.square(rows[many][options] - rows[1 - many][place]).sum(1).argmin()])
+        options, row = real[many][~(gaps > gaps.min())], rows[1 - many][place]
+        errors = np.linalg.norm(rows[many][options] - row, axis=1)
+        # A repeated token may give equal rows in several samples, which still have different gradients.
+        tied = options[errors <= 2 * errors.min() + rounding * np.linalg.norm(row)]
+        found.append(own_place[place] if own_place[place] in tied else options[errors.argmin()])
     return (real[0], np.array(found)) if many else (np.array(found), real[1])
+
+
+def _places_by_sample(few: Track, many: Track, few_rows: np.ndarray, many_rows: np.ndarray) -> np.ndarray:
+    """For each row of `few`, the same position in the same sample of `many`, or −1 if that is not known."""
+    samples = []
+    for track in (few, many):
+        values, arrays, numbers = track.recording.values, track.recording.arrays, track.owner.first_inputs
+        counts = [math.prod(values[n].shape[:1]) for n in numbers]
+        parts = (np.array_split(arrays[n].ravel(), count) for n, count in zip(numbers, counts, strict=True))
+        samples.append([x for part in parts for x in part])
+    each = len(few_rows) // len(samples[0])
+    fit = (len(few_rows), len(many_rows)) == (each * len(samples[0]), each * len(samples[1]))
+    if not fit or len({x.shape for side in samples for x in side}) != 1:
+        return np.full(len(few_rows), -1)
+    index = {x.tobytes(): place for place, x in reversed(list(enumerate(samples[1])))}
+    found = np.array([index.get(x.tobytes(), -1) for x in samples[0]])[:, None]
+    return np.where(found < 0, -1, found * each + np.arange(each)).ravel()
 
 
 def _inputs_by_row(track: Track, count: int) -> np.ndarray | None:

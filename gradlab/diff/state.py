@@ -50,6 +50,11 @@ class DiffState:
             for layer in layers:
                 if not any(f"{key[0]}.".startswith(f"{layer}.") for key in side.nodes):
                     raise ValueError(f"`names` has {layer!r}, but {side.recording.model} ran no such layer.")
+        # The big batch may have been recorded on one rank of the same job, without the wrapper.
+        smaller, larger = sorted((self.mine, self.theirs), key=_count_samples)
+        wrapped = ["data_parallel" in side.recording.environment for side in (smaller, larger)]
+        if wrapped == [True, False] and _count_samples(larger) == _count_samples(smaller) * smaller.ranks:
+            larger.ranks = 1
         self.matcher = Matcher(self.theirs, names)
         tf32 = any(recording.environment.get("tf32") == "True" for recording in (tested, reference))
         self.floor = TF32_ROUNDOFF if tf32 else _LEAST_ROUNDING
@@ -270,3 +275,7 @@ def _underflow(phase: Phase, name: str, match: Match) -> Finding | None:
     if phase == "forward":
         return Finding("", phase, "error", "underflow", evidence, "Use bfloat16 or float32 for this layer.")
     return Finding("", phase, "warning", "underflow", evidence, "Use loss scaling.")
+
+
+def _count_samples(tracks: Tracks) -> int:
+    return sum(math.prod(tracks.recording.values[number].shape[:1]) for number in tracks.first_inputs)

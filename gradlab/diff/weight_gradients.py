@@ -10,6 +10,7 @@ from gradlab.diff.figures import stats_of
 from gradlab.diff.matching import RECOGNISABLE, distance
 from gradlab.diff.state import MANY_VALUES, SCALED, DiffState
 from gradlab.diff.tracks import Node, Track, Tracks
+from gradlab.diff.weighting import uneven_ranks
 from gradlab.diff.weights import Gradient, has_gradient, twins_of
 from gradlab.judge.thresholds import LIMIT
 from gradlab.report import Finding
@@ -29,6 +30,12 @@ def judge_weight_gradients(state: DiffState, distances: dict[Track, float], roun
                 "One recording lacks the weights' final gradients, so they were not compared."
             ] * any(trained)
             return
+    for run, whose in ((mine, "tested run"), (theirs, "reference")):
+        if any(run.values[number].largest for number in run.earlier_gradients.values()):
+            state.notes.append(
+                f"`.grad` was not zero when the {whose} began. Only what the recorded passes added to it was "
+                "compared. If that is not intended, call `zero_grad()` first."
+            )
     twins = twins_of(state)
     judge = _Judge(state, distances, rounding)
     for name in reversed(mine.weights):
@@ -271,7 +278,9 @@ class _Judge:
             )
             skipped = self._faults
         elif state.weighting:
-            state.add(state.mine.root, state.weighting)
+            # One rank's recording shows one factor. If no factor fits the average, the other ranks' differ.
+            uneven = state.mine.ranks > 1 and 2 * len(self._factors) < len(self._faults)
+            state.add(state.mine.root, uneven_ranks(state.weighting) if uneven else state.weighting)
             skipped = self._faults
         elif self._is_after_backward():
             scale = ""
@@ -299,7 +308,7 @@ class _Judge:
                     self._add(*fault)
         for node, _ in skipped:
             if not state.is_blamed(node, "backward"):
-                state.sheets["backward", node].unjudged = "the incoming gradient already differs"
+                state.sheets["backward", node].unjudged = "the final gradients differ, as reported above"
 
 
 def _gradients(tracks: Tracks, names: list[str]) -> list[Gradient]:

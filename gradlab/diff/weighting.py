@@ -1,5 +1,7 @@
 """A step may be split into micro-batches or over ranks. Each pass's loss then has a factor of its own."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gradlab.diff import likeness
@@ -50,6 +52,15 @@ def take_out_factors(state: DiffState) -> None:
         state.weighting = _finding(state, wrong, uneven=np.ptp(wrong) > state.tolerance * abs(wrong).max())
 
 
+def uneven_ranks(finding: Finding) -> Finding:
+    fix = (
+        "Divide each rank's summed loss by the number of tokens on all ranks, and multiply it by the number "
+        "of ranks."
+    )
+    evidence = f"The ranks are weighted unevenly. {finding.evidence}"
+    return replace(finding, cause="uneven_weighting", evidence=evidence, fix=fix)
+
+
 def _finding(state: DiffState, factors: np.ndarray, uneven: bool) -> Finding:
     ranks = state.mine.ranks
     cause: Cause = "uneven_weighting" if uneven else "mismatch"
@@ -70,15 +81,10 @@ def _finding(state: DiffState, factors: np.ndarray, uneven: bool) -> Finding:
             "optimizer step instead of the number in that micro-batch."
         )
     if ranks > 1:
-        evidence += (
-            f" This was measured on rank {state.mine.recording.environment.get('rank')}, after "
-            "averaging over "
-            f"{ranks} ranks."
-        )
+        rank = state.mine.recording.environment.get("rank")
+        evidence += f" This was measured on rank {rank}, allowing for the average over {ranks} ranks."
         fix = (
-            f"If each rank computes the whole loss from gathered tensors, multiply it by {ranks}, or "
-            "gather with "
-            "gradients. If the ranks have unequal numbers of tokens, divide by their mean number over "
-            "all ranks."
+            f"If each rank computes the whole loss from gathered tensors, multiply it by {ranks}, or gather "
+            "with gradients. If the ranks have unequal numbers of tokens, divide by their mean number."
         )
     return Finding("", "backward", "error", cause, evidence, fix)

@@ -115,7 +115,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     ]
     if any((finding.phase, finding.severity) == ("forward", "error") for finding in own):
         state.unjudged.setdefault(
-            "backward", "the forward pass is already wrong, so the backward pass was skipped"
+            "backward", "the forward pass is already wrong, so the backward pass was not judged"
         )
     errors = [alarm for alarm in alarms if alarm.finding.severity == "error" and alarm.numeric]
     forward, backward = (distances.input_error(facts, phase) for phase in PHASES)

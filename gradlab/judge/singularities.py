@@ -9,7 +9,7 @@ from gradlab.stats.arrays import has_nan, is_finite, number, position, wide
 
 _NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "pow"}
 _DOMAINS = {"acos": "[-1, 1]", "asin": "[-1, 1]", "atanh": "(-1, 1)", "log1p": "(-1, Inf)", "logit": "(0, 1)"}
-_BEFORE = "Masking the result afterwards does not help, because the gradient is still NaN."
+_BEFORE = "Masking the result afterwards can still leave NaN in the gradient."
 
 
 def explain(traced: TracedOp) -> tuple[str, str]:
@@ -50,7 +50,10 @@ def explain(traced: TracedOp) -> tuple[str, str]:
     if not all(map(math.isfinite, given)):
         return seen + where, f"Replace the infinite values before this op. {_BEFORE}"
     if 0 in given:
-        return seen + where, f"Keep the input of this op away from 0: add an epsilon, or clamp it. {_BEFORE}"
+        return seen + where, (
+            "Keep that value away from 0: clamp it, or add an epsilon. Put the epsilon inside a square root "
+            f"or logarithm, as in `(x + eps).sqrt()`. {_BEFORE}"
+        )
     return seen + where, f"Clamp or replace the inputs at which this op has no finite result. {_BEFORE}"
 
 

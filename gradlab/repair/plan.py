@@ -125,8 +125,11 @@ class Plan:
         else:
             change = f"Run {plural(len(self.layers.keys() - {LOSS}), 'layer')} in a wider dtype"
             change += ", and the loss too" * (LOSS in self.layers)
+        change += f", for {size_text(self.extra_bytes)} more memory"
+        if not (self.layers or self.float_layers):
+            change = "No layer needs a wider dtype" if self.ok else "A wider dtype did not help in any layer"
         lines = [
-            f"{change}, for {size_text(self.extra_bytes)} more memory. Found in {plural(self.runs, 'run')}.",
+            f"{change}. Found in {plural(self.runs, 'run')}.",
             *self._tolerance_lines(),
         ]
         for finding in _errors([self.report]):

@@ -282,4 +282,4 @@ def _outcome(step: Step, stops: bool) -> str:
     if step.is_midway:
         return "The optimizer had already moved the weights in this step, and they are still finite."
     late = " The loop had moved on, so its own counters and scheduler are a step ahead." * bool(step.guard)
-    return f"The update was not applied, and the buffers are as before that step.{late}"
+    return f"The update was not applied, and the buffers were restored.{late}"

@@ -65,7 +65,7 @@ def test_code_between_children_is_blamed_on_its_holder(device):
     reasons = {(step.layer, step.phase): step.unjudged for step in report.unjudged}
     assert (
         reasons.pop(("1.0", "backward"))
-        == "the forward pass is already wrong, so the backward pass was skipped"
+        == "the forward pass is already wrong, so the backward pass was not judged"
     )
     assert set(reasons.values()) == {"the inputs already contain NaN or Inf"}
     assert "`q @ k.mT`" in report.culprit.evidence

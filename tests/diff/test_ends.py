@@ -369,3 +369,37 @@ def test_a_missing_nested_output_passes_only_if_it_is_a_cache(key):
     reference = run(Model(lambda y: {"y": y, key: [{"depth": 2 * y}]}), x)
     report = gl.diff(run(Model(lambda y: {"y": y}), x), reference)
     assert report.ok == (key == "cache") == (not report.unexamined), report.diagnosis
+
+
+def test_gradients_from_before_the_recording_are_pointed_out():
+    model = Model()
+    first, second = (run(model, rows(8), backward=True) for _ in range(2))
+    assert any("not zero when the tested run began" in note for note in gl.diff(second, first).notes)
+    assert not any("not zero" in note for note in gl.diff(first, first).notes)
+
+
+def token_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 16), nn.Linear(16, 12))  # so that tokens repeat
+    tokens, labels = torch.randint(5, (2, 4, 9))
+    labels[:2, 3:] = -100
+
+    def step(name, model, tokens, labels, count):
+        model.zero_grad()
+        with gl.record(model, folder / f"{name}{rank}.gradrun"):
+            (F.cross_entropy(model(tokens).mT, labels, reduction="sum") / count).backward()
+
+    step("big", model, tokens, labels, 24)
+    own = nn.parallel.DistributedDataParallel(model), tokens.chunk(2)[rank], labels.chunk(2)[rank]
+    step("uneven", *own, (6, 18)[rank])
+    step("even", *own, 12)
+    torch.distributed.destroy_process_group()
+
+
+def test_ranks_with_unequal_token_counts_against_a_big_batch_from_the_same_job(tmp_path):
+    torch.multiprocessing.spawn(token_rank, (tmp_path,), nprocs=2)
+    for rank, factor in enumerate(["2", "0.6667"]):
+        assert_clean(gl.diff(tmp_path / f"even{rank}.gradrun", tmp_path / "big0.gradrun"))
+        found = gl.diff(tmp_path / f"uneven{rank}.gradrun", tmp_path / "big0.gradrun").culprit
+        assert found.cause == "uneven_weighting" and f"scaled by {factor} " in found.evidence

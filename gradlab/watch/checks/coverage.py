@@ -114,7 +114,10 @@ class NotOptimized(Check):
         evidence = f"No optimizer holds {listed}, so backward computes gradients that are never applied."
         fix = "Pass these weights to the optimizer. If they should stay fixed, call `requires_grad_(False)`."
         if strays := [weight for weight in step.held if id(weight) not in names and weight.grad is None]:
-            evidence += f" {kind} holds {plural(len(strays), 'other tensor')}, outside the model."
+            evidence += (
+                f" {kind} holds {plural(len(strays), 'parameter')} from outside the model, as when a layer "
+                "is replaced."
+            )
             fix = "Create the optimizer after the last change to the model's layers, from its parameters."
         elif not step.weights:
             evidence += f" None of the weights that {kind} holds gets a gradient."
