@@ -54,7 +54,7 @@ def test_tour(run):
     reports = run("tour", afterwards=in_float32)
     assert verdicts(reports) == {
         "report": [("3", "forward", "overflow")],
-        "mended": CLEAN,
+        "fixed": CLEAN,
         "gpu_against_cpu": CLEAN,
     }
     assert nans(reports["report"]) == 0 and reports["report"].steps[4].output.inherited > 0.1
@@ -77,7 +77,7 @@ def test_five_models(run):
         "stray_statistics": [("1", "forward", "crash")],
         "cpu_only_mish": [("1", "forward", "crash")],
         "overflowing_mish": [("1", "backward", "overflow")],
-        **{f"{name}_mended": CLEAN for name in ("conv1d", "unet", "mlp", "mish", "cnn")},
+        **{f"{name}_fixed": CLEAN for name in ("conv1d", "unet", "mlp", "mish", "cnn")},
     }
     assert sum(step.output is not None for step in reports["stray_epsilon"].steps) > 10
 
@@ -120,7 +120,7 @@ def test_cuda_kernel(run):
 def test_pytorch(run):
     pytest.importorskip("torch")
     reports = run("pytorch", without="pretrained")
-    clean = dict.fromkeys(["in_float32", "mended", "mixed"], CLEAN)
+    clean = dict.fromkeys(["in_float32", "fixed", "mixed"], CLEAN)
     assert verdicts(reports) == {"in_float16": [("1", "forward", "overflow")], **clean}
     assert "scores.exp()" in reports["in_float16"].culprit.evidence and reports["in_float16"].culprit.source
 
@@ -142,7 +142,7 @@ def test_porting(run):
     pytest.importorskip("transformers")
     found = verdicts(run("porting"))
     assert found["transposed"][0] == ("blocks.0.mix", "forward", "mismatch")
-    assert (found["other_gelu"], found["mended"]) == ([("blocks.0.gelu", "forward", "mismatch")], CLEAN)
+    assert (found["other_gelu"], found["fixed"]) == ([("blocks.0.gelu", "forward", "mismatch")], CLEAN)
 
 
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.name)
@@ -159,7 +159,7 @@ def test_the_recordings_are_those_in_use_and_are_small_and_labelled():
     assert {path.stem for path in paths} == {name for notebook in ALL for name in recordings_in(notebook)}
     for path in paths:
         report = gl.load(path)
-        assert "a recording, made on NVIDIA" in report.diagnosis and report.on.device == "cuda"
+        assert "a saved report, made on NVIDIA" in report.diagnosis and report.on.device == "cuda"
         assert path.stat().st_size < 100_000 and 'File \\"/' not in report.to_json()
 
 

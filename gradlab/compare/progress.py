@@ -29,7 +29,7 @@ def progress_bar(progress: bool | Progress) -> Iterator[Bar]:
             bar.update(done - bar.n)
 
         def show(report: Report) -> None:
-            if bar.format_dict["elapsed"] > _DELAY:
+            if not bar.disable and bar.format_dict["elapsed"] > _DELAY:
                 bar.write(text.printable(f"{report.verdict}\nTrying fixes..."), file=bar.fp)
                 bar.set_description("Trying fixes", refresh=False)
 

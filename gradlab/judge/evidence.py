@@ -40,7 +40,12 @@ def over_the_limit(excess: Excess) -> str:
     else:
         sentence += ", a larger error than rounding can explain"
     if factor := constant_factor(pair):
-        sentence += f". Every value is {factor:.6g} times the exact value"
+        rest = pair.error_squares - (factor - 1) * pair.error_dot
+        is_exact = (
+            rest <= pair.count * (excess.roundoff * thresholds.LIMIT * pair.rms * max(abs(factor), 1)) ** 2
+        )
+        times = f"Every value is {factor:.6g}" if is_exact else f"On average, a value is {factor:.3g}"
+        sentence += f". {times} times the exact value"
     return f"{sentence}{_location(scores > thresholds.LIMIT)}."
 
 

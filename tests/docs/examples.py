@@ -20,7 +20,7 @@ MODULES = {"python": [], "gradlab": ["-m", "gradlab"], "pytest": ["-m", "pytest"
 def output_of(command, folder):
     program, *arguments = shlex.split(command)
     settings = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    settings |= {"PYTHONUNBUFFERED": "1", "COLUMNS": "100", "OMP_NUM_THREADS": "1"}
+    settings |= {"PYTHONUNBUFFERED": "1", "COLUMNS": "100", "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
     settings |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     done = subprocess.run(
         [sys.executable, *MODULES[program], *arguments],

@@ -26,7 +26,7 @@ def plan_for(example, **options):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", [*BY_PRECISION, "sigmoid_then_bce"])
-def test_a_plan_mends_the_fault_and_needs_every_layer(name, engine, device):
+def test_a_plan_fixes_the_fault_and_needs_every_layer(name, engine, device):
     example = cases.load(engine, name, device=device)
     plan = plan_for(example)
     assert plan.ok and plan.runs <= 8, plan
@@ -75,7 +75,7 @@ def test_every_batch_counts():
 
 
 @pytest.mark.pretrained
-def test_flan_t5_in_float16_is_mended():
+def test_flan_t5_in_float16_is_fixed():
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     name = "google/flan-t5-small"

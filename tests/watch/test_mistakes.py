@@ -234,6 +234,7 @@ def test_a_mistake_is_one_finding_and_one_warning(make, wrong, given, tmp_path, 
         loop()
     cause, words = MISTAKES[make]
     told = [str(warning.message) for warning in told if warning.category is RuntimeWarning]
+    told = [words for words in told if "os.fork()" not in words]  # JAX's, if another test has loaded it
     assert [finding.cause for finding in watch.findings] == [cause] * wrong and len(told) == wrong, told
     for finding in watch.findings:
         assert words in finding.evidence and finding.fix in told[0] and ".py:" in finding.source

@@ -210,17 +210,19 @@ def test_an_ordinary_step_waits_for_its_own_figures_only(tmp_path, monkeypatch):
     events, wait = [], torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(wait(event)))
     monkeypatch.setattr(guard, "is_busy", lambda weight: False)
-    model, data = network("cuda"), list(batches(6, "cuda"))
+    model, data = network("cuda"), list(batches(9, "cuda"))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with gl.watch(model, optimizer, folder=tmp_path), warnings.catch_warnings(record=True) as waits:
-        train(model, optimizer, data[:1])
+        train(model, optimizer, data[:3])  # these are inspected
+        events.clear()
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            train(model, optimizer, data[1:])
+            train(model, optimizer, data[3:])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0 and len(events) == 6
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0
+    assert len(events) == 2 * 6  # for the gradients, and later for the weights
 
 
 def test_a_gradlab_model_is_watched_alike(tmp_path, device):
