@@ -16,6 +16,7 @@ from gradlab.trace import summaries
 from tests.compare.cases import errors
 from tests.compare.torch_faults import Fn
 from tests.diff.runs import assert_clean, gpt2, run
+from tests.ranks import leaves_its_group
 
 WORDS = torch.randint(1, 100, (2, 12), generator=torch.Generator().manual_seed(0))
 
@@ -202,6 +203,7 @@ def test_a_loss_scale_that_is_taken_out_again():
     assert_clean(gl.diff(step(Model(), 1024), step(Model(), 1)))
 
 
+@leaves_its_group
 def gathering_rank(rank, folder, factor):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     model = nn.parallel.DistributedDataParallel(Model())
@@ -210,7 +212,6 @@ def gathering_rank(rank, folder, factor):
         torch.distributed.all_gather(parts := [torch.empty_like(own) for _ in range(2)], own)
         parts[rank] = own
         (contrastive(torch.cat(parts)) * factor).backward()
-    torch.distributed.destroy_process_group()
 
 
 def contrastive(y):
@@ -378,6 +379,7 @@ def test_gradients_from_before_the_recording_are_pointed_out():
     assert not any("not zero" in note for note in gl.diff(first, first).notes)
 
 
+@leaves_its_group
 def token_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -394,7 +396,6 @@ def token_rank(rank, folder):
     own = nn.parallel.DistributedDataParallel(model), tokens.chunk(2)[rank], labels.chunk(2)[rank]
     step("uneven", *own, (6, 18)[rank])
     step("even", *own, 12)
-    torch.distributed.destroy_process_group()
 
 
 def test_ranks_with_unequal_token_counts_against_a_big_batch_from_the_same_job(tmp_path):

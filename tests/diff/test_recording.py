@@ -160,6 +160,7 @@ def test_the_final_gradient_is_read_after_the_all_reduce(tmp_path):
         model.register_comm_hook(None, doubled)
         with gl.record(model) as run:
             model(x).square().sum().backward()
+        del model  # PyTorch can deadlock if the wrapper outlives its group
     finally:
         torch.distributed.destroy_process_group()
     np.testing.assert_array_equal(passes(run), [gradient_of(x)])

@@ -7,10 +7,12 @@ import torch
 from torch import distributed, nn
 
 import gradlab as gl
+from tests.ranks import leaves_its_group
 from tests.watch.loops import batches, is_finite, rooted, zero_at
 from tests.watch.sharded import plain, train
 
 
+@leaves_its_group
 def replicas(folder):
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
@@ -25,9 +27,9 @@ def replicas(folder):
             train(model if way == "inner" else wrapper, optimizer, rank, 1)
         assert [finding.cause for finding in watch.findings] == causes, watch.findings
         assert all("ranks" in f.evidence and "`0.weight`" in f.evidence for f in watch.findings)
-    distributed.destroy_process_group()
 
 
+@leaves_its_group
 def fsdp1(folder, device):
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -46,9 +48,9 @@ def fsdp1(folder, device):
             train(model, optimizer, rank, 0, device)
         assert all(weight.isfinite().all() for weight in model.parameters())
         assert watch.pulses[0].norm > 0 and not (watch.findings or watch.log.blind_spots)
-    distributed.destroy_process_group()
 
 
+@leaves_its_group
 def offloaded(folder):
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -57,7 +59,6 @@ def offloaded(folder):
     optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(gl.TrainingFault), gl.watch(model, optimizer, folder=folder):
         train(model, optimizer, 1, 0, "cuda")
-    distributed.destroy_process_group()
 
 
 def fit_with_lightning(folder, callback, **options):

@@ -15,6 +15,7 @@ import gradlab as gl
 from gradlab.examples.faulty_layers import Length
 from gradlab.frameworks.torch import guard
 from tests.compare.torch_faults import Fn
+from tests.ranks import leaves_its_group
 from tests.watch.loops import at_step, batches, naive_softplus, network, train, weights
 
 
@@ -237,6 +238,7 @@ def test_a_gradlab_model_is_watched_alike(tmp_path, device):
     assert np.isfinite(model[0].weight.numpy()).all() and "step" not in vars(optimizer)
 
 
+@leaves_its_group
 def run_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     model = nn.parallel.DistributedDataParallel(network(middle=naive_softplus()))
@@ -246,7 +248,6 @@ def run_rank(rank, folder):
             train(model, optimizer, batches(60, spoil=at_step(41, 100.0) if rank else None, seed=rank))
     except gl.TrainingFault as fault:
         (folder / f"{rank}.txt").write_text(f"{fault.step} {fault.rank} {fault.report is not None}")
-    torch.distributed.destroy_process_group()
 
 
 def test_the_report_names_the_rank_where_the_fault_began(tmp_path, monkeypatch):
