@@ -42,14 +42,8 @@ def reports_of(notebook: Path) -> Iterator[tuple[str, gl.Report]]:
 
 
 def labelled(report: gl.Report) -> gl.Report:
-    """The report marked as a recording, with this machine's folders cut from its tracebacks."""
-    findings = [
-        replace(it, traceback=it.traceback and re.sub(r'(?<=File ")[^"]*/', "", it.traceback))
-        for it in report.findings
-    ]
-    return replace(
-        report, findings=findings, environment=report.environment | {"recorded": str(date.today())}
-    )
+    """The report, marked with the day on which it was saved."""
+    return replace(report, environment=report.environment | {"recorded": str(date.today())})
 
 
 def main() -> None:
