@@ -32,7 +32,7 @@ def shrink(names):
         reproducer = gl.shrink(example.model, example.inputs, **cases.arguments(example), progress=False)
         seconds = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
-            test = runpy.run_path(str(reproducer.save(Path(folder) / "test_repro.py")))
+            test = runpy.run_path(str(reproducer.save(Path(folder) / "test_repro.py", quiet=True)))
             try:
                 test[f"test_{reproducer.finding.cause}"]()
                 outcome = "passes"

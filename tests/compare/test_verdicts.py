@@ -434,3 +434,12 @@ def test_a_square_that_overflows_inside_a_loss_is_no_singularity():
     x, loss = torch.ones(16, 1).index_fill(0, torch.tensor(5), 800), torch.nn.functional.mse_loss
     report = gl.compare(torch.nn.Identity(), x, "cpu/float16", loss=loss, target=torch.zeros(16, 1))
     assert (report.culprit.layer, report.culprit.cause) == ("loss", "overflow")
+
+
+@pytest.mark.parametrize("weight", [1e-8, 1e-11])
+def test_a_loss_whose_whole_gradient_underflows_is_an_error(weight):
+    def loss(output):
+        return weight * output.float().square().mean()
+
+    report = gl.compare(torch.nn.Linear(8, 8), torch.randn(16, 8), "cpu/float16", loss=loss)
+    assert (report.culprit.layer, report.culprit.cause) == ("loss", "underflow"), report.diagnosis

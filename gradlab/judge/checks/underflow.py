@@ -12,6 +12,7 @@ from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import number, relative_error, rms
+from gradlab.trace.call import LOSS
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
 _FIXES: dict[Phase, str] = {
@@ -65,7 +66,9 @@ def _is_zero_anyway(facts: Measurement, phase: Phase, name: str, size: float) ->
     """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
     feed, reference = facts.reference_feed, facts.reference
     incoming = max(map(rms, feed.cotangents.values()), default=0.0)
-    if facts.oracle is None or (phase == "backward" and size < thresholds.VANISHED * incoming):
+    # A mean over a large batch makes the loss's own gradient tiny, so there the size proves nothing.
+    vanished = phase == "backward" and facts.call.layer != LOSS and size < thresholds.VANISHED * incoming
+    if facts.oracle is None or vanished:
         return True
     noisy = perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed)
     perturbed = facts.oracle(noisy).of(phase).get(name)
