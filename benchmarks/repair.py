@@ -29,7 +29,11 @@ def enlarged(name):
 def shrink(names):
     for name in names or cases.EXPECTED:
         example, start = enlarged(name), time.perf_counter()
-        reproducer = gl.shrink(example.model, example.inputs, **cases.arguments(example), progress=False)
+        try:
+            reproducer = gl.shrink(example.model, example.inputs, **cases.arguments(example), progress=False)
+        except ValueError as error:
+            print(f"{name:22}not shrunk: {error}", flush=True)
+            continue
         seconds = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
             test = runpy.run_path(str(reproducer.save(Path(folder) / "test_repro.py", quiet=True)))
