@@ -94,7 +94,7 @@ def peer(case, dtype):
 
 def liger_peer(case, dtype):
     """Liger-Kernel's layer, if it is installed and has one for the whole case."""
-    if not find_spec("liger_kernel") or case.layer not in ("LayerNorm", "RMSNorm", "Softmax"):
+    if not (find_spec("liger_kernel") and case in MAIN and case.layer in ("LayerNorm", "RMSNorm", "Softmax")):
         return None
     from liger_kernel import transformers as liger
 
@@ -187,6 +187,8 @@ def compile_peer(case, dtype):
 
 def warm(case, dtype, compiled):
     check(case, *operands(case, dtype))
+    if layer := liger_peer(case, dtype):
+        torch_step(layer, *operands(case, dtype))()
     torch.cuda.empty_cache()
     if compiled:
         compile_peer(case, dtype)
@@ -199,7 +201,7 @@ def measure(case, dtype):
     if (case, dtype) in COMPILED:
         steps.append(torch_step(COMPILED.pop((case, dtype)), x, dy))
     speeds = [5 * x.nbytes / seconds(step) for step in steps]
-    layer = liger_peer(case, dtype) if case in MAIN else None
+    layer = liger_peer(case, dtype)
     liger = layer and 5 * x.nbytes / seconds(torch_step(layer, x, dy))
     del steps, x, dy
     torch.cuda.empty_cache()

@@ -21,7 +21,6 @@ class Formula:
     forward: Callable[[Array, float], Array]  # of x and the parameter
     backward: Callable[[Array, Array, float], Array]  # of x, dy and the parameter
     default: float = 0.0
-    costly: bool = True  # it has an exponential, which a fused kernel plans for
 
 
 def _keep(values: Array, mask: Array) -> Array:
@@ -79,13 +78,12 @@ def _mish_backward(x: Array, dy: Array, _: float) -> Array:
 
 
 FORMULAS = {
-    "identity": Formula(lambda x, _: x.copy("K"), lambda x, dy, _: dy.copy("K"), costly=False),
-    "relu": Formula(_relu, lambda x, dy, _: _keep(dy, ~(x <= 0)), costly=False),
+    "identity": Formula(lambda x, _: x.copy("K"), lambda x, dy, _: dy.copy("K")),
+    "relu": Formula(_relu, lambda x, dy, _: _keep(dy, ~(x <= 0))),
     "leaky_relu": Formula(
         lambda x, slope: np.maximum(x, 0) + slope * np.minimum(x, 0),
         lambda x, dy, slope: _keep(dy, x > 0) + _keep(slope * dy, ~(x > 0)),
         default=0.01,
-        costly=False,
     ),
     "elu": Formula(
         lambda x, alpha: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),

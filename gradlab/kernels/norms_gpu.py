@@ -9,7 +9,6 @@ import numpy as np
 from gradlab.backend import cuda
 from gradlab.backend.devices import Array, namespace, untranspose
 from gradlab.backend.dtypes import widened
-from gradlab.kernels.activations import FORMULAS
 from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named, packed
 from gradlab.kernels.norm_spec import Norm, Stats
 from gradlab.kernels.planning import plan
@@ -74,10 +73,7 @@ def update_running(mean: Array, var: Array, stats: Stats, momentum: float, unbia
 @lru_cache(maxsize=4096)
 def forward_routine(problem: Problem, adds: bool = False) -> Routine:
     """With `adds`, the tensor "residual" is added before the activation."""
-    costly = FORMULAS[problem.norm.activation.name].costly
-    tiles = plan(
-        Job(_sets(problem), problem.dtype, problem.card, 1, reduces=not problem.fixed, costly=costly)
-    )
+    tiles = plan(Job(_sets(problem), problem.dtype, problem.card, 1, reduces=not problem.fixed))
     residual = "residual" if adds else None
     return tiles.routine(
         "norm_forward", "y", "x", residual, *_arguments(problem), RESIDUAL=adds, **_settings(problem)
@@ -87,8 +83,8 @@ def forward_routine(problem: Problem, adds: bool = False) -> Routine:
 @lru_cache(maxsize=4096)
 def backward_routine(problem: Problem) -> Routine:
     sets, wide, learns = _sets(problem), widened(problem.dtype), problem.has_weight or problem.has_bias
-    accumulates, costly = learns and sets.layout == "ROWS", FORMULAS[problem.norm.activation.name].costly
-    tiles = plan(Job(sets, problem.dtype, problem.card, inputs=2, accumulates=accumulates, costly=costly))
+    accumulates = learns and sets.layout == "ROWS"
+    tiles = plan(Job(sets, problem.dtype, problem.card, inputs=2, accumulates=accumulates))
 
     outer, channels, inner = {
         "ROWS": (tiles.partial_rows, sets.length, 1),

@@ -1,4 +1,4 @@
-"""Launch shapes by rule. The size of a set chooses among four methods, each with its cuda/sweep_*.cuh."""
+"""Launch shapes by rule. The size of a set chooses among five methods, each with its cuda/sweep_*.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +9,7 @@ from gradlab.kernels.gpu import ceil_div
 from gradlab.kernels.tiling import WARP, Cut, Job, Plan
 
 PACK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32)  # few, because each is compiled apart
+_MOST_IN_CLUSTER = 8  # blocks, on every card that has clusters
 _LEAST_RAGGED = 16  # packs in a segment, of which two are partly another's
 # Bytes in a plane, with whole packs and without. Shorter ones share too many cache lines with other channels.
 _LEAST_PLANE = {True: 256, False: 2048}
@@ -31,7 +32,13 @@ def plan(job: Job) -> Plan:
     wide = replace(job, ragged=True)
     wide = job if full or wide.length < _LEAST_RAGGED else wide
     # A block of 1,024 threads has its processor to itself, which then idles while the block reduces.
-    return _in_registers(job, 512) or _relay(wide) or _in_registers(job, 1024) or _two_passes(wide)
+    return (
+        _in_registers(job, 512)
+        or _cluster(job)
+        or _relay(wide)
+        or _in_registers(job, 1024)
+        or _two_passes(wide)
+    )
 
 
 def _folded(job: Job) -> Job | None:
@@ -59,14 +66,38 @@ def _in_registers(job: Job, most_threads: int) -> Plan | None:
     return Plan(settings, [(blocks, job.tiling(cut))], cut, blocks)
 
 
+def _cluster(job: Job) -> Plan | None:
+    """Up to eight blocks for a set, of which a processor holds at least two."""
+    card, sets = job.card, job.sets
+    # Ragged sets and rows need more registers than so many threads have.
+    if card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or job.length < 16 or sets.layout == "ROWS":
+        return None
+    cuts = (job.cut(strip, packs) for strip in (32, 16, 8) for packs in range(1, 16 // job.inputs + 1))
+    cut = min(cuts, key=lambda cut: cut.slots * _tile_cost(cut))
+    bytes_per_thread = cut.packs * job.inputs * job.pack_bytes
+    most_threads = min(512, int(0.36 * card.shared_memory) // bytes_per_thread)
+    fewest = min(
+        max(2, card.processors // sets.count), _MOST_IN_CLUSTER
+    )  # a few sets should fill the card too
+    shapes = [
+        (blocks, WARP * ceil_div(cut.slots, WARP * blocks)) for blocks in range(fewest, _MOST_IN_CLUSTER + 1)
+    ]
+    shapes = [(blocks, threads) for blocks, threads in shapes if threads <= most_threads]
+    if not shapes or not job.reduces:
+        return None
+    blocks, threads = min(shapes, key=lambda shape: shape[0] * (shape[1] + 8))  # few blocks, few idle threads
+    shared = threads * bytes_per_thread
+    resident = min(card.shared_memory // (shared + 2048), 768 // threads)
+    whole = cut.whole and cut.slots == blocks * threads
+    settings = job.settings("CLUSTER", cut, threads, resident, WHOLE=whole, STAGES=1, CLUSTER_BLOCKS=blocks)
+    return Plan(settings, [(sets.count * blocks, job.tiling(cut))], cut, sets.count, shared=shared)
+
+
 def _relay(job: Job) -> Plan | None:
     """One block on each processor, with room in its ring for at least three tiles a thread."""
     if job.card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or job.length < 16 or not job.reduces:
         return None
-    # Few threads spend the least on their fixed work, but long arithmetic needs more to hide its latency.
-    # In 16 bits there is no time to do it twice, so its results are kept: 448 threads have the registers.
-    keeps = job.costly and job.dtype.itemsize == job.inputs == 2
-    threads = 448 if keeps else 512 if job.costly or job.accumulates or job.ragged else 256
+    threads = 512 if job.accumulates or job.ragged else 256  # few threads spend the least on their fixed work
     if job.accumulates and job.ragged:  # masks and single weights take registers too
         threads = 288
     room, bytes_per_pack = job.card.shared_memory - 4096, threads * job.inputs * job.pack_bytes
@@ -77,8 +108,8 @@ def _relay(job: Job) -> Plan | None:
     def teams_for(cut: Cut) -> int:
         return job.even_teams(min(job.sets.count, job.card.processors // ceil_div(cut.slots, threads)))
 
-    def work(cut: Cut) -> int:
-        return ceil_div(job.sets.count, teams_for(cut)) * (cut.packs + 2)  # a turn costs about two packs
+    def work(cut: Cut) -> float:
+        return ceil_div(job.sets.count, teams_for(cut)) * _tile_cost(cut)
 
     cuts = (job.cut(strip, packs) for strip in (32, 16, 8) for packs in range(1, most_packs + 1))
     cut = min(filter(teams_for, cuts), key=work, default=None)
@@ -88,10 +119,9 @@ def _relay(job: Job) -> Plan | None:
     lanes = WARP * ceil_div(cut.slots, WARP * (job.card.processors // teams))
     blocks = ceil_div(cut.slots, lanes)
     stages = min(5, room // (cut.packs * bytes_per_pack))
-    couriers = 2 if keeps else stages - 1
     whole = cut.whole and cut.slots % WARP == 0
     settings = job.settings(
-        "RELAY", cut, threads, 1, WHOLE=whole, STAGES=stages, COURIERS=couriers, KEEPS=keeps
+        "RELAY", cut, threads, 1, WHOLE=whole, STAGES=stages, COURIERS=stages - 1, STREAMED=job.streamed
     )
     launch = teams * blocks, job.tiling(cut, lanes=lanes, blocks=blocks)
     mail, shared = job.mail(job.sets.count * blocks), stages * cut.packs * bytes_per_pack
@@ -100,25 +130,26 @@ def _relay(job: Job) -> Plan | None:
 
 def _bands(job: Job) -> Plan | None:
     """One block on each processor, in teams that each hold most of a band of columns."""
-    card, threads, tile_bytes = job.card, 256, min(job.dtype.itemsize, 4) << 13
+    card, threads, tile_bytes = job.card, 256, 16 << 10
     if card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or not job.reduces:
         return None
     packs = tile_bytes // (threads * job.inputs * job.pack_bytes)
-    stages = (
-        card.shared_memory - ((25 if job.inputs == 1 else 18) << 10)
-    ) // tile_bytes  # the rest is for the exchange
+    stages = (card.shared_memory - (14 << 10)) // tile_bytes  # the rest is for the exchange
 
     def choices(strip: int) -> Iterator[tuple[float, int, int, int]]:
         """The time in tiles, and the strip, teams and blocks of a team that give it."""
         bands, tiles = job.length // strip, ceil_div(job.cut(strip, packs).slots, threads)
         if job.length % strip or tiles < 4 or bands * tiles < card.processors:
             return  # the bands would split cache lines, or be too small to pay for their exchanges
-        for teams in range(min(2, bands), min(bands, card.processors) + 1):  # two hide each other's waits
+        for teams in range(1, min(bands, card.processors) + 1):
             blocks = min(tiles, card.processors // teams)
             count = ceil_div(tiles, blocks)
             if count <= 4 * stages:  # where less waits in shared memory, two passes are as fast
-                turn = count + max(0, count - stages) + 5  # first reads, second reads, the exchange
-                yield ceil_div(bands, teams) * turn * (1 + 0.5 / strip), strip, teams, blocks
+                # Another team hides some of the exchange, and so do second reads.
+                waits = max(count - stages, 3 if teams > 1 else 5) + blocks * strip / 1000
+                turn = count + count / job.inputs + waits
+                narrow = 1 + (1 - teams / bands) / strip  # DRAM is quickest when whole rows are read together
+                yield ceil_div(bands, teams) * turn * narrow, strip, teams, blocks
 
     best = min([*choices(16), *choices(8)], default=None)
     if best is None:
@@ -128,9 +159,21 @@ def _bands(job: Job) -> Plan | None:
     tiles = ceil_div(cut.slots, threads)
     stages = min(stages, tiles // blocks)
     whole = cut.whole and cut.slots % threads == 0
-    settings = job.settings("BANDS", cut, threads, 1, WHOLE=whole, STAGES=stages)
+    settings = job.settings(
+        "BANDS",
+        cut,
+        threads,
+        1,
+        WHOLE=whole,
+        STAGES=stages,
+        STREAMED=job.streamed,
+        AHEAD=2,
+        LOCK=4,
+        BATCH_=17,
+    )
     launch = teams * blocks, job.tiling(cut, sets=job.length // strip, blocks=blocks, tiles=tiles)
-    return Plan(settings, [launch], cut, teams, job.mail(job.sets.length * blocks), stages * tile_bytes)
+    mail = job.mail((job.sets.length + job.length // strip) * blocks)  # a box for each column, and a baton
+    return Plan(settings, [launch], cut, teams, mail, stages * tile_bytes)
 
 
 def _two_passes(job: Job) -> Plan:
@@ -168,6 +211,11 @@ def _two_passes(job: Job) -> Plan:
     if blocks == 1 and not sets.positions:  # a part is the total
         return Plan(settings, [summarise, write], cut, teams, job.mail(totals))
     return Plan(settings, [summarise, join, write], cut, teams, job.mail(totals * (blocks + 1)))
+
+
+def _tile_cost(cut: Cut) -> float:
+    """In packs, if the copy engine brings it. Its fixed work is about two, and each strip is one copy."""
+    return (cut.packs + 2) * (1 + 1 / cut.strip)
 
 
 def _threads_per_processor(job: Job) -> int:

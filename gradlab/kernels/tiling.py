@@ -21,7 +21,7 @@ from gradlab.kernels.gpu import C_TYPES, ceil_div, kernel_named
 from gradlab.kernels.routines import Launch, Routine, Scratch
 
 WARP = 32
-SUMMARY_WORDS = 4  # room for any summary that blocks exchange
+_STREAMED_BYTES = 32 << 20  # of a smaller result, the next layer may find much in L2
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,6 @@ class Job:
     inputs: int  # tensors that are read
     accumulates: bool = False  # each thread keeps sums for its columns, so there should be few teams
     reduces: bool = True
-    costly: bool = False  # arithmetic may set the pace, not memory
     banded: bool = False  # few threads, with registers to spare
     ragged: bool = False
 
@@ -91,13 +90,19 @@ class Job:
     def pack_bytes(self) -> int:
         return self.vec * self.dtype.itemsize
 
+    @property
+    def streamed(self) -> bool:
+        """Whether the tensor only passes through L2, so that the kernel should say what to keep."""
+        sets = self.sets
+        return sets.count * sets.segments * sets.length * self.dtype.itemsize > _STREAMED_BYTES
+
     def packs_in(self, registers: int) -> int:
         """How many packs of each input fit in that many registers, once widened."""
         return max(1, 4 * registers // (self.inputs * self.vec * widened(self.dtype).itemsize))
 
     def mail(self, summaries: int) -> int:
-        """The bytes in which blocks exchange that many."""
-        return summaries * SUMMARY_WORDS * widened(self.dtype).itemsize
+        """The bytes in which blocks exchange that many. Backward has two sums; forward, up to four words."""
+        return summaries * (2 if self.inputs == 2 else 4) * widened(self.dtype).itemsize
 
     def cut(self, strip: int, packs: int) -> Cut:
         sets = self.sets
@@ -137,7 +142,7 @@ class Job:
             "BLOCKS_PER_PROCESSOR": resident,
             "LANES": threads,
             "COURIERS": 0,
-            "KEEPS": False,
+            "STREAMED": False,
             "RAGGED": self.ragged,
             "FOLDED": self.sets.positions > 0,
         } | others

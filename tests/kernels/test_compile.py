@@ -26,7 +26,7 @@ SETS = [
     Sets("ROWS", 99, 7),
     Sets("ROWS", 2, 1 << 17),
     Sets("GROUPS", 8, 4096, 10, groups=4),
-    Sets("PLANES", 3, 3136, 50, interleaved=True, groups=3),
+    Sets("PLANES", 99, 3136, 200, interleaved=True, groups=99),
     Sets("COLUMNS", 1, 1024, 65536),
     Sets("ROWS", 99, 50_257),
     Sets("GROUPS", 8, 1089, 30, groups=4),
@@ -45,7 +45,7 @@ def norms(card, inputs):
             "FIXED": index in (3, 9),
             "PARAMETER": C_TYPES[widened(dtype) if index % 3 else dtype],
         }
-        job = Job(sets, dtype, card, inputs, inputs == 2 and sets.layout == "ROWS", costly=inputs == 2)
+        job = Job(sets, dtype, card, inputs, inputs == 2 and sets.layout == "ROWS")
         yield plan(job).settings | flags | {"ACTIVATION": list(FORMULAS)[index % len(FORMULAS)]}
 
 
@@ -107,9 +107,9 @@ def test_compiles(path, card):
 
 
 def test_no_kernel_calls_the_driver_on_sm_120():
-    relayed = [it for it in norms(CARDS[1], 1) if "STAGES" in it]
-    assert relayed
-    for settings in relayed[:2]:
+    methods = {it["METHOD"]: it for it in norms(CARDS[1], 1) if "STAGES" in it}
+    assert set(methods) == {"CLUSTER", "RELAY", "BANDS"}
+    for settings in methods.values():
         binary = cuda.compile_kernel(cuda.kernel(SOURCES / "norm_forward.cu", **settings), 120).read_bytes()
         assert b"__cuda_syscall" not in binary
 

@@ -8,10 +8,11 @@ import pytest
 from gradlab.backend import cuda
 from gradlab.backend.dtypes import bfloat16, float16, float32
 from gradlab.backend.tf32 import use_tf32
+from gradlab.kernels import tiling
 from gradlab.kernels.activations import Activation, activate, activate_backward
 from gradlab.kernels.cast import cast
 from gradlab.kernels.gpu import SOURCES
-from gradlab.kernels.norms import Norm
+from gradlab.kernels.norms import Norm, normalize
 from gradlab.kernels.planning import plan
 from gradlab.kernels.softmax import softmax, softmax_backward
 from gradlab.kernels.tiling import Job, Sets
@@ -77,12 +78,42 @@ def test_odd_lengths_in_eval_mode(shape):
 
 @pytest.fixture
 def five_processors(monkeypatch):
-    """Small tensors then take several bands for each team, with tiles that are read twice."""
+    """Small tensors then run as large ones do: in many turns, with cache hints and tiles read twice."""
     card = replace(cuda.current_card(), processors=5)
     if card.arch < 90:
         pytest.skip("needs compute capability 9.0")
     monkeypatch.setattr(cuda, "current_card", lambda: card)
+    monkeypatch.setattr(tiling, "_STREAMED_BYTES", 0)
     return card
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "sets"),
+    [
+        (Norm("group", 1e-5, 2, MISH), (35, 6, 9000), Sets("GROUPS", 70, 9000, 3, groups=2)),
+        (Norm("group", 1e-5, 1, MISH), (2, 8, 4096), Sets("GROUPS", 2, 4096, 8)),
+        (Norm("instance", 1e-5), (3, 50, 20_008), Sets("PLANES", 150, 20_008, groups=50)),
+        (Norm("batch", 1e-5, 1, MISH), (11, 70, 56, 56), Sets("PLANES", 70, 3136, 11, True, 70)),
+    ],
+    ids=["group", "few-groups", "instance", "batch"],
+)
+def test_a_set_in_a_cluster(norm, shape, sets, dtype):
+    card = cuda.current_card()
+    if card.arch != 90:
+        pytest.skip("these sizes are for compute capability 9.0")
+    assert plan(Job(sets, dtype, card, inputs=2)).settings["METHOD"] == "CLUSTER"
+    x, *others = norm_operands(norm, shape, dtype)
+    operands = send("cuda", x, *others)
+    check_norm(norm, *operands)
+    runs = [[result.get().tobytes() for result in run_norm(norm, *operands)] for _ in range(4)]
+    assert all(run == runs[0] for run in runs)
+
+
+def test_a_relay_of_many_turns(five_processors):
+    norm, shape = Norm("layer", 1e-5, 1, MISH), (23, 40_008)
+    job = Job(Sets("ROWS", *shape), bfloat16, five_processors, inputs=1)
+    assert plan(job).settings.items() >= {"METHOD": "RELAY", "STREAMED": True}.items()
+    check_norm(norm, *send("cuda", *norm_operands(norm, shape, bfloat16)))
 
 
 @pytest.mark.parametrize("shape", [(2048, 256), (2999, 448), (1100, 64)], ids=str)
@@ -96,6 +127,16 @@ def test_bands_of_columns(five_processors, dtype, shape):
     x.view(f"i{x.itemsize}")[-1, 9] = -1  # the very NaN that marks an empty mailbox
     for result in run_norm(norm, *send("cuda", x, *others))[:2]:
         assert (np.isnan(host(result)) == (np.arange(shape[1]) == 9)).all()
+
+
+@pytest.mark.parametrize("shape", [(2999, 448), (200_003, 36)], ids=["bands", "two-passes"])
+def test_a_column_whose_mean_drifts_far_from_zero(five_processors, shape):
+    """Each tile is summed around the mean of the tiles before it."""
+    x = (1e4 + np.linspace(0, 30, shape[0])[:, None] + draw(shape, float32)).astype(float32)
+    x[0] = 0
+    stats = normalize(*send("cuda", x), None, None, Norm("batch", 1e-5))[1]
+    assert np.allclose(host(stats.mean), x.mean(0, dtype=float), rtol=3e-7, atol=0)
+    assert np.allclose(host(stats.var), x.var(0, dtype=float), rtol=2e-5, atol=0)
 
 
 def test_bands_in_eval_mode(five_processors):

@@ -17,15 +17,8 @@ def jobs(draw):
     sets = Sets(layout, 1 if layout == "COLUMNS" else count, length, 1 if layout == "ROWS" else segments)
     card = draw(st.sampled_from([TURING, HOPPER, Card(120, 36, 102400)]))
     backward = draw(st.booleans())
-    accumulates, costly = (backward and draw(st.booleans()) for _ in range(2))
-    return Job(
-        sets,
-        draw(st.sampled_from(FLOATS)),
-        card,
-        1 + backward,
-        accumulates and layout == "ROWS",
-        costly=costly,
-    )
+    accumulates = backward and layout == "ROWS" and draw(st.booleans())
+    return Job(sets, draw(st.sampled_from(FLOATS)), card, 1 + backward, accumulates)
 
 
 @given(jobs())
@@ -43,7 +36,10 @@ def test_every_plan_covers_its_sets_and_fits_its_card(job):
         assert blocks <= job.card.processors and blocks % tiling["blocks"][0] == 0
         assert blocks // tiling["blocks"][0] <= tiling["sets"][0]
         assert 1 <= shape["STAGES"] <= tiling["tiles"][0] // tiling["blocks"][0]
-    lanes = tiling["lanes"][0] or shape["LANES"]
+    if shape["METHOD"] == "CLUSTER":
+        assert 2 <= shape["CLUSTER_BLOCKS"] <= 8 and blocks == job.sets.count * shape["CLUSTER_BLOCKS"]
+        assert 2 * chosen.shared < job.card.shared_memory
+    lanes = tiling["lanes"][0] or shape["LANES"] * shape.get("CLUSTER_BLOCKS", 1)
     teams = tiling["sets"][0]
     held = teams * max(1, tiling["blocks"][0], tiling["tiles"][0]) * lanes * shape["PACKS"] * shape["VEC"]
     elements = job.sets.count * job.sets.segments * job.sets.length

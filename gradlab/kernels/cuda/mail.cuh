@@ -6,15 +6,18 @@
 INLINE bool is_blank(float word) { return __float_as_int(word) == -1; }
 INLINE bool is_blank(double word) { return __double_as_longlong(word) == -1; }
 
-template <class Summary> struct alignas(16) Box {
-    unsigned bits[sizeof(Wide)];  // room for four words
+template <class Summary> struct alignas(sizeof(Summary) == 8 ? 8 : 16) Box {
+    unsigned bits[(WORDS<Summary> > 2 ? 4 : 2) * sizeof(Wide) / 4];  // room for two words or four
 
     INLINE void post(Summary summary) {
         UNROLL for (int k = 0; k < WORDS<Summary>; ++k)  // one NaN for another
             if (is_blank(words(summary)[k])) words(summary)[k] = __int_as_float(0x7fc00000);
         Box letter = {};
         memcpy(&letter, &summary, sizeof summary);
-        UNROLL for (int i = 0; i < sizeof summary / 4; i += 4) {
+        if constexpr (sizeof summary == 8)
+            asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};"
+                         ::"l"(bits), "r"(letter.bits[0]), "r"(letter.bits[1]) : "memory");
+        else UNROLL for (int i = 0; i < sizeof summary / 4; i += 4) {
             const unsigned* w = letter.bits + i;
             asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
                          ::"l"(bits + i), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
@@ -23,7 +26,10 @@ template <class Summary> struct alignas(16) Box {
 
     INLINE Summary peek() const {
         Box letter;
-        UNROLL for (int i = 0; i < sizeof(Summary) / 4; i += 4) {
+        if constexpr (sizeof(Summary) == 8)
+            asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+                         : "=r"(letter.bits[0]), "=r"(letter.bits[1]) : "l"(bits) : "memory");
+        else UNROLL for (int i = 0; i < sizeof(Summary) / 4; i += 4) {
             unsigned* w = letter.bits + i;
             asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                          : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(bits + i) : "memory");

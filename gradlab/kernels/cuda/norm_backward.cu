@@ -1,7 +1,7 @@
 // With unit = (x - mean) scale, dz the gradient before the activation, and g = dz weight:
 //   dx = scale (g - mean(g) - unit mean(g unit)),  dbias = sum(dz),  dweight = sum(dz unit).
-// The last two are left as partial sums, for sum_partials.cu. 
-// Settings: as in norm_forward.cu, and KEEPS (dz stays in registers while a tile waits).
+// The last two are left as partial sums, for sum_partials.cu.
+// Settings: as in norm_forward.cu.
 #include "affine.cuh"
 
 constexpr bool LEARNS = WEIGHT || BIAS;
@@ -32,25 +32,24 @@ struct Backward : Op {
 
     INLINE void read(const Place& place, Tile (&tiles)[2]) {
         FOR_SETS(i) scale[i] = place.has(0) ? inverse_root(given.variance[i] + eps) : 0;
-        unpack(place, tiles, false);
+        reread(place, tiles);
     }
 
-    INLINE void reread(const Place& place, Tile (&tiles)[2]) { unpack(place, tiles, KEEPS); }
-
-    INLINE void unpack(const Place& place, Tile (&tiles)[2], bool has_dz) {
+    INLINE void reread(const Place& place, Tile (&tiles)[2]) {
         FOR_PACKS(j) {
             Affine affine = parameters.of_pack(place, j, given.affine);
             FOR_ITEMS(i) {
                 Wide centred = place.distance(tiles[0], j, i, given.mean[i % SETS_HELD]);
                 Wide dy = place.item(tiles[1], j, i);
                 unit[j][i] = SCALES_SUMS ? centred : centred * scale[i % SETS_HELD];
-                if (!has_dz) dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), dy, parameter);
+                dz[j][i] = backward(affine(centred, scale[i % SETS_HELD], i), dy, parameter);
                 g[j][i] = ONE_WEIGHT ? dz[j][i] : dz[j][i] * affine.weight(i);
             }
         }
     }
 
-    INLINE void summarise(const Place& place, Sums (&sums)[SETS_HELD]) {
+    INLINE void summarise(const Place& place, Sums (&totals)[SETS_HELD]) {
+        Sums sums[SETS_HELD];
         FOR_PACKS(j) FOR_ITEMS(i) {
             add(sums[i % SETS_HELD], LAYOUT == ROWS ? g[j][i] : dz[j][i], unit[j][i]);
             if (LAYOUT == ROWS) add(of_column[j][i], dz[j][i], unit[j][i]);
@@ -62,6 +61,7 @@ struct Backward : Op {
             if (place.at_work && threadIdx.x % STRIP == 0) save(place.strip, of_strip);
             if (place.has(0)) sums[0] = times(sums[0], given.affine.weight(0));
         }
+        FOR_SETS(i) totals[i] = LAYOUT == COLUMNS ? merge(totals[i], sums[i]) : sums[i];
     }
 
     INLINE void finish(const Place& place, Sums (&sums)[SETS_HELD]) {

@@ -29,13 +29,17 @@ struct Forward : Op {
 
     INLINE void reread(const Place& place, Tile (&tiles)[1]) { read(place, tiles); }
 
-    // Sums of distances from a guess at the mean. Even at its worst, a thread's first element costs only
-    // the bits of its count, which a 16-bit type can spare.
+    // Sums of distances from a guess at the mean: that of the earlier tiles, if there were any. Even at its
+    // worst, a thread's first element costs only the bits of its count, which a 16-bit type can spare.
     INLINE void summarise(const Place& place, Moments (&moments)[SETS_HELD]) {
         Wide count[SETS_HELD], share[SETS_HELD];
-        FOR_SETS(i) count[i] = place.elements(i), share[i] = reciprocal(fmax(count[i], Wide(1)));
+        FOR_SETS(i) {
+            count[i] = moments[RAGGED ? i : 0].count + place.elements(i);
+            share[i] = reciprocal(fmax(count[i], Wide(1)));
+        }
         Wide guess[SETS_HELD] = {}, error[SETS_HELD] = {}, squares[SETS_HELD] = {};
-        if (CENTRED && is_narrow<T>) FOR_SETS(i) guess[i] = place.begin ? x[0][VEC - 1] : place.item(x, 0, i);
+        if (CENTRED && moments[0].count) FOR_SETS(i) guess[i] = moments[i].mean;
+        else if (CENTRED && is_narrow<T>) FOR_SETS(i) guess[i] = place.begin ? x[0][VEC - 1] : place.item(x, 0, i);
         else if (CENTRED) FOR_PACKS(j) FOR_ITEMS(i) guess[i % SETS_HELD] += place.item(x, j, i) * share[i % SETS_HELD];
         FOR_PACKS(j) FOR_ITEMS(i) {
             Wide distance = place.distance(x, j, i, guess[i % SETS_HELD]);
@@ -43,7 +47,7 @@ struct Forward : Op {
             squares[i % SETS_HELD] += distance * distance;
         }
         FOR_SETS(i) {
-            Wide drift = error[i] * share[i], about_mean = squares[i] - drift * error[i];
+            Wide drift = error[i] * share[i], about_mean = moments[i].squares + (squares[i] - drift * error[i]);
             moments[i] = {count[i], guess[i] + drift, about_mean < 0 ? 0 : about_mean};
         }
     }

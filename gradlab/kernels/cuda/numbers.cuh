@@ -91,7 +91,12 @@ template <int N, class A> INLINE Pack<A, N> load(const A* from) {
 
 // In assembly, because the compiler sometimes splits a store into words, and makes a branch of `wanted`
 // into which it then moves the loads, so that they wait for each other.
-#define STORE_IF(operands) "{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." operands ";}"
+#if STREAMED  // see eviction.cuh
+#define STORE "st.global.cs."
+#else
+#define STORE "st.global."
+#endif
+#define STORE_IF(operands) "{.reg .pred p; setp.ne.b32 p, %1, 0; @p " STORE operands ";}"
 
 template <class A, int N> INLINE void store(A* to, Pack<A, N> pack, int wanted = true) {
     unsigned w[(sizeof pack + 3) / 4] = {};

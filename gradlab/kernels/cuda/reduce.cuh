@@ -11,14 +11,17 @@ struct Sums { Wide plain = 0, weighted = 0; };
 
 INLINE Sums merge(Sums a, Sums b) { return {a.plain + b.plain, a.weighted + b.weighted}; }
 
+// The summary of the lane whose number differs in these bits.
+template <class Summary> INLINE Summary shuffle(Summary mine, int bits) {
+    UNROLL for (int k = 0; k < WORDS<Summary>; ++k) words(mine)[k] = __shfl_xor_sync(~0u, words(mine)[k], bits);
+    return mine;
+}
+
 // `lanes` is a power of two. Each run of that many neighbouring threads gets its own total.
 template <class Summary> INLINE Summary reduce_warp(Summary mine, int lanes) {
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
         if (distance >= lanes) break;
-        Summary other;
-        UNROLL for (int k = 0; k < WORDS<Summary>; ++k)
-            words(other)[k] = __shfl_xor_sync(~0u, words(mine)[k], distance);
-        mine = merge(mine, other);
+        mine = merge(mine, shuffle(mine, distance));
     }
     if (lanes > 1 && !is_same<Summary, Sums>)  // merge(a, b) and merge(b, a) may round apart
         UNROLL for (int k = 0; k < WORDS<Summary>; ++k)

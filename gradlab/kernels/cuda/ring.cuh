@@ -1,6 +1,7 @@
 // A ring of tiles in shared memory, filled by Hopper's copy engine while the threads work.
 // Each warp has its own, and each strip is one copy. Settings: STAGES.
 #pragma once
+#include "eviction.cuh"
 #include "tiles.cuh"
 
 // On sm_120 a copy into shared::cluster calls the driver, which then reserves gigabytes. CUDA 12.8 brought
@@ -30,9 +31,17 @@ template <int N> struct Ring {
                      : "memory");
         if (bytes) UNROLL for (int k = 0; k < N; ++k)
             asm volatile(
-                "cp.async.bulk." OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                "cp.async.bulk." OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                " [%0], [%1], %2, [%3], %4;"
                 ::"r"(address(tile(stage, k))), "l"(inputs.tensors[k] + place.offset), "r"(bytes),
-                "r"(barrier(stage)) : "memory");
+                "r"(barrier(stage)), "l"(eviction_policy(true)) : "memory");
+    }
+
+    // Into L2 only.
+    INLINE void prefetch(const Place& place) const {
+        if (threadIdx.x % STRIP == 0 && place.rest) UNROLL for (int k = 0; k < N; ++k)
+            asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                         ::"l"(inputs.tensors[k] + place.offset), "r"(place.rest * 16), "l"(eviction_policy(false)));
     }
 
     INLINE void await(unsigned turn) const {

@@ -73,6 +73,8 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             Place place = place_in(turn);
             Summary part[1];
             ring.await(turn);
+            // The ring has no room yet for the set that this turn will request, but L2 has.
+            if (STREAMED && turn >= LAG) ring.prefetch(place_in(turn - LAG + STAGES));
             ring.read(place, turn, tiles);
             op.read(place, tiles);
             op.summarise(place, part);
@@ -86,9 +88,9 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             Place place = place_in(earlier);
             await(DELIVERED + earlier % COURIERS);
             Summary total[1] = {desk(earlier)[WORKERS]};
+            waiting[0].finish(place, total);
             ring.read(place, earlier, tiles);
             waiting[0].reread(place, tiles);
-            waiting[0].finish(place, total);
             waiting[0].write(place);
             ring.request(place_in(earlier + STAGES), earlier);
         }

@@ -59,11 +59,9 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
         ROLLED for (Index tile = block; tile < (LAYOUT == COLUMNS ? tiling.tiles : block + 1);
                     tile += blocks) {
             Place place = place_in(set, tile);
-            Summary part[SETS_HELD];
             inputs.read(place, tiles);
             op.read(place, tiles);
-            op.summarise(place, part);
-            FOR_SETS(i) total[i] = LAYOUT == COLUMNS ? merge(total[i], part[i]) : part[i];
+            op.summarise(place, total);
         }
         if constexpr (LAYOUT == COLUMNS) reduce_strided(total, STRIP);
         else total[0] = reduce(total[0], THREADS);

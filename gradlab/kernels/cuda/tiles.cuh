@@ -125,9 +125,9 @@ template <int N> struct Inputs {
 // A kernel is an Op with a type Summary, whose steps each thread takes for its own Place:
 //   fetch      loads what is small, weights and statistics, which the sweep then puts in `given`
 //   read       keeps its tiles in registers
-//   summarise  reduces them, once for each tile
-//   reread     follows `read`, after a wait in which the tiles have left the registers
+//   summarise  reduces them. Only in COLUMNS may the summaries hold earlier tiles, to which it adds
 //   finish     receives the summaries of the whole sets
+//   reread     is `read` again, after a wait in which the tiles have left the registers
 //   anticipate comes a little before `write`, which may have more to load
 //   write      stores the results
 //   conclude   follows a thread's last `summarise`, with the number of its team
