@@ -15,11 +15,12 @@ class ShapeError(ValueError):
 
 
 def common_device(op: str, arrays: Iterable[Array]) -> str:
-    first, *others = dict.fromkeys(map(device_of, arrays)) or ["cpu"]
-    if others:
-        target = others[0] if first == "cpu" else first
+    devices = map(device_of, arrays)
+    first = next(devices, "cpu")
+    for other in filter(first.__ne__, devices):
+        target = other if first == "cpu" else first
         raise DeviceError(
-            f"`{op}` got values on two devices, {first} and {others[0]}. Move them to one, with "
+            f"`{op}` got values on two devices, {first} and {other}. Move them to one, with "
             f"model.to({target!r}) and x.to({target!r}). A layer's constant moves with the model only if "
             "it is registered: self.register_buffer(name, value)."
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -126,7 +127,7 @@ def backward(output: Tensor, cotangent: Array) -> None:
 
 def owner_of(array: Array) -> Array:
     """The array whose memory `array` is a view of, or else `array` itself."""
-    while is_array(array.base):
+    while array.base is not None and is_array(array.base):
         array = array.base
     return array
 
@@ -151,13 +152,14 @@ def _plan(roots: list[Slot], wanted: set[Slot] | None) -> _Plan:
         slot = stack.pop()
         if slot.node is not None:
             results.setdefault(slot.node, []).append(slot)
-            fresh = {source for source in slot.node.inputs if source is not None} - seen
-            seen |= fresh
-            stack += fresh
+            for source in slot.node.inputs:
+                if source is not None and source not in seen:
+                    seen.add(source)
+                    stack.append(source)
     needed: dict[Node | None, None] = {}
     last_use: dict[Slot, Node] = {}
-    for node in sorted(results, key=lambda node: node.time):
-        sources = [source for source in node.inputs if source is not None]
+    for node in sorted(results, key=attrgetter("time")):
+        sources = list(filter(None, node.inputs))
         if wanted is None or any(source in wanted or source.node in needed for source in sources):
             needed[node] = None
             for source in sources:

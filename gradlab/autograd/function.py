@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from gradlab.backend.dtypes import is_float
 from gradlab.kernels.cast import cast
 from gradlab.kernels.reductions import sum_to
 
+_SEVERAL = tuple, list
+
 
 class Context:
     """Holds what an op saves for its backward pass. Any attribute can be set on it."""
@@ -27,7 +30,7 @@ class Context:
         self.saved_tensors: tuple[Any, ...] = ()
 
     def save_for_backward(self, *values: Any) -> None:
-        self.saved_tensors = tuple(map(unwrap, values))
+        self.saved_tensors = _unwrap_all(values)
 
 
 class Function:
@@ -68,19 +71,20 @@ class Function:
         """
         builtin = issubclass(cls, Builtin)
         name = cls.label(*args) if issubclass(cls, Builtin) else cls.__name__
-        tracking = is_grad_enabled()
-        slots = [arg._slot if tracking and isinstance(arg, tensors.Tensor) else None for arg in args]
-        ctx = Context(tuple(slot is not None for slot in slots))
+        tracking, tensor = is_grad_enabled(), tensors.Tensor
+        slots = [arg._slot if tracking and isinstance(arg, tensor) else None for arg in args]
+        ctx = Context(tuple([slot is not None for slot in slots]))
         if not builtin and tracking:
             _refuse_hidden_tensors(name, args, kwargs)
-        arrays, options = tuple(map(unwrap, args)), {key: unwrap(value) for key, value in kwargs.items()}
+        arrays = _unwrap_all(args)
+        options = dict(zip(kwargs, _unwrap_all(kwargs.values()), strict=True)) if kwargs else kwargs
         result = observe.run(
             name, partial(_forward, cls, name, ctx), arrays, options, node=ctx, builtin=builtin
         )
 
         results = result if isinstance(result, tuple) else (result,)
-        wrapped = [tensors.Tensor(value) if is_array(value) else value for value in results]
-        if any(ctx.needs_input_grad):
+        wrapped = [tensor(value) if is_array(value) else value for value in results]
+        if True in ctx.needs_input_grad:
             node = _Call(cls, name, ctx, slots, arrays, results)
             for index, spec in enumerate(node.results):
                 if spec is not None:
@@ -103,6 +107,11 @@ def unwrap(value: Any) -> Any:
     return value._data if isinstance(value, tensors.Tensor) else value
 
 
+def _unwrap_all(values: Iterable[Any]) -> tuple[Any, ...]:
+    tensor = tensors.Tensor
+    return tuple([value._data if isinstance(value, tensor) else value for value in values])
+
+
 def _as_result(value: Any) -> Any:
     """NumPy turns a 0-d result into a scalar."""
     return np.asarray(value) if isinstance(value, np.generic) else unwrap(value)
@@ -120,20 +129,23 @@ def _refuse_hidden_tensors(name: str, args: tuple[Any, ...], kwargs: dict[str, A
 
 @np.errstate(all="ignore")
 def _forward(function: type[Function], name: str, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
-    arrays = [arg for arg in args if is_array(arg)]
+    arrays = list(filter(is_array, args))
     if issubclass(function, Builtin):
         with on_device(common_device(name, arrays[:1] if function.mixes_devices else arrays)):
             result = function.forward(ctx, *args, **kwargs)
     else:
         with on_device(common_device(name, arrays[:1])), no_grad():
             result = function.forward(ctx, *args, **kwargs)
-    results = tuple(map(_as_result, result if isinstance(result, tuple | list) else [result]))
+    if is_array(result):
+        return result
+    results = tuple(map(_as_result, result if isinstance(result, _SEVERAL) else [result]))
     if not any(map(is_array, results)):
         raise TypeError(f"{name}.forward must return an array or a tuple of arrays, not {result!r}.")
-    return results if isinstance(result, tuple | list) else results[0]
+    return results if isinstance(result, _SEVERAL) else results[0]
 
 
-class _Spec(NamedTuple):
+@dataclass(slots=True)
+class _Spec:
     shape: tuple[int, ...]
     dtype: np.dtype
     device: str
@@ -170,8 +182,10 @@ class _Call(Node):
     def backward(self, gradients: dict[int, Array]) -> tuple[Array | None, ...]:
         require_unchanged(self.name, vars(self.ctx).values(), self.time)
         grads = tuple(
-            gradients[index] if index in gradients else spec and spec.zeros()
-            for index, spec in enumerate(self.results)
+            [
+                gradients[at] if at in gradients else spec and spec.zeros()
+                for at, spec in enumerate(self.results)
+            ]
         )
         return observe.run(
             self.name, self._rule, grads, phase="backward", node=self.ctx, builtin=self.builtin
@@ -183,23 +197,25 @@ class _Call(Node):
             raise NotImplementedError(f"{self.name} has no gradient. Give it a static backward(ctx, grad).")
         with on_device(next(filter(None, self.results)).device), nullcontext() if self.builtin else no_grad():
             result = self.function.backward(self.ctx, *grads)
-            results = list(result) if isinstance(result, tuple | list) else [result]
+            results = list(result) if isinstance(result, _SEVERAL) else [result]
             expected = len(self.arguments)
             if self.builtin:
                 results += [None] * (expected - len(results))
-            if len(results) < expected or any(extra is not None for extra in results[expected:]):
+            elif len(results) < expected or any(extra is not None for extra in results[expected:]):
                 raise ValueError(
                     f"{self.name}.backward returned {len(results)} gradient(s), but its forward took "
                     f"{expected} argument(s). Return one for each: None for those that have no gradient."
                 )
-            return tuple(
-                None if spec is None or gradient is None else self._fit(_as_result(gradient), spec, position)
-                for position, (gradient, spec) in enumerate(zip(results, self.arguments, strict=False))
-            )
+            for position, spec in enumerate(self.arguments):
+                gradient = results[position]
+                results[position] = (
+                    None if spec is None or gradient is None else self._fit(gradient, spec, position)
+                )
+            return tuple(results[:expected])
 
     def _fit(self, gradient: Array, spec: _Spec, position: int) -> Array:
         """Undo broadcasting, and round to the argument's dtype."""
-        if not is_array(gradient):
+        if not is_array(gradient) and not is_array(gradient := _as_result(gradient)):
             raise TypeError(
                 f"{self.name}.backward must return arrays or None, not {type(gradient).__name__}."
             )

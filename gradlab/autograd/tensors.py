@@ -98,9 +98,10 @@ class Tensor:
 
     @data.setter
     def data(self, value: Any) -> None:
-        value = np.asarray(value) if isinstance(value, np.generic) else unwrap(value)
         if not is_array(value):
-            raise TypeError(f"A Tensor wraps an array, not {type(value).__name__}. Use gl.tensor(data).")
+            value = np.asarray(value) if isinstance(value, np.generic) else unwrap(value)
+            if not is_array(value):
+                raise TypeError(f"A Tensor wraps an array, not {type(value).__name__}. Use gl.tensor(data).")
         self._data = value
 
     @property

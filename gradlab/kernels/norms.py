@@ -136,17 +136,21 @@ def _backward(
         )
 
     # Every sum below starts from these two, so the full tensors are summed over positions only once.
-    plain, moment = (t if layout.positions == 1 else long_sum(t, (3,)) for t in (dz, dz * unit))
+    plain, moment = dz, dz * unit
     if norm.kind == "batch":  # its sets span the samples, as its parameters do
-        plain, moment = long_sum(plain, (0,)), long_sum(moment, (0,))
+        plain, moment = long_sum(plain, (0, 3)), long_sum(moment, (0, 3))
+    elif layout.positions > 1:
+        plain, moment = long_sum(plain, (3,)), long_sum(moment, (3,))
     dweight, dbias = _parameter_gradient(moment, weight), _parameter_gradient(plain, bias)
     if layout.channels == 1:  # one weight serves a whole set, so it can join the scale
-        scale, weight = _affine(scale.reshape(-1, layout.groups, 1, 1), weight, None), None
-    dx = _affine(dz, weight, None)
+        scale, dx = _affine(scale.reshape(-1, layout.groups, 1, 1), weight, None), dz
+    else:
+        plain, moment = (long_sum(_affine(terms, weight, None), (2,)) for terms in (plain, moment))
+        dx = _affine(dz, weight, None)
     if not stats.fixed:
-        unit *= (long_sum(_affine(moment, weight, None), _axes(norm)) / stats.count).astype(unit.dtype)
+        unit *= (moment / stats.count).astype(unit.dtype)
         if norm.kind != "rms":
-            unit += (long_sum(_affine(plain, weight, None), _axes(norm)) / stats.count).astype(unit.dtype)
+            unit += (plain / stats.count).astype(unit.dtype)
         dx = np.subtract(dx, unit, out=unit)
     return cast(np.multiply(dx, scale, out=unit), x.dtype).reshape(x.shape), dweight, dbias
 
@@ -154,7 +158,8 @@ def _backward(
 def _parameter_gradient(by_sample: Array, parameter: Array | None) -> Array | None:
     if parameter is None:
         return None
-    return cast(long_sum(by_sample, (0,)), parameter.dtype).reshape(parameter.shape)
+    total = long_sum(by_sample, (0,)).reshape(parameter.shape)
+    return cast(total, parameter.dtype) if parameter.itemsize == 2 else total.astype(parameter.dtype)
 
 
 def _axes(norm: Norm) -> tuple[int, ...]:

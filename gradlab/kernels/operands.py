@@ -8,12 +8,13 @@ def check_operands(op: str, x: Array, **others: tuple[Array | None, tuple[int, .
     """`others` pairs each further operand, which may be None, with the shape that it must have."""
     if not is_float(x.dtype):
         raise TypeError(f"{op} needs a float input, not {x.dtype}. Cast it to float32 first.")
+    device = device_of(x)
     for name, (array, shape) in others.items():
         if array is None:
             continue
-        if device_of(array) != device_of(x):
+        if device_of(array) != device:
             raise DeviceError(
-                f"{op}'s input is on {device_of(x)} and its {name} on {device_of(array)}. Move one of them."
+                f"{op}'s input is on {device} and its {name} on {device_of(array)}. Move one of them."
             )
         if array.shape != shape:
             raise ValueError(

@@ -71,18 +71,19 @@ class Optimizer:
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
-                    with on_device(param.device):
-                        self._step(param, group)
+                    with on_device(device := param.device):
+                        self._step(param, group, device)
 
-    def _step(self, param: Tensor, group: dict[str, Any]) -> None:
-        weights, state = widen(param.data), self.state.setdefault(param, {})
+    def _step(self, param: Tensor, group: dict[str, Any], device: str) -> None:
+        stored, state = param.data, self.state.setdefault(param, {})
+        weights = widen(stored)
         for name, value in state.items():  # the model may have been moved since the last step
             if is_array(value):
-                state[name] = cast(to_device(value, param.device), weights.dtype)
+                state[name] = cast(to_device(value, device), weights.dtype)
         self.update(weights, cast(param.grad.data, weights.dtype), state, group)
-        if weights is not param.data:
-            param.data[...] = cast(weights, param.dtype)
-        mark_written(param.data, "optimizer.step()")
+        if weights is not stored:
+            stored[...] = cast(weights, stored.dtype)
+        mark_written(stored, "optimizer.step()")
 
     def update(self, weights: Array, grad: Array, state: dict[str, Any], group: dict[str, Any]) -> None:
         """Update one parameter's `weights` and `state` in place, with the options in `group`.
