@@ -59,6 +59,9 @@ def as_float(spec: Any) -> np.dtype:
     return dtype
 
 
+_HALVES = {float16, bfloat16}  # a set, because comparing two dtypes is slow
+
+
 def is_float(dtype: np.dtype) -> bool:
     return dtype in _LIMITS
 
@@ -69,7 +72,7 @@ def limits(dtype: Any) -> Limits:
 
 def widened(dtype: np.dtype) -> np.dtype:
     """The dtype in which arithmetic on `dtype` is done, before the result is rounded once."""
-    return float32 if dtype in (float16, bfloat16) else dtype
+    return float32 if dtype in _HALVES else dtype
 
 
 def promote(a: np.dtype, b: np.dtype) -> np.dtype:

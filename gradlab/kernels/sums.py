@@ -9,7 +9,8 @@ _FEW = 4096  # elements, which are widened in less time than a second call takes
 
 def long_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """The float64 sum over `axes` (counted from 0), which are kept with length 1."""
-    long = [axis for axis in axes if x.shape[axis] != 1]
+    shape = x.shape
+    long = [axis for axis in axes if shape[axis] != 1]
     if not long:
         return x.astype(float64)
     # NumPy sums pairwise only along a contiguous axis. That is also its fast way, so use it where it applies.

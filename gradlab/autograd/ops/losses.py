@@ -109,8 +109,9 @@ class BinaryCrossEntropy(PairLoss):
     @staticmethod
     def logs(xp: Any, p: Array, eps: float) -> tuple[Array, Array]:
         p = _as_probabilities("binary_cross_entropy", p)
-        log_p = xp.where(p < 0.5, xp.log(p + eps), xp.log1p((p - 1) + eps))
-        log_q = xp.where(p < 0.5, xp.log1p(eps - p), xp.log((1 - p) + eps))
+        low = p < 0.5
+        log_p = xp.where(low, xp.log(p + eps), xp.log1p((p - 1) + eps))
+        log_q = xp.where(low, xp.log1p(eps - p), xp.log((1 - p) + eps))
         return xp.maximum(log_p, -100), xp.maximum(log_q, -100)
 
     @classmethod
