@@ -1,5 +1,6 @@
 """Record the user's own run of a live model, whatever code drives it. The results stay bit-identical."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -114,27 +115,37 @@ class LiveRecorder:
                 leaves(named_arguments(args, kwargs), framework.tensor_type, objects=False)
             )
             result = call(*args, **kwargs)
-            outputs = leaves(result, framework.tensor_type, "output", objects=False)
-            recorded.outputs = (
-                self._ends(result, outputs) if recorded.parent is None else self._numbers(outputs)
-            )
+            if recorded.parent is None:
+                recorded.outputs = self._ends(result)
+            else:
+                recorded.outputs = self._numbers(
+                    leaves(result, framework.tensor_type, "output", objects=False)
+                )
         if self._unread and recorded.parent is None:  # a lazy layer has its weights now
             unread, self._unread = self._unread, {}
             self._add_weights(unread)
         return result
 
-    def _ends(self, result: Any, outputs: dict[str, Tensor]) -> dict[str, int]:
+    def _ends(self, result: Any) -> dict[str, int]:
         """Record the model's outputs, including those inside objects and those whose values cannot be
         read.
         """
-        outputs = outputs or leaves(result, self._framework.tensor_type, "output")
         numbers = {}
-        for name, tensor in outputs.items():
+        for name, tensor in self._without_caches(result).items():
             if (number := self._number(tensor)) is None:
                 value = Value(*self._framework.shape_and_dtype(tensor), kept="sample", negative_infs=0)
                 number = self._recording.add(value, np.empty(0, np.float32))
             numbers[name] = number
         return numbers
+
+    def _without_caches(self, result: Any) -> dict[str, Tensor]:
+        """The result's tensors. Of a cache, which repeats all earlier passes, only the place is recorded."""
+        kind, known = self._framework.tensor_type, self._recording.caches
+        cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", kind)
+        found = leaves(result, (kind, cache_type), "output")
+        if tensors := {path: leaf for path, leaf in found.items() if isinstance(leaf, kind)}:
+            known += [path for path in found if path not in tensors and path not in known]
+        return tensors or leaves(result, kind, "output")
 
     def _numbers(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         return {

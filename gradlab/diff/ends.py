@@ -1,7 +1,6 @@
 """Compare what the two models returned: its structure, shapes, dtypes and values."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from gradlab.report import Finding
 from gradlab.report.text import percent, plural
 
 _CHECK_CODE = "Compare this layer's code in the two models."
-_CACHE = re.compile(r"cache|past|present|key_values|mems", re.IGNORECASE)
 _TIES = 4  # integers may differ in this many times the share by which the floats before them do
 
 
@@ -29,15 +27,19 @@ def judge_outputs(state: DiffState) -> None:
         return
     mine, theirs = dict(state.mine.outputs), dict(state.theirs.outputs)
     pairs = [(mine.pop(name), theirs.pop(name)) for name in list(mine) if name in theirs]
+    _set_caches_aside(state, mine, state.theirs)
+    _set_caches_aside(state, theirs, state.mine)
     # A ported model may use different names for its outputs. The closest pairs are taken first.
     options = [(_gap(state, a, b), a, b) for a in mine.values() for b in theirs.values()]
     for gap, a, b in sorted(options, key=lambda option: option[0]):
         if a.name in mine and b.name in theirs and (gap < math.inf or not pairs):
             pairs.append((mine.pop(a.name), theirs.pop(b.name)))
     examined = [_judge_pair(state, a, b) for a, b in pairs]
-    if lacking := [output for output in theirs.values() if _is_expected(state, output)]:
-        _judge_missing(state, lacking)
-    if extra := [name for name in (*mine, *theirs) if name not in {output.name for output in lacking}]:
+    # Another argument, such as labels, may give the reference more to return.
+    if theirs and state.mine.arguments >= state.theirs.arguments:
+        _judge_missing(state, min(theirs, key=_is_nested))
+        theirs = {}
+    if extra := [*mine, *theirs]:
         state.notes.append(
             f"Not compared: {plural(len(extra), 'output')} that only one run returns, such as `{extra[0]}`."
         )
@@ -45,28 +47,27 @@ def judge_outputs(state: DiffState) -> None:
         state.unexamined.append("The two runs have no output that can be compared.")
 
 
-def _is_expected(state: DiffState, output: Output) -> bool:
-    """Whether the tested run should have this output too."""
-    return state.same_batches and state.mine.arguments >= state.theirs.arguments and not _is_cache(output)
+def _set_caches_aside(state: DiffState, outputs: dict[str, Output], other: Tracks) -> None:
+    """Remove the outputs that stand where the other run returned a cache object, as a tuple of it does."""
+    for cache in other.recording.caches:
+        for name in [name for name in outputs if name.startswith(f"{cache}.")]:
+            del outputs[name]
+            state.note_once(cache, f"Not compared: `{cache}`, which is a cache object in one of the runs.")
 
 
-def _is_nested(output: Output) -> bool:
-    return output.name.count(".") > 2
+def _is_nested(name: str) -> bool:
+    return name.count(".") > 2
 
 
-def _is_cache(output: Output) -> bool:
-    """Each version of a library returns its key-value cache in a different structure."""
-    return _is_nested(output) and bool(_CACHE.search(output.name))
-
-
-def _judge_missing(state: DiffState, lacking: list[Output]) -> None:
-    """A deeply nested output may be a cache in a plain tuple, so it is not counted as an error."""
-    output = min(lacking, key=_is_nested)
-    evidence = f"The reference returns `{output.name}`, but the tested model does not."
-    if _is_nested(output):
+def _judge_missing(state: DiffState, name: str) -> None:
+    """It is not counted as an error if it may be a cache in a plain tuple, or follow from the batching."""
+    evidence = f"The reference returns `{name}`, but the tested model does not."
+    if _is_nested(name):
         state.unexamined.append(f"{evidence} If it is a cache, record both runs without one.")
-    else:
+    elif state.same_batches:
         _blame(state, evidence)
+    else:
+        state.unexamined.append(evidence)
 
 
 def _gap(state: DiffState, a: Output, b: Output) -> float:
@@ -278,12 +279,16 @@ def _judge_dumped_integers(state: DiffState, output: Output, known: Tracks, dump
         if _holds_integers(candidate) and not is_another:
             candidates.append(candidate)
     if not candidates:
-        state.unexamined.append(
-            f"The model's `{output.name}` ({output.form}) has no counterpart in the dump. Add it to the dump."
-        )
+        _not_in_dump(state, output.name, output.form)
         return False
     closest = min(reversed(candidates), key=lambda candidate: int((_flat(candidate) != expected).sum()))
     return _judge_exactly(state, *((output, closest) if known is state.mine else (closest, output)))
+
+
+def _not_in_dump(state: DiffState, name: str, form: str) -> None:
+    state.unexamined.append(
+        f"The model's `{name}` ({form}) has no counterpart in the dump. Add it to the dump."
+    )
 
 
 def _flat(output: Output) -> np.ndarray:
@@ -307,10 +312,14 @@ def _judge_dump(state: DiffState) -> None:
             best = best if best.distance < RECOGNISABLE else matches[-1]
             examined |= _judge_values(state, name, best)
         else:
-            state.notes.append(f"`{name}` was not compared, since the dump has no tensor that matches it.")
+            _not_in_dump(state, name, f"{track.values[0].dtype} of shape {track.shapes[0]}")
     for output in () if known.recording.is_dump else known.outputs.values():
-        if _holds_integers(output) and not _is_cache(output):
+        if _holds_integers(output):
             examined |= _judge_dumped_integers(state, output, known, dump)
+        elif not output.track and any(map(math.prod, output.shapes)):
+            state.unexamined.append(
+                f"The model's `{output.name}` is {output.form}, which cannot be examined."
+            )
     if not (examined or state.has_error or state.unexamined):
         state.unexamined.append(
             "The dump has no tensor with the shape of the model's output. Add the output to the dump."

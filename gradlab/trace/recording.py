@@ -54,6 +54,7 @@ class Contents:
     # ended.
     calls_before_update: int | None = None
     updated_weights: dict[str, int] = field(default_factory=dict)
+    caches: list[str] = field(default_factory=list)  # the paths of the cache objects that the model returned
     is_dump: bool = False  # a bare list of tensors, from another engine
 
 

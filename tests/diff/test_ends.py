@@ -1,6 +1,7 @@
 """A diff compares what the user gets, and never passes what it could not pair."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -364,12 +365,72 @@ def test_a_tested_run_without_the_references_gradients_has_no_verdict():
     assert gl.diff(both, forward).ok
 
 
-@pytest.mark.parametrize("key", ["heads", "cache"])
-def test_a_missing_nested_output_passes_only_if_it_is_a_cache(key):
+@pytest.mark.parametrize("key", ["heads", "cache", "representations"])
+@pytest.mark.parametrize("samples", [8, 4])
+def test_a_missing_nested_output_does_not_pass_whatever_its_name(key, samples):
     x = rows(8)
     reference = run(Model(lambda y: {"y": y, key: [{"depth": 2 * y}]}), x)
-    report = gl.diff(run(Model(lambda y: {"y": y}), x), reference)
-    assert report.ok == (key == "cache") == (not report.unexamined), report.diagnosis
+    report = gl.diff(run(Model(lambda y: {"y": y}), x[:samples]), reference)
+    assert not report.ok and f"`output.{key}.0.depth`" in report.verdict, report.diagnosis
+
+
+@pytest.mark.parametrize("kind", ["floats", "integers"])
+@pytest.mark.parametrize("dumped", ["same", "wrong", "missing"])
+def test_a_nested_output_is_compared_with_a_dump_whatever_its_name(kind, dumped):
+    def extra(y):
+        return y[:, :7].sin() if kind == "floats" else y.argmax(-1)
+
+    model, x = Model(lambda y: {"y": y, "cache": [{"extra": extra(y)}]}), rows(8)
+    y = model(x)["y"].detach()
+    dump = {"head": y} | ({} if dumped == "missing" else {"extra": extra(y if dumped == "same" else -y)})
+    report = gl.diff(dump, run(model, x))
+    assert report.ok == (dumped == "same"), report.diagnosis
+
+
+@pytest.mark.parametrize("factor", [2, 3, None])
+def test_an_output_inside_an_object_is_compared(factor):
+    def model(factor):
+        return Model(lambda y: (y, factor and SimpleNamespace(past=factor * y)))
+
+    report = gl.diff(run(model(factor), rows(8)), run(model(2), rows(8)))
+    assert report.ok == (factor == 2), report.diagnosis
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_tuple_in_the_place_of_a_cache_object_is_set_aside(swapped, tmp_path):
+    def in_object(y):
+        cache = transformers.DynamicCache()
+        cache.update(y[None, None], -y[None, None], 0)
+        return {"y": y, "state": cache}
+
+    run(Model(in_object), rows(8), path=tmp_path / "new.gradrun")
+    old = run(Model(lambda y: {"y": y, "state": ((y[None, None], -y[None, None]),)}), rows(8))
+    report = gl.diff(*[tmp_path / "new.gradrun", old][:: -1 if swapped else 1])
+    assert report.ok and any("`output.state`, which is a cache" in note for note in report.notes)
+
+
+class OwnCache(nn.Module):
+    """A running mean over the positions so far, which it keeps in an object of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = Model()
+
+    def forward(self, x, state=None):
+        new = self.inner(x)
+        seen = new if state is None else torch.cat([state.seen, new], 1)
+        means = seen.cumsum(1) / torch.arange(1, seen.shape[1] + 1)[:, None]
+        return means[:, -x.shape[1] :], SimpleNamespace(seen=seen, length=torch.tensor(seen.shape[1]))
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_decoding_with_a_cache_of_the_users_own_against_one_pass(swapped):
+    model, x, state = OwnCache(), rows(2, 6), None
+    with gl.record(model) as decoded:
+        for part in x.split([4, 1, 1], 1):
+            _, state = model(part, state)
+    assert_clean(report := gl.diff(*[decoded, run(model, x)][:: -1 if swapped else 1]))
+    assert report.ok, report.diagnosis
 
 
 def test_gradients_from_before_the_recording_are_pointed_out():

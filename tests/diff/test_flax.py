@@ -199,3 +199,28 @@ def test_an_nnx_scan_over_stacked_layers():
     numbers = outputs(run, "blocks.dense")
     assert_values(run, numbers, results)
     assert_values(run, [run.gradients[number] for number in numbers], gradients)
+
+
+@flax.struct.dataclass
+class Extra:
+    depth: jax.Array
+
+
+class WithExtra(nnx.Module):
+    def __init__(self, factor):
+        self.block, self.factor = Block(nnx.Rngs(0)), factor
+
+    def __call__(self, x):
+        return (y := self.block(x)), Extra(self.factor * y)
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_an_output_inside_an_object_is_compared(factor):
+    def recorded(model):
+        with gl.record(model) as run:
+            gradient = jax.grad(lambda x: model(x)[1].depth.sum())(X)
+        np.testing.assert_array_equal(gradient, jax.grad(lambda x: model(x)[1].depth.sum())(X))
+        return run
+
+    report = gl.diff(recorded(WithExtra(factor)), recorded(WithExtra(2)))
+    assert [finding.phase for finding in report.findings][:1] == ["forward"] * (factor == 3), report.diagnosis

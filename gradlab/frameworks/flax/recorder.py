@@ -126,8 +126,9 @@ class FlaxRecorder:
         try:
             args, kwargs = self._seen((args, kwargs))
             traced.inputs = self._results(leaves(named_arguments(args, kwargs), jax.Array, objects=False))
-            result = self._seen(call(*args, **kwargs))
-            traced.outputs = self._results(leaves(result, jax.Array, "output", objects=False))
+            is_model = len(self._open) == 1  # whose outputs count even inside objects
+            result = self._seen(call(*args, **kwargs), objects=is_model)
+            traced.outputs = self._results(leaves(result, jax.Array, "output", objects=is_model))
         finally:
             self._open.pop()
         (self._open[-1].children if self._open else self._outermost).append(traced)
@@ -140,13 +141,13 @@ class FlaxRecorder:
         known = self._known.get(id(array))
         return known[1] if known and known[0]() is array else None
 
-    def _seen(self, tree: Any) -> Any:
+    def _seen(self, tree: Any, objects: bool = False) -> Any:
         """The tree with its traced arrays tapped. One that needs no tap stays the caller's own object."""
-        seen = {id(array): (array, self._see(array)) for array in _distinct(tree)}
+        seen = {id(array): (array, self._see(array)) for array in _distinct(tree, objects)}
         if all(array is tapped for array, tapped in seen.values()):
             return tree
         return map_leaves(
-            tree, jax.Array, lambda _, array: seen.get(id(array), (None, array))[1], objects=False
+            tree, jax.Array, lambda _, array: seen.get(id(array), (None, array))[1], objects=objects
         )
 
     def _see(self, array: Any) -> Any:
@@ -179,8 +180,8 @@ class FlaxRecorder:
                 self._gradients.append((result, gradient))
 
 
-def _distinct(tree: Any) -> list[Any]:
-    return list({id(array): array for array in leaves(tree, jax.Array, objects=False).values()}.values())
+def _distinct(tree: Any, objects: bool) -> list[Any]:
+    return list({id(array): array for array in leaves(tree, jax.Array, objects=objects).values()}.values())
 
 
 @contextmanager
