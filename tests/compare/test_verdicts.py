@@ -443,3 +443,29 @@ def test_a_loss_whose_whole_gradient_underflows_is_an_error(weight):
 
     report = gl.compare(torch.nn.Linear(8, 8), torch.randn(16, 8), "cpu/float16", loss=loss)
     assert (report.culprit.layer, report.culprit.cause) == ("loss", "underflow"), report.diagnosis
+
+
+@pytest.mark.parametrize("weight", [1e-3, 1e-9, 1e-12])
+def test_a_gradient_that_wholly_underflows_inside_a_layer_is_an_error(weight):
+    def loss(output):
+        return output.float().square().sum()
+
+    torch.manual_seed(0)
+    damped = Fn(lambda x: (weight * x.float() + 1).to(x.dtype))
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), damped, torch.nn.Linear(8, 4)), torch.randn(16, 8)
+    report = gl.compare(model, x, "cpu/float16", loss=loss)
+    loss(model.half()(x.half())).backward()
+    is_lost = not model[0].weight.grad.any()
+    assert is_lost == (weight < 1e-3)
+    assert errors(report) == [("1", "backward", "underflow")] * is_lost, report.diagnosis
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("scale", [1, 3000])
+def test_a_gradient_that_is_zero_in_exact_arithmetic_has_not_underflowed(seed, scale):
+    """A norm removes the bias before it, whose gradient in float64 is then only noise."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    x, weights = torch.randn(2, 16, 8)
+    report = gl.compare(model, x, "cpu/float16", loss=lambda output: scale * (output.float() * weights).sum())
+    assert "underflow" not in {finding.cause for finding in report.findings}, report.diagnosis

@@ -12,7 +12,6 @@ from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import number, relative_error, rms
-from gradlab.trace.call import LOSS
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
 _FIXES: dict[Phase, str] = {
@@ -35,7 +34,7 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
             if not ((pair := distances.true_total(facts, phase, name)) and pair.squares):
                 continue
             lost = pair.flushed_squares / pair.squares
-            if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name, pair.rms):
+            if lost < thresholds.PARTLY_LOST or _is_zero_anyway(facts, phase, name):
                 continue
             if (
                 phase == "backward"
@@ -62,13 +61,10 @@ def _floor(facts: Measurement, phase: Phase) -> float:
     return thresholds.FLOAT64_NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
 
 
-def _is_zero_anyway(facts: Measurement, phase: Phase, name: str, size: float) -> bool:
+def _is_zero_anyway(facts: Measurement, phase: Phase, name: str) -> bool:
     """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
     feed, reference = facts.reference_feed, facts.reference
-    incoming = max(map(rms, feed.cotangents.values()), default=0.0)
-    # A mean over a large batch makes the loss's own gradient tiny, so there the size proves nothing.
-    vanished = phase == "backward" and facts.call.layer != LOSS and size < thresholds.VANISHED * incoming
-    if facts.oracle is None or vanished:
+    if facts.oracle is None:
         return True
     noisy = perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed)
     perturbed = facts.oracle(noisy).of(phase).get(name)
