@@ -36,24 +36,29 @@ def find_remedies(facts: Measurement, phase: Phase, cause: Cause) -> tuple[Remed
     remedies: list[Remedy | None] = []
     if facts.oracle and cause in BY_PRECISION:
         # A sigmoid that saturates does so whoever wrote it.
-        remedies += [_wider_dtype(facts, phase), None if cause == "saturation" else _stable_builtin(facts)]
+        remedies += [*_wider_dtypes(facts, phase), None if cause == "saturation" else _stable_builtin(facts)]
     if facts.oracle and cause in ("singularity", "underflow"):
         remedies.append(_larger_epsilon(facts, phase))
     return tuple(filter(None, remedies))
 
 
-def _wider_dtype(facts: Measurement, phase: Phase) -> Remedy | None:
-    failure = None
+def _wider_dtypes(facts: Measurement, phase: Phase) -> list[Remedy]:
+    """The narrowest that works. Otherwise the widest that ran, and the narrowest that raised."""
+    ran: list[Remedy] = []
+    raised: list[Remedy] = []
     for dtype in (float32, float64):
         if limits(dtype).roundoff >= limits(facts.dtype(phase)).roundoff:
             continue
         outcome = facts.rerun(dtype=dtype, like=facts.op_summary, backward=phase == "backward")
+        if outcome.crash:
+            raised.append(Remedy("dtype", dtype.name, False, outcome.crash.summary))
+            continue
         results = {name: x for name, x in outcome.of(phase).items() if name in facts.tested(phase)}
         finite = all(is_finite(x) or facts.is_mask(phase, name) for name, x in results.items())
         if finite and facts.budgets_of(outcome, phase) <= LIMIT:
-            return Remedy("dtype", dtype.name, True)
-        failure = Remedy("dtype", dtype.name, False)
-    return failure
+            return [Remedy("dtype", dtype.name, True)]
+        ran.append(Remedy("dtype", dtype.name, False))
+    return ran[-1:] + raised[:1]
 
 
 def epsilon_name(attributes: Mapping[str, Any]) -> str | None:
@@ -65,13 +70,15 @@ def _larger_epsilon(facts: Measurement, phase: Phase) -> Remedy | None:
     attributes = facts.sides.tested.attributes(facts.call)
     if (key := epsilon_name(attributes)) is None:
         return None
-    larger = [value for value in (1e-6, 1e-5, 1e-4, 1e-3) if value > attributes[key]]
-    for value in larger:
+    failure = None
+    for value in [value for value in (1e-6, 1e-5, 1e-4, 1e-3) if value > attributes[key]]:
         variant = facts.with_feed(facts.feed, **{key: value})
         finite = all(map(is_finite, variant.tested(phase).values()))
         if finite and variant.budgets_of(variant.actual, phase) <= LIMIT:
             return Remedy("epsilon", value, True)
-    return Remedy("epsilon", larger[-1], False) if larger else None
+        crash = variant.actual.crash
+        failure = Remedy("epsilon", value, False, crash.summary if crash else None)
+    return failure
 
 
 def _stable_builtin(facts: Measurement) -> Remedy | None:

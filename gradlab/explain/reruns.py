@@ -10,6 +10,7 @@ from gradlab.backend.dtypes import limits
 from gradlab.judge.alarm import Alarm, capitalised
 from gradlab.report import Finding, Report, Step, notation
 from gradlab.report.findings import Remedy
+from gradlab.report.text import called
 
 Rerun = Callable[[Config, dict[str, dict[str, Any]]], Report]  # with other attributes, by layer
 
@@ -48,12 +49,20 @@ def confirm(alarm: Alarm, findings: list[Finding], on: Config, rerun: Rerun | No
     remedies = []
     for remedy in finding.remedies:
         action, doing = _action(remedy, alarm.epsilon)
-        if not remedy.worked:
+        if remedy.crash:
+            others.append(f"{doing} could not be tried, because it raised {remedy.crash.rstrip('.')}.")
+        elif not remedy.worked:
             others.append(f"{doing} was tried and did not help.")
         elif remedy.kind == "builtin" or rerun is None:
             working.append(f"{action}. Verified by rerunning this layer on the same input.")
-        elif _is_better(finding, findings, _with(remedy, alarm, on, rerun)):
+        elif _is_better(finding, findings, after := _with(remedy, alarm, on, rerun)):
             working.append(f"{action}. Verified by rerunning the whole model.")
+        elif crash := new_crash(findings, after):
+            remedy = replace(remedy, worked=False, crash=crash.evidence)
+            others.append(
+                f"{doing} fixes it in isolation, but the whole model could not be run that way. "
+                f"{why_not_run(crash)}"
+            )
         else:
             remedy = replace(remedy, worked=False)
             more = " `gl.plan_precision` finds all the layers that need a higher precision." * (
@@ -86,6 +95,16 @@ def _with(remedy: Remedy, alarm: Alarm, on: Config, rerun: Rerun) -> list[Findin
     if remedy.kind == "epsilon":
         return rerun(on, {layer: {str(alarm.epsilon): remedy.value}}).findings
     return rerun(replace(on, layers={**on.layers, layer: str(remedy.value)}), {}).findings
+
+
+def new_crash(before: list[Finding], after: list[Finding]) -> Finding | None:
+    """A crash that only the second comparison has."""
+    known = {finding.position for finding in before if finding.cause == "crash"}
+    return next((f for f in after if f.cause == "crash" and f.position not in known), None)
+
+
+def why_not_run(crash: Finding) -> str:
+    return f"It stopped in {called(crash.layer)}. {crash.evidence}"
 
 
 def _is_better(fault: Finding, before: list[Finding], after: list[Finding]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradlab.compare.progress import progress_bar
 from gradlab.compare.request import Request
 from gradlab.compare.selection import Accept, Patterns, Selection, accepted_pairs
 from gradlab.explain.fixes import BY_PRECISION
+from gradlab.explain.reruns import new_crash, why_not_run
 from gradlab.frameworks import framework_for
 from gradlab.frameworks.modules import walk
 from gradlab.repair.memory import size_text
@@ -25,7 +26,7 @@ from gradlab.repair.trial import Metric, Trials
 from gradlab.replay.precision import copy_with_precision
 from gradlab.replay.task import is_numbers
 from gradlab.report import Finding, Report
-from gradlab.report.text import plural
+from gradlab.report.text import called, plural
 from gradlab.trace.call import LOSS
 
 _MOST_ROUNDS = 64
@@ -63,6 +64,7 @@ class Plan:
     tradeoff: tuple[Point, ...] = ()  # with a tolerance: the measured plans that lead up to this one
     other_half: tuple[str, float] | None = None  # the other half type and its error, if that alone would do
     reference_model: Any = None  # where `float_layers` come from
+    not_run: dict[str, str] = field(default_factory=dict)  # by layer: why a wider dtype could not be tried
 
     @property
     def error(self) -> float | None:
@@ -127,13 +129,20 @@ class Plan:
             change += ", and the loss too" * (LOSS in self.layers)
         change += f", for {size_text(self.extra_bytes)} more memory"
         if not (self.layers or self.float_layers):
-            change = "No layer needs a wider dtype" if self.ok else "A wider dtype did not help in any layer"
+            failure = "No layer is changed" if self.not_run else "A wider dtype did not help in any layer"
+            change = "No layer needs a wider dtype" if self.ok else failure
         lines = [
             f"{change}. Found in {plural(self.runs, 'run')}.",
             *self._tolerance_lines(),
         ]
+        for layer, why in self.not_run.items():
+            what = f"with {called(layer)} in" if layer else "in"
+            lines.append(f"The model could not be run {what} a wider dtype. {why}")
         for finding in _errors([self.report]):
-            lines.append(f"A wider dtype does not fix this: {finding}")
+            outcome = (
+                "This fault remains" if finding.layer in self.not_run else "A wider dtype does not fix this"
+            )
+            lines.append(f"{outcome}: {finding}")
         comments = "\n".join(f"# {line}" for line in "\n".join(lines).splitlines())
         return f"{comments}\n{self.code}"
 
@@ -143,8 +152,9 @@ class Plan:
         if self.error <= self.tolerance:
             yield f"The error is {self.error:.3g}, within the tolerance of {self.tolerance:g}."
         else:
+            outcome = "is not met" if self.not_run else "cannot be met"
             yield (
-                f"The tolerance of {self.tolerance:g} cannot be met. The best plan has an error of "
+                f"The tolerance of {self.tolerance:g} {outcome}. The best plan has an error of "
                 f"{self.error:.3g}."
             )
         yield f"{'error':>10}  {'more memory':>13}  layers added"
@@ -239,7 +249,8 @@ def _without_faults(
     finally:
         search.forget()
     report = search.report(config)
-    return Plan(config, report, len(search.tried), _extra_bytes(report)), search
+    not_run = search.not_run(config)
+    return Plan(config, report, len(search.tried), _extra_bytes(report), not_run=not_run), search
 
 
 def _within_tolerance(
@@ -282,7 +293,12 @@ def _within_tolerance(
     finally:
         faults.forget()
     runs, original = plan.runs + search.runs, original if last.float_layers else None
-    return Plan(last.config, report, runs, last.extra_bytes, tolerance, tuple(points), other_half, original)
+    not_run = {} if report.ok else plan.not_run
+    if search.crash and last.error > tolerance:
+        not_run = {"": f"It raised {search.crash.rstrip('.')}."} | not_run
+    return Plan(
+        last.config, report, runs, last.extra_bytes, tolerance, tuple(points), other_half, original, not_run
+    )
 
 
 def _errors(reports: list[Report]) -> list[Finding]:
@@ -316,8 +332,22 @@ class _Search:
     def faults(self, config: Config) -> set[tuple[str, str, str]]:
         return {(error.layer, error.phase, error.cause) for error in _errors(self.reports(config))}
 
-    def widen(self, config: Config) -> Config:
+    def crash(self, config: Config) -> Finding | None:
+        """One that the configuration has, and the first one that was tried has not."""
+        return new_crash(_errors(next(iter(self.tried.values()))), _errors(self.reports(config)))
+
+    def not_run(self, config: Config) -> dict[str, str]:
+        """Why, for each layer that is still at fault and with which no wider configuration could be run."""
+        reasons = {}
+        for layer in dict.fromkeys(error.layer for error in _errors(self.reports(config))):
+            crashes = [self.crash(tried) for tried in self.tried if layer in tried.layers]
+            if crashes and all(crashes) and crashes[-1]:
+                reasons[layer] = why_not_run(crashes[-1])
+        return reasons
+
+    def widen(self, start: Config) -> Config:
         """Answer every finding at once, round after round, until none is left that precision could mend."""
+        config, refusing = start, set[str]()
         for _ in range(_MOST_ROUNDS):
             proposal = config
             for report in self.reports(config):
@@ -325,10 +355,15 @@ class _Search:
                     # One step a round for each layer, however many batches and phases show its fault.
                     if _entry(proposal, finding.layer) == _entry(config, finding.layer):
                         proposal = _answer(proposal, finding, report)
-            if proposal in self.tried:
+            # A layer that raises in the wider dtype would hide whether the other layers' changes help.
+            if (crash := self.crash(config)) and crash.layer in config.layers.keys() - start.layers.keys():
+                refusing.add(crash.layer)
+                proposal = config
+            if (proposal := _without(proposal, refusing)) in self.tried:
                 break
             config = proposal
-        return min(self.tried, key=lambda tried: (len(self.faults(tried)), len(tried.layers)))
+        running = (tried for tried in self.tried if not self.crash(tried))
+        return min(running, key=lambda tried: (len(self.faults(tried)), len(tried.layers)))
 
     def prune(self, config: Config, start: Config) -> Config:
         """Drop whatever can be dropped, until nothing can."""
@@ -347,6 +382,11 @@ def _entry(config: Config, layer: str) -> tuple[str | None, bool]:
 def _set(config: Config, layer: str, dtype: str, keep_wide: bool) -> Config:
     kept = {*config.keep_wide, layer} if keep_wide else set(config.keep_wide)
     return replace(config, layers={**config.layers, layer: dtype}, keep_wide=tuple(kept))
+
+
+def _without(config: Config, layers: set[str]) -> Config:
+    others = {name: dtype for name, dtype in config.layers.items() if name not in layers}
+    return replace(config, layers=others, keep_wide=tuple(set(config.keep_wide) - layers))
 
 
 def _answer(config: Config, finding: Finding, report: Report) -> Config:
@@ -390,8 +430,7 @@ def _needs_wide_result(finding: Finding, report: Report) -> bool:
 
 def _simpler(config: Config, start: Config) -> Iterator[Config]:
     for layer in sorted(config.layers.keys() - start.layers.keys()):
-        layers = {name: dtype for name, dtype in config.layers.items() if name != layer}
-        yield replace(config, layers=layers, keep_wide=tuple(set(config.keep_wide) - {layer}))
+        yield _without(config, {layer})
     if config.loss_scale != start.loss_scale:
         yield replace(config, loss_scale=start.loss_scale)
 

@@ -69,6 +69,7 @@ class ToleranceSearch:
         self._results: dict[tuple[Config, Layers], Result] = {}
         self._points: dict[Layers, Point] = {}
         self._reach = 2  # how many results stay wide: see `_config`
+        self.crash: str | None = None  # what the first plan raised that could not be run
 
     @property
     def runs(self) -> int:
@@ -81,7 +82,8 @@ class ToleranceSearch:
         )
         if first.error <= self._tolerance or self._narrow == "float64" or not self._measure(self._base).bytes:
             return [first]
-        self._estimate(report)
+        if not self._estimate(report):
+            return [first]
         self._search()
         points, ordered = [first], sorted(self._best(), key=lambda layer: (-self._gain[layer], layer))
         done = 0
@@ -115,7 +117,7 @@ class ToleranceSearch:
             self._progress(min(self.runs, _ALL_RUNS), _ALL_RUNS)
             planned = self._planned(config, float_layers)
             results = [batch.measure(planned, config) for batch in self._batches]
-            worst = max(results, key=lambda result: result.error)
+            worst = max(results, key=lambda result: (result.error, bool(result.crash)))
             size = max(result.bytes for result in results) if all(r.bytes for r in results) else 0
             self._results[config, float_layers] = replace(worst, bytes=size)
         return self._results[config, float_layers]
@@ -130,6 +132,7 @@ class ToleranceSearch:
                 if result.bytes or config == self._config(layers - restored, 0):
                     break
                 self._reach -= 1  # a narrow layer cannot take a result that stayed wide
+            self.crash = self.crash or result.crash
             extra = max(
                 result.bytes - (self._measure(self._start).bytes or self._measure(self._base).bytes), 0
             )
@@ -160,13 +163,19 @@ class ToleranceSearch:
 
     # Ranking
 
-    def _estimate(self, report: Report) -> None:
-        """Fill in each candidate's gain and cost."""
+    def _estimate(self, report: Report) -> bool:
+        """Fill in each candidate's gain and cost. False if the wide model cannot be run."""
         base, trains, found = self._base, self._batches[0].trains, self._found
         exact = base if self._quantised else Config(base.device, self._wide, tf32=False)
         wide, narrow = self._planned(exact, self._quantised), self._planned(base)
-        for batch in self._batches:
-            Probe(batch, found, base).run(wide, exact, narrow, self._quantised)
+        try:
+            for batch in self._batches:
+                Probe(batch, found, base).run(wide, exact, narrow, self._quantised)
+        except Exception:
+            self.crash = self._measure(exact, frozenset(self._quantised)).crash
+            if self.crash:
+                return False
+            raise
         if self._measure(base).in_gradients:
             self._add_backward_errors(report)
         wide_layers, narrow_layers = dict(walk(wide)), dict(walk(narrow))
@@ -195,6 +204,7 @@ class ToleranceSearch:
         if base.autocast:  # norms and embeddings already run in float32
             least = _NO_GAIN * max(self._gain.values(), default=0.0)
             self._gain = {layer: gain for layer, gain in self._gain.items() if gain > least or not layer}
+        return True
 
     def _add_backward_errors(self, report: Report) -> None:
         """The probe sees only forward. Give the layers' own errors in backward as much weight again."""

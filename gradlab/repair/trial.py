@@ -23,7 +23,7 @@ from gradlab.replay.lifting import stand_in_constants
 from gradlab.replay.padding import real_positions
 from gradlab.replay.task import Task, takes
 from gradlab.stats.arrays import compare_arrays, is_finite, relative_error
-from gradlab.trace.call import LOSS, Arrays
+from gradlab.trace.call import LOSS, Arrays, Crash
 from gradlab.trace.ops import Op
 
 Metric = Callable[[Any, Any], Any]  # given the model's output and the reference's, it returns the error
@@ -34,6 +34,7 @@ class Result:
     error: float
     bytes: int
     in_gradients: bool = False  # the gradients are further off than the outputs
+    crash: str | None = None  # what the plan raised, if it could not be run
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ class Trials:
         """A plan that cannot run has an infinite error."""
         try:
             ends = self._run(replace(self.task, model=planned), config, is_reference=False)
-        except (RuntimeError, TypeError):  # as from a layer with narrow weights that receives a wide value
-            return Result(math.inf, 0)
+        except MemoryError:
+            raise
+        except Exception as error:  # as from a layer with narrow weights that receives a wide value
+            return Result(math.inf, 0, crash=Crash("forward", error).summary)
         if self._reference is None:
             self._reference = self._run(self.reference_task, self._against, is_reference=True)
         size = ends.bytes + weight_bytes(self.framework, planned, self.trains)

@@ -63,6 +63,7 @@ class Remedy:
     kind: Literal["dtype", "loss_scale", "tf32", "epsilon", "builtin"]
     value: str | float
     worked: bool
+    crash: str | None = None  # what was raised, if the fix could not be run
 
 
 @dataclass(frozen=True)

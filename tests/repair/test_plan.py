@@ -66,6 +66,68 @@ def test_precision_cannot_mend_a_wrong_rule():
     assert "A wider dtype does not fix this" in repr(plan) and "wrong_backward" in repr(plan)
 
 
+class HalfNorm(torch.nn.Module):
+    """It overflows in float16, and raises in any other dtype."""
+
+    def __init__(self, last=lambda y: y @ torch.eye(8, dtype=torch.float16)):
+        super().__init__()
+        self.last = last
+
+    def forward(self, x):
+        return self.last(x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6))
+
+
+def what_float32_raises(model, x):
+    with pytest.raises(Exception) as raised:
+        model(x)
+    return f"{raised.type.__name__}: {raised.value}"
+
+
+@pytest.mark.parametrize("after_another_fault", [False, True])
+def test_a_wider_dtype_that_raises_is_not_said_to_have_been_tried(after_another_fault):
+    torch.manual_seed(0)
+    first = HalfNorm(lambda y: 400 * y) if after_another_fault else torch.nn.Identity()
+    model, x = torch.nn.Sequential(first, HalfNorm()), 400 * torch.randn(4, 8)
+    plan, raised = gl.plan_precision(model, x, "cpu/float16"), what_float32_raises(model, x)
+    assert list(plan.not_run) == ["1"] and raised in plan.not_run["1"] and plan.not_run["1"] in repr(plan)
+    assert "not help" not in repr(plan) and "not fix" not in repr(plan) and not plan.ok
+    assert plan.layers == ({"0": "float32"} if after_another_fault else {})
+    plan.apply(model)(x)
+
+    finding = plan.report.culprit
+    assert f"float32 could not be tried, because it raised {raised}" in finding.fix
+    assert [remedy.crash for remedy in finding.remedies if remedy.kind == "dtype"] == [raised]
+
+
+def test_a_wider_dtype_that_raises_in_the_whole_model_says_so():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = HalfNorm(lambda y: y), torch.nn.Linear(8, 8)
+            self.norm.unused = torch.nn.Linear(8, 8)
+
+        def forward(self, x):  # the parent uses a weight of the child, which a plan casts
+            return self.head(self.norm(x)) @ self.norm.unused.weight
+
+    torch.manual_seed(0)
+    model, x = Model(), 400 * torch.randn(4, 8)
+    assert "the whole model could not be run" in gl.compare(model, x, "cpu/float16").culprit.fix
+    plan = gl.plan_precision(model, x, "cpu/float16")
+    assert "same dtype" in plan.not_run["norm"] and not plan.layers, plan
+
+
+def test_a_tolerance_that_needs_a_dtype_that_raises_says_so():
+    def kernel(y):
+        assert y.dtype != torch.float32, "no kernel for float32"
+        return y
+
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), HalfNorm(kernel)), torch.randn(4, 8)
+    plan = gl.plan_precision(model, x, "cpu/float16", tolerance=1e-6)
+    assert not plan.ok and "AssertionError: no kernel for float32" in plan.not_run[""], plan
+    assert "could not be run in a wider dtype" in repr(plan) and "cannot be met" not in repr(plan)
+
+
 def test_every_batch_counts():
     model, x = nn.Chain(HandRMSNorm(), nn.Tanh()), np.random.default_rng(0).standard_normal((4, 8))
     assert gl.plan_precision(model, [x], "cpu/float16").layers == {}

@@ -153,6 +153,8 @@ def plan_precision(session: Session, tolerance: float | None = None) -> None:
             elif plan.ok:
                 session.change(replace(setup, on=plan.config))
                 session.notice = Notice("done", "The tested side now follows this plan:", str(plan))
+            elif plan.not_run:
+                session.notice = Notice("failed", "The model could not be run in a wider dtype.", str(plan))
             elif plan.report.ok:
                 session.notice = Notice("failed", "No precision plan meets this tolerance.", str(plan))
             else:
