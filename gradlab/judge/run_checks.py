@@ -1,5 +1,6 @@
 """Run the checks on one call."""
 
+import math
 from dataclasses import replace
 
 from gradlab.backend.devices import Array, device_of, namespace
@@ -18,6 +19,7 @@ from gradlab.stats.arrays import is_finite, noise, rms, wide
 
 _ANY_INPUT = {"wrong_backward", "mismatch", "mutation"}
 _WRONG_RULE = {("backward", "wrong_backward"), ("backward", "unknown")}
+_NOT_FINITE = "the inputs already contain NaN or Inf"
 _HIDDEN = (
     "This was found with a random incoming gradient, because the gradient of this batch hides the fault."
 )
@@ -82,14 +84,16 @@ def _with_another_gradient(facts: Measurement, state: CheckState) -> list[Alarm]
 
 
 def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]) -> None:
+    is_spoiled = "forward" not in at_fault and _is_spoiled_by_a_mask(facts)
     for phase in PHASES:
         reasons = [
             f"{kind}, which cannot be examined" for kind in filter(None, [facts.call.unseen.get(phase)])
         ]
+        reasons += [_NOT_FINITE] * (is_spoiled and phase not in at_fault)
         for name in facts.tested(phase):
             values = facts.values(phase, name)
             if (values.nans or values.infs) and facts.taint.reaches(phase, name):
-                reasons.append("the inputs already contain NaN or Inf")
+                reasons.append(_NOT_FINITE)
             elif phase not in at_fault and facts.score(phase, name) is None:
                 reasons.append(f"{describe(facts.call, phase, name)} has no exact value to compare with")
         if phase == "backward" and facts.feed.cotangents:
@@ -102,6 +106,15 @@ def _note_unexamined(facts: Measurement, state: CheckState, at_fault: set[Phase]
             ]
         if reasons:
             state.unjudged.setdefault(phase, reasons[0])
+
+
+def _is_spoiled_by_a_mask(facts: Measurement) -> bool:
+    """A −Inf among the inputs passes for a mask, but not if it makes a loss infinite, or turns into +Inf."""
+    return any(
+        facts.call.is_loss or bool((wide(array) == math.inf).any())
+        for name, array in facts.tested("forward").items()
+        if facts.values("forward", name).infs and facts.taint.sources("forward", name)
+    )
 
 
 def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
@@ -138,7 +151,7 @@ def _behind_faults_too(facts: Measurement, state: CheckState) -> list[Alarm]:
     if invented:
         second = _with_finite_inputs(second)
         for phase in PHASES if not facts.call.children else ():
-            state.unjudged.setdefault(phase, "the inputs already contain NaN or Inf")
+            state.unjudged.setdefault(phase, _NOT_FINITE)
     invented |= (
         distances.input_error(second, "forward") > thresholds.USELESS
     )  # the tested type cannot hold the true input

@@ -64,12 +64,13 @@ def _legend(report: ReportData) -> str:
     )
     if report.checked:
         return _own(LEFT, 10, 4) + label(LEFT + 10, 10, "each layer's output, and its gradient") + marks
+    star = plot.star_label(report)
     return "".join(
         [
             _own(LEFT, 10, 4) + label(LEFT + 10, 10, "own error"),
             _inherited(175, 10, 4) + label(187, 10, "inherited error"),
             box(290, 14, 3, 17, ROUNDING, 0.25) + label(310, 10, "allowed by rounding"),
-            label(445, 10, "★", colour=FAULT) + label(460, 10, "fault found by another test"),
+            label(445, 10, "★", colour=FAULT) + label(460, 10, star) if star else "",
             marks,
         ]
     )

@@ -101,6 +101,18 @@ def fault_of(report: ReportData, step: Step) -> float | None:
     return next((error for error in errors if error), UNSIZED)
 
 
+def star_label(report: ReportData) -> str | None:
+    """What the stars that stand for `fault_of` mean in this report. None if it has none."""
+    is_nonfinite = {
+        not math.isfinite(fault) and any(tensor.tested.nans or tensor.tested.infs for tensor in step.tensors)
+        for step in report.steps
+        if (fault := fault_of(report, step)) is not None
+    }
+    if len(is_nonfinite) != 1:
+        return "NaN, Inf or another fault" if is_nonfinite else None
+    return "NaN or Inf starts here" if is_nonfinite.pop() else "fault found by another test"
+
+
 class LogScale:
     """Heights are powers of ten, with a lane below them for zero, and lanes above for what has no size."""
 

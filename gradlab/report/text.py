@@ -225,10 +225,10 @@ def legend(report: ReportData) -> str:
     marks = ", ".join(f"{MARKS[status]} {meaning}" for status, meaning in _MEANINGS.items() if status in used)
     if report.checked:
         return f"{marks}. rms: the root mean square of the values."
-    is_starred = any(plot.fault_of(report, step) is not None for step in report.steps)
+    if star := plot.star_label(report):
+        marks += f", ★ {star}"
     return (
-        f"{marks}{', ★ a fault found by another check, such as finite differences' * is_starred}. "
-        "Errors are relative.\n"
+        f"{marks}. Errors are relative.\n"
         "total: against the reference. own: added by this layer. inherited: from its inputs. "
         "allowed: what rounding can add."
     )

@@ -16,6 +16,7 @@ from gradlab.report.figure import svg
 from gradlab.report.plot import LogScale
 from gradlab.ui.drawing import axes, inspector, layer_plots, training, verdict
 from gradlab.ui.state import stepping, toggling
+from gradlab.ui.views import front
 from tests.ui.sessions import broken, do, draw_all, example, listed, opened, small, values
 
 
@@ -105,6 +106,28 @@ def test_a_number_reads_back_to_three_digits(value):
     assert float(notation.number(value).replace(",", "")) == pytest.approx(value, rel=6e-3, abs=1e-320)
 
 
+@pytest.mark.parametrize("loss", [lambda y: y.mean(), lambda y: (y * y).mean()], ids=["mean", "square"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_loss_that_receives_inf_is_not_ticked_and_the_inf_is_named(sign, loss):
+    x = abs(values(4, 8))
+    x[0, 0] = 0
+    session = opened(nn.Chain(lambda x: sign * x.log()), x, loss=loss)
+    report = session.report
+    assert (report.culprit.layer, report.culprit.cause) == ("0", "singularity")
+    assert [listed(session, phase)["loss"] for phase in ("forward", "backward")] == ["unjudged"] * 2
+    plots = front.Plots(session=session)
+    plots.draw(session)
+    for legend in (plots.figures["star"], text.legend(report), svg(report)):
+        assert "NaN or Inf starts here" in legend and "another" not in legend
+
+
+def test_a_loss_that_receives_a_mask_is_judged():
+    mask = gl.tensor(np.where(np.arange(8) < 6, 0, -np.inf).astype(np.float32))
+    model = nn.Chain(nn.Linear(8, 8), lambda x: x + mask.to(x.dtype))
+    session = opened(model, values(4, 8), loss=nn.cross_entropy, target=np.arange(4))
+    assert session.report.ok and not session.report.unjudged
+
+
 @pytest.mark.parametrize("name", gl.examples.faults.BUILDERS)
 def test_no_culprit_is_drawn_within_rounding(name):
     session = example(name)
@@ -120,6 +143,7 @@ def test_no_culprit_is_drawn_within_rounding(name):
     assert is_starred != any(dot is not None and dot > min(bars[1::4], default=-99) for dot in dots)
     if culprit.cause in ("wrong_backward", "underflow") and is_starred:
         assert 0.01 < culprit.error <= 2 and f"★ {text.percent(culprit.error)}" in text.table(report)
+        assert "★ fault found by another test" in text.legend(report)
 
     # The picture and the table say the same.
     groups = ElementTree.fromstring(svg(report)).iterfind("{*}g/{*}g[{*}title]")

@@ -10,7 +10,7 @@ import anywidget
 import ipywidgets as widgets
 import traitlets
 
-from gradlab.report.plot import layers
+from gradlab.report.plot import layers, star_label
 from gradlab.ui.drawing import inspector, layer_plots, plan, rows, training
 from gradlab.ui.state import editing, stepping, toggling
 from gradlab.ui.state.session import Session
@@ -179,9 +179,7 @@ class Plots(_View):
             "plot": "plan" if shows_plan else session.plot,
             "pair": pair,
             "before": session.previous_label,
-            "convicts": any(
-                trace.get("name") == "fault" and trace["x"] for figure in pair for trace in figure["data"]
-            ),
+            "star": report and star_label(report),
             "checked": bool(report and report.checked),
             "planned": bool(planned),
             "trained": bool(session.trained),

@@ -30,7 +30,7 @@ function key(color, symbol, text, title = "") {
   return h("span.key", { title }, h(`i.ink-${color}`, {}, symbol), text);
 }
 
-function legends({ plot, before, buffers, convicts, checked }) {
+function legends({ plot, before, buffers, star, checked }) {
   if (plot === "plan") {
     return [[key("own", "●", "measured", "Each point has the layers of those before it too"), key("inherited", "┅", "tolerance")], []];
   }
@@ -50,7 +50,7 @@ function legends({ plot, before, buffers, convicts, checked }) {
           key("own", "●", "own error", "What this layer added, relative to its values"),
           key("inherited", "━", "inherited error", "What it received from the layers before it"),
           key("allowed", "█", "allowed by rounding", "Own error above this is a fault"),
-          convicts && key("error", "★", "fault found by another test", "Such as finite differences. The verdict describes it"),
+          star && key("error", "★", star, "A fault that the own error does not show. The verdict describes it"),
         ];
   return [
     [main, buffers && key("text", "■", "buffers")],
