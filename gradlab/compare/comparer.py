@@ -33,7 +33,7 @@ from gradlab.report.findings import Whole
 from gradlab.stats import statistics_gpu
 from gradlab.stats.arrays import compare_arrays
 from gradlab.stats.readback import reading_in_batches
-from gradlab.trace.call import LOSS, Start
+from gradlab.trace.call import LOSS
 
 _MOST_CONFIRMED = 3  # findings. Each fix takes a comparison of its own
 
@@ -55,9 +55,9 @@ class Drift:
 
 
 class Comparer:
-    def __init__(self, request: Request, start: Start | None = None, framework: str = "") -> None:
+    def __init__(self, request: Request, framework: str = "") -> None:
         self.separate_models = request.reference_model is not None
-        given = request.inputs, request.loss, request.target, request.seed, start
+        given = request.inputs, request.loss, request.target, request.seed, request.start
         self.engine = self.reference_engine = engine_for(request.model, *given, framework)
         self.seed = self.engine.task.seed
         if self.separate_models:

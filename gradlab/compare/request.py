@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradlab.compare.selection import Accept, Patterns
+from gradlab.trace.call import Start
 
 
 @dataclass(frozen=True)
 class Request:
-    """`compare` documents these."""
+    """`compare` documents all but `start`."""
 
     model: Any
     inputs: Any
@@ -19,3 +20,4 @@ class Request:
     include: Patterns = None
     exclude: Patterns = None
     accept: Accept = None
+    start: Start | None = None  # of a step from a training loop

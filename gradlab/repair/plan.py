@@ -207,7 +207,6 @@ def plan_precision(
         >>> plan.ok and plan.error <= 0.01
         True
     """
-    _require_tolerance(tolerance, metric)
     request = Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept)
     batches = [(inputs, target)]
     if isinstance(inputs, list) and not is_numbers(inputs):
@@ -219,9 +218,22 @@ def plan_precision(
         batches = list(zip(inputs, targets, strict=True))
     requests = [replace(request, inputs=x, target=y) for x, y in batches]
     with progress_bar(progress) as bar:
-        if tolerance is None:
-            return _without_faults([*map(Comparer, requests)], on, against, bar.advance)[0]
-        return _within_tolerance(requests, on, against, float(tolerance), metric, bar.advance)
+        return plan_for(requests, on, against, bar.advance, tolerance, metric)
+
+
+def plan_for(
+    requests: list[Request],
+    on: Config | str | None,
+    against: Config | str,
+    progress: Progress,
+    tolerance: float | None = None,
+    metric: Metric | None = None,
+) -> Plan:
+    """`plan_precision`, with one request for each batch."""
+    _require_tolerance(tolerance, metric)
+    if tolerance is None:
+        return _without_faults([*map(Comparer, requests)], on, against, progress)[0]
+    return _within_tolerance(requests, on, against, float(tolerance), metric, progress)
 
 
 def _require_tolerance(tolerance: Any, metric: Any) -> None:

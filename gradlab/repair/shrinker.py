@@ -83,24 +83,35 @@ def shrink(
         >>> gl.shrink(example.model, example.inputs, on="cpu/float16").finding.cause
         'overflow'
     """
-    comparer = Comparer(Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept))
-    on, against = comparer.configs(on, against)
+    request = Request(model, inputs, loss, target, reference_model, seed, include, exclude, accept)
     with progress_bar(progress) as bar:
-        fault = finding or comparer.report(on, against, bar.advance, try_fixes=False).culprit
-        if fault is None:
-            raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
-        comparer.selection.require_layers([fault.layer])
-        start = _first_failing(cut_out(comparer, on, against, fault))
-        comparer.forget()
-        if start is None:
-            raise ValueError(
-                f"{fault.place} does not reproduce this {fault.cause} when it runs alone, because the fault "
-                "depends on the layers around it. Share the whole report instead, with report.save."
-            )
-        shrinker = _Shrinker(*start, bar.advance)
-        shrinker.cut()
-        shrinker.rescale()
-        shrinker.simplify()
+        return reproducer_for(request, on, against, bar.advance, finding)
+
+
+def reproducer_for(
+    request: Request,
+    on: Config | str | None,
+    against: Config | str,
+    progress: Progress,
+    finding: Finding | None,
+) -> Reproducer:
+    comparer = Comparer(request)
+    on, against = comparer.configs(on, against)
+    fault = finding or comparer.report(on, against, progress, try_fixes=False).culprit
+    if fault is None:
+        raise ValueError(f"There is nothing to shrink: the model has no error on {on}.")
+    comparer.selection.require_layers([fault.layer])
+    start = _first_failing(cut_out(comparer, on, against, fault))
+    comparer.forget()
+    if start is None:
+        raise ValueError(
+            f"{fault.place} does not reproduce this {fault.cause} when it runs alone, because the fault "
+            "depends on the layers around it. Share the whole report instead, with report.save."
+        )
+    shrinker = _Shrinker(*start, progress)
+    shrinker.cut()
+    shrinker.rescale()
+    shrinker.simplify()
     shown = shrinker.case.run(try_fixes=True).finding or fault
     return Reproducer(replace(shown, layer=fault.layer, call=fault.call), shrinker.case)
 

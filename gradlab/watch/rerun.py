@@ -56,7 +56,9 @@ class Rerun:
         arrays = {name: framework.array(gradient) for name, gradient in self.cotangents.items()}
         arrays = {name: array for name, array in arrays.items() if array is not None}
         start = Start(self.first.random_state(), None if self.loss else arrays or None, self.earlier)
-        comparer = Comparer(Request(self.module, Arguments(*self.arguments), self.loss, self.target), start)
+        comparer = Comparer(
+            Request(self.module, Arguments(*self.arguments), self.loss, self.target, start=start)
+        )
         dtype = comparer.engine.dtype.name
         on = Config(device, dtype, autocast=autocast and autocast.name, loss_scale=self.scale)
         try:

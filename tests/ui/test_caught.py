@@ -73,6 +73,24 @@ def test_the_step_has_its_own_dropout_masks(seed, tmp_path):
         lab.close()
 
 
+@pytest.mark.parametrize("tolerance", [None, 0.01])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_plan_for_the_step_has_its_dropout_masks_too(seed, tolerance, tmp_path):
+    """The square overflows only in a step whose mask keeps the one large element."""
+    torch.manual_seed(seed)
+    length = Fn(lambda x: x.square().sum(1).sqrt())
+    model = nn.Sequential(nn.Dropout(0.9), length, nn.Linear(4, 1)).half()
+    data = [(torch.rand(4, 64).half(), None) for _ in range(200)]
+    for x, _ in data:
+        x[0, 0] = 30
+    fault = catch(model, data, tmp_path, lambda output, _: output.mean())
+    lab = gl.Lab(fault)
+    assert (lab.report.culprit.layer, lab.report.culprit.cause) == ("1", "overflow")
+    do(lab._session, studies.plan_precision, tolerance)
+    assert lab._session.setup.on.layers.get("1") == "float32" and lab.report.ok, lab._session.notice
+    lab.close()
+
+
 def test_where_a_rerun_disagrees_the_watchs_verdict_stands_and_says_so(tmp_path):
     data = [(x, x[:, :3].clone()) for x, _ in batches(3)]
     data[2][1][0, 0] = math.nan

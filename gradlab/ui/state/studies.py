@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gradlab import repair
 from gradlab.backend import Config
 from gradlab.backend.devices import why_no_gpu
 from gradlab.compare.comparer import Comparer, Drift
+from gradlab.compare.request import Request
 from gradlab.nn.arguments import whole, within
-from gradlab.replay.task import is_numbers
+from gradlab.repair.plan import plan_for
+from gradlab.repair.shrinker import reproducer_for
 from gradlab.report import Finding, Report
 from gradlab.ui.state import sharing, worker
 from gradlab.ui.state.checking import merged
@@ -123,19 +124,9 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
     _study(session, TRAINING, work)
 
 
-def _repair(session: Session, job: Job, tool: Callable[..., Any], setup: Setup, **options: Any) -> Any:
-    assert session.prepared and session.prepared.example
-    example = session.prepared.example
-    options |= {"progress": session.progress_of(job), **session.prepared.options}
-    # To a plan, a list is several batches.
-    several = isinstance(example.inputs, list) and not is_numbers(example.inputs)
-    return tool(
-        example.model,
-        tuple(example.inputs) if several else example.inputs,
-        setup.on,
-        setup.against,
-        **options,
-    )
+def _request(session: Session) -> Request:
+    assert session.prepared and session.prepared.request
+    return session.prepared.request
 
 
 def plan_precision(session: Session, tolerance: float | None = None) -> None:
@@ -144,7 +135,7 @@ def plan_precision(session: Session, tolerance: float | None = None) -> None:
 
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
         setup = earlier.setup if earlier else setup
-        plan = _repair(session, job, repair.plan_precision, setup, tolerance=tolerance)
+        plan = plan_for([_request(session)], setup.on, setup.against, session.progress_of(job), tolerance)
         with session.publishing(job):
             if plan.tradeoff:
                 session.document.planned, session.document.shows_plan = Planning(setup, plan), True
@@ -167,7 +158,9 @@ def shrink(session: Session) -> None:
     finding = session.report.culprit if session.report else None
 
     def work(job: Job, comparer: Comparer, setup: Setup) -> None:
-        reproducer = _repair(session, job, repair.shrink, setup, finding=finding)
+        reproducer = reproducer_for(
+            _request(session), setup.on, setup.against, session.progress_of(job), finding
+        )
         with session.publishing(job):
             path = reproducer.save(sharing.unused("test_repro", ".py", ".npz"), quiet=True).resolve()
             text = f"Saved {path}. Run it with pytest: it fails until the layer is fixed."

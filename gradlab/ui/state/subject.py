@@ -77,6 +77,7 @@ class Prepared:
     comparer: Comparer | None = None
     notes: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # for `compare`, after the model and its inputs
+    request: Request | None = None  # the comparer's, with a caught step's random state
 
     def serves(self, setup: Setup) -> bool:
         own = self.setup
@@ -162,10 +163,8 @@ class Subject:
             pairs = [(layer, cause) for layer, causes in setup.accepted.items() for cause in causes]
             options["accept"] = accepted_pairs(options.get("accept")) + pairs
         state = self.caught.random_state if self.caught and not setup.seed else None
-        comparer = Comparer(
-            Request(example.model, example.inputs, **options), state and Start(state, None, [])
-        )
-        return Prepared(setup, assembly, example, comparer, tuple(notes), options)
+        request = Request(example.model, example.inputs, **options, start=state and Start(state, None, []))
+        return Prepared(setup, assembly, example, Comparer(request), tuple(notes), options, request)
 
     def _lines_up(self, assembly: Assembly) -> bool:
         """Whether every layer still has the name and the weights that it was given with."""
