@@ -193,7 +193,7 @@ def _replayed(
                 error, limit = percent(relative(pair)), percent(allowed / pair.rms)
                 evidence += f" The tensor's relative error is {error}, while rounding allows {limit}."
             if factor := constant_factor(pair):
-                evidence += f" Every value is {1 / factor:.5g} times the recorded value."
+                evidence += f" Every value is {1 / factor.value:.5g} times the recorded value."
             fix = "Compare this layer's code with that of the recorded run."
             return [Finding(call.layer, "forward", "error", "mismatch", evidence, fix, call.index)]
     return []

@@ -1,5 +1,7 @@
 """Sentences about a tensor's error. Each quotes the values that it was read from."""
 
+from typing import NamedTuple
+
 from gradlab.backend.devices import Array, device_of, namespace
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import describe
@@ -16,14 +18,21 @@ def largest_gap(what: str, got: Array, exact: Array, scores: Array | None = None
     return f"{what}{f' at {list(index)}' if index else ''} is {in_place_of(got[index], exact[index])}"
 
 
-def constant_factor(pair: PairStatistics) -> float | None:
+class Factor(NamedTuple):
+    value: float
+    residual: float  # the sum of squares of the error that it does not explain
+
+
+def constant_factor(pair: PairStatistics) -> Factor | None:
     """The ratio of two tensors, if it is the same for all elements."""
     if not (pair.squares and pair.count > 1):
         return None
     factor = 1 + pair.error_dot / pair.squares
     rest = pair.error_squares - (factor - 1) * pair.error_dot
     # The factor must fit the values too. If they are mostly zero, the error alone fits a factor of −1.
-    return factor if rest < 0.1 * min(pair.error_squares, factor * factor * pair.squares) else None
+    return (
+        Factor(factor, rest) if rest < 0.1 * min(pair.error_squares, factor * factor * pair.squares) else None
+    )
 
 
 def over_the_limit(excess: Excess) -> str:
@@ -39,8 +48,8 @@ def over_the_limit(excess: Excess) -> str:
         sentence += f". The tensor's relative error is {error}, while rounding allows {limit}"
     else:
         sentence += ", a larger error than rounding can explain"
-    if factor := constant_factor(pair):
-        rest = pair.error_squares - (factor - 1) * pair.error_dot
+    if fit := constant_factor(pair):
+        factor, rest = fit
         is_exact = (
             rest <= pair.count * (excess.roundoff * thresholds.LIMIT * pair.rms * max(abs(factor), 1)) ** 2
         )

@@ -153,8 +153,8 @@ def _difference(facts: Measurement, own: Outcome, phase: Phase, name: str) -> Al
         if x is not None and x.shape == mine.shape
         else "."
     )
-    if (factor := constant_factor(pair)) is not None:
-        evidence += f" Every value is {factor:.6g} times the reference value."
+    if factor := constant_factor(pair):
+        evidence += f" Every value is {factor.value:.6g} times the reference value."
     cause = "mismatch" if phase == "forward" else "wrong_backward"
     raised = alarm(facts, phase, cause, evidence, ADVICE[cause], name)  # type: ignore[arg-type, index]
     error = relative_error(mine, theirs)
