@@ -38,14 +38,11 @@ def unshuffled(mine: Recording, theirs: Recording) -> Recording | None:
     if any(len(calls) != 1 or not calls[0].inputs for calls in roots):
         return None
     numbers = [next(iter(calls[0].inputs.values())) for calls in roots]
-    shape, (a, b) = mine.values[numbers[0]].shape, (mine.arrays[numbers[0]], theirs.arrays[numbers[1]])
-    if len(shape) < 2 or shape != theirs.values[numbers[1]].shape or a.shape != b.shape or not a.size:
+    shape, a, b = mine.values[numbers[0]].shape, _samples(mine, numbers[:1]), _samples(theirs, numbers[1:])
+    if len(shape) < 2 or shape != theirs.values[numbers[1]].shape or a is None or b is None:
         return None
-    a, b = (
-        np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0).reshape(shape[0], -1) for array in (a, b)
-    )
-    order, found = nearest_places(b, a)
-    is_shuffled = len(set(found.tolist())) == shape[0] and (found != order).any()
+    found, order = _nearest_samples(b, a), np.arange(shape[0])
+    is_shuffled = (np.sort(found) == order).all() and (found != order).any()
     if not is_shuffled or distance(a[found], b) > distance(a, b) / (8 * LIMIT):
         return None
     activations = {n for call in mine.calls for n in (*call.inputs.values(), *call.outputs.values())}
@@ -81,19 +78,31 @@ def aligned_places(match: Match) -> Places:
 
 def _places_by_sample(few: Track, many: Track, few_rows: np.ndarray, many_rows: np.ndarray) -> np.ndarray:
     """For each row of `few`, the same position in the same sample of `many`, or −1 if that is not known."""
-    samples = []
-    for track in (few, many):
-        values, arrays, numbers = track.recording.values, track.recording.arrays, track.owner.first_inputs
-        counts = [math.prod(values[n].shape[:1]) for n in numbers]
-        parts = (np.array_split(arrays[n].ravel(), count) for n, count in zip(numbers, counts, strict=True))
-        samples.append([x for part in parts for x in part])
-    each = len(few_rows) // len(samples[0])
-    fit = (len(few_rows), len(many_rows)) == (each * len(samples[0]), each * len(samples[1]))
-    if not fit or len({x.shape for side in samples for x in side}) != 1:
+    a, b = (_samples(track.recording, track.owner.first_inputs) for track in (few, many))
+    if a is None or b is None or len(few_rows) % len(a) or len(many_rows) * len(a) != len(few_rows) * len(b):
         return np.full(len(few_rows), -1)
-    index = {x.tobytes(): place for place, x in reversed(list(enumerate(samples[1])))}
-    found = np.array([index.get(x.tobytes(), -1) for x in samples[0]])[:, None]
+    found, each = _nearest_samples(a, b)[:, None], len(few_rows) // len(a)
     return np.where(found < 0, -1, found * each + np.arange(each)).ravel()
+
+
+def _samples(recording: Recording, inputs: list[int]) -> np.ndarray | None:
+    """One row for each sample of these inputs. None unless all samples have the same size."""
+    parts = []
+    for number in inputs:
+        array, count = recording.arrays[number], math.prod(recording.values[number].shape[:1])
+        if not array.size or array.size % count:
+            return None
+        parts.append(np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0).reshape(count, -1))
+    return np.concatenate(parts) if len({part.shape[1] for part in parts}) == 1 else None
+
+
+def _nearest_samples(wanted: np.ndarray, offered: np.ndarray) -> np.ndarray:
+    """For each wanted sample, the place of the nearest that is offered, or −1 if that is not known."""
+    found = np.full(len(wanted), -1)
+    if wanted.shape[1] == offered.shape[1]:
+        asked, nearest = nearest_places(wanted, offered)
+        found[asked] = nearest
+    return found
 
 
 def _inputs_by_row(track: Track, count: int) -> np.ndarray | None:
