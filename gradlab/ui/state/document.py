@@ -37,7 +37,6 @@ class Document:
     future: list[Setup] = field(default_factory=list)
     trained: Training | None = None  # the latest, which outlasts changes to the setup
     planned: Planning | None = None
-    shows_plan: bool = False  # its trade-off is the chosen plot
     shows_flow: bool = False  # the Flow view has been opened on it
 
     @property

@@ -25,6 +25,7 @@ from gradlab.ui.state.document import Document, Training
 from gradlab.ui.state.subject import Prepared, Setup, Subject
 from gradlab.ui.state.worker import Job
 
+Plot = Literal["error", "size", "drift", "plan"]
 _SECONDS_BETWEEN_REDRAWS = 0.2  # the server drops messages that come in a burst
 _sessions: "weakref.WeakKeyDictionary[Session, None]" = weakref.WeakKeyDictionary()  # the oldest first
 
@@ -46,7 +47,7 @@ class Session:
         self.listeners: list[Callable[[], None]] = []
         self.own_layers: dict[str, nn.Module] = {}
         self.jobs: list[Job] = []
-        self.plot: Literal["error", "size", "drift"] = "error"
+        self.plot: Plot = "error"
         self.pointings = 0  # counts the user's moves: each brings the selected row into view
         self.file_format = ""  # that the user has chosen for saving
         self._depth = 0
@@ -86,7 +87,7 @@ class Session:
         self.previous: dict[Place, Step] = {}
         self.previous_label = ""
         self.overview: dict[tuple[str, str], Report | str] = {}
-        self.plot = "error" if self.plot == "drift" else self.plot
+        self.choose_plot("error" if self.plot == "drift" else self.plot)
         self.notice: Notice | None = None
         self.failure: Exception | None = None  # why the latest comparison gave no report
 
@@ -158,6 +159,9 @@ class Session:
     def training(self) -> bool:
         model = self.subject and self.subject.given.model
         return getattr(model, "training", True) if self.setup.training is None else self.setup.training
+
+    def choose_plot(self, plot: Plot) -> None:
+        self.plot = "error" if plot == "plan" and not self.document.current_plan else plot
 
     # Opening
 
@@ -232,7 +236,7 @@ class Session:
         if replace(old, on=replace(old.on, device=setup.on.device, dtype=setup.on.dtype)) != setup:
             self.overview = {}
         self.notice = None
-        self.plot = "error" if self.plot == "drift" else self.plot
+        self.choose_plot("error" if self.plot == "drift" else self.plot)
         self.run()
 
     # Background work

@@ -120,7 +120,6 @@ def train(session: Session, steps: int, optimizer: str, rate: float) -> None:
                 drawn = time.monotonic()
 
     session.document.trained, session.plot = Training(session.setup, steps), "drift"
-    session.document.shows_plan = False
     _study(session, TRAINING, work)
 
 
@@ -138,7 +137,7 @@ def plan_precision(session: Session, tolerance: float | None = None) -> None:
         plan = plan_for([_request(session)], setup.on, setup.against, session.progress_of(job), tolerance)
         with session.publishing(job):
             if plan.tradeoff:
-                session.document.planned, session.document.shows_plan = Planning(setup, plan), True
+                session.document.planned = Planning(setup, plan)
             if plan.ok and plan.float_layers:
                 session.notice = Notice("done", "Leave these layers in float:", str(plan))
             elif plan.ok:
@@ -150,6 +149,8 @@ def plan_precision(session: Session, tolerance: float | None = None) -> None:
                 session.notice = Notice("failed", "No precision plan meets this tolerance.", str(plan))
             else:
                 session.notice = Notice("failed", "No precision plan fixes this model.", str(plan))
+            if plan.tradeoff:
+                session.choose_plot("plan")
 
     _study(session, "Planning the precision", work)
 

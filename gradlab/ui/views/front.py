@@ -64,11 +64,6 @@ def _by_key(edit: Callable[..., None]) -> Callable[..., None]:
     return act
 
 
-def _choose_plot(session: Session, plot: Any) -> None:
-    session.document.shows_plan = plot == "plan"
-    session.plot = session.plot if plot == "plan" else plot
-
-
 _ACTIONS: Mapping[str, Callable[..., Any]] = {
     "move": stepping.move,
     "go": stepping.go,
@@ -79,7 +74,7 @@ _ACTIONS: Mapping[str, Callable[..., Any]] = {
     "choose_op": stepping.choose_op,
     "choose_tensor": stepping.choose_tensor,
     "choose_axes": stepping.choose_axes,
-    "choose_plot": _choose_plot,
+    "choose_plot": Session.choose_plot,
     "add": editing.add,
     "remove": _by_key(editing.remove),
     "move_layer": _by_key(editing.move),
@@ -143,8 +138,8 @@ class Plots(_View):
         cursor = session.cursor
         with self.hold_sync():
             self.stale = not session.is_current
-            planned = session.document.current_plan, session.document.shows_plan
-            if self._changes.seen("figures", cursor, session.plot, session.trained, *planned):
+            planned = session.document.current_plan
+            if self._changes.seen("figures", cursor, session.plot, session.trained, planned):
                 self._columns = layers(cursor.report) if cursor else {}
                 self.figures = self._figures()
             where = (cursor.index, cursor.op, cursor.tensor_name, cursor.axes, cursor.ops) if cursor else ()
@@ -163,8 +158,7 @@ class Plots(_View):
         session = self._session
         report = session.listed_report
         planned = session.document.current_plan
-        shows_plan = planned and session.document.shows_plan
-        if planned and shows_plan:
+        if planned and session.plot == "plan":
             pair = [plan.tradeoff(planned.plan)]
         elif session.plot == "drift":
             pair = training.drift(session.trained.points if session.trained else ())
@@ -176,7 +170,7 @@ class Plots(_View):
         else:
             pair = []
         return {
-            "plot": "plan" if shows_plan else session.plot,
+            "plot": session.plot,
             "pair": pair,
             "before": session.previous_label,
             "star": report and star_label(report),
