@@ -30,9 +30,8 @@ def constant_factor(pair: PairStatistics) -> Factor | None:
     factor = 1 + pair.error_dot / pair.squares
     rest = pair.error_squares - (factor - 1) * pair.error_dot
     # The factor must fit the values too. If they are mostly zero, the error alone fits a factor of −1.
-    return (
-        Factor(factor, rest) if rest < 0.1 * min(pair.error_squares, factor * factor * pair.squares) else None
-    )
+    fits = rest < 0.1 * min(pair.error_squares, factor * factor * pair.squares)
+    return Factor(factor, rest) if fits and factor else None
 
 
 def over_the_limit(excess: Excess) -> str:
