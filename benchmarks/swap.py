@@ -6,7 +6,6 @@ python -m benchmarks.swap [--no-compile] [--check] [names]     (needs a GPU and 
 import argparse
 import copy
 import statistics
-import time
 
 import torch
 from torch import nn
@@ -14,6 +13,8 @@ from torch import nn
 import gradlab as gl
 from benchmarks import real_size
 from gradlab import fused
+
+HEAD_START = 200_000_000  # cycles that the GPU waits while the host queues a step
 
 
 class Block(nn.Module):
@@ -96,21 +97,26 @@ MODELS = {
 
 
 def milliseconds(model, x):
+    """The time of a step, and its time on the GPU when the host is not the limit."""
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
 
-    def steps(count):
-        start = time.perf_counter()
+    def steps(count, head_start=0):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(head_start)
+        start.record()
         for _ in range(count):
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.bfloat16):
                 loss = model(x).float().square().mean()
             loss.backward()
             optimizer.step()
-        torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start) / count
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / count
 
     steps(3)
-    return statistics.median(steps(5) for _ in range(3))
+    whole = statistics.median(steps(5) for _ in range(3))
+    return whole, statistics.median(steps(1, HEAD_START) for _ in range(3))
 
 
 def main():
@@ -132,12 +138,12 @@ def main():
             print(name, report.verdict, *report.findings, sep="\n", flush=True)
             assert report.ok
             continue
-        eager, others = milliseconds(model, x), {"swapped": swapped}
+        versions = {"eager": model, "swapped": swapped}
         if not options.no_compile:
-            others["compiled"] = torch.compile(model)
-        times = {label: milliseconds(it, x) for label, it in others.items()}
-        ratios = (f"{label} {it:.1f} ms, {eager / it:.2f}×" for label, it in times.items())
-        print(f"{name}: eager {eager:.1f} ms", *ratios, sep="; ", flush=True)
+            versions["compiled"] = torch.compile(model)
+        for label, version in versions.items():
+            whole, on_gpu = milliseconds(version, x)
+            print(f"{name}, {label}: {whole:.1f} ms, {on_gpu:.1f} ms on the GPU", flush=True)
 
 
 if __name__ == "__main__":

@@ -159,18 +159,7 @@ def _bands(job: Job) -> Plan | None:
     tiles = ceil_div(cut.slots, threads)
     stages = min(stages, tiles // blocks)
     whole = cut.whole and cut.slots % threads == 0
-    settings = job.settings(
-        "BANDS",
-        cut,
-        threads,
-        1,
-        WHOLE=whole,
-        STAGES=stages,
-        STREAMED=job.streamed,
-        AHEAD=2,
-        LOCK=4,
-        BATCH_=17,
-    )
+    settings = job.settings("BANDS", cut, threads, 1, WHOLE=whole, STAGES=stages, STREAMED=job.streamed)
     launch = teams * blocks, job.tiling(cut, sets=job.length // strip, blocks=blocks, tiles=tiles)
     mail = job.mail((job.sets.length + job.length // strip) * blocks)  # a box for each column, and a baton
     return Plan(settings, [launch], cut, teams, mail, stages * tile_bytes)

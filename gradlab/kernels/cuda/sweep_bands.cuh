@@ -1,12 +1,14 @@
 // For COLUMNS. A team of blocks takes one band of STRIP * VEC columns at a time, down all the rows. It
 // summarises the band, exchanges the summaries and writes it. The last STAGES tiles of each block wait in its
 // shared memory, and only those before them are read twice. All blocks must be running at once.
-// Settings: STAGES.
+// Settings: STAGES, STREAMED.
 #pragma once
 #include "mail.cuh"
 #include "queue.cuh"
 
 constexpr int WIDTH = SPAN;
+constexpr int BOXES_AT_ONCE = 17;  // half of a thread's share when 66 blocks exchange 128 columns
+constexpr int PREFETCHED = 2;      // tiles of the next band, so that memory has work during an exchange
 
 // Turns each thread's summaries into its team's. `boxes` has a row of WIDTH for each block.
 // It also waits for `baton`, if there is one.
@@ -26,7 +28,7 @@ INLINE void exchange(Summary (&mine)[VEC], Box<Summary>* boxes, int block, int b
     if (threadIdx.x < WIDTH) boxes[block * WIDTH + threadIdx.x].post(join<WARPS>(table + threadIdx.x, WIDTH));
     if (baton && threadIdx.x == THREADS - 1) receive<1>(baton, 0, 1, 1);
     // Every block reads every box: a second round of mail would take longer.
-    Summary some = receive<BATCH_>(boxes, threadIdx.x, THREADS, blocks * WIDTH);
+    Summary some = receive<BOXES_AT_ONCE>(boxes, threadIdx.x, THREADS, blocks * WIDTH);
     __syncthreads();
     table[threadIdx.x] = some;
     __syncthreads();
@@ -50,7 +52,8 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
     auto written_at = [&](int step) { return step < STAGES ? count - STAGES + step : count - 1 - step; };
 
     // Teams work in pairs, so that one keeps memory busy while the other exchanges. The second starts late.
-    // Left alone they would soon fall into step, so each begins to write only when the other is half done.
+    // Left alone they would soon fall into step, so each waits to write until the other has reached `handover`.
+    const int handover = N == 1 ? 0 : count / 2;
     const bool is_paired = tiling.sets > teams && (team ^ 1) < teams;
     auto baton_of = [&](Index band) { return boxes_of(band) + blocks * WIDTH + block; };
     if (is_paired && team % 2) {
@@ -77,8 +80,8 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
         }
 
         op.anticipate(place_in(band, written_at(0)));
-        if (STREAMED && next < tiling.sets)  // something for memory to do in the meantime
-            ROLLED for (int tile = 0; tile < min(AHEAD, count); ++tile) queue.prefetch(place_in(next, tile));
+        if (STREAMED && next < tiling.sets)
+            ROLLED for (int tile = 0; tile < min(PREFETCHED, count); ++tile) queue.prefetch(place_in(next, tile));
         exchange(total, boxes_of(band), block, blocks, is_paired && partners >= 0 ? baton_of(partners) : nullptr);
         given_next = op.fetch(place_in(next, 0));
         op.finish(place_in(band, 0), total);
@@ -92,7 +95,7 @@ INLINE void sweep(Kernel& op, Inputs<N> inputs, const Tiling& tiling, void* mail
             const int later = step + STAGES;
             if (later < count) queue.request(place_in(band, written_at(later)), true);
             else if (next < tiling.sets) request(next, later - count);
-            if (threadIdx.x == 0 && step == count * LOCK / 8) baton_of(band)->post({});
+            if (threadIdx.x == 0 && step == handover) baton_of(band)->post({});
         }
     }
 }
