@@ -84,6 +84,7 @@ MANY_GRADIENTS = 1 / 4  # of the parameters. More than a side branch has
 FLOAT64_NOISE = 1e-14  # what float64 leaves of a value that is zero in exact arithmetic
 EXACT_NOISE = 1e-9  # of a layer's other results: the same, after long sums and a fine step
 NOISE_PROBE, REPLACED = 1e-6, 0.1  # no true value moves by a tenth when its inputs move by a millionth
+VANISHED = 1e-10  # a layer that passes on less of its gradient may have stopped it, in any precision
 LITTLE_HEADROOM = 4  # times below the largest number. Activations vary so much from batch to batch
 MASKED_SCORE = -1e3  # its exponential is zero even in float64
 SIZABLE_GRADIENT = 0.1  # of the largest. Saturation that loses only smaller ones changes no update

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradlab.backend.dtypes import limits
+from gradlab.backend.dtypes import float32, limits
 from gradlab.judge import thresholds
 from gradlab.judge.alarm import Alarm, alarm, describe
 from gradlab.judge.check_state import CheckState
@@ -12,6 +12,7 @@ from gradlab.judge.measure.measurement import Measurement
 from gradlab.judge.measure.replays import PHASES
 from gradlab.report.steps import Phase
 from gradlab.stats.arrays import number, relative_error, rms
+from gradlab.trace.call import LOSS, Outcome
 
 GROUPS: dict[Phase, str] = {"forward": "lost values", "backward": "lost gradients"}
 _FIXES: dict[Phase, str] = {
@@ -42,6 +43,8 @@ def check(facts: Measurement, state: CheckState) -> Iterator[Alarm]:
                 and not any(map(rms, facts.feed.cotangents.values()))
             ):
                 continue  # it was lost before it came here
+            if phase == "backward" and _is_stopped(facts, name, pair.rms):
+                continue
             if (inherited := distances.inherited(facts, phase, name)) is None:
                 continue
             evidence = (
@@ -61,11 +64,25 @@ def _floor(facts: Measurement, phase: Phase) -> float:
     return thresholds.FLOAT64_NOISE * (facts.sides.tested.config.loss_scale if phase == "backward" else 1)
 
 
+def _is_stopped(facts: Measurement, name: str, size: float) -> bool:
+    """Whether the layer, like a flat tanh, passes on so little gradient that float32 loses it too."""
+    feed = facts.reference_feed
+    incoming = max(map(rms, feed.cotangents.values()), default=0.0)
+    # A mean over a large batch makes the loss's own gradient tiny, so there the size proves nothing.
+    if facts.oracle is None or facts.call.layer == LOSS or size >= thresholds.VANISHED * incoming:
+        return False
+    single = facts.oracle(facts.feed.updated(feed), dtype=float32, lifted=False)
+    return _is_replaced(facts, single, "backward", name)
+
+
 def _is_zero_anyway(facts: Measurement, phase: Phase, name: str) -> bool:
     """A value that is zero in exact arithmetic is noise in the reference run: a perturbation replaces it."""
-    feed, reference = facts.reference_feed, facts.reference
     if facts.oracle is None:
         return True
-    noisy = perturbed_feed(facts.feed.updated(feed), thresholds.NOISE_PROBE, facts.sides.seed)
-    perturbed = facts.oracle(noisy).of(phase).get(name)
-    return perturbed is None or relative_error(perturbed, reference.of(phase)[name]) > thresholds.REPLACED
+    noisy = perturbed_feed(facts.feed.updated(facts.reference_feed), thresholds.NOISE_PROBE, facts.sides.seed)
+    return _is_replaced(facts, facts.oracle(noisy), phase, name)
+
+
+def _is_replaced(facts: Measurement, outcome: Outcome, phase: Phase, name: str) -> bool:
+    value = outcome.of(phase).get(name)
+    return value is None or relative_error(value, facts.reference.of(phase)[name]) > thresholds.REPLACED
