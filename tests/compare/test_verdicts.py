@@ -460,6 +460,17 @@ def test_a_gradient_that_wholly_underflows_inside_a_layer_is_an_error(weight):
     assert errors(report) == [("1", "backward", "underflow")] * is_lost, report.diagnosis
 
 
+def test_an_underflow_is_not_excused_by_a_float32_replay_that_raises():
+    def damped(x):
+        assert x.dtype != torch.float32, "no kernel for float32"
+        return (1e-12 * x.double() + 1).to(x.dtype)
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), Fn(damped), torch.nn.Linear(8, 4))
+    report = gl.compare(model, torch.randn(16, 8), "cpu/float16", loss=lambda y: y.float().square().sum())
+    assert errors(report) == [("1", "backward", "underflow")], report.diagnosis
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("scale", [1, 3000])
 def test_a_gradient_that_is_zero_in_exact_arithmetic_has_not_underflowed(seed, scale):

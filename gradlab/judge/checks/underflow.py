@@ -72,7 +72,7 @@ def _is_stopped(facts: Measurement, name: str, size: float) -> bool:
     if facts.oracle is None or facts.call.layer == LOSS or size >= thresholds.VANISHED * incoming:
         return False
     single = facts.oracle(facts.feed.updated(feed), dtype=float32, lifted=False)
-    return _is_replaced(facts, single, "backward", name)
+    return name in single.of("backward") and _is_replaced(facts, single, "backward", name)
 
 
 def _is_zero_anyway(facts: Measurement, phase: Phase, name: str) -> bool:
