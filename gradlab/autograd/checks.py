@@ -17,7 +17,7 @@ class ShapeError(ValueError):
 def common_device(op: str, arrays: Iterable[Array]) -> str:
     devices = map(device_of, arrays)
     first = next(devices, "cpu")
-    for other in filter(first.__ne__, devices):
+    if other := next(filter(first.__ne__, devices), None):
         target = other if first == "cpu" else first
         raise DeviceError(
             f"`{op}` got values on two devices, {first} and {other}. Move them to one, with "

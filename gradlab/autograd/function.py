@@ -84,7 +84,7 @@ class Function:
 
         results = result if isinstance(result, tuple) else (result,)
         wrapped = [tensor(value) if is_array(value) else value for value in results]
-        if True in ctx.needs_input_grad:
+        if any(ctx.needs_input_grad):
             node = _Call(cls, name, ctx, slots, arrays, results)
             for index, spec in enumerate(node.results):
                 if spec is not None:
@@ -108,6 +108,7 @@ def unwrap(value: Any) -> Any:
 
 
 def _unwrap_all(values: Iterable[Any]) -> tuple[Any, ...]:
+    """`unwrap` without a call for each value, since every op comes through here."""
     tensor = tensors.Tensor
     return tuple([value._data if isinstance(value, tensor) else value for value in values])
 
@@ -201,7 +202,7 @@ class _Call(Node):
             expected = len(self.arguments)
             if self.builtin:
                 results += [None] * (expected - len(results))
-            elif len(results) < expected or any(extra is not None for extra in results[expected:]):
+            if len(results) < expected or any(extra is not None for extra in results[expected:]):
                 raise ValueError(
                     f"{self.name}.backward returned {len(results)} gradient(s), but its forward took "
                     f"{expected} argument(s). Return one for each: None for those that have no gradient."

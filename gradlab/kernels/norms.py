@@ -158,8 +158,7 @@ def _backward(
 def _parameter_gradient(by_sample: Array, parameter: Array | None) -> Array | None:
     if parameter is None:
         return None
-    total = long_sum(by_sample, (0,)).reshape(parameter.shape)
-    return cast(total, parameter.dtype) if parameter.itemsize == 2 else total.astype(parameter.dtype)
+    return cast(long_sum(by_sample, (0,)), parameter.dtype).reshape(parameter.shape)
 
 
 def _axes(norm: Norm) -> tuple[int, ...]:
