@@ -67,23 +67,21 @@ def _in_registers(job: Job, most_threads: int) -> Plan | None:
 
 
 def _cluster(job: Job) -> Plan | None:
-    """Up to eight blocks for a set, of which a processor holds at least two."""
+    """Up to eight blocks for a set. Each is small enough for a processor to hold two."""
     card, sets = job.card, job.sets
-    # Ragged sets and rows need more registers than so many threads have.
-    if card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or job.length < 16 or sets.layout == "ROWS":
+    if not _suits_ring(job) or sets.layout == "ROWS":  # rows need more registers than so many threads have
         return None
     cuts = (job.cut(strip, packs) for strip in (32, 16, 8) for packs in range(1, 16 // job.inputs + 1))
     cut = min(cuts, key=lambda cut: cut.slots * _tile_cost(cut))
     bytes_per_thread = cut.packs * job.inputs * job.pack_bytes
     most_threads = min(512, int(0.36 * card.shared_memory) // bytes_per_thread)
-    fewest = min(
-        max(2, card.processors // sets.count), _MOST_IN_CLUSTER
-    )  # a few sets should fill the card too
+    # A few sets should fill the card too.
+    fewest = min(max(2, card.processors // sets.count), _MOST_IN_CLUSTER)
     shapes = [
         (blocks, WARP * ceil_div(cut.slots, WARP * blocks)) for blocks in range(fewest, _MOST_IN_CLUSTER + 1)
     ]
     shapes = [(blocks, threads) for blocks, threads in shapes if threads <= most_threads]
-    if not shapes or not job.reduces:
+    if not shapes:
         return None
     blocks, threads = min(shapes, key=lambda shape: shape[0] * (shape[1] + 8))  # few blocks, few idle threads
     shared = threads * bytes_per_thread
@@ -95,7 +93,7 @@ def _cluster(job: Job) -> Plan | None:
 
 def _relay(job: Job) -> Plan | None:
     """One block on each processor, with room in its ring for at least three tiles a thread."""
-    if job.card.arch < 90 or job.pack_bytes < cuda.ALIGNMENT or job.length < 16 or not job.reduces:
+    if not _suits_ring(job):
         return None
     threads = 512 if job.accumulates or job.ragged else 256  # few threads spend the least on their fixed work
     if job.accumulates and job.ragged:  # masks and single weights take registers too
@@ -202,8 +200,13 @@ def _two_passes(job: Job) -> Plan:
     return Plan(settings, [summarise, join, write], cut, teams, job.mail(totals * (blocks + 1)))
 
 
+def _suits_ring(job: Job) -> bool:
+    """Whether there is a reduction to wait for, and the copy engine can bring the tiles: see ring.cuh."""
+    return job.reduces and job.card.arch >= 90 and job.pack_bytes >= cuda.ALIGNMENT and job.length >= 16
+
+
 def _tile_cost(cut: Cut) -> float:
-    """In packs, if the copy engine brings it. Its fixed work is about two, and each strip is one copy."""
+    """A tile's time in the ring, counted in packs. Its fixed work is about two, and a strip is one copy."""
     return (cut.packs + 2) * (1 + 1 / cut.strip)
 
 
