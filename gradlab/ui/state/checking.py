@@ -45,9 +45,9 @@ def arguments(subject: Subject, setup: Setup) -> tuple[dict[str, Any], list[str]
 
 
 def checker_for(subject: Subject, prepared: Prepared, setup: Setup) -> tuple[Checker, list[str]]:
-    assert prepared.example
+    assert prepared.example and prepared.request
     example, (options, notes) = prepared.example, arguments(subject, setup)
-    options |= {"on": setup.on.device, "seed": setup.seed, "accept": prepared.options.get("accept")}
+    options |= {"on": setup.on.device, "seed": setup.seed, "accept": prepared.request.accept}
     return Checker(example.model, example.inputs, example.loss, example.target, **options), notes
 
 

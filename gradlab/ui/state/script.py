@@ -33,11 +33,10 @@ def code(session: Session) -> str:
     options = {"on": config_code(setup.on), "against": config_code(setup.against), "seed": str(setup.seed)}
     if prepared.example.reference_model is not None:
         options["reference_model"] = "given.reference_model"
-    options |= {
-        name: repr(prepared.options[name]) for name in ("include", "exclude") if name in prepared.options
-    }
-    if "accept" in prepared.options:
-        options["accept"] = repr(accepted_pairs(prepared.options["accept"]))
+    assert prepared.request
+    for name in ("include", "exclude", "accept"):
+        if (value := getattr(prepared.request, name)) is not None:
+            options[name] = repr(accepted_pairs(value) if name == "accept" else value)
 
     kept = {
         name: layer.origin

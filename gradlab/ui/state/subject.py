@@ -76,7 +76,6 @@ class Prepared:
     example: Example | None = None
     comparer: Comparer | None = None
     notes: tuple[str, ...] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)  # for `compare`, after the model and its inputs
     request: Request | None = None  # the comparer's, with a caught step's random state
 
     def serves(self, setup: Setup) -> bool:
@@ -164,7 +163,7 @@ class Subject:
             options["accept"] = accepted_pairs(options.get("accept")) + pairs
         state = self.caught.random_state if self.caught and not setup.seed else None
         request = Request(example.model, example.inputs, **options, start=state and Start(state, None, []))
-        return Prepared(setup, assembly, example, Comparer(request), tuple(notes), options, request)
+        return Prepared(setup, assembly, example, Comparer(request), tuple(notes), request)
 
     def _lines_up(self, assembly: Assembly) -> bool:
         """Whether every layer still has the name and the weights that it was given with."""
