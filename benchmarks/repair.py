@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import gradlab as gl
+from gradlab.frameworks.tree import leaves
 from tests.compare import cases
 
 
@@ -42,7 +43,8 @@ def shrink(names):
                 outcome = "passes"
             except AssertionError:
                 outcome = "fails, as it should"
-        sizes = f"{example.inputs.size:,} → {reproducer.inputs.size}"
+        size = sum(array.size for array in leaves(reproducer.inputs, np.ndarray).values())
+        sizes = f"{example.inputs.size:,} → {size}"
         print(
             f"{name:22}{reproducer.finding.cause:16}{seconds:6.1f} s  {sizes:17} its file {outcome}",
             flush=True,
